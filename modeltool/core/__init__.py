@@ -1,0 +1,1 @@
+"""Plain data and small utilities that every layer shares."""

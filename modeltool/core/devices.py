@@ -1,0 +1,53 @@
+"""Choosing a torch device, and holding float32 to its full precision there."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from modeltool.core.errors import DeviceError, InputError
+
+if TYPE_CHECKING:
+    import torch
+
+
+def parse_device(device: object) -> tuple[str, int]:
+    match = re.fullmatch(r"(cpu|cuda)(?::(\d+))?", str(device))
+    if not match:
+        raise InputError(f"Unknown device '{device}'. Use cpu, cuda or cuda:N.")
+    return match[1], int(match[2] or 0)
+
+
+def torch_device(device: object) -> "torch.device":
+    import torch
+
+    kind, index = parse_device(device)
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        remedy = (
+            "Check the driver with nvidia-smi (in Docker, pass --gpus all)"
+            if torch.version.cuda
+            else "This torch is a CPU build; install a CUDA build"
+        )
+        raise DeviceError(f"CUDA was asked for, but torch finds no GPU. {remedy}, or use --device cpu.")
+    if index >= torch.cuda.device_count():
+        raise DeviceError(f"There is no cuda:{index}; torch finds {torch.cuda.device_count()} GPU(s).")
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def float32_precision(tf32: bool = False) -> Iterator[None]:
+    """cuDNN rounds float32 to TF32's 10 bits by default, which would hide or fake a difference."""
+    import torch
+
+    backends: Any = torch.backends
+    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    before = [switch.fp32_precision for switch in switches]
+    try:
+        for switch in switches:
+            switch.fp32_precision = "tf32" if tf32 else "ieee"
+        yield
+    finally:
+        for switch, value in zip(switches, before, strict=True):
+            switch.fp32_precision = value

@@ -1,0 +1,54 @@
+"""The errors that users are meant to see, each with its exit status."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ModeltoolError(Exception):
+    """Base of all expected failures. The message names the cause and the fix."""
+
+    exit_code = 4
+
+
+class VerificationError(ModeltoolError):
+    """A result was checked by running it, and it was wrong. Nothing was written."""
+
+    exit_code = 1
+
+
+class InputError(ModeltoolError):
+    """A file, an option or the data cannot be used."""
+
+    exit_code = 2
+
+
+class DeviceError(ModeltoolError):
+    """A requested device or runtime is missing."""
+
+    exit_code = 3
+
+
+def brief(error: BaseException, width: int = 300) -> str:
+    """One line for another library's exception."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    text = f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def some(items: Iterable[object], most: int = 6) -> str:
+    """The first few items, and a count of the rest."""
+    listed = [str(item) for item in items]
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest spelling, or nothing."""
+    matches = get_close_matches(word, list(known), n=1)
+    return f" Did you mean '{matches[0]}'?" if matches else ""
+
+
+def missing_extra(what: str, extra: str) -> DeviceError:
+    return DeviceError(
+        f"{what} needs the '{extra}' extra. In the modeltool clone, run: pip install '.[{extra}]'"
+    )

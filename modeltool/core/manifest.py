@@ -1,0 +1,80 @@
+"""The versioned record that modeltool puts in each file that it writes. Plain data only."""
+
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from modeltool.core.errors import InputError
+from modeltool.core.report import plain
+from modeltool.core.spec import InputSpec
+
+MANIFEST_KEY = "modeltool"
+MANIFEST_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A structural change, replayed on the freshly built architecture before the weights load."""
+
+    action: Literal["bake", "add_weight", "add_bias", "drop_norm", "keep_children", "bypass_norm"]
+    module: str
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PackedLayout:
+    """How the codes of one integer tensor unpack."""
+
+    bits: int
+    shape: tuple[int, ...]
+    dtype: str
+    group_size: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    # More than one means doubt: look-alikes that the steps so far did not need to tell apart.
+    architectures: tuple[Architecture, ...] = ()
+    inputs: InputSpec = field(default_factory=InputSpec)
+    steps: tuple[Step, ...] = ()
+    edits: tuple[Edit, ...] = ()
+    packed: dict[str, PackedLayout] = field(default_factory=dict)
+    origins: tuple[str, ...] = ()  # digests of the files, or hub names, that this model was made from
+
+    def after(self, step: str, origin: str | None = None, **settings: Any) -> "Manifest":
+        origins = (*self.origins, origin) if origin and origin not in self.origins else self.origins
+        return replace(self, steps=(*self.steps, Step(step, settings)), origins=origins)
+
+    def to_json(self) -> str:
+        return json.dumps({"version": MANIFEST_VERSION, **plain(self)}, separators=(",", ":"))
+
+
+_READER = TypeAdapter(Manifest)
+
+
+def parse_manifest(text: object, source: object) -> Manifest:
+    damaged = f"The modeltool manifest in '{source}' is damaged. Make the file again from its source."
+    try:
+        document = json.loads(str(text))
+        version = document["version"]
+        if version > MANIFEST_VERSION:
+            raise InputError(
+                f"'{source}' has manifest version {version}; this modeltool reads up to "
+                f"{MANIFEST_VERSION}. Upgrade modeltool."
+            )
+        return _READER.validate_python(document)
+    except (ValueError, KeyError, TypeError, RecursionError, ValidationError) as error:
+        raise InputError(damaged) from error

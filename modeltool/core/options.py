@@ -1,0 +1,187 @@
+"""The option groups that commands share. Flags, config keys and keyword arguments use these names."""
+
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+
+from modeltool.core.errors import InputError, nearest
+
+
+def _listed(value: Any) -> Any:
+    return (value,) if isinstance(value, str | int | float) else value
+
+
+def _numbers(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.lower().strip("[]() ").replace("x", " ").replace("×", " ").replace(",", " ").split()
+    return _listed(value.tolist() if hasattr(value, "tolist") else value)
+
+
+def _shapes(value: Any) -> Any:
+    if isinstance(value, list | tuple) and value and all(isinstance(size, int) for size in value):
+        value = [value]
+    if not isinstance(value, str | list | tuple):
+        return value
+    return ["x".join(map(str, one)) if isinstance(one, list | tuple) else one for one in _listed(value)]
+
+
+def _pairs(value: Any) -> Any:
+    if not isinstance(value, str | list | tuple):
+        return value
+    if any("=" not in str(pair) for pair in _listed(value)):
+        raise ValueError("write it as OLD=NEW")
+    return dict(pair.split("=", 1) for pair in _listed(value))
+
+
+def _text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Count = Annotated[int, Field(gt=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Side = Annotated[int, Field(gt=0, le=16384)]
+Size = Annotated[tuple[Side, ...], Field(min_length=1, max_length=2), BeforeValidator(_numbers)]
+Text = Annotated[str, BeforeValidator(_text)]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    arch: Any = None  # a name as for --arch, or a callable that returns the module
+    arch_args: dict[str, Any] = field(default_factory=dict)
+    input_shape: Annotated[tuple[str, ...], BeforeValidator(_shapes)] = ()
+    key: str | None = None
+    rename: Annotated[dict[str, str], BeforeValidator(_pairs)] = field(default_factory=dict)
+    drop: Names = ()
+    trust_pickle: bool = False
+    example_inputs: Any = None
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    resize: Size | None = None
+    crop: Size | None = None
+    letterbox: bool | None = None
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box"] | None = None
+    color: Literal["rgb", "bgr", "grey"] | None = None
+    pixel_max: Positive | None = None
+    mean: Annotated[tuple[Finite, ...], BeforeValidator(_numbers)] | None = None
+    std: Annotated[tuple[Positive, ...], BeforeValidator(_numbers)] | None = None
+    preprocess: Any = None  # file.py:function, or the callable
+    classes: Text | None = None
+    labels: Text | None = None
+    split: str | None = None
+    calib_split: str | None = None
+    input_key: Names = ()
+    label_key: str | None = None
+    holdout: Count | None = None
+    limit: Count | None = None
+    calib_limit: Count | None = None
+    skip_unreadable: bool = False
+    batch_size: Count | None = None
+    workers: Annotated[int, Field(ge=0, le=256)] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Which tensors or layers a command touches. All the conditions that are set must hold."""
+
+    name: Names = ()
+    regex: str | None = None
+    exclude: Names = ()
+    module_type: Names = ()
+    bias: bool | None = None
+    bn: bool | None = None
+    ndim: Annotated[tuple[int, ...], BeforeValidator(_numbers)] = ()
+    min_numel: int | None = None
+    max_numel: int | None = None
+    dtype: Names = ()
+    trainable: bool | None = None
+    preset: Annotated[tuple[Literal["decay", "no-decay", "no-aux"], ...], BeforeValidator(_listed)] = ()
+
+    def __bool__(self) -> bool:
+        return self != Filter()
+
+
+@dataclass(frozen=True)
+class ScoreOptions:
+    task: (
+        Literal["classification", "binary", "multilabel", "segmentation", "detection", "regression"] | None
+    ) = None
+    output_key: str | None = None
+    output_kind: Literal["logits", "probabilities"] | None = None
+    top_k: Annotated[tuple[Count, ...], BeforeValidator(_numbers)] = ()
+    label_smoothing: Fraction = 0.0
+    class_weights: Annotated[tuple[Annotated[Finite, Field(ge=0)], ...], BeforeValidator(_numbers)] = ()
+    ignore_index: int | None = None
+    threshold: Fraction = 0.5
+    metric: Any = None  # file.py:function, or the callable
+    per_class: bool = False
+
+
+@dataclass(frozen=True)
+class RecalibrateOptions:
+    exact: bool = False
+    momentum: Annotated[float, Field(gt=0, le=1)] | None = None
+    blend: Fraction = 0.0
+    batches: Count | None = None
+    augment: bool = False
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    opset: Annotated[int, Field(ge=13)] = 18
+    static_batch: bool = False
+    dynamic_axis: Names = ()
+    output_name: Names = ()
+
+
+@dataclass(frozen=True)
+class QuantizeOptions:
+    bits: Annotated[int, Field(ge=2, le=8)] = 8
+    format: Literal["pth", "onnx"] | None = None
+    granularity: Literal["tensor", "channel", "group"] | None = None
+    group_size: Count | None = None
+    asymmetric: bool = False
+    effort: Literal["fast", "default", "best"] = "default"
+    target: Literal["portable", "x86-vnni"] = "portable"
+    uint8_input: bool = False
+    max_drop: Annotated[Finite, Field(ge=0)] | None = None
+
+
+Group = TypeVar("Group")
+
+
+def option_names(group: Any) -> list[str]:
+    return [one.name for one in fields(group)]
+
+
+def check_names(options: Mapping[str, Any], *groups: Any, place: str = "") -> None:
+    known = [name for group in groups for name in option_names(group)]
+    for name in options:
+        if name not in known:
+            raise InputError(f"Unknown option '{name}'{place}.{nearest(name, known)}")
+
+
+@functools.cache
+def _reader(group: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(group)
+
+
+def pick(group: type[Group], options: Mapping[str, Any], place: str = "") -> Group:
+    """Validate the options that belong to one group. None stands for the default."""
+    given = {name: options[name] for name in option_names(group) if options.get(name) is not None}
+    try:
+        return _reader(group).validate_python(given)  # type: ignore[arg-type]
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        cause = first["msg"].removeprefix("Value error, ")
+        raise InputError(f"Bad value {given.get(name)!r} for '{name}'{place}: {cause}.") from error

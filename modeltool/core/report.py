@@ -1,0 +1,55 @@
+"""The base of every command's result."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any, ParamSpec, TypeVar
+
+from modeltool.core.messages import collect_warnings
+
+REPORT_VERSION = 1
+NOT_IN_JSON = {"json": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    warnings: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `--json` prints."""
+        return {"report_version": REPORT_VERSION, **plain(self)}
+
+
+def plain(value: Any) -> Any:
+    """Strict JSON data. JSON has no NaN or infinity, so those become null."""
+    if dataclasses.is_dataclass(value):
+        shown = [field.name for field in dataclasses.fields(value) if field.metadata.get("json", True)]
+        return {name: plain(getattr(value, name)) for name in shown}
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return plain(value.tolist()) if hasattr(value, "tolist") else value
+
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result", bound=Report)
+
+
+def with_warnings(command: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Put the warnings that a command raises into the report that it returns."""
+
+    @functools.wraps(command)
+    def collecting(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with collect_warnings() as warnings:
+            report = command(*args, **kwargs)
+        return dataclasses.replace(report, warnings=tuple(warnings))
+
+    return collecting

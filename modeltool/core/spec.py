@@ -1,0 +1,96 @@
+"""What a model takes: shapes, dtypes and preprocessing. It travels with the model."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from modeltool.core.errors import InputError
+from modeltool.core.report import NOT_IN_JSON
+
+DTYPES = ("float32", "float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box")
+COLORS = ("rgb", "bgr", "grey")
+FREE = -1
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input. A dimension of `FREE` takes any size."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+
+    def __str__(self) -> str:
+        return f"{self.name}={shape_text(self.shape)}:{self.dtype}"
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """Images are resized, centre-cropped, scaled to 0..`pixel_max` and normalised, in that order."""
+
+    resize: tuple[int, ...] | None = None  # one number: the shorter side; two: height and width
+    crop: tuple[int, ...] | None = None
+    letterbox: bool = False
+    interpolation: str = "bilinear"
+    color: str | None = None  # None: as many channels as the model has
+    pixel_max: float = 1.0
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    function: str | None = None  # a label only: a file never chooses code to run
+    origin: str = "no setting"
+    assumed: bool = False  # taken from the architecture's defaults, not from these weights
+
+    @property
+    def size(self) -> tuple[int, ...] | None:
+        """Height and width of the result, where they do not depend on the image."""
+        return self.crop or (self.resize if self.resize and len(self.resize) == 2 else None)
+
+    def __str__(self) -> str:
+        if self.function:
+            return f"the function {self.function}"
+        steps = []
+        if self.resize:
+            verb = "letterbox" if self.letterbox else "resize"
+            steps.append(f"{verb} {shape_text(self.resize)} ({self.interpolation})")
+        if self.crop:
+            steps.append(f"centre crop {shape_text(self.crop)}")
+        steps.append(f"{(self.color + ' ') if self.color else ''}0..{self.pixel_max:g}")
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if values:
+                steps.append(f"{name} {','.join(f'{value:g}' for value in values)}")
+        return f"{', '.join(steps)} (from {self.origin})"
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    tensors: tuple[TensorSpec, ...] = ()
+    preprocess: Preprocess | None = None
+    classes: tuple[str, ...] | None = None
+    # Where `tensors` is empty: what the first layer suggests, to lay out data that has a single input.
+    guessed: tuple[TensorSpec, ...] = field(default=(), metadata=NOT_IN_JSON)
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join("?" if size == FREE else str(size) for size in shape) or "scalar"
+
+
+def input_name(position: int, count: int) -> str:
+    return "input" if count == 1 else f"input_{position}"
+
+
+def parse_input_shapes(texts: Sequence[str]) -> tuple[TensorSpec, ...]:
+    specs = []
+    for position, text in enumerate(texts):
+        match = re.fullmatch(r"(?:([\w.]+)=)?(\d+(?:[x×,]\d+)*)(?::(\w+))?", text.replace(" ", ""))
+        shape = tuple(int(size) for size in re.split("[x×,]", match[2])) if match else ()
+        if not match or 0 in shape:
+            raise InputError(
+                f"Cannot read the input shape '{text}'. Write it as 1x3x224x224 or NAME=1x128:int64."
+            )
+        if match[3] and match[3] not in DTYPES:
+            raise InputError(f"Unknown dtype '{match[3]}' in '{text}'. Use one of: {', '.join(DTYPES)}.")
+        specs.append(TensorSpec(match[1] or input_name(position, len(texts)), shape, match[3] or "float32"))
+    if len({spec.name for spec in specs}) < len(specs):
+        raise InputError("Two --input-shape options have the same name. Give each input its own.")
+    return tuple(specs)

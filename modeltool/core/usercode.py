@@ -1,0 +1,93 @@
+"""Importing a function that the user named on the command line, in the config or in a call."""
+
+import functools
+import hashlib
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from modeltool.core.errors import InputError, ModeltoolError, brief, nearest
+from modeltool.core.files import existing
+
+
+def names_python_file(reference: object) -> bool:
+    return isinstance(reference, str) and reference.rpartition(":")[0].endswith(".py")
+
+
+def label(reference: Any) -> str:
+    """A name for user code that holds no local path."""
+    if callable(reference):
+        return f"{reference.__module__}:{getattr(reference, '__name__', type(reference).__name__)}"
+    source, _, name = str(reference).rpartition(":")
+    return f"{Path(source).name}:{name}"
+
+
+@contextmanager
+def user_code(what: str) -> Iterator[None]:
+    """Report an exception in the user's own code as bad input, not as a fault of ours."""
+    try:
+        yield
+    except ModeltoolError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{what} failed with {brief(error)}") from error
+
+
+def import_callable(reference: Any, flag: str) -> Callable[..., Any]:
+    if callable(reference):
+        return reference
+    source, _, name = str(reference).rpartition(":")
+    if not source or not name:
+        raise InputError(f"Cannot read {flag} '{reference}'. Write path/file.py:name or package.module:name.")
+    with user_code(f"Importing '{source}'"):
+        module = _import_file(existing(source, "The file")) if source.endswith(".py") else _import(source)
+    try:
+        found = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise InputError(f"'{source}' defines no '{name}'.{nearest(name, dir(module))}") from None
+    if not callable(found):
+        raise InputError(f"'{name}' in '{source}' cannot be called. Name a class or a function.")
+    return found
+
+
+def _import(name: str) -> ModuleType:
+    _search_also(Path.cwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.resolve()
+    package = [path.stem]
+    root = path.parent
+    while (root / "__init__.py").is_file():
+        package.insert(0, root.name)
+        root = root.parent
+    # Scripts import their siblings and their project's packages, also lazily, so these stay on the path.
+    for folder in (path.parent, root, Path.cwd()):
+        _search_also(folder)
+    source = path.read_bytes()
+    name = "modeltool_user_" + hashlib.sha256(bytes(path) + source).hexdigest()[:16]
+    if len(package) > 1 and b"from ." in source:
+        return importlib.import_module(".".join(package))
+    if name not in sys.modules:
+        module = ModuleType(name)
+        module.__file__ = str(path)
+        sys.modules[name] = module
+        arguments, sys.argv = sys.argv, [str(path)]  # a training script may parse flags on import
+        try:
+            exec(compile(source, str(path), "exec", dont_inherit=True), module.__dict__)
+        except BaseException:
+            del sys.modules[name]
+            raise
+        finally:
+            sys.argv = arguments
+    return sys.modules[name]
+
+
+def _search_also(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
