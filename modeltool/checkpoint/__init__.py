@@ -1,0 +1,1 @@
+"""Reading, identifying, building and writing PyTorch checkpoints."""

@@ -1,0 +1,142 @@
+"""Putting a checkpoint's tensors into a module: all of them, or none."""
+
+import contextlib
+import copy
+from collections import OrderedDict
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from modeltool.checkpoint import architectures, index
+from modeltool.checkpoint.detect import is_library
+from modeltool.checkpoint.edits import apply_edits
+from modeltool.checkpoint.keys import common_prefixes
+from modeltool.checkpoint.packed import dense
+from modeltool.checkpoint.read import Checkpoint, identity
+from modeltool.checkpoint.write import write_state
+from modeltool.core.errors import InputError, some
+from modeltool.core.manifest import Architecture
+from modeltool.core.options import ModelOptions
+from modeltool.core.report import plain
+from modeltool.core.spec import InputSpec
+from modeltool.core.usercode import user_code
+
+
+@dataclass(frozen=True, eq=False)
+class TorchModel:
+    """A module that is ours to change, and the tensors that it was loaded from, under the module's names."""
+
+    module: nn.Module
+    checkpoint: Checkpoint
+    example: tuple[torch.Tensor, ...] | None = None
+
+    @property
+    def inputs(self) -> InputSpec:
+        return self.checkpoint.manifest.inputs
+
+    def with_inputs(self, inputs: InputSpec) -> "TorchModel":
+        manifest = replace(self.checkpoint.manifest, inputs=inputs)
+        return replace(self, checkpoint=replace(self.checkpoint, manifest=manifest))
+
+
+def clone(module: nn.Module) -> nn.Module:
+    """A deep copy. The old weight_norm keeps a computed tensor on its module, which deepcopy refuses."""
+    attributes = [value for part in module.modules() for value in vars(part).values()]
+    computed = {
+        id(v): v.detach().clone() for v in attributes if isinstance(v, torch.Tensor) and not v.is_leaf
+    }
+    with user_code(f"Copying {type(module).__name__}"):
+        return copy.deepcopy(module, computed)
+
+
+def assemble(
+    checkpoint: Checkpoint, architecture: Architecture, options: ModelOptions, *, shapes_only: bool = False
+) -> TorchModel:
+    from_file = {key: value for key, value in architecture.args.items() if key not in options.arch_args}
+    if is_library(architecture.name):
+        architectures.check_recorded(Architecture(architecture.name, from_file), checkpoint.label)
+    with architectures.without_memory() if shapes_only else contextlib.nullcontext():
+        module = architectures.build(architecture, options.arch)
+    apply_edits(module, checkpoint.manifest.edits)
+    checkpoint = _fit(checkpoint, module, architecture.name)
+    if not shapes_only:
+        load_tensors(module, checkpoint)
+    inputs = checkpoint.manifest.inputs
+    if not inputs.tensors or inputs.preprocess is None:
+        defaults = architectures.default_inputs(architecture, module)
+        inputs = replace(
+            inputs,
+            tensors=inputs.tensors or defaults.tensors,
+            preprocess=inputs.preprocess or defaults.preprocess,
+        )
+    recorded = Architecture(architecture.name, {k: v for k, v in architecture.args.items() if _recordable(v)})
+    manifest = replace(checkpoint.manifest, architectures=(recorded,), inputs=inputs)
+    return TorchModel(module.eval(), replace(checkpoint, manifest=manifest))
+
+
+def _recordable(value: Any) -> bool:
+    value = plain(value)
+    if isinstance(value, dict | list):
+        return all(map(_recordable, value.values() if isinstance(value, dict) else value))
+    is_path = isinstance(value, str) and Path(value).is_absolute()
+    return not is_path and (value is None or isinstance(value, str | int | float))
+
+
+def load_tensors(module: nn.Module, checkpoint: Checkpoint) -> None:
+    state: Any = module.state_dict()  # its `_metadata` has the versions of these very modules
+    state.update({name: dense(stored) for name, stored in checkpoint.tensors.items()})
+    state.update(checkpoint.extra_state)
+    # Tied names that the file leaves out keep the module's own tensor, which the other name fills.
+    with user_code(f"Loading the weights of '{checkpoint.label}'"):
+        module.load_state_dict(state)
+
+
+def _fit(checkpoint: Checkpoint, module: nn.Module, name: str) -> Checkpoint:
+    """The checkpoint under the module's names. Any key that is missing, surplus or misshapen is an error."""
+    wanted = {k: v for k, v in module.state_dict(keep_vars=True).items() if isinstance(v, torch.Tensor)}
+    views = [checkpoint.renamed(prefix) for prefix in common_prefixes(checkpoint.tensors)[:4]]
+    stripped = checkpoint.prefix.split(".")[:-1]
+    views += [checkpoint.renamed("", ".".join(stripped[start:]) + ".") for start in range(len(stripped))]
+    checkpoint = max(views, key=lambda view: len(view.tensors.keys() & wanted.keys()))
+    given = checkpoint.tensors
+
+    def essential(keys: Any) -> list[str]:
+        return [key for key in keys if not key.endswith("num_batches_tracked")]
+
+    filled = {id(wanted[key]) for key in given if key in wanted}
+    missing = essential(key for key in wanted if key not in given and id(wanted[key]) not in filled)
+    surplus = essential(key for key in given if key not in wanted)
+    misshapen = [
+        f"{key} is {list(given[key].shape)} in the file and {list(wanted[key].shape)} in the model"
+        for key in essential(given)
+        if key in wanted and not nn.parameter.is_lazy(wanted[key]) and given[key].shape != wanted[key].shape
+    ]
+    if missing or surplus or misshapen:
+        faults = (("Missing", missing), ("Surplus", surplus), ("Other shape", misshapen))
+        lines = [f"  {title} ({len(keys)}): {some(keys, 4)}" for title, keys in faults if keys]
+        fitting = [entry.name for entry, _ in index.matches({k: tuple(v.shape) for k, v in given.items()})]
+        fix = "Check --arch and --arch-arg, or mend the keys with --rename OLD=NEW and --drop GLOB."
+        if fitting and name not in fitting:
+            fix = f"It fits {some(dict.fromkeys(fitting))}; pass that as --arch."
+        raise InputError("\n".join([f"'{checkpoint.label}' does not fit {name}.", *lines, fix]))
+    _require_ties_agree(checkpoint, wanted, name)
+    return replace(checkpoint, tensors={key: stored for key, stored in given.items() if key in wanted})
+
+
+def _require_ties_agree(checkpoint: Checkpoint, wanted: dict[str, torch.Tensor], name: str) -> None:
+    first: dict[int, str] = {}
+    for key, stored in checkpoint.tensors.items():
+        other = first.setdefault(id(wanted[key]), key) if key in wanted else key
+        twin = checkpoint.tensors[other]
+        if identity(twin) != identity(stored) and not torch.equal(dense(twin), dense(stored)):
+            raise InputError(f"{name} ties '{other}' to '{key}', but they differ in '{checkpoint.label}'.")
+
+
+def save(checkpoint: Checkpoint, output: Path) -> None:
+    state: Any = OrderedDict(checkpoint.tensors)
+    if output.suffix != ".safetensors":
+        state.update(checkpoint.extra_state)
+    write_state(state, checkpoint.manifest, output, checkpoint.module_metadata)

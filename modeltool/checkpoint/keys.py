@@ -1,0 +1,64 @@
+"""Mending the names in a state dict. Only whole components are ever stripped."""
+
+import re
+from collections.abc import Iterable, Mapping
+from os.path import commonprefix
+
+from modeltool.core.errors import InputError
+from modeltool.core.filters import names_match
+
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_PREFIXES = ("module", "model")
+_NOT_THE_MODEL = re.compile(
+    r"(criterion|loss\w*|\w+_loss|(train_|val_|valid_|test_)?(metrics?|acc|accuracy))\..*|steps|n_averaged"
+)
+
+
+def unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def common_prefixes(names: Iterable[str]) -> list[str]:
+    """'', 'a.', 'a.b.' for names that all start with 'a.b.'."""
+    shared = commonprefix([name.split(".")[:-1] for name in names])
+    return ["".join(f"{part}." for part in shared[:count]) for count in range(len(shared) + 1)]
+
+
+def wrapper_prefix(names: Iterable[str]) -> tuple[str, list[str]]:
+    """The prefix that DDP or a training framework added, and its own bookkeeping keys outside of it."""
+    listed = list(names)
+    outside = [name for name in listed if _NOT_THE_MODEL.fullmatch(name)]
+    shared = common_prefixes(set(listed) - set(outside))
+    prefix = [p for p in shared if all(part in _PREFIXES for part in p.split(".")[:-1])][-1]
+    return prefix, outside if prefix else []
+
+
+def mend(names: Mapping[str, str], rename: Mapping[str, str], drop: tuple[str, ...]) -> dict[str, str]:
+    """Apply --drop, then --rename, to the values of a map from the file's names to ours."""
+    for pattern in drop:
+        kept = {old: new for old, new in names.items() if not _either(old, new, pattern)}
+        if len(kept) == len(names):
+            raise InputError(f"--drop '{pattern}' matches no key. See the keys with: modeltool params")
+        names = kept
+    for before, after in rename.items():
+        renamed = {old: renamed_key(new, before, after) for old, new in names.items()}
+        if renamed == names:
+            raise InputError(f"--rename '{before}={after}' changes no key. OLD must be whole components.")
+        names = renamed
+    seen: dict[str, str] = {}
+    for old, new in names.items():
+        if seen.setdefault(new, old) != old:
+            raise InputError(f"The keys '{seen[new]}' and '{old}' would both be '{new}'. Use --drop on one.")
+    return dict(names)
+
+
+def _either(old: str, new: str, pattern: str) -> bool:
+    return names_match(new, (pattern,)) or names_match(old, (pattern,))
+
+
+def renamed_key(name: str, before: str, after: str) -> str:
+    """Replace the first run of components equal to `before`. An empty `before` adds a prefix."""
+    before, after = before.strip("."), after.strip(".")
+    if not before:
+        return f"{after}.{name}".strip(".")
+    return f".{name}.".replace(f".{before}.", f".{after}." if after else ".", 1).strip(".")

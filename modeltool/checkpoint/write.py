@@ -1,0 +1,57 @@
+"""Writing a checkpoint: a plain state dict, with the manifest where `load_state_dict` ignores it."""
+
+import errno
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from modeltool.checkpoint.packed import Packed, Stored
+from modeltool.core.errors import brief
+from modeltool.core.files import staged
+from modeltool.core.manifest import MANIFEST_KEY, Manifest
+
+
+def write_state(
+    tensors: Mapping[str, Stored],
+    manifest: Manifest,
+    output: Path,
+    module_metadata: Mapping[str, Any] | None = None,
+) -> None:
+    state: Any = OrderedDict()
+    for name, stored in tensors.items():
+        # Codes get keys of their own, so a plain load_state_dict fails instead of taking them as weights.
+        if isinstance(stored, Packed):
+            state.update({f"{name}.{part}": tensor for part, tensor in stored.parts.items()})
+        else:
+            state[name] = stored
+    layouts = {name: stored.layout for name, stored in tensors.items() if isinstance(stored, Packed)}
+    text = replace(manifest, packed=layouts).to_json()
+    state._metadata = OrderedDict(module_metadata or getattr(tensors, "_metadata", {}))
+    state._metadata[""] = {**state._metadata.get("", {}), MANIFEST_KEY: text}
+    with staged(output) as scratch:
+        try:
+            if output.suffix == ".safetensors":
+                save_file(_unshared(state), scratch, {"format": "pt", MANIFEST_KEY: text})
+            else:
+                with scratch.open("wb") as file:  # given a path, torch would put its name in the archive
+                    torch.save(state, file)
+        except (RuntimeError, SafetensorError) as error:  # how both writers report a failed write
+            cause = error.__context__
+            raise (cause if isinstance(cause, OSError) else OSError(errno.EIO, brief(error))) from error
+
+
+def _unshared(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """safetensors has no way to say that two names share memory."""
+    seen: set[int] = set()
+    result = {}
+    for name, tensor in state.items():
+        address = tensor.untyped_storage().data_ptr()
+        result[name] = (tensor.clone() if address in seen else tensor).contiguous()
+        seen.add(address)
+    return result
