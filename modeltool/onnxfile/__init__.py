@@ -1,0 +1,1 @@
+"""Reading, describing and writing ONNX files. Nothing here imports torch."""

@@ -1,0 +1,138 @@
+"""Small questions to, and changes of, an ONNX graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    """The value's array, if it is an initializer that a caller cannot override."""
+    if value is None or value.const_value is None or value.is_graph_input():
+        return None
+    return value.const_value.numpy()
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    return value is not None and value.const_value is not None and not value.is_graph_input()
+
+
+def operand(node: ir.Node, position: int) -> ir.Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def is_op(node: ir.Node | None, *types: str) -> bool:
+    return node is not None and node.domain in ("", "ai.onnx") and node.op_type in types
+
+
+def sole_consumer(value: ir.Value) -> ir.Node | None:
+    uses = list(value.uses())
+    return uses[0].node if len(uses) == 1 and not value.is_graph_output() else None
+
+
+def bias_add(node: ir.Node) -> tuple[ir.Node, int] | None:
+    """The Add that holds a MatMul's bias, and the bias's position in it."""
+    after = sole_consumer(node.outputs[0])
+    if is_op(node, "MatMul") and after is not None and is_op(after, "Add"):
+        weight = constant(node.inputs[1])
+        for position, value in enumerate(after.inputs):
+            bias = constant(value)
+            if weight is not None and bias is not None and bias.shape == weight.shape[1:]:
+                return after, position
+    return None
+
+
+class Builder:
+    """Adds initializers and nodes under names that the graph does not use yet."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph = graph
+        values = [*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)]
+        self._taken = {*graph.initializers, *(value.name for value in values)}
+        self._taken |= {node.name for node in graph.all_nodes()}
+
+    def name(self, wish: str) -> str:
+        name, number = wish, 1
+        while name in self._taken:
+            name, number = f"{wish}_{number}", number + 1
+        self._taken.add(name)
+        return name
+
+    def constant(self, wish: str, array: Any) -> ir.Value:
+        tensor = ir.tensor(np.asarray(array), name=self.name(wish))
+        value = ir.Value(
+            name=tensor.name,
+            const_value=tensor,
+            shape=ir.Shape(tensor.shape),
+            type=ir.TensorType(tensor.dtype),
+        )
+        self.graph.register_initializer(value)
+        return value
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        wish: str,
+        like: ir.Node | None = None,
+        **attributes: Any,
+    ) -> ir.Value:
+        """Appends a node of the layer `like`, and returns its output. `tidy` puts the nodes in order."""
+        node = ir.node(op_type, inputs, attributes, name=self.name(f"{wish}/{op_type}"))
+        node.outputs[0].name = self.name(wish)
+        node.metadata_props.update(like.metadata_props if like else {})
+        self.graph.append(node)
+        return node.outputs[0]
+
+
+def set_operand(node: ir.Node, position: int, value: ir.Value) -> None:
+    if position >= len(node.inputs):
+        node.resize_inputs(position + 1)
+    node.replace_input_with(position, value)
+
+
+def redirect(old: ir.Value, new: ir.Value, builder: Builder, spare: ir.Node | None = None) -> None:
+    """Make everything that reads `old`, except `spare`, read `new`. A graph output keeps its name."""
+    for use in list(old.uses()):
+        if use.node is not spare:
+            use.node.replace_input_with(use.idx, new)
+    graph = builder.graph
+    if old.is_graph_output():
+        name = old.name or ""
+        if new.is_graph_input() or new.is_graph_output() or new.is_initializer():
+            new = builder.node("Identity", [new], name)
+        old.name = builder.name(name)
+        new.name, new.type, new.shape = name, old.type, old.shape
+        for position, output in enumerate(graph.outputs):
+            if output is old:
+                graph.outputs[position] = new
+
+
+def tidy(proto: ir.Model) -> None:
+    proto.graph.sort()
+    passes.RemoveUnusedNodesPass()(proto)
+
+
+def normalise(proto: ir.Model) -> None:
+    """Make every weight a plain initializer, however the exporter wrote it."""
+    passes.RemoveInitializersFromInputsPass()(proto)
+    proto.ir_version = max(proto.ir_version, 4)  # before 4, initializers had to be inputs too
+    if proto.functions:
+        passes.InlinePass()(proto)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(proto)
+    for node in list(proto.graph):  # TorchScript shares equal weights through Identity nodes
+        if is_op(node, "Identity") and is_constant(node.inputs[0]) and not node.outputs[0].is_graph_output():
+            node.outputs[0].replace_all_uses_with(node.inputs[0])  # type: ignore[arg-type]
+    tidy(proto)
+
+
+def copy_of(proto: ir.Model) -> ir.Model:
+    """A graph to edit. The weights' memory is shared, and replaced rather than written to."""
+    return proto.clone()

@@ -1,0 +1,31 @@
+"""Writing an ONNX model with its manifest."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from modeltool.core.manifest import MANIFEST_KEY, Manifest
+from modeltool.core.version import VERSION
+
+# Protobuf cannot hold 2 GiB; this leaves room for the graph itself.
+SINGLE_FILE_BYTES = 2**31 - 2**25
+
+
+def weight_bytes(proto: ir.Model) -> int:
+    return sum(value.const_value.nbytes for value in proto.graph.initializers.values() if value.const_value)
+
+
+def write_proto(proto: ir.Model, path: Path) -> str | None:
+    """Returns the name of the external data file, where the weights need one."""
+    if weight_bytes(proto) > SINGLE_FILE_BYTES:
+        ir.save(proto, path, format="protobuf", external_data=f"{path.name}.data")
+        return f"{path.name}.data"
+    ir.save(ir.external_data.load_to_model(proto), path, format="protobuf")
+    return None
+
+
+def write_onnx(proto: ir.Model, manifest: Manifest, path: Path) -> str | None:
+    proto.metadata_props[MANIFEST_KEY] = replace(manifest, edits=(), packed={}).to_json()
+    proto.producer_name, proto.producer_version = "modeltool", VERSION
+    return write_proto(proto, path)
