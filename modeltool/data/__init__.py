@@ -1,0 +1,1 @@
+"""Users' data, as streamed batches of arrays."""

@@ -1,0 +1,154 @@
+"""Named arrays as a data set: which split, which are inputs, and which holds the labels."""
+
+import re
+from collections.abc import Mapping
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modeltool.core.errors import InputError, brief, nearest, some
+from modeltool.core.messages import warn
+from modeltool.data.npy import DiskArray
+from modeltool.data.source import (
+    LABEL_NAMES,
+    SPLITS,
+    Request,
+    Source,
+    choose_split,
+    named_labels,
+    require_no_split,
+)
+
+INPUT_NAMES = ("x", "image", "images", "img", "imgs", "data", "input", "inputs", "features", "pixel_values")
+_HELD_LABEL_ELEMENTS = 2**24
+
+
+def from_arrays(arrays: Mapping[str, Any], request: Request, source: object) -> Source:
+    arrays = {name: array for name, array in arrays.items() if array.ndim}
+    if not (request.input_keys and all(key in arrays for key in request.input_keys)):
+        arrays = _one_split(_name_positional(arrays, request, source), request, source)
+    elif request.label_key is None:
+        arrays = arrays | {
+            "y": arrays[twin] for key in request.input_keys[:1] if (twin := _twin(key)) in arrays
+        }
+    input_keys, label_key = choose_keys(list(arrays), request, source)
+    used = {key: arrays[key] for key in [*input_keys, *([label_key] if label_key else [])]}
+    if len({len(array) for array in used.values()}) > 1:
+        lengths = some(f"{key} has {len(array)}" for key, array in used.items())
+        raise InputError(
+            f"The arrays in '{source}' differ in length: {lengths}. Check --input-key and --label-key."
+        )
+    for key, array in used.items():
+        if array.dtype.kind not in ("biufUS" if key == label_key else "biuf"):
+            raise InputError(f"'{key}' in '{source}' holds {array.dtype}, not numbers. Save a numeric array.")
+        if isinstance(array, DiskArray):
+            array.open()
+    size = len(used[input_keys[0]])
+    labels = label_fields(used[label_key]) if label_key else {}
+    return Source(size, lambda at: {key: np.asarray(used[key][at]) for key in input_keys}, **labels)
+
+
+def _twin(key: str) -> str:
+    return re.sub(r"(?<![a-z])(x|X|images)(?![a-z])", lambda m: "labels" if len(m[0]) > 1 else "y", key)
+
+
+def label_fields(array: Any) -> dict[str, Any]:
+    if array.ndim > 2 or (array.ndim == 2 and prod(array.shape) > _HELD_LABEL_ELEMENTS):
+        return {"target": lambda at: np.asarray(array[at])}
+    labels = np.asarray(array)
+    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+    return named_labels(labels.astype(str).tolist()) if labels.dtype.kind in "US" else {"labels": labels}
+
+
+def choose_keys(names: list[str], request: Request, source: object) -> tuple[list[str], str | None]:
+    for key in (*request.input_keys, *([request.label_key] if request.label_key else [])):
+        if key not in names:
+            raise InputError(f"'{source}' has no '{key}'.{nearest(key, names)} It has: {some(names, 12)}.")
+    lowered = {name.lower(): name for name in names}
+    inputs = list(request.input_keys)
+    if not inputs and request.model_inputs and all(name in names for name in request.model_inputs):
+        inputs = list(request.model_inputs)
+    known = [lowered[name] for name in LABEL_NAMES if name in lowered and lowered[name] not in inputs]
+    label = request.label_key or next(iter(known), None)
+    rest = [name for name in names if name != label]
+    if not inputs and len(request.model_inputs) > 1:
+        inputs = rest if len(rest) == len(request.model_inputs) else []
+    elif not inputs:
+        inputs = rest if len(rest) == 1 else [lowered[name] for name in INPUT_NAMES if name in lowered][:1]
+    if not inputs:
+        raise InputError(
+            f"Cannot tell the inputs in '{source}' among {some(names, 12) or 'no arrays'}. "
+            "Name them with --input-key, and the labels with --label-key."
+        )
+    return inputs, label
+
+
+def _name_positional(arrays: dict[str, Any], request: Request, source: object) -> dict[str, Any]:
+    """Names for what np.savez(file, a, b, ...) or a tuple leaves unnamed."""
+    if request.label_key or list(arrays) != [f"arr_{at}" for at in range(len(arrays))]:
+        return arrays
+    listed = list(arrays.values())
+    if len(listed) == len(request.model_inputs) > 1:
+        return dict(zip(request.model_inputs, listed, strict=True))
+    if len(listed) == len(request.model_inputs) + 1 > 2:
+        return dict(zip([*request.model_inputs, "y"], listed, strict=True))
+    if len(listed) == 2:
+        return {"x": listed[0], "y": listed[1]}
+    if len(listed) != 4:
+        return arrays
+    # Keras orders them x, y, x, y and scikit-learn x, x, y, y. Both put the training set first.
+    inputs_first = listed[0].shape[1:] == listed[1].shape[1:]
+    names = (
+        ("x_train", "x_test", "y_train", "y_test")
+        if inputs_first
+        else ("x_train", "y_train", "x_test", "y_test")
+    )
+    if request.split is None:
+        warn(f"'{source}' has four unnamed arrays; they were read as {', '.join(names)}.")
+    return dict(zip(names, listed, strict=True))
+
+
+def _one_split(arrays: dict[str, Any], request: Request, source: object) -> dict[str, Any]:
+    by_split: dict[str, dict[str, Any]] = {}
+    for name, array in arrays.items():
+        words = re.split(r"[_./-]", name)
+        if split := next((word for word in words if word.lower() in SPLITS), None):
+            by_split.setdefault(split, {})["_".join(w for w in words if w != split) or "x"] = array
+    if not by_split:
+        require_no_split(request, source)
+        return arrays
+    named = {key: arrays[key] for key in [request.label_key] if key in arrays}
+    return by_split[choose_split(by_split, request, source)] | named  # type: ignore[operator]
+
+
+def as_arrays(value: Any) -> dict[str, Any] | None:
+    """A tensor or array, or a tuple or dict of them, by name."""
+    if hasattr(value, "shape"):
+        return {"x": to_numpy(value)}
+    if isinstance(value, Mapping):
+        return {str(key): to_numpy(item) for key, item in value.items() if hasattr(item, "shape")}
+    if isinstance(value, tuple) and value and all(hasattr(item, "shape") for item in value):
+        return {f"arr_{at}": to_numpy(item) for at, item in enumerate(value)}
+    return None
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+        return value.numpy()
+    return np.asarray(value)
+
+
+def read_tensors(path: Path, is_zip: bool) -> dict[str, Any]:
+    import torch
+
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    except Exception as error:  # a damaged or unsafe pickle can fail with any exception
+        raise InputError(
+            f"'{path}' does not hold plain tensors ({brief(error, 80)}). Save (inputs, labels) with torch.save."
+        ) from error
+    return as_arrays(tuple(saved) if isinstance(saved, list) else saved) or {}

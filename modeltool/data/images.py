@@ -1,0 +1,105 @@
+"""Decoding images, and the geometry and normalisation of `Preprocess`."""
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from modeltool.core.errors import InputError
+from modeltool.core.spec import Preprocess
+from modeltool.data.source import Encoded
+
+LETTERBOX_GREY = 114
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the original image lies in the model's input: input = original · scale + offset, as (y, x)."""
+
+    original: tuple[int, int]
+    size: tuple[int, int]
+    scale: tuple[float, float] = (1.0, 1.0)
+    offset: tuple[int, int] = (0, 0)
+
+
+def decode(encoded: Encoded) -> Image.Image:
+    image: Image.Image = Image.open(io.BytesIO(encoded.data))
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values instead of scaling them
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.mode == "F":
+        raise ValueError("its pixels are floats of unknown range; save the data as a float array")
+    return image.convert("RGBA") if image.mode == "P" else image
+
+
+def decode_mask(encoded: Encoded) -> np.ndarray:
+    mask = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(encoded.data))))
+    if mask.ndim == 3 and (mask[..., :3] != mask[..., :1]).any():
+        raise ValueError("its mask is in colour; save class numbers as a greyscale or palette PNG")
+    return (mask[..., 0] if mask.ndim == 3 else mask).astype(np.int64)
+
+
+def from_pixels(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
+
+
+def fit(image: Image.Image, settings: Preprocess, channels: int | None) -> tuple[np.ndarray, Placement]:
+    """Height × width × channels pixels. Sizes round as in torchvision's Resize and CenterCrop."""
+    is_grey = settings.color == "grey" or channels == 1
+    mode = "L" if is_grey else "RGBA" if channels == 4 else "RGB"
+    image = image if image.mode == mode else image.convert(mode)
+    original = height, width = image.height, image.width
+    if settings.resize:
+        if settings.letterbox:
+            ratio = min(settings.resize[0] / height, settings.resize[-1] / width)
+            height, width = max(1, round(height * ratio)), max(1, round(width * ratio))
+        elif len(settings.resize) == 2:
+            height, width = settings.resize
+        else:
+            short, long = settings.resize[0], int(settings.resize[0] * max(original) / min(original))
+            height, width = (short, long) if height <= width else (long, short)
+        if (height, width) != original:
+            image = image.resize((width, height), Image.Resampling[settings.interpolation.upper()])
+    rows, columns = settings.size or (height, width)
+    top, left = (
+        -round((have - want) / 2) if have >= want else (want - have) // 2
+        for have, want in ((height, rows), (width, columns))
+    )
+    if (rows, columns) != (height, width):
+        fill = (LETTERBOX_GREY if settings.letterbox else 0,) * len(mode)
+        canvas = Image.new(mode, (columns, rows), fill)
+        canvas.paste(image, (left, top))
+        image = canvas
+    pixels = np.asarray(image).reshape(rows, columns, -1)
+    if is_grey and channels:
+        pixels = pixels.repeat(channels, axis=2)
+    scale = (height / original[0], width / original[1])
+    placement = Placement(original, (rows, columns), scale, (top, left))
+    return pixels[..., ::-1] if settings.color == "bgr" else pixels, placement
+
+
+def normalise(pixels: np.ndarray, settings: Preprocess) -> np.ndarray:
+    """Channels × height × width bytes to floats."""
+    values = pixels.astype(np.float32, order="C")
+    if settings.pixel_max != 255:
+        values /= np.float32(255 / settings.pixel_max)
+    for flag, numbers, apply in (("--mean", settings.mean, np.subtract), ("--std", settings.std, np.divide)):
+        if numbers and len(numbers) not in (1, len(values)):
+            raise InputError(
+                f"{flag} has {len(numbers)} values, and the images have {len(values)} channel(s)."
+            )
+        if numbers:
+            apply(values, np.array(numbers, np.float32)[:, None, None], out=values)
+    return values
+
+
+def augment(image: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """A random crop from the image padded by an eighth, and a horizontal flip half of the time."""
+    _, height, width = image.shape
+    rows, columns = height // 8, width // 8
+    padded = np.pad(image, ((0, 0), (rows, rows), (columns, columns)), "reflect")
+    top, left = random.integers(0, 2 * rows + 1), random.integers(0, 2 * columns + 1)
+    cropped = padded[:, top : top + height, left : left + width]
+    return cropped[..., ::-1] if random.random() < 0.5 else cropped
