@@ -1,0 +1,1 @@
+"""Accuracy, output differences, timing and parameter statistics."""

@@ -1,0 +1,110 @@
+"""How far one model's outputs lie from a reference's, streamed over batches."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from modeltool.core.spec import shape_text
+
+Outputs = Mapping[str, np.ndarray]
+EXACT_DB = 300.0  # stands for infinity, which JSON cannot hold
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    max_absolute_error: float
+    max_relative_error: float  # the largest error over the largest reference value
+    cosine: float
+    fidelity_db: float  # 10·log10(Σ ref² / Σ (ref − out)²)
+    top1_agreement: float | None  # percent; for outputs of the shape samples × classes
+    is_float: bool = True
+    fault: str | None = None  # why the two cannot be compared at all
+
+
+def decibels(signal: float, noise: float) -> float:
+    if noise == 0 or signal == 0:
+        return EXACT_DB if noise == 0 else -EXACT_DB
+    return min(EXACT_DB, 10 * math.log10(signal / noise))
+
+
+@dataclass
+class _Sums:
+    error: float = 0
+    peak: float = 0
+    signal: float = 0
+    other: float = 0
+    noise: float = 0
+    rows: int = 0
+    agreeing: int = 0
+    is_float: bool = True
+    fault: str | None = None
+
+    def add(self, reference: np.ndarray, output: np.ndarray) -> None:
+        self.is_float = reference.dtype.kind == "f"
+        if reference.shape != output.shape:
+            self.fault = f"the shapes differ: {shape_text(reference.shape)} and {shape_text(output.shape)}"
+            return
+        first, second = reference.astype(np.float64), output.astype(np.float64)
+        masked = np.isinf(first) & (first == second)  # such as −∞ for a forbidden class
+        if self.is_float and first.ndim == 2 and first.shape[1] > 1:
+            self.rows += len(first)
+            self.agreeing += int((first.argmax(1) == second.argmax(1)).sum())
+        first, second = first[~masked], second[~masked]
+        if not (np.isfinite(first).all() and np.isfinite(second).all()):
+            self.fault = "it holds NaN or infinity"
+            return
+        self.error = max(self.error, float(np.abs(first - second).max(initial=0)))
+        self.peak = max(self.peak, float(np.abs(first).max(initial=0)))
+        self.signal += float(np.square(first).sum())
+        self.other += float(np.square(second).sum())
+        self.noise += float(np.square(first - second).sum())
+
+    def result(self, name: str) -> Difference:
+        if self.fault:
+            return Difference(name, math.nan, math.nan, math.nan, math.nan, None, self.is_float, self.fault)
+        norms = math.sqrt(self.signal * self.other)
+        return Difference(
+            name=name,
+            max_absolute_error=self.error,
+            max_relative_error=self.error / self.peak if self.peak else math.inf if self.error else 0.0,
+            cosine=(self.signal + self.other - self.noise) / (2 * norms) if norms else float(not self.noise),
+            fidelity_db=decibels(self.signal, self.noise),
+            top1_agreement=100 * self.agreeing / self.rows if self.rows else None,
+            is_float=self.is_float,
+        )
+
+
+def differences(pairs: Iterable[tuple[Outputs, Outputs]]) -> tuple[Difference, ...]:
+    """Outputs pair by name, or by position where the two models name them differently."""
+    sums: dict[str, _Sums] = {}
+    for reference, outputs in pairs:
+        if len(reference) == len(outputs) and reference.keys() != outputs.keys():
+            outputs = dict(zip(reference, outputs.values(), strict=True))
+        for name in {**reference, **outputs}:
+            entry = sums.setdefault(name, _Sums())
+            if name in reference and name in outputs:
+                entry.add(np.asarray(reference[name]), np.asarray(outputs[name]))
+            else:
+                entry.fault = "only one of the two has this output"
+    return tuple(
+        entry.result(name) for name, entry in (sums or {"": _Sums(fault="there are no outputs")}).items()
+    )
+
+
+def worst_error(found: Iterable[Difference]) -> float:
+    return max(math.inf if one.fault else one.max_relative_error for one in found)
+
+
+def worst_fidelity(found: Iterable[Difference]) -> float:
+    listed = list(found)
+    floats = [one for one in listed if one.is_float or one.fault] or listed
+    return min(-EXACT_DB if one.fault else one.fidelity_db for one in floats)
+
+
+def describe_worst(found: Iterable[Difference]) -> str:
+    worst = max(found, key=lambda one: worst_error([one]))
+    cause = worst.fault or f"it differs by {worst.max_relative_error:.1e} of its largest value"
+    return f"for '{worst.name}', {cause}" if worst.name else cause

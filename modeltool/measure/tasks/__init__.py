@@ -1,0 +1,1 @@
+"""One module a task. Each turns batches into per-sample records, and records into scores."""

@@ -1,0 +1,44 @@
+"""Latency, from interleaved runs, so that a drifting machine slows all contenders alike."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+_WARM_UP = 3
+_RUNS_A_TURN = 3
+
+
+@dataclass(frozen=True)
+class SpeedUp:
+    """Medians in milliseconds. The spread is the middle half of the rounds' ratios."""
+
+    reference_ms: float
+    latency_ms: float
+    ratio: float
+    spread: tuple[float, float]
+
+
+def interleaved(calls: Sequence[Callable[[], object]], seconds: float, least_rounds: int = 5) -> np.ndarray:
+    """Milliseconds, as rounds × calls."""
+    for call in calls:
+        for _ in range(_WARM_UP):
+            call()
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + seconds
+    while len(rounds) < least_rounds or time.perf_counter() < deadline:
+        # A turn is several runs, since the first finds the caches filled by the other model.
+        rounds.append([float(np.median([_timed(call) for _ in range(_RUNS_A_TURN)])) for call in calls])
+    return np.array(rounds)
+
+
+def _timed(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return 1000 * (time.perf_counter() - start)
+
+
+def speed_up(reference: np.ndarray, other: np.ndarray) -> SpeedUp:
+    low, middle, high = map(float, np.percentile(reference / other, [25, 50, 75]))
+    return SpeedUp(float(np.median(reference)), float(np.median(other)), middle, (low, high))
