@@ -1,0 +1,129 @@
+"""Exporting a module, and proving that the graph computes the same before anyone gets it."""
+
+import re
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from modeltool.checkpoint.assemble import TorchModel
+from modeltool.checkpoint.example import example_arrays, usable_batch
+from modeltool.core.errors import InputError, ModeltoolError, VerificationError, some
+from modeltool.core.examples import Arrays, concrete_shape, seeded_inputs
+from modeltool.core.messages import logger
+from modeltool.core.options import ExportOptions
+from modeltool.core.spec import FREE, TensorSpec
+from modeltool.exporter.capture import Axes, root_cause, with_torch_export, with_torchscript
+from modeltool.exporter.names import name_layers
+from modeltool.measure.difference import describe_worst, differences, worst_error
+from modeltool.onnxfile.read import OnnxModel, graph_inputs
+from modeltool.runners.onnx_runner import OnnxRunner
+from modeltool.runners.ort_session import runtime
+from modeltool.runners.torch_runner import TorchRunner
+
+TOLERANCE = 1e-3
+_EXPORTERS = {"torch.export": with_torch_export, "TorchScript": with_torchscript}
+
+
+@dataclass(frozen=True)
+class Exported:
+    model: OnnxModel
+    exporter: str
+    max_relative_error: float
+
+
+def export_model(model: TorchModel, options: ExportOptions) -> Exported:
+    runtime()
+    # torch.export takes a size of 1 for a constant, so the example has a batch of 2.
+    batch = None if options.static_batch and model.inputs.tensors else usable_batch(model, 2)
+    if batch is None and not options.static_batch:
+        raise InputError(
+            f"'{model.checkpoint.label}' runs only at the stated batch size, which is probably baked into a "
+            "reshape. Use x.size(0) or -1 there, or pass --static-batch."
+        )
+    axes = _free_axes(model.inputs.tensors, options)
+    reference, example = TorchRunner(model), example_arrays(model, batch, 0)
+    names = _output_names(list(reference(example)), list(example), options)
+    checks = [(inputs, reference(inputs)) for inputs in _other_inputs(model, axes, batch)]
+    manifest = model.checkpoint.manifest.after("export", model.checkpoint.origin, opset=options.opset)
+    failures, is_wrong = [], False
+    for exporter, capture in _EXPORTERS.items():
+        logger.info("Exporting with %s", exporter)
+        try:
+            proto = capture(model.module, example, names, axes, options.opset)
+        except Exception as error:  # tracing the user's code may raise anything
+            failures.append(f"{exporter}: {root_cause(error)}")
+            continue
+        name_layers(proto, {name for name, _ in model.module.named_modules() if name})
+        candidate = OnnxModel(proto, manifest, model.checkpoint.label)
+        try:
+            return Exported(candidate, exporter, _verify(candidate, axes, options.opset, checks))
+        except ModeltoolError as error:
+            failures.append(f"{exporter}: {error}")
+            is_wrong = is_wrong or isinstance(error, VerificationError)
+    lines = [f"'{model.checkpoint.label}' cannot be exported.", *(f"  {failure}" for failure in failures)]
+    raise (VerificationError if is_wrong else InputError)("\n".join(lines))
+
+
+def _output_names(own: list[str], inputs: list[str], options: ExportOptions) -> list[str]:
+    if not own:
+        raise InputError("The model returns no tensors, so there is nothing to export.")
+    names = list(options.output_name) or [f"{name}_out" if name in inputs else name for name in own]
+    if len(names) != len(own) or len({*names, *inputs}) != len(names) + len(inputs):
+        raise InputError(f"The model has the outputs {some(own)}. Give each its own --output-name, or none.")
+    return names
+
+
+def _free_axes(tensors: tuple[TensorSpec, ...], options: ExportOptions) -> dict[str, dict[int, str]]:
+    axes = {
+        spec.name: {
+            axis: f"size_{axis}" if axis else "batch"
+            for axis, size in enumerate(spec.shape)
+            if (size == FREE if axis else not options.static_batch)
+        }
+        for spec in tensors
+    }
+    for text in options.dynamic_axis:
+        match = re.fullmatch(r"(?:([\w.]+):)?([1-9])", text)
+        chosen = [
+            spec
+            for spec in tensors
+            if match and match[1] in (None, spec.name) and int(match[2]) < len(spec.shape)
+        ]
+        if not match or not chosen:
+            raise InputError(
+                f"--dynamic-axis '{text}' is no axis of {some(tensors)}. Write AXIS or NAME:AXIS."
+            )
+        for spec in chosen:
+            axes[spec.name][int(match[2])] = f"size_{match[2]}"
+    return axes
+
+
+def _other_inputs(model: TorchModel, axes: Axes, batch: int | None) -> list[Arrays]:
+    """Values, and sizes along every free axis, that the exporter did not see."""
+    grown = [
+        replace(
+            spec,
+            shape=tuple(
+                n + min(n, 32) * (at in axes[spec.name]) for at, n in enumerate(concrete_shape(spec))
+            ),
+        )
+        for spec in model.inputs.tensors
+    ]
+    like = list(example_arrays(model, None, 0).values()) if model.example else None
+    return [example_arrays(model, batch and 1, 1), seeded_inputs(grown, batch and 3, 2, like)]
+
+
+def _verify(candidate: OnnxModel, axes: Axes, opset: int, checks: list[tuple[Arrays, Arrays]]) -> float:
+    proto: ir.Model = candidate.proto
+    if proto.opset_imports.get("") != opset:
+        raise InputError(f"it gave opset {proto.opset_imports.get('')}, not {opset}. Try another --opset.")
+    for spec in graph_inputs(proto):
+        if fixed := [name for axis, name in axes[spec.name].items() if spec.shape[axis] != FREE]:
+            raise InputError(
+                f"the model's code fixes the size '{fixed[0]}'. For the batch, see --static-batch."
+            )
+    runner = OnnxRunner(candidate)
+    found = differences((expected, runner(inputs)) for inputs, expected in checks)
+    if worst_error(found) > TOLERANCE:
+        raise VerificationError(f"on new inputs it does not match torch: {describe_worst(found)}.")
+    return worst_error(found)

@@ -1,0 +1,57 @@
+"""Recording which module each node came from, and removing the exporter's stack traces and local paths."""
+
+import ast
+
+import onnx_ir as ir
+
+from modeltool.onnxfile.graph import is_op
+from modeltool.onnxfile.read import LAYER_KEY
+
+_WRAPPER = "inner."
+
+
+def name_layers(proto: ir.Model, modules: set[str]) -> None:
+    for value in list(proto.graph.initializers.values()):
+        name = (value.name or "").removeprefix(_WRAPPER)
+        if name not in proto.graph.initializers and all(name != one.name for one in proto.graph.inputs):
+            value.name = name
+    for node in proto.graph.all_nodes():
+        layer = _by_weight(node, modules) or _by_scope(node, modules)
+        for holder in (node, *node.outputs):
+            holder.metadata_props.clear()
+            holder.doc_string = None
+        if layer:
+            node.metadata_props[LAYER_KEY] = layer
+    for owner in (proto, proto.graph, *proto.graph.inputs, *proto.graph.initializers.values()):
+        owner.metadata_props.clear()
+        owner.doc_string = None
+
+
+def _by_weight(node: ir.Node, modules: set[str]) -> str | None:
+    """The exporter names a node that it fused with a BN after the BN. The weight keeps the layer's name."""
+    if (
+        is_op(node, "Conv", "ConvTranspose", "Gemm")
+        and (weight := node.inputs[1])
+        and weight.is_initializer()
+    ):
+        owner = (weight.name or "").rpartition(".")[0]
+        return owner if owner in modules else None
+    return None
+
+
+def _by_scope(node: ir.Node, modules: set[str]) -> str | None:
+    if recorded := node.metadata_props.get("pkg.torch.onnx.name_scopes"):
+        scopes = [scope.removeprefix(_WRAPPER) for scope in ast.literal_eval(recorded)]
+        return next((scope for scope in reversed(scopes) if scope in modules), None)
+    # TorchScript writes /inner/layer1/layer1.0/conv1/Conv: a numbered child repeats its parent's name.
+    path = ""
+    for part in (node.name or "").split("/")[2:-1]:
+        path = next(
+            (
+                one
+                for one in (f"{path}.{part}".strip("."), f"{path}.{part.rpartition('.')[2]}")
+                if one in modules
+            ),
+            path,
+        )
+    return path or None
