@@ -1,0 +1,77 @@
+"""Checking that a folded module computes what the original does."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from modeltool.batchnorm.search import TOLERANCE, Check
+from modeltool.checkpoint.assemble import TorchModel, clone
+from modeltool.checkpoint.example import run
+from modeltool.checkpoint.packed import dense
+from modeltool.core.errors import brief
+from modeltool.core.examples import Arrays
+from modeltool.measure.difference import describe_worst, differences, worst_error
+
+# Rounding the folded weights to a narrow stored type moves the outputs, whatever the fold.
+_NARROW_TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
+
+
+def rounded(model: TorchModel) -> TorchModel:
+    """Give the module the values that its checkpoint stores."""
+    state = model.module.state_dict()
+    for name, stored in model.checkpoint.tensors.items():
+        if stored.dtype in _NARROW_TOLERANCE:
+            state[name].copy_(dense(stored))
+    return model
+
+
+def _outputs(module: nn.Module, inputs: Mapping[str, Any]) -> Arrays:
+    return {name: tensor.detach().numpy() for name, tensor in run(module, inputs).items()}
+
+
+def checker(original: TorchModel, inputs: list[Arrays]) -> Callable[[TorchModel], Check]:
+    expected = [_outputs(original.module, one) for one in inputs]
+    wide = [
+        {name: a.astype(np.float64) if a.dtype.kind == "f" else a for name, a in one.items()}
+        for one in inputs
+    ]
+    dtypes = {stored.dtype for stored in original.checkpoint.tensors.values()}
+    narrow = max((limit for dtype, limit in _NARROW_TOLERANCE.items() if dtype in dtypes), default=0)
+
+    def compared(module: nn.Module, reference: list[Arrays], given: list[Arrays]) -> Any:
+        return differences((want, _outputs(module, one)) for want, one in zip(reference, given, strict=True))
+
+    @functools.cache
+    def in_float64() -> tuple[list[Arrays], float]:
+        exact = [_outputs(clone(original.module).double(), one) for one in wide]
+        return exact, worst_error(differences(zip(exact, expected, strict=True)))
+
+    def is_only_rounding(module: nn.Module, found: Any) -> bool:
+        """Some models amplify float32 rounding, or sort by it. Their fold must be right in float64."""
+        try:
+            exact, own_noise = in_float64()
+            error = worst_error(compared(clone(module).double(), exact, wide))
+        except RuntimeError:  # the model's code insists on float32
+            return False
+        if any(not one.is_float for one in found):  # a selection, as among boxes
+            return error <= TOLERANCE
+        return max(error, worst_error(found)) <= 8 * own_noise
+
+    def check(candidate: TorchModel) -> Check:
+        try:
+            found = compared(candidate.module, expected, inputs)
+            if worst_error(found) > TOLERANCE and not is_only_rounding(candidate.module, found):
+                return Check(worst_error(found), describe_worst(found))
+            if narrow:
+                found = compared(rounded(candidate).module, expected, inputs)
+        except Exception as error:  # the user's code may reach for a tensor that is gone
+            return Check(np.inf, f"the model then fails with {brief(error, 120)}")
+        return Check(
+            worst_error(found), describe_worst(found) if narrow and worst_error(found) > narrow else None
+        )
+
+    return check

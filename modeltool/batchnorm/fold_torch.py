@@ -1,0 +1,127 @@
+"""Folding the BN layers of a torch module."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from modeltool.batchnorm.algebra import Folded
+from modeltool.batchnorm.check_torch import checker, rounded
+from modeltool.batchnorm.plan import Plan, Rules
+from modeltool.batchnorm.search import Outcome, Subject, fold_verified
+from modeltool.batchnorm.torch_flow import build_flow
+from modeltool.batchnorm.trace import joined, trace
+from modeltool.checkpoint.assemble import TorchModel, clone
+from modeltool.checkpoint.edits import apply_edits, batch_norms, is_reparametrised
+from modeltool.checkpoint.example import example_arrays, run, usable_batch, with_guessed_shape
+from modeltool.checkpoint.packed import Packed, Stored
+from modeltool.core.examples import Arrays
+from modeltool.core.manifest import Edit
+
+
+def fold_module(model: TorchModel, rules: Rules) -> Outcome[TorchModel]:
+    if not batch_norms(model.module):
+        return Outcome(model, Plan((), {}), 0.0)
+    runnable = model if model.inputs.tensors else with_guessed_shape(model)
+    batch = usable_batch(runnable, 2)
+    given = dict(zip(example_arrays(runnable, None, 0), model.example or (), strict=False))
+    observed = [example_arrays(runnable, batch, 0), given or _other_values(runnable, batch and 1, 1)]
+
+    probe, baked, added = _prepared(model.module, may_bake=not rules.keep_layers)
+    state = {name: tensor for name, tensor in probe.state_dict().items() if name not in added}
+    stored = model.checkpoint.tensors
+    flows = [build_flow(probe, trace(probe, inputs), added) for inputs in observed]
+    for op in (op for flow in flows for op in flow.ops):
+        needed = [op.layer.weight] if op.layer else [op.norm.mean, op.norm.var] if op.norm else []
+        if not op.obstacle and not all(name in state for name in needed):
+            op.obstacle = "its tensors are not part of the state dict"
+
+    def dtype_of(name: str) -> torch.dtype:
+        owner = name.rpartition(".")[0]
+        relatives = (
+            one
+            for key, one in stored.items()
+            if key.startswith(joined(owner, "")) and one.dtype.is_floating_point
+        )
+        return (stored[name] if name in stored else next(relatives)).dtype
+
+    def build(plan: Plan, tensors: Folded) -> TorchModel:
+        return _build(model, _edits(plan, tensors, rules, baked, set(state)), tensors, dtype_of)
+
+    checks = [example_arrays(runnable, batch, 2), _other_values(runnable, batch and 3, 3)]
+    subject = Subject(flows, state.get, dtype_of, build, checker(model, checks))
+    on_grid = {name for name, tensor in stored.items() if isinstance(tensor, Packed)}
+    outcome = fold_verified(subject, replace(rules, on_grid=on_grid))
+    return replace(outcome, model=rounded(outcome.model))
+
+
+def _other_values(model: TorchModel, batch: int | None, seed: int) -> Arrays:
+    """Another batch size and another distribution, to meet branches that depend on either."""
+    arrays = example_arrays(model, batch, seed)
+    if not model.example:
+        arrays = {
+            name: np.abs(array) / 2 if array.dtype.kind == "f" else array for name, array in arrays.items()
+        }
+    try:
+        run(model.module, arrays)
+    except Exception:  # some models refuse a batch of one, or any other size than the stated one
+        return example_arrays(model, usable_batch(model, 2), seed)
+    return arrays
+
+
+def _prepared(module: nn.Module, may_bake: bool) -> tuple[nn.Module, set[str], set[str]]:
+    """A copy with plain weights and a bias in every layer: the trace then shows whether each would be used."""
+    probe = clone(module)
+    layers = {n: m for n, m in probe.named_modules() if isinstance(m, nn.modules.conv._ConvNd | nn.Linear)}
+    baked = {name for name, layer in layers.items() if may_bake and is_reparametrised(layer)}
+    unbiased = [name for name, layer in layers.items() if layer.bias is None]
+    apply_edits(
+        probe, [*(Edit("bake", name) for name in baked), *(Edit("add_bias", name) for name in unbiased)]
+    )
+    return probe, baked, {joined(name, "bias") for name in unbiased}
+
+
+def _edits(plan: Plan, tensors: Folded, rules: Rules, baked: set[str], present: set[str]) -> list[Edit]:
+    if rules.keep_layers:
+        return []
+    gone = {fold.norm.name for fold in plan.folds}
+    changed = [name.rpartition(".") for name in tensors.values if name.rpartition(".")[0] not in gone]
+    edits = [Edit("bake", owner) for owner, _, leaf in changed if owner in baked and leaf == "weight"]
+    for owner, _, leaf in changed:
+        if joined(owner, leaf) not in present:
+            edits.append(Edit("add_weight" if leaf == "weight" else "add_bias", owner))
+    return edits + [Edit(fold.norm.removal, fold.norm.name) for fold in plan.folds]
+
+
+def _build(
+    model: TorchModel, edits: list[Edit], tensors: Folded, dtype_of: Callable[[str], torch.dtype]
+) -> TorchModel:
+    """The module holds the unrounded results, and the checkpoint those in their stored types."""
+    module, before = clone(model.module), model.checkpoint.tensors
+    apply_edits(module, edits)
+    state: Any = module.state_dict(keep_vars=True)
+    results: dict[int, Stored] = {}
+    for name in tensors.values.keys() & state.keys():
+        state[name].data.copy_(tensors.values[name])
+        old = before.get(name)
+        if isinstance(old, Packed):
+            results[id(state[name])] = _rescaled(old, tensors.row_factors[name])
+        else:
+            results[id(state[name])] = tensors.values[name].to(dtype_of(name))
+    # A module that is registered under two names has each tensor under two keys.
+    after = {name: results.get(id(tensor), before.get(name)) for name, tensor in state.items()}
+    manifest = replace(model.checkpoint.manifest, edits=(*model.checkpoint.manifest.edits, *edits))
+    kept = {name: stored for name, stored in after.items() if stored is not None}
+    return replace(
+        model, module=module, checkpoint=replace(model.checkpoint, tensors=kept, manifest=manifest)
+    )
+
+
+def _rescaled(packed: Packed, factors: torch.Tensor) -> Packed:
+    """Scaling a row changes its scale, and leaves its codes as they are."""
+    scale = (packed.scale * factors[:, None]).float()
+    zero_point = None if packed.zero_point is None else packed.zero_point.expand_as(scale).contiguous()
+    return replace(packed, scale=scale, zero_point=zero_point)

@@ -1,0 +1,29 @@
+"""Per-channel mean and variance, pooled over batches in float64."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Moments:
+    count: int
+    mean: torch.Tensor
+    squares: torch.Tensor  # Σ (x − mean)²
+
+    @classmethod
+    def of(cls, values: torch.Tensor) -> "Moments":
+        var, mean = torch.var_mean(values.detach().double(), [0, *range(2, values.ndim)], correction=0)
+        count = values.numel() // values.shape[1]
+        return cls(count, mean.cpu(), var.cpu() * count)
+
+    @property
+    def variance(self) -> torch.Tensor:
+        """Unbiased, as torch's running variance is."""
+        return self.squares / max(1, self.count - 1)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        """The spread between the two means counts too; a mean of variances would lose it."""
+        count, gap = self.count + other.count, other.mean - self.mean
+        squares = self.squares + other.squares + gap**2 * (self.count * other.count / count)
+        return Moments(count, self.mean + gap * (other.count / count), squares)
