@@ -1,0 +1,1 @@
+"""Integer checkpoints and QDQ ONNX models."""

@@ -1,0 +1,149 @@
+"""A Conv, ConvTranspose, Gemm or MatMul node as a matrix product: groups × outputs × columns."""
+
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from modeltool.onnxfile.graph import attribute, bias_add, constant, is_constant, is_op, operand
+
+LAYER_TYPES = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+def obstacle(node: ir.Node) -> str | None:
+    """Why a node of one of the layer types has no weights to quantize."""
+    weight, bias = constant(node.inputs[1]), operand(node, 2)
+    if weight is None:
+        return "it multiplies two activations" if is_op(node, "MatMul") else "its weight is computed"
+    if weight.dtype != np.float32:
+        return f"its weight is {weight.dtype}, not float32"
+    if is_constant(node.inputs[0]) or (is_op(node, "MatMul") and weight.ndim != 2) or not weight.size:
+        return "it is not a matrix of weights applied to an activation"
+    if bias is not None and not (is_constant(bias) and np.ndim(constant(bias)) == 1):  # type: ignore[arg-type]
+        return "its bias is not one constant a channel"
+    if attribute(node, "transA", 0) or attribute(node, "alpha", 1) != 1 or attribute(node, "beta", 1) != 1:
+        return "it scales or transposes its operands"
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    node: ir.Node
+
+    @property
+    def input(self) -> ir.Value:
+        assert self.node.inputs[0] is not None
+        return self.node.inputs[0]
+
+    @property
+    def stored(self) -> np.ndarray:
+        weight = constant(self.node.inputs[1])
+        assert weight is not None
+        return weight
+
+    @property
+    def is_conv(self) -> bool:
+        return is_op(self.node, "Conv")
+
+    @property
+    def groups(self) -> int:
+        return attribute(self.node, "group", 1) if self.is_conv else 1
+
+    @property
+    def output_axis(self) -> int:
+        """The axis of the stored weight that gets a scale for each index."""
+        return 0 if self.is_conv or attribute(self.node, "transB", 0) else 1
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.is_conv and self.groups > 1 and self.stored.shape[:2] == (self.groups, 1)
+
+    @property
+    def has_patches(self) -> bool:
+        return not is_op(self.node, "ConvTranspose")
+
+    @property
+    def bias_slot(self) -> tuple[ir.Node, int] | None:
+        """Where the bias is, or could be put."""
+        return bias_add(self.node) if is_op(self.node, "MatMul") else (self.node, 2)
+
+    def bias(self) -> np.ndarray | None:
+        return None if self.bias_slot is None else constant(operand(*self.bias_slot))
+
+    def matrix(self) -> torch.Tensor:
+        weight = torch.tensor(np.moveaxis(self.stored, self.output_axis, 0))
+        return weight.reshape(self.groups, len(weight) // self.groups, -1)
+
+    def as_stored(self, matrix: np.ndarray) -> np.ndarray:
+        shape = np.moveaxis(self.stored, self.output_axis, 0).shape
+        return np.ascontiguousarray(np.moveaxis(matrix.reshape(shape), 0, self.output_axis))
+
+    def partners(self) -> torch.Tensor:
+        """For each column, the one whose product the x86 kernel adds to its own first, or −1.
+
+        The kernel runs over the taps, and within each tap over the channels, two at a time.
+        """
+        taps = prod(self.stored.shape[2:])
+        columns = self.stored.size // self.stored.shape[self.output_axis]
+        order = torch.arange(columns).view(-1, taps).T.flatten()
+        firsts, seconds = order[0 : columns - 1 : 2], order[1::2]
+        partners = torch.full((columns,), -1)
+        partners[firsts], partners[seconds] = seconds, firsts
+        return partners
+
+    def pads(self, sizes: tuple[int, ...]) -> list[int]:
+        """Before and after each spatial axis, in ONNX's order."""
+        mode, rank = attribute(self.node, "auto_pad", "NOTSET"), len(sizes)
+        if not mode.startswith("SAME"):
+            return list(attribute(self.node, "pads", [0] * 2 * rank))
+        totals = [
+            max(0, (-(-n // step) - 1) * step + reach - n)
+            for n, (reach, step, _) in zip(sizes, self._axes(), strict=True)
+        ]
+        halves = [total // 2 for total in totals], [total - total // 2 for total in totals]
+        return halves[0] + halves[1] if mode == "SAME_UPPER" else halves[1] + halves[0]
+
+    def _axes(self) -> list[tuple[int, int, int]]:
+        """For each spatial axis: the kernel's reach, the stride and the dilation."""
+        kernel = self.stored.shape[2:]
+        strides, dilations = (
+            attribute(self.node, name, [1] * len(kernel)) for name in ("strides", "dilations")
+        )
+        return [
+            ((size - 1) * gap + 1, step, gap)
+            for size, step, gap in zip(kernel, strides, dilations, strict=True)
+        ]
+
+    def _windows(self, values: torch.Tensor) -> torch.Tensor:
+        """A view of samples × positions… × channels × taps…"""
+        rank, pads = values.ndim - 2, self.pads(tuple(values.shape[2:]))
+        if any(pads):
+            values = torch.nn.functional.pad(
+                values, [pads[at + side] for at in range(rank)[::-1] for side in (0, rank)]
+            )
+        for axis, (reach, step, gap) in enumerate(self._axes()):
+            values = values.unfold(2 + axis, reach, step)[..., ::gap]
+        return values.movedim(1, 1 + rank)
+
+    def patch_sum(self, values: torch.Tensor) -> tuple[torch.Tensor, int]:
+        """The sum of all patches, as groups × columns, and their number."""
+        if not self.is_conv:
+            rows = values.reshape(-1, values.shape[-1])
+            return rows.sum(0, keepdim=True).double(), len(rows)
+        windows = self._windows(values.sum(0, keepdim=True))
+        positions = list(range(values.ndim - 1))
+        return windows.sum(positions).reshape(self.groups, -1).double(), len(values) * prod(
+            windows.shape[: len(positions)]
+        )
+
+    def sample_patches(self, values: torch.Tensor, count: int, random: np.random.Generator) -> torch.Tensor:
+        """Up to `count` patches, as groups × rows × columns."""
+        windows = self._windows(values) if self.is_conv else values.reshape(-1, values.shape[-1])
+        places = windows.shape[: values.ndim - 1 if self.is_conv else 1]
+        chosen = np.sort(random.choice(prod(places), min(count, prod(places)), replace=False))
+        patches = windows[
+            tuple(torch.tensor(at, device=values.device) for at in np.unravel_index(chosen, places))
+        ]
+        return patches.reshape(len(chosen), self.groups, -1).transpose(0, 1)

@@ -1,0 +1,77 @@
+"""Bringing a float graph into the few forms that have integer kernels. The function stays the same."""
+
+import logging
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from modeltool.core.errors import InputError, brief
+from modeltool.onnxfile.graph import (
+    Builder,
+    attribute,
+    constant,
+    copy_of,
+    is_op,
+    normalise,
+    operand,
+    redirect,
+    tidy,
+)
+from modeltool.onnxfile.read import OnnxModel
+
+
+def simplified(model: OnnxModel, least_opset: int) -> ir.Model:
+    import onnxscript.optimizer
+
+    proto = copy_of(model.proto)
+    normalise(proto)
+    if proto.opset_imports.get("", least_opset) < least_opset:
+        proto = _upgraded(proto, least_opset, model.label)
+    labels = {node.outputs[0].name: dict(node.metadata_props) for node in proto.graph}
+    logging.getLogger("onnxscript").setLevel(logging.ERROR)
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
+    passes.ShapeInferencePass(check_type=False, strict_mode=False)(proto)
+    # Folds constants, BN and Pad into Conv, and MatMul with its Add into Gemm.
+    onnxscript.optimizer.optimize(proto, input_size_limit=2**28, output_size_limit=2**24)
+    for node in proto.graph:  # a fused node must not lose the layer's name, nor gain the rewriter's notes
+        kept = labels.get(node.outputs[0].name, {}) | {
+            k: v for k, v in node.metadata_props.items() if "modeltool" in k
+        }
+        node.metadata_props.clear()
+        node.metadata_props.update(kept)
+    normalise(proto)
+    builder = Builder(proto.graph)
+    for node in list(proto.graph):
+        if is_op(node, "ReduceMean"):
+            _as_global_pool(node, builder)
+    tidy(proto)
+    passes.ShapeInferencePass(check_type=False, strict_mode=False)(proto)
+    return proto
+
+
+def _upgraded(proto: ir.Model, opset: int, label: str) -> ir.Model:
+    try:
+        converted = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(proto), opset))
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise InputError(
+            f"'{label}' has opset {proto.opset_imports['']} and cannot be raised to {opset} ({brief(error, 160)}). "
+            "Export it again with a newer opset."
+        ) from error
+    converted.ir_version = max(converted.ir_version, 7)
+    normalise(converted)
+    return converted
+
+
+def _as_global_pool(node: ir.Node, builder: Builder) -> None:
+    """torch exports pooling as ReduceMean, which has no integer kernel."""
+    source, name = node.inputs[0], node.outputs[0].name or "pool"
+    axes = attribute(node, "axes", constant(operand(node, 1)))
+    if source is None or source.shape is None or axes is None or len(source.shape) != 4:
+        return
+    if sorted(np.asarray(axes) % 4) == [2, 3] and source.dtype == ir.DataType.FLOAT:
+        pooled = builder.node("GlobalAveragePool", [source], f"{name}_pooled", like=node)
+        if not attribute(node, "keepdims", 1):
+            pooled = builder.node("Flatten", [pooled], f"{name}_flat", like=node)
+        redirect(node.outputs[0], pooled, builder)
