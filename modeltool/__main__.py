@@ -1,0 +1,3 @@
+from modeltool.cli.main import main
+
+main(prog_name="modeltool")

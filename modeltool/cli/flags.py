@@ -1,0 +1,141 @@
+"""The flags that commands share. Each defaults to None, so that the config can fill it in."""
+
+import ast
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+Decorator = Callable[[Any], Any]
+
+
+def value(name: str, metavar: str, text: str, *target: str, **more: Any) -> Decorator:
+    return click.option(*name.split(), *target, metavar=metavar, help=text, default=None, **more)
+
+
+def several(name: str, metavar: str, text: str, *target: str, **more: Any) -> Decorator:
+    return click.option(name, *target, metavar=metavar, help=f"{text} Repeatable.", multiple=True, **more)
+
+
+def switch(name: str, text: str, *target: str) -> Decorator:
+    return click.option(name, *target, is_flag=True, default=None, help=text)
+
+
+def choice(name: str, choices: str, text: str, *target: str) -> Decorator:
+    return click.option(name, *target, type=click.Choice(choices.split()), default=None, help=text)
+
+
+def _arch_args(
+    _context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]
+) -> dict[str, Any] | None:
+    parsed = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals or not key:
+            raise click.BadParameter(f"write '{pair}' as KEY=VALUE")
+        try:
+            parsed[key] = ast.literal_eval({"true": "True", "false": "False", "null": "None"}.get(text, text))
+        except (ValueError, SyntaxError):
+            parsed[key] = text
+    return parsed or None
+
+
+MODEL = [
+    value(
+        "--arch",
+        "NAME",
+        "timm:NAME, torchvision:NAME, path/file.py:Factory or package.module:Factory. Default: detected.",
+    ),
+    several("--arch-arg", "KEY=VALUE", "An argument of the architecture.", "arch_args", callback=_arch_args),
+    several("--input-shape", "SHAPE", "As 1x3x224x224, or NAME=1x128:int64."),
+    value("--key", "KEY", "Where the weights are in a training checkpoint."),
+    several("--rename", "OLD=NEW", "Replace whole components of the keys."),
+    several("--drop", "GLOB", "Leave out these keys."),
+    switch("--trust-pickle", "Let the file run its own code, as a pickled module must."),
+]
+PREPROCESS = [
+    value("--resize", "SIZE", "The shorter side, or HEIGHTxWIDTH."),
+    value("--crop", "SIZE", "Centre crop: a side, or HEIGHTxWIDTH."),
+    switch("--letterbox", "Keep the aspect ratio, and pad with grey."),
+    choice("--interpolation", "nearest bilinear bicubic lanczos box", "How to resize."),
+    choice("--color", "rgb bgr grey", "The channel order."),
+    value("--pixel-max", "N", "Scale pixels to 0..N before --mean and --std. Default: 1.", type=float),
+    value("--mean", "A,B,C", "Subtracted from each channel."),
+    value("--std", "A,B,C", "Divides each channel."),
+    value("--preprocess", "FILE.py:NAME", "Your own function, in place of all the above."),
+    value("--classes", "FILE", "Class names, in the order of the model's outputs."),
+]
+SAMPLES = [
+    value("--labels", "FILE", "The labels of --data, where they are in a file of their own."),
+    value("--split", "NAME", "The split of --data."),
+    several("--input-key", "NAME", "The array, column or batch key of an input."),
+    value("--label-key", "NAME", "The array, column or batch key of the labels."),
+    value("--holdout", "N", "Set N samples of --data aside to calibrate on, never to score.", type=int),
+    value("--limit", "N", "Use N samples: seeded and class-balanced.", type=int),
+    switch("--skip-unreadable", "Count undecodable images and go on."),
+    value("--batch-size", "N", "Default: 32.", type=int),
+    value("--workers", "N", "Decoding threads. Default: one a core, up to 8.", type=int),
+    value("--seed", "N", "Default: 0.", type=int),
+]
+DATA = [
+    value("--data", "DATA", "A folder, label list, array file, tar, Parquet, or FILE.py:factory."),
+    *SAMPLES,
+    *PREPROCESS,
+]
+CALIB = [
+    value("--calib", "DATA", "Calibration data, in any form that --data takes. Needs no labels."),
+    value("--calib-split", "NAME", "The split of --calib, or else of --data, to calibrate on."),
+    value("--calib-limit", "N", "--limit for the calibration data alone.", type=int),
+]
+FILTER = [
+    several("--name", "GLOB", "Only these tensors, or those below these modules."),
+    value("--regex", "REGEX", "Only names that contain a match."),
+    several("--exclude", "GLOB", "Not these."),
+    several("--module-type", "TYPE", "Only in modules of this class, such as Conv2d or 'Conv*'."),
+    click.option("--bias/--no-bias", default=None, help="Only biases, or none."),
+    click.option("--bn/--no-bn", default=None, help="Only tensors of BN layers, or none."),
+    several("--ndim", "N", "Only with N dimensions.", type=int),
+    value("--min-numel", "N", "Only with at least N elements.", type=int),
+    value("--max-numel", "N", "Only with at most N elements.", type=int),
+    click.option("--trainable/--frozen", default=None, help="By requires_grad. Needs the architecture."),
+    several("--dtype", "DTYPE", "Only of this type, such as float16."),
+    several("--preset", "NAME", "decay, no-decay or no-aux."),
+]
+SCORE = [
+    choice(
+        "--task",
+        "classification binary multilabel segmentation detection regression",
+        "Default: from the labels.",
+    ),
+    value("--output-key", "NAME", "Which of several outputs to score."),
+    choice("--output-kind", "logits probabilities", "Default: from the values."),
+    several("--top-k", "K", "Another k beside 1 and 5.", type=int),
+    value("--label-smoothing", "X", "For the loss.", type=float),
+    value("--class-weights", "A,B,...", "For the loss."),
+    value("--ignore-index", "N", "A label to leave out. Default for masks: 255.", type=int),
+    value(
+        "--threshold", "P", "The probability above which a binary output says yes. Default: 0.5.", type=float
+    ),
+    value("--metric", "FILE.py:NAME", "Your own function of (outputs, targets)."),
+    switch("--per-class", "Add per-class figures and the confusion matrix."),
+]
+EXPORT = [
+    value("--opset", "N", "Default: 18.", type=int),
+    switch("--static-batch", "Fix the batch size to that of the input shape."),
+    several("--dynamic-axis", "[NAME:]AXIS", "Leave another axis of an input free."),
+    several("--output-name", "NAME", "Name the outputs, in order."),
+]
+OUTPUT = value("-o --output", "PATH", "Default: beside the model.")
+DEVICE = value("--device", "DEVICE", "cpu, cuda or cuda:N. Default: cpu.")
+JSON = click.option(
+    "--json", "as_json", is_flag=True, help="Print one JSON document, and nothing else, on stdout."
+)
+
+
+def using(*flags: Decorator) -> Decorator:
+    def decorate(function: Any) -> Any:
+        for flag in reversed((*flags, JSON)):
+            function = flag(function)
+        return function
+
+    return decorate

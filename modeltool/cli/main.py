@@ -1,0 +1,226 @@
+"""The commands. Each imports its library function only when it runs, so that --help is quick."""
+
+import functools
+from typing import Any
+
+import click
+
+import modeltool
+from modeltool.cli.flags import (
+    CALIB,
+    DATA,
+    DEVICE,
+    EXPORT,
+    FILTER,
+    MODEL,
+    OUTPUT,
+    PREPROCESS,
+    SAMPLES,
+    SCORE,
+    choice,
+    switch,
+    using,
+    value,
+)
+from modeltool.cli.session import execute, on_model
+from modeltool.core.version import VERSION
+
+model_argument = click.argument("model", required=False)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(VERSION, prog_name="modeltool")
+def main() -> None:
+    """From a trained PyTorch checkpoint to a verified int8 ONNX model.
+
+    MODEL is a checkpoint, an .onnx file or hf:owner/name. Leave it out to use the folder's modeltool.toml.
+
+    Exit status: 0 done; 1 a gate or comparison failed; 2 bad input; 3 a missing device or runtime; 4 a fault
+    in modeltool.
+    """
+
+
+@main.command()
+@model_argument
+@using(*MODEL)
+def inspect(model: str | None, **flags: Any) -> None:
+    """Show what a model file holds, and what was done to it."""
+    from modeltool.reports.models import inspect_text
+
+    on_model(modeltool.inspect, inspect_text, model, flags)
+
+
+@main.command()
+@model_argument
+@using(
+    value("--sort", "KEY", "name, count, bytes, min, max, mean, std, l1, l2, sparsity or change."),
+    value(
+        "--depth",
+        "N",
+        "Show a tree of modules N deep, with MACs and activation memory.",
+        type=click.IntRange(1),
+    ),
+    switch("--bn-view", "Show each BN layer's mean, variance, scale and shift."),
+    switch("--channel-norms", "Add the L2 norm of each output channel."),
+    value("--diff", "OTHER", "Show how each tensor differs from that of another model."),
+    switch("--wide", "Show every column."),
+    choice("--format", "table markdown csv json", "Default: table.", "style"),
+    *FILTER,
+    *MODEL,
+)
+def params(model: str | None, style: str | None, wide: bool | None, **flags: Any) -> None:
+    """Report on the parameters that pass the filters."""
+    from modeltool.reports.models import params_text
+
+    flags["as_json"] |= style == "json"
+    on_model(
+        modeltool.params,
+        functools.partial(params_text, style=style or "table", wide=bool(wide)),
+        model,
+        flags,
+    )
+
+
+@main.command("recalibrate-bn")
+@model_argument
+@using(
+    OUTPUT,
+    switch("--exact", "Go on until each layer has the statistics of its input in eval mode."),
+    value("--momentum", "X", "Update the old statistics batch by batch, as training does.", type=float),
+    value("--blend", "X", "Keep this share of the old statistics.", type=float),
+    value("--batches", "N", "Use only N batches.", type=int),
+    switch("--augment", "Crop and flip at random, as in training."),
+    *CALIB,
+    *DATA,
+    *SCORE,
+    *FILTER,
+    *MODEL,
+    DEVICE,
+)
+def recalibrate_bn(model: str | None, **flags: Any) -> None:
+    """Re-estimate BatchNorm statistics on data."""
+    from modeltool.reports.transforms import recalibrate_text
+
+    on_model(modeltool.recalibrate_bn, recalibrate_text, model, flags, "data", "eval", "recalibrate")
+
+
+@main.command("absorb-bn")
+@model_argument
+@using(
+    OUTPUT,
+    switch("--keep-bn", "Leave the layers as identities, so the result loads into your unmodified class."),
+    switch("--keep-affine", "Fold only the statistics, and leave scale and shift for further training."),
+    *FILTER,
+    *MODEL,
+    *PREPROCESS,
+)
+def absorb_bn(model: str | None, **flags: Any) -> None:
+    """Fold BatchNorm into its neighbours, and check the outputs."""
+    from modeltool.reports.transforms import absorb_text
+
+    on_model(modeltool.absorb_bn, absorb_text, model, flags, "data", "absorb")
+
+
+@main.command()
+@model_argument
+@using(
+    OUTPUT,
+    value("--bits", "N", "2 to 8 for a checkpoint, and 8 for ONNX. Default: 8.", type=int),
+    choice("--format", "pth onnx", "Default: onnx with --calib, or else pth."),
+    choice("--effort", "fast default best", "ONNX: time against fidelity."),
+    choice("--target", "portable x86-vnni", "ONNX: where it will run. Default: portable."),
+    switch("--uint8-input", "ONNX: take uint8 NHWC images, and normalise inside the model."),
+    choice("--granularity", "tensor channel group", "Checkpoint: what shares a scale. Default: channel."),
+    value("--group-size", "N", "Checkpoint: weights in a group. Default: 64.", type=int),
+    switch("--asymmetric", "Checkpoint: add zero points."),
+    value("--max-drop", "POINTS", "With --data: exit 1, and write nothing, past this loss.", type=float),
+    *CALIB,
+    *DATA,
+    *SCORE,
+    *FILTER,
+    *EXPORT,
+    *MODEL,
+    DEVICE,
+)
+def quantize(model: str | None, **flags: Any) -> None:
+    """Make an integer checkpoint, or with --calib an int8 ONNX model."""
+    from modeltool.reports.transforms import quantize_text
+
+    on_model(modeltool.quantize, quantize_text, model, flags, "data", "eval", "export", "quantize")
+
+
+@main.command()
+@model_argument
+@using(OUTPUT, *MODEL)
+def dequantize(model: str | None, **flags: Any) -> None:
+    """Turn a quantized model back into float, in the same format."""
+    from modeltool.reports.transforms import dequantize_text
+
+    on_model(modeltool.dequantize, dequantize_text, model, flags)
+
+
+@main.command()
+@model_argument
+@using(OUTPUT, *EXPORT, *MODEL, *DATA)
+def export(model: str | None, **flags: Any) -> None:
+    """Export to ONNX, and check the file against torch."""
+    from modeltool.reports.transforms import export_text
+
+    on_model(modeltool.export, export_text, model, flags, "data", "export")
+
+
+@main.command("eval")
+@model_argument
+@using(
+    *DATA,
+    *SCORE,
+    value("--baseline", "MODEL", "Report the paired difference from this model."),
+    value("--max-drop", "POINTS", "With --baseline: exit 1 past this loss.", type=float),
+    value("--predictions", "FILE.csv", "Write a row for each sample."),
+    choice("--dtype", "fp32 fp16 bf16", "The precision to run a checkpoint in."),
+    *MODEL,
+    DEVICE,
+)
+def evaluate(model: str | None, **flags: Any) -> None:
+    """Measure accuracy and loss on labelled data."""
+    from modeltool.reports.measurements import eval_text
+
+    on_model(modeltool.evaluate, eval_text, model, flags, "data", "eval")
+
+
+@main.command()
+@model_argument
+@click.argument("other", required=False)
+@using(
+    value("--tolerance", "X", "The largest error allowed, as a share of the largest output.", type=float),
+    value("--min-fidelity", "DB", "The lowest fidelity allowed.", type=float),
+    *DATA,
+    *EXPORT,
+    *MODEL,
+    DEVICE,
+)
+def compare(model: str | None, **flags: Any) -> None:
+    """Compare two models' outputs, or torch with ONNX Runtime."""
+    from modeltool.reports.measurements import compare_text
+
+    on_model(modeltool.compare, compare_text, model, flags, "data", "export")
+
+
+@main.command("data-stats")
+@click.argument("data")
+@using(*SAMPLES, *PREPROCESS[:6])
+def data_stats(data: str, as_json: bool, **flags: Any) -> None:
+    """Measure a data set's mean, std and class counts."""
+    from modeltool.reports.data import data_stats_text
+
+    execute(lambda: modeltool.data_stats(data, **flags), data_stats_text, as_json)
+
+
+@main.command()
+@click.argument("config", required=False)
+@using(value("-o --output", "FOLDER", "Default: modeltool-out, beside the config."), DEVICE)
+def run(config: str | None, as_json: bool, **flags: Any) -> None:
+    """Run the whole pipeline and its gates, from modeltool.toml."""
+    from modeltool.reports.pipeline import run_text
+
+    execute(lambda: modeltool.run(config, **flags), run_text, as_json)

@@ -1,0 +1,101 @@
+"""`modeltool inspect`."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from modeltool.checkpoint.detect import candidates, detect
+from modeltool.checkpoint.health import Finding, examine
+from modeltool.checkpoint.open import open_checkpoint, possible_models
+from modeltool.checkpoint.packed import Packed
+from modeltool.checkpoint.roles import describe_tensors
+from modeltool.commands.paths import is_onnx
+from modeltool.commands.settings import parse_settings
+from modeltool.core.files import existing
+from modeltool.core.manifest import Architecture, Manifest
+from modeltool.core.report import Report, with_warnings
+from modeltool.onnxfile.describe import OnnxSummary, summarise
+from modeltool.onnxfile.read import OnnxModel, external_files, read_onnx
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectReport(Report):
+    source: str
+    format: str
+    size_bytes: int | None
+    tensors: int
+    parameters: int
+    dtypes: dict[str, int]
+    health: tuple[Finding, ...]
+    manifest: Manifest | None
+    key: str | None = None
+    candidate_keys: tuple[str, ...] = ()
+    prefix: str = ""
+    epoch: int | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    architectures: tuple[Architecture, ...] = ()
+    evidence: str | None = None
+    nearest: tuple[str, ...] = ()
+    onnx: OnnxSummary | None = None
+
+
+@with_warnings
+def inspect(model: Any, **options: Any) -> InspectReport:
+    """What a model file holds, which architecture it matches, and what was done to it."""
+    settings = parse_settings(options)
+    if is_onnx(model):
+        return _inspect_onnx(read_onnx(existing(model, "The model")))
+    checkpoint = open_checkpoint(model, settings.model, choose_first=True)
+    detection = detect(checkpoint)
+    architectures, evidence = detection.candidates, detection.evidence
+    if settings.model.arch is not None:
+        next(possible_models(checkpoint, settings.model))  # fails unless the weights fit
+        architectures, evidence = candidates(checkpoint, settings.model), "--arch, which the weights fit"
+    distinct = checkpoint.distinct()
+    infos = [info for info in describe_tensors(checkpoint, checkpoint.module) if info.name in distinct]
+    kinds = (
+        f"int{one.layout.bits} (packed)" if isinstance(one, Packed) else str(one.dtype)[6:]
+        for one in distinct.values()
+    )
+    return InspectReport(
+        source=checkpoint.label,
+        format=checkpoint.format,
+        size_bytes=checkpoint.path.stat().st_size if checkpoint.path and checkpoint.path.is_file() else None,
+        tensors=len(checkpoint.tensors),
+        parameters=sum(distinct[info.name].shape.numel() for info in infos if not info.is_buffer),
+        dtypes=dict(Counter(kinds)),
+        health=examine(checkpoint),
+        manifest=checkpoint.manifest if checkpoint.manifest != Manifest() else None,
+        key=checkpoint.key,
+        candidate_keys=checkpoint.candidate_keys,
+        prefix=checkpoint.prefix,
+        epoch=checkpoint.notes.epoch,
+        scores=checkpoint.notes.scores,
+        architectures=architectures,
+        evidence=evidence,
+        nearest=() if architectures else detection.nearest,
+    )
+
+
+def _inspect_onnx(model: OnnxModel) -> InspectReport:
+    assert model.path is not None
+    tensors = {
+        name: one.const_value for name, one in model.proto.graph.initializers.items() if one.const_value
+    }
+    floats = ((name, tensor.numpy()) for name, tensor in tensors.items() if tensor.dtype.is_floating_point())
+    health = [Finding(name, "NaN", count) for name, array in floats if (count := int(np.isnan(array).sum()))]
+    return InspectReport(
+        source=model.label,
+        format="onnx",
+        size_bytes=sum(path.stat().st_size for path in (model.path, *external_files(model.proto))),
+        tensors=len(tensors),
+        parameters=sum(tensor.size for tensor in tensors.values()),
+        dtypes=dict(Counter(tensor.dtype.numpy().name for tensor in tensors.values())),
+        health=tuple(health),
+        manifest=model.manifest if model.manifest.steps else None,
+        architectures=model.manifest.architectures,
+        evidence="the file's own record" if model.manifest.architectures else None,
+        onnx=summarise(model.proto),
+    )

@@ -1,0 +1,52 @@
+"""`modeltool.load` and `modeltool.param_groups`."""
+
+from typing import Any
+
+from torch import nn
+
+from modeltool.checkpoint.assemble import TorchModel
+from modeltool.checkpoint.open import labelled_module
+from modeltool.checkpoint.read import from_module
+from modeltool.checkpoint.roles import describe_tensors
+from modeltool.commands.opening import open_job
+from modeltool.commands.paths import is_onnx
+from modeltool.commands.settings import parse_settings
+from modeltool.core.errors import InputError
+from modeltool.core.files import PathLike
+from modeltool.core.filters import matches
+from modeltool.core.options import Filter, check_names, pick
+
+
+def load(path: PathLike, arch: Any = None, **options: Any) -> nn.Module:
+    """The model in a checkpoint, a folder or `hf:owner/name`, on the CPU and in eval mode.
+
+    `options` are the model options. Folded and integer checkpoints load too; integer and 16-bit weights
+    become float32.
+    """
+    if is_onnx(path):
+        raise InputError(f"'{path}' is an ONNX file, which has no nn.Module. Open it with onnxruntime.")
+    model = open_job(path, parse_settings({"arch": arch, **options})).model
+    assert isinstance(model, TorchModel)
+    return labelled_module(model)
+
+
+def param_groups(
+    module: nn.Module, weight_decay: float | None = None, **filters: Any
+) -> list[dict[str, Any]]:
+    """The module's own trainable parameters that pass the filters, as groups for a torch optimizer.
+
+    With `weight_decay`, biases, norm scales and position embeddings get a second group with no decay.
+    """
+    check_names(filters, Filter)
+    chosen, parameters = pick(Filter, {"trainable": True, **filters}), dict(module.named_parameters())
+    infos = [
+        one
+        for one in describe_tensors(from_module(module), module)
+        if one.name in parameters and matches(chosen, one)
+    ]
+    if weight_decay is None:
+        return [{"params": [parameters[info.name] for info in infos]}]
+    return [
+        {"params": [parameters[info.name] for info in infos if info.decays == decays], "weight_decay": rate}
+        for decays, rate in ((True, weight_decay), (False, 0.0))
+    ]

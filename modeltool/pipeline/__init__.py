@@ -1,0 +1,1 @@
+"""The configuration file, the whole job and its gates."""

@@ -1,0 +1,180 @@
+"""modeltool.toml: reading it, and checking all of it before any work."""
+
+import codecs
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from modeltool.core.errors import InputError, nearest
+from modeltool.core.files import PathLike, existing
+from modeltool.core.limits import check_limit
+from modeltool.core.options import (
+    DataOptions,
+    ExportOptions,
+    Filter,
+    Finite,
+    ModelOptions,
+    Positive,
+    QuantizeOptions,
+    RecalibrateOptions,
+    ScoreOptions,
+    check_names,
+    option_names,
+    pick,
+)
+from modeltool.core.usercode import names_python_file
+
+CONFIG_VERSION = 1
+CONFIG_NAME = "modeltool.toml"
+
+
+@dataclass(frozen=True)
+class Gates:
+    min_top1: Annotated[float, Field(ge=0, le=100)] | None = None
+    max_drop: Finite | None = None
+    min_fidelity: Finite | None = None
+    max_size_mb: Positive | None = None
+    min_speedup: Positive | None = None
+
+
+@dataclass(frozen=True)
+class _ModelSource:
+    path: str | None = None
+
+
+@dataclass(frozen=True)
+class _DataSources:
+    data: str | None = None
+    calib: str | None = None
+
+
+@dataclass(frozen=True)
+class _Switch:
+    enabled: bool = True
+
+
+@dataclass(frozen=True)
+class _Run:
+    output: str | None = None
+    device: str | None = None
+
+
+SECTIONS: dict[str, tuple[Any, ...]] = {
+    "model": (_ModelSource, ModelOptions),
+    "data": (_DataSources, DataOptions),
+    "eval": (ScoreOptions,),
+    "recalibrate": (_Switch, RecalibrateOptions, Filter),
+    "absorb": (_Switch, Filter),
+    "export": (ExportOptions,),
+    "quantize": (_Switch, QuantizeOptions, Filter),
+    "gates": (Gates,),
+    "run": (_Run,),
+}
+_PATHS = {"model": ("path",), "data": ("data", "calib", "classes", "labels"), "run": ("output",)}
+_CODE = {"model": ("arch",), "data": ("preprocess",), "eval": ("metric",)}
+
+
+@dataclass(frozen=True)
+class Config:
+    """`sections` holds only what the file sets, with its paths made relative to the current folder."""
+
+    file: Path
+    sections: dict[str, dict[str, Any]]
+
+    @property
+    def model(self) -> str:
+        return self.sections["model"]["path"]
+
+    def options(self, *sections: str) -> dict[str, Any]:
+        merged = {key: value for name in sections for key, value in self.sections.get(name, {}).items()}
+        return {key: value for key, value in merged.items() if key not in ("path", "enabled")}
+
+    def is_enabled(self, stage: str) -> bool:
+        """Recalibration runs only if it has a section. The other stages run unless they are switched off."""
+        return self.sections.get(stage, {"enabled": stage != "recalibrate"}).get("enabled", True)
+
+
+def find_config(folder: Path) -> Path | None:
+    if (folder / CONFIG_NAME).is_file():
+        return folder / CONFIG_NAME
+    project = folder / "pyproject.toml"
+    return project if project.is_file() and b"[tool.modeltool" in project.read_bytes() else None
+
+
+def read_config(given: PathLike | None) -> Config:
+    path = existing(given or ".", "The config")
+    if path.is_dir() and (path := find_config(path)) is None:  # type: ignore[assignment]
+        raise InputError(
+            f"There is no {CONFIG_NAME} in '{given or '.'}'. Write one, or name the config file."
+        )
+    document = _parse(path)
+    document = document.get("tool", {}).get("modeltool", {}) if path.name == "pyproject.toml" else document
+    if (version := document.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+        raise InputError(
+            f"'{path}' has version {version!r}, and this modeltool reads {CONFIG_VERSION}. Upgrade it."
+        )
+    for name, section in document.items():
+        _check_section(name, section, path)
+    if "path" not in document.get("model", {}):
+        raise InputError(f"'{path}' names no model. Add path = \"model.pth\" under [model].")
+    for name, section in document.items():
+        for key, value in section.items():
+            is_path = key in _PATHS.get(name, ()) and not value.startswith("hf:") and not _names_module(value)
+            if is_path or (key in _CODE.get(name, ()) and names_python_file(value)):
+                section[key] = str(path.parent / Path(value.replace("\\", "/")).expanduser())
+    return Config(path, document)
+
+
+def _names_module(value: str) -> bool:
+    source, colon, name = value.partition(":")
+    return (
+        bool(colon)
+        and not source.endswith(".py")
+        and len(source) > 1
+        and f"{source}{name}".replace(".", "").isidentifier()
+    )
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    check_limit(path.stat().st_size, 2**20, "bytes", path)
+    data = path.read_bytes()
+    try:
+        text = data.decode(
+            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+        )
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError as error:
+        raise InputError(f"'{path}' is not UTF-8 text. Pass a {CONFIG_NAME}, saved as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        hint = " In a path, write / for \\." if b"\\" in data else ""
+        raise InputError(f"'{path}' is not valid TOML: {error}.{hint}") from error
+
+
+def _check_section(name: str, section: Any, path: Path) -> None:
+    homes = {
+        key: home
+        for home, groups in reversed(SECTIONS.items())
+        for group in groups
+        for key in option_names(group)
+    }
+    if not isinstance(section, dict):
+        fix = (
+            'Write [model], then path = "...".'
+            if name == "model"
+            else f"Put it under [{homes.get(name, 'a section')}]."
+        )
+        raise InputError(f"'{name}' in '{path}' stands outside of any section. {fix}")
+    if name not in SECTIONS:
+        raise InputError(f"Unknown section [{name}] in '{path}'.{nearest(name, SECTIONS)}")
+    place = f" under [{name}] in '{path}'"
+    for key in section.keys() - {key for group in SECTIONS[name] for key in option_names(group)}:
+        if key in homes:
+            raise InputError(f"'{key}'{place} belongs under [{homes[key]}].")
+    check_names(section, *SECTIONS[name], place=place)
+    for group in SECTIONS[name]:
+        pick(group, section, place)
+    if not isinstance(section.get("enabled", True), bool):
+        raise InputError(f"'enabled'{place} must be true or false, without quotes.")

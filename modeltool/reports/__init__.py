@@ -1,0 +1,1 @@
+"""Renderings of reports as text."""

@@ -1,0 +1,115 @@
+"""Text for the reports of eval and compare."""
+
+from collections.abc import Iterable
+
+from modeltool.commands.compare import CompareReport
+from modeltool.commands.evaluate import EvalReport
+from modeltool.measure.difference import Difference
+from modeltool.measure.paired import Paired
+from modeltool.reports.tables import blocks, facts, table
+
+_PERCENT = ("top", "f1", "auroc", "miou", "pixel_accuracy", "map")
+_WIDEST_MATRIX, _FLIPS_SHOWN = 20, 10
+
+
+def metric_text(report: EvalReport, name: str) -> str:
+    value, interval = report.metrics[name], report.intervals.get(name)
+    if not name.startswith(_PERCENT) or report.task == "custom":
+        return f"{value:.4f}" + (f"  (95 %: {interval[0]:.4f} to {interval[1]:.4f})" if interval else "")
+    return f"{value:.2f} %" + (f"  (95 %: {interval[0]:.2f} to {interval[1]:.2f})" if interval else "")
+
+
+def change_text(paired: Paired) -> str:
+    text = f"{paired.metric} {paired.baseline:.2f} → {paired.baseline + paired.difference:.2f}, {paired.difference:+.2f}"
+    if paired.interval:
+        subject = "" if paired.interval_of == paired.metric else f" for {paired.interval_of}"
+        text += f"  (95 %{subject}: {paired.interval[0]:+.2f} to {paired.interval[1]:+.2f})"
+    return text
+
+
+def eval_text(report: EvalReport) -> str:
+    paired = report.baseline
+    lines = facts(
+        ("model", f"{report.source} ({report.backend})"),
+        (
+            "data",
+            f"{report.data}, {report.samples:,} samples"
+            + f", {len(report.skipped)} skipped" * bool(report.skipped),
+        ),
+        ("preprocessing", report.preprocessing),
+        ("task", report.task + (f", from {report.output_kind}" if report.output_kind else "")),
+        *((name, metric_text(report, name)) for name in report.metrics),
+        ("against baseline", paired and change_text(paired)),
+        (
+            "agreement",
+            (paired
+            and paired.agreement is not None
+            and f"{paired.agreement:.2f} %; {paired.gained} became right, {paired.lost} wrong")
+            or None,
+        ),
+        ("verdict", None if report.passed else "FAILED: the drop is larger than --max-drop"),
+    )
+    flips = (
+        (f.sample, str(f.label), str(f.before), str(f.after))
+        for f in (paired.flipped if paired else ())[:_FLIPS_SHOWN]
+    )
+    classes = (
+        table(list(report.per_class[0]), (list(row.values()) for row in report.per_class))
+        if report.per_class
+        else ""
+    )
+    return blocks(
+        lines, table(("flipped sample", "label", "baseline", "model"), flips), classes, _confusion(report)
+    )
+
+
+def _confusion(report: EvalReport) -> str:
+    matrix = report.confusion or []
+    if len(matrix) <= _WIDEST_MATRIX:
+        return table(
+            ["true \\ predicted", *map(str, range(len(matrix)))],
+            ([at, *row] for at, row in enumerate(matrix)),
+        )
+    cells = [
+        (true, said, n) for true, row in enumerate(matrix) for said, n in enumerate(row) if n and said != true
+    ]
+    return table(
+        ("true", "most often taken for", "count"), sorted(cells, key=lambda cell: -cell[2])[:_WIDEST_MATRIX]
+    )
+
+
+def differences_table(outputs: Iterable[Difference]) -> str:
+    listed = list(outputs)
+    rows = (
+        (
+            one.name,
+            one.max_absolute_error,
+            one.max_relative_error,
+            f"{one.cosine:.6f}",
+            round(one.fidelity_db, 1),
+            one.top1_agreement,
+        )
+        for one in listed
+        if not one.fault
+    )
+    faults = facts(*((one.name or "outputs", one.fault) for one in listed))
+    return blocks(table(("output", "max error", "relative", "cosine", "dB", "same top-1 %"), rows), faults)
+
+
+def compare_text(report: CompareReport) -> str:
+    parts = []
+    for one in report.comparisons:
+        limits = [f"relative error at most {one.tolerance:g}"] if one.tolerance is not None else []
+        limits += [f"at least {one.min_fidelity:g} dB"] if one.min_fidelity is not None else []
+        verdict = (
+            "passed"
+            if one.passed
+            else "FAILED" + f"; it would pass with {one.would_pass_with}" * bool(one.would_pass_with)
+        )
+        head = facts(("reference", one.reference), ("candidate", one.candidate), ("inputs", report.inputs))
+        parts += [
+            head,
+            differences_table(one.outputs),
+            facts(("limit", " and ".join(limits)), ("verdict", verdict)),
+        ]
+    return blocks(*parts)
