@@ -34,9 +34,7 @@ class Folded:
         self.values[name], self.changed_by[name] = value, fold.norm.name
 
 
-def scale_and_shift(
-    norm: Norm, tensors: Folded, statistics_only: bool = False
-) -> tuple[torch.Tensor, torch.Tensor]:
+def scale_and_shift(norm: Norm, tensors: Folded, statistics_only: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
     mean = tensors.get(norm.mean)
     scale = (tensors.get(norm.var) + norm.eps).rsqrt()
     if statistics_only:
@@ -57,9 +55,7 @@ def apply_plan(plan: Plan, rules: Rules, read: Callable[[str], torch.Tensor | No
             if fold.direction == "forward":
                 _into_input(site, its_scale, its_shift, tensors, fold)
             else:
-                _into_output(
-                    site, its_scale, its_shift if moves_shift and site.takes_shift else None, tensors, fold
-                )
+                _into_output(site, its_scale, its_shift if moves_shift and site.takes_shift else None, tensors, fold)
         if rules.keep_layers:
             _neutralise(fold, torch.zeros_like(shift) if moves_shift else shift, tensors, rules)
     return tensors
@@ -70,9 +66,7 @@ def _grouped(weight: torch.Tensor, groups: int) -> torch.Tensor:
     return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
 
-def _into_output(
-    site: Site, scale: torch.Tensor, shift: torch.Tensor | None, tensors: Folded, fold: Fold
-) -> None:
+def _into_output(site: Site, scale: torch.Tensor, shift: torch.Tensor | None, tensors: Folded, fold: Fold) -> None:
     target = site.target
     weight = tensors.get(target.weight, torch.ones_like(scale))
     if isinstance(target, Layer) and target.layout == "in_out":

@@ -35,10 +35,7 @@ def _outputs(module: nn.Module, inputs: Mapping[str, Any]) -> Arrays:
 
 def checker(original: TorchModel, inputs: list[Arrays]) -> Callable[[TorchModel], Check]:
     expected = [_outputs(original.module, one) for one in inputs]
-    wide = [
-        {name: a.astype(np.float64) if a.dtype.kind == "f" else a for name, a in one.items()}
-        for one in inputs
-    ]
+    wide = [{name: a.astype(np.float64) if a.dtype.kind == "f" else a for name, a in one.items()} for one in inputs]
     dtypes = {stored.dtype for stored in original.checkpoint.tensors.values()}
     narrow = max((limit for dtype, limit in _NARROW_TOLERANCE.items() if dtype in dtypes), default=0)
 
@@ -70,8 +67,6 @@ def checker(original: TorchModel, inputs: list[Arrays]) -> Callable[[TorchModel]
                 found = compared(rounded(candidate).module, expected, inputs)
         except Exception as error:  # the user's code may reach for a tensor that is gone
             return Check(np.inf, f"the model then fails with {brief(error, 120)}")
-        return Check(
-            worst_error(found), describe_worst(found) if narrow and worst_error(found) > narrow else None
-        )
+        return Check(worst_error(found), describe_worst(found) if narrow and worst_error(found) > narrow else None)
 
     return check

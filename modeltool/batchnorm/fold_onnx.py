@@ -13,17 +13,7 @@ from modeltool.batchnorm.search import TOLERANCE, Check, Outcome, Subject, fold_
 from modeltool.core.errors import InputError
 from modeltool.core.examples import seeded_inputs
 from modeltool.measure.difference import describe_worst, differences, worst_error
-from modeltool.onnxfile.graph import (
-    Builder,
-    constant,
-    copy_of,
-    is_op,
-    normalise,
-    operand,
-    redirect,
-    set_operand,
-    tidy,
-)
+from modeltool.onnxfile.graph import Builder, constant, copy_of, is_op, normalise, operand, redirect, set_operand, tidy
 from modeltool.onnxfile.read import OnnxModel
 from modeltool.runners.onnx_runner import OnnxRunner
 
@@ -49,12 +39,8 @@ def fold_graph(original: OnnxModel, rules: Rules) -> Outcome[OnnxModel]:
     inputs = [seeded_inputs(model.inputs.tensors, batch, seed) for seed in range(3)]
     expected = [reference(one) for one in inputs[1:]]
     inner = [value.name for node in proto.graph for value in node.outputs if value.name and value.uses()]
-    seen = (
-        inputs[0] | reference(inputs[0]) | OnnxRunner(model, inner=inner or None, optimise=False)(inputs[0])
-    )
-    shapes: dict[str | None, tuple[int, ...]] = {
-        n: a.shape for n, a in seen.items() if isinstance(a, np.ndarray)
-    }
+    seen = inputs[0] | reference(inputs[0]) | OnnxRunner(model, inner=inner or None, optimise=False)(inputs[0])
+    shapes: dict[str | None, tuple[int, ...]] = {n: a.shape for n, a in seen.items() if isinstance(a, np.ndarray)}
 
     def read(slot: str) -> torch.Tensor | None:
         array = constant(operand(*_place(nodes, slot)))
@@ -86,12 +72,7 @@ def _rewritten(source: ir.Model, plan: Plan, results: dict[str, np.ndarray]) -> 
     for slot, array in results.items():
         node, position = _place(nodes, slot)
         old = operand(node, position)
-        if (
-            old is not None
-            and len(old.uses()) == 1
-            and old.shape == array.shape
-            and not old.is_graph_output()
-        ):
+        if old is not None and len(old.uses()) == 1 and old.shape == array.shape and not old.is_graph_output():
             old.const_value = ir.tensor(array, name=old.name)
         elif is_op(node, "MatMul") and position == 2:
             name = f"{node.outputs[0].name}_biased"

@@ -42,9 +42,7 @@ def fold_module(model: TorchModel, rules: Rules) -> Outcome[TorchModel]:
     def dtype_of(name: str) -> torch.dtype:
         owner = name.rpartition(".")[0]
         relatives = (
-            one
-            for key, one in stored.items()
-            if key.startswith(joined(owner, "")) and one.dtype.is_floating_point
+            one for key, one in stored.items() if key.startswith(joined(owner, "")) and one.dtype.is_floating_point
         )
         return (stored[name] if name in stored else next(relatives)).dtype
 
@@ -62,9 +60,7 @@ def _other_values(model: TorchModel, batch: int | None, seed: int) -> Arrays:
     """Another batch size and another distribution, to meet branches that depend on either."""
     arrays = example_arrays(model, batch, seed)
     if not model.example:
-        arrays = {
-            name: np.abs(array) / 2 if array.dtype.kind == "f" else array for name, array in arrays.items()
-        }
+        arrays = {name: np.abs(array) / 2 if array.dtype.kind == "f" else array for name, array in arrays.items()}
     try:
         run(model.module, arrays)
     except Exception:  # some models refuse a batch of one, or any other size than the stated one
@@ -78,9 +74,7 @@ def _prepared(module: nn.Module, may_bake: bool) -> tuple[nn.Module, set[str], s
     layers = {n: m for n, m in probe.named_modules() if isinstance(m, nn.modules.conv._ConvNd | nn.Linear)}
     baked = {name for name, layer in layers.items() if may_bake and is_reparametrised(layer)}
     unbiased = [name for name, layer in layers.items() if layer.bias is None]
-    apply_edits(
-        probe, [*(Edit("bake", name) for name in baked), *(Edit("add_bias", name) for name in unbiased)]
-    )
+    apply_edits(probe, [*(Edit("bake", name) for name in baked), *(Edit("add_bias", name) for name in unbiased)])
     return probe, baked, {joined(name, "bias") for name in unbiased}
 
 
@@ -96,9 +90,7 @@ def _edits(plan: Plan, tensors: Folded, rules: Rules, baked: set[str], present: 
     return edits + [Edit(fold.norm.removal, fold.norm.name) for fold in plan.folds]
 
 
-def _build(
-    model: TorchModel, edits: list[Edit], tensors: Folded, dtype_of: Callable[[str], torch.dtype]
-) -> TorchModel:
+def _build(model: TorchModel, edits: list[Edit], tensors: Folded, dtype_of: Callable[[str], torch.dtype]) -> TorchModel:
     """The module holds the unrounded results, and the checkpoint those in their stored types."""
     module, before = clone(model.module), model.checkpoint.tensors
     apply_edits(module, edits)
@@ -115,9 +107,7 @@ def _build(
     after = {name: results.get(id(tensor), before.get(name)) for name, tensor in state.items()}
     manifest = replace(model.checkpoint.manifest, edits=(*model.checkpoint.manifest.edits, *edits))
     kept = {name: stored for name, stored in after.items() if stored is not None}
-    return replace(
-        model, module=module, checkpoint=replace(model.checkpoint, tensors=kept, manifest=manifest)
-    )
+    return replace(model, module=module, checkpoint=replace(model.checkpoint, tensors=kept, manifest=manifest))
 
 
 def _rescaled(packed: Packed, factors: torch.Tensor) -> Packed:

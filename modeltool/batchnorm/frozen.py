@@ -24,21 +24,15 @@ def with_frozen_norms(trace: Trace, norms: dict[str, Any]) -> list[Call]:
     for number, calls in own.items():
         name, source = trace.entered[number]
         tensors = {seen.name: seen for call in calls for seen in call.reads if seen.name}
-        if source is None or not all(
-            _ARITHMETIC.fullmatch(call.name) and not call.overwrites for call in calls
-        ):
+        if source is None or not all(_ARITHMETIC.fullmatch(call.name) and not call.overwrites for call in calls):
             continue
-        arguments = [
-            tensors.get(joined(name, part)) for part in ("running_mean", "running_var", "weight", "bias")
-        ]
+        arguments = [tensors.get(joined(name, part)) for part in ("running_mean", "running_var", "weight", "bias")]
         reads = [source, *filter(None, arguments)]
         made = {seen for call in calls for seen in call.results}
         eps = getattr(norms[name], "eps", _FROZEN_EPS)
         is_closed = all(seen in made or seen in reads for call in calls for seen in call.reads)
         if is_closed and _is_affine(calls, source, norms[name], eps):
-            merged = replace(
-                calls[-1], name="batch_norm", function=None, args=(source, *arguments), reads=reads
-            )
+            merged = replace(calls[-1], name="batch_norm", function=None, args=(source, *arguments), reads=reads)
             replaced |= dict.fromkeys(calls) | {calls[-1]: replace(merged, kwargs={"eps": eps})}
     return [found for call in trace.calls if (found := replaced.get(call, call)) is not None]
 
@@ -60,9 +54,7 @@ def _is_affine(calls: list[Call], source: Seen, module: Any, eps: float) -> bool
             known[call.results[0]] = result = call.function(*args, **kwargs)
         weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
         scale = (module.running_var + eps).rsqrt() * (1 if weight is None else weight)
-        expected = (
-            (probe.movedim(1, -1) - module.running_mean) * scale + (0 if bias is None else bias)
-        ).movedim(-1, 1)
+        expected = ((probe.movedim(1, -1) - module.running_mean) * scale + (0 if bias is None else bias)).movedim(-1, 1)
     return result.shape == shape and torch.allclose(
         result, expected, rtol=1e-4, atol=1e-5 * float(expected.abs().max())
     )

@@ -34,9 +34,7 @@ def restoring_modes(module: nn.Module) -> Iterator[None]:
 class _Intercept(TorchFunctionMode):
     """Sees what batch_norm really gets, which a subclass may have reshaped since its own input."""
 
-    def __init__(
-        self, layers: Mapping[str, Any], visit: Callable[[str, torch.Tensor], Statistics | None]
-    ) -> None:
+    def __init__(self, layers: Mapping[str, Any], visit: Callable[[str, torch.Tensor], Statistics | None]) -> None:
         super().__init__()
         self.names, self.visit = {id(layer.running_mean): name for name, layer in layers.items()}, visit
 
@@ -48,9 +46,7 @@ class _Intercept(TorchFunctionMode):
 
 
 @contextmanager
-def observing(
-    layers: Mapping[str, Any], see: Callable[[str, Moments], None], by_batch: bool
-) -> Iterator[None]:
+def observing(layers: Mapping[str, Any], see: Callable[[str, Moments], None], by_batch: bool) -> Iterator[None]:
     """Report each layer's input. With `by_batch`, the layer also normalises by it, as in training."""
 
     def visit(name: str, values: torch.Tensor) -> Statistics | None:
@@ -60,11 +56,7 @@ def observing(
         return (moments.mean, moments.squares / moments.count) if by_batch and moments.count > 1 else None
 
     # FrozenBatchNorm reads its buffers itself, so they are swapped for the length of its call.
-    frozen = {
-        layer: name
-        for name, layer in layers.items()
-        if not isinstance(layer, nn.modules.batchnorm._BatchNorm)
-    }
+    frozen = {layer: name for name, layer in layers.items() if not isinstance(layer, nn.modules.batchnorm._BatchNorm)}
     stored: dict[Any, Statistics] = {}
 
     def enter(layer: Any, arguments: tuple[torch.Tensor, ...]) -> None:

@@ -50,9 +50,7 @@ def build_flow(graph: ir.Graph, shapes: Shapes) -> Flow:
             value(used).uses.append(Op("other", "a subgraph"))
     for output in graph.outputs:
         value(output).uses.append(Op("other", "the model's output"))
-    return Flow(
-        ops, {name: "it is inside a subgraph" for node, name in names.items() if node.graph is not graph}
-    )
+    return Flow(ops, {name: "it is inside a subgraph" for node, name in names.items() if node.graph is not graph})
 
 
 def _classify(node: ir.Node, shapes: Shapes, norms: dict[ir.Node, str]) -> tuple[Op, int]:
@@ -60,16 +58,11 @@ def _classify(node: ir.Node, shapes: Shapes, norms: dict[ir.Node, str]) -> tuple
     title = f"{node.op_type} '{layer_name(node)}'"
     first, output = operand(node, 0), node.outputs[0]
     if node in norms:
-        norm = Norm(norms[node], *(slot(node, at) for at in (3, 4, 1, 2)), attribute(node, "epsilon", 1e-5))
+        weight, bias, mean, var = (slot(node, at) for at in range(1, 5))
+        norm = Norm(norms[node], mean, var, weight, bias, attribute(node, "epsilon", 1e-5))
         is_training = attribute(node, "training_mode", 0) or any(one.uses() for one in node.outputs[1:])
-        is_plain = (
-            all(map(is_constant, node.inputs[1:]))
-            and attribute(node, "spatial", 1)
-            and shapes.get(output.name)
-        )
-        obstacle = (
-            "it runs in training mode" if is_training else None if is_plain else "its statistics are computed"
-        )
+        is_plain = all(map(is_constant, node.inputs[1:])) and attribute(node, "spatial", 1) and shapes.get(output.name)
+        obstacle = "it runs in training mode" if is_training else None if is_plain else "its statistics are computed"
         return Op("norm", f"'{norm.name}'", norm=norm, obstacle=obstacle), 1
     if first is None or first.name not in shapes or output.name not in shapes or len(node.outputs) > 1:
         return Op("other", title), 0

@@ -92,9 +92,7 @@ def plan_folds(flow: Flow, rules: Rules) -> Plan:
 
 def _require_chosen(norm: Norm, sites: tuple[Site, ...], rules: Rules) -> None:
     targets = [site.target.name for site in sites]
-    is_chosen = (
-        rules.chosen is None or norm.name in rules.chosen or all(name in rules.chosen for name in targets)
-    )
+    is_chosen = rules.chosen is None or norm.name in rules.chosen or all(name in rules.chosen for name in targets)
     if not is_chosen or any(name in rules.barred for name in (norm.name, *targets)):
         raise _Blocked("the filters leave it out")
 
@@ -152,9 +150,7 @@ def _backward(value: Value, labels: torch.Tensor, reader: Op, walk: _Walk, shift
             raise _Blocked(f"{op.title} copies one value into several of its channels")
         yield from _backward(op.inputs[0], before.view(shape), op, walk, shift)
     else:
-        yield from _backward(
-            op.inputs[0], _through_pool(op, labels, op.inputs[0].shape, walk), op, walk, shift
-        )
+        yield from _backward(op.inputs[0], _through_pool(op, labels, op.inputs[0].shape, walk), op, walk, shift)
 
 
 def _forward(value: Value, labels: torch.Tensor, walk: _Walk) -> Iterator[Site]:
@@ -167,9 +163,7 @@ def _forward(value: Value, labels: torch.Tensor, walk: _Walk) -> Iterator[Site]:
                 raise _Blocked(f"{op.title} after it pads with zeros or is transposed")
             if not op.layer.has_bias and walk.rules.keep_layers:
                 raise _Blocked(f"{op.title} after it has no bias to take the shift")
-            yield Site(
-                op.layer, _by_channel(labels, op.layer.channel_axis, op, "the input", skip_untouched=False)
-            )
+            yield Site(op.layer, _by_channel(labels, op.layer.channel_axis, op, "the input", skip_untouched=False))
         elif op.kind == "concat" and op.inputs.count(value) == 1:
             parts = [labels if part is value else torch.full(part.shape, UNTOUCHED) for part in op.inputs]
             yield from _forward(op.output, torch.cat(parts, op.axes[0]), walk)

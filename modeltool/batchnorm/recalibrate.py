@@ -74,12 +74,7 @@ class _Job:
 
 
 def recalibrate(
-    model: TorchModel,
-    names: Collection[str],
-    data: Data,
-    options: RecalibrateOptions,
-    device: str,
-    ranks: Ranks,
+    model: TorchModel, names: Collection[str], data: Data, options: RecalibrateOptions, device: str, ranks: Ranks
 ) -> Recalibrated:
     if options.batches:
         data = data.at_most(options.batches * data.batch_size)
@@ -171,16 +166,12 @@ def _stages(module: nn.Module, layers: Collection[str], data: Data) -> list[list
             source = found.entered[number][1]
             if number not in runs.setdefault(name, set()):
                 runs[name].add(number)
-                stage_of[name] = max(
-                    depths.get(source.storage, 0) if source else depth, stage_of.get(name, 0)
-                )
+                stage_of[name] = max(depths.get(source.storage, 0) if source else depth, stage_of.get(name, 0))
             depth = stage_of[name] + 1
         depths.update(dict.fromkeys([*call.overwrites, *(seen.storage for seen in call.results)], depth))
     if any(len(numbers) > 1 for numbers in runs.values()) or len(stage_of) < len(layers):
         return [list(layers)] * (len(layers) + _MOST_REPEATS)
-    return [
-        [name for name in stage_of if stage_of[name] == stage] for stage in sorted(set(stage_of.values()))
-    ]
+    return [[name for name in stage_of if stage_of[name] == stage] for stage in sorted(set(stage_of.values()))]
 
 
 def _exact(job: _Job, layers: Mapping[str, Any], stages: list[list[str]]) -> set[str]:

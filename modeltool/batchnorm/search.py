@@ -61,9 +61,7 @@ def _excluding(rules: Rules, reasons: dict[str, str]) -> Rules:
 
 def _with_signs(subject: Subject[Model], rules: Rules) -> Rules:
     norms = [op.norm for flow in subject.flows for op in flow.ops if op.norm and not op.obstacle]
-    scales = {
-        norm.name: scale_and_shift(norm, Folded(subject.read), rules.statistics_only)[0] for norm in norms
-    }
+    scales = {norm.name: scale_and_shift(norm, Folded(subject.read), rules.statistics_only)[0] for norm in norms}
     too_wide = {norm.name: "its eps of 1 or more allows no identity" for norm in norms if norm.eps >= 1}
     rules = _excluding(rules, too_wide if rules.keep_layers else {})
     return replace(rules, not_positive={name for name, scale in scales.items() if (scale < 0).any()})

@@ -34,19 +34,14 @@ def build_flow(root: nn.Module, trace: Trace, added: set[str]) -> Flow:
     for position, call in enumerate(calls):
         owner = call.modules[-1][0] if call.modules else ""
         if call.name == "batch_norm" and owner in norms:
-            op, inputs = (
-                _norm_op(call, owner, norms[owner], by_module_call[call.modules[-1][1]]),
-                call.reads[:1],
-            )
+            op, inputs = (_norm_op(call, owner, norms[owner], by_module_call[call.modules[-1][1]]), call.reads[:1])
             op.input_changes_later = _aliasing_matters(calls, position)
         elif _LAYER.fullmatch(call.name) and call.results:
             op, inputs = _layer_op(call, owner, added), call.reads[:1]
         else:
             op, inputs = classify(call, f"{call.name.strip('_')}{f' in {owner!r}' if owner else ''}")
         if op.norm or op.layer:
-            op.obstacle = op.obstacle or next(
-                filter(None, (obstacles.get(s.name) for s in call.reads[1:])), None
-            )
+            op.obstacle = op.obstacle or next(filter(None, (obstacles.get(s.name) for s in call.reads[1:])), None)
         ops.append(connect(op, [value(seen) for seen in inputs], None))
         for seen in call.reads[len(inputs) :]:
             value(seen).uses.append(op)
@@ -101,19 +96,10 @@ def _aliasing_matters(calls: list[Call], position: int) -> bool:
 
 
 def _norm_op(call: Call, name: str, module: Any, inside: list[Call]) -> Op:
-    mean, var, weight, bias = (
-        joined(name, part) for part in ("running_mean", "running_var", "weight", "bias")
-    )
-    given = [
-        call.argument(at, key) for at, key in enumerate(("running_mean", "running_var", "weight", "bias"), 1)
-    ]
+    mean, var, weight, bias = (joined(name, part) for part in ("running_mean", "running_var", "weight", "bias"))
+    given = [call.argument(at, key) for at, key in enumerate(("running_mean", "running_var", "weight", "bias"), 1)]
     has_affine = getattr(module, "weight", None) is not None
-    expected = [
-        mean,
-        var,
-        weight if has_affine else None,
-        bias if getattr(module, "bias", None) is not None else None,
-    ]
+    expected = [mean, var, weight if has_affine else None, bias if getattr(module, "bias", None) is not None else None]
     obstacle = None
     if given[0] is None or call.argument(5, "training", False):
         obstacle = "it normalises by each batch, not by running statistics"
@@ -122,14 +108,7 @@ def _norm_op(call: Call, name: str, module: Any, inside: list[Call]) -> Op:
     elif has_affine and expected[3] is None:
         has_affine = False
     norm = Norm(
-        name,
-        mean,
-        var,
-        weight,
-        bias,
-        call.argument(7, "eps", 1e-5),
-        has_affine,
-        _removal(call, module, inside),
+        name, mean, var, weight, bias, call.argument(7, "eps", 1e-5), has_affine, _removal(call, module, inside)
     )
     if norm.removal == "bypass_norm" and call.function is not nn.functional.batch_norm:
         obstacle = obstacle or "its own code around the normalisation cannot be split from it"

@@ -23,9 +23,7 @@ def classify(call: Call, title: str) -> tuple[Op, list[Seen]]:
     first, result, name = call.reads[0], call.results[0], call.name
     if first.dtype != result.dtype:
         return other
-    if name in ("cat", "concat", "concatenate") and all(
-        len(one.shape) == len(result.shape) for one in call.reads
-    ):
+    if name in ("cat", "concat", "concatenate") and all(len(one.shape) == len(result.shape) for one in call.reads):
         axis = call.argument(1, "dim", call.kwargs.get("axis", 0)) % len(result.shape)
         return Op("concat", title, axes=(axis,)), call.reads
     if name in ("add", "add_", "__add__", "__iadd__", "__radd__"):
@@ -50,9 +48,7 @@ def _replay(call: Call) -> Callable[[torch.Tensor], torch.Tensor]:
 
 
 def _pads_with_own_values(call: Call) -> bool:
-    return call.argument(2, "mode", "constant") != "constant" or not any(
-        size > 0 for size in call.argument(1, "pad")
-    )
+    return call.argument(2, "mode", "constant") != "constant" or not any(size > 0 for size in call.argument(1, "pad"))
 
 
 def _pooled_axes(call: Call) -> tuple[int, ...]:
@@ -60,9 +56,7 @@ def _pooled_axes(call: Call) -> tuple[int, ...]:
     rank = len(call.reads[0].shape)
     if match := _POOL.fullmatch(call.name):
         if call.name.startswith("avg"):
-            counts_padding = is_nonzero(call.argument(3, "padding", 0)) and call.argument(
-                5, "count_include_pad", True
-            )
+            counts_padding = is_nonzero(call.argument(3, "padding", 0)) and call.argument(5, "count_include_pad", True)
             if counts_padding or call.argument(6, "divisor_override"):
                 return ()
         return tuple(range(rank - int(match[3]), rank))

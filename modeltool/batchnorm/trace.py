@@ -16,7 +16,43 @@ from modeltool.checkpoint.example import run
 
 # These read a tensor's description and never its values.
 _DESCRIBING = frozenset(
-    ["shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "dtype", "device", "layout", "stride", "is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "is_mkldnn", "is_quantized", "is_floating_point", "is_complex", "is_contiguous", "requires_grad", "grad_fn", "is_leaf", "__len__", "__hash__", "_version", "zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full"]
+    [
+        "shape",
+        "size",
+        "dim",
+        "ndim",
+        "ndimension",
+        "numel",
+        "nelement",
+        "dtype",
+        "device",
+        "layout",
+        "stride",
+        "is_cuda",
+        "is_cpu",
+        "is_meta",
+        "is_nested",
+        "is_sparse",
+        "is_mkldnn",
+        "is_quantized",
+        "is_floating_point",
+        "is_complex",
+        "is_contiguous",
+        "requires_grad",
+        "grad_fn",
+        "is_leaf",
+        "__len__",
+        "__hash__",
+        "_version",
+        "zeros_like",
+        "ones_like",
+        "empty_like",
+        "full_like",
+        "new_zeros",
+        "new_ones",
+        "new_empty",
+        "new_full",
+    ]
 )
 # These return their input itself when there is nothing to convert.
 _CONVERTING = frozenset(("to", "float", "contiguous", "type", "type_as", "cpu", "flatten", "expand_as"))
@@ -95,14 +131,9 @@ class _Recorder(TorchFunctionMode):
         try:
             tensors = _tensors((args, kwargs))
             frozen_args, frozen_kwargs = tree_map_only(torch.Tensor, self.seen, (tuple(args), kwargs))
-            reads, versions = (
-                [self.seen(tensor) for tensor in tensors],
-                [tensor._version for tensor in tensors],
-            )
+            reads, versions = ([self.seen(tensor) for tensor in tensors], [tensor._version for tensor in tensors])
             result = func(*args, **kwargs)
-            changed = [
-                one.storage for one, t, v in zip(reads, tensors, versions, strict=True) if t._version != v
-            ]
+            changed = [one.storage for one, t, v in zip(reads, tensors, versions, strict=True) if t._version != v]
             is_same = not changed and any(result is tensor for tensor in tensors[:1])
             if is_same and _does_nothing(name, args, kwargs):
                 return result
@@ -152,9 +183,7 @@ def trace(module: nn.Module, inputs: Mapping[str, Any]) -> Trace:
 
 
 def _watch_modules(root: nn.Module, recorder: _Recorder) -> Iterator[Any]:
-    names = {
-        part: name for name, part in root.named_modules() if not isinstance(part, torch.jit.ScriptModule)
-    }
+    names = {part: name for name, part in root.named_modules() if not isinstance(part, torch.jit.ScriptModule)}
 
     def enter(part: nn.Module, arguments: tuple[Any, ...]) -> None:
         recorder.modules.append((names[part], len(recorder.trace.entered)))

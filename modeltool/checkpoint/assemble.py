@@ -45,9 +45,7 @@ class TorchModel:
 def clone(module: nn.Module) -> nn.Module:
     """A deep copy. The old weight_norm keeps a computed tensor on its module, which deepcopy refuses."""
     attributes = [value for part in module.modules() for value in vars(part).values()]
-    computed = {
-        id(v): v.detach().clone() for v in attributes if isinstance(v, torch.Tensor) and not v.is_leaf
-    }
+    computed = {id(v): v.detach().clone() for v in attributes if isinstance(v, torch.Tensor) and not v.is_leaf}
     with user_code(f"Copying {type(module).__name__}"):
         return copy.deepcopy(module, computed)
 
@@ -68,9 +66,7 @@ def assemble(
     if not inputs.tensors or inputs.preprocess is None:
         defaults = architectures.default_inputs(architecture, module)
         inputs = replace(
-            inputs,
-            tensors=inputs.tensors or defaults.tensors,
-            preprocess=inputs.preprocess or defaults.preprocess,
+            inputs, tensors=inputs.tensors or defaults.tensors, preprocess=inputs.preprocess or defaults.preprocess
         )
     recorded = Architecture(architecture.name, {k: v for k, v in architecture.args.items() if _recordable(v)})
     manifest = replace(checkpoint.manifest, architectures=(recorded,), inputs=inputs)

@@ -85,6 +85,4 @@ def as_flags(architecture: Architecture, among: tuple[Architecture, ...]) -> str
 
 def ambiguous(source: str, among: tuple[Architecture, ...], problem: str, other_fix: str = "") -> InputError:
     choices = some((as_flags(one, among) for one in among), 12)
-    return InputError(
-        f"'{source}' fits several architectures, and {problem}. Choose one: {choices}.{other_fix}"
-    )
+    return InputError(f"'{source}' fits several architectures, and {problem}. Choose one: {choices}.{other_fix}")

@@ -47,9 +47,7 @@ def _bake(module: nn.Module) -> None:
         module.__class__ = type(shared.__name__, shared.__bases__, dict(vars(shared)))
         parametrize.remove_parametrizations(module, "weight")
     for hook in _weight_hooks(module):
-        remove = (
-            nn.utils.remove_weight_norm if "Weight" in type(hook).__name__ else nn.utils.remove_spectral_norm
-        )
+        remove = nn.utils.remove_weight_norm if "Weight" in type(hook).__name__ else nn.utils.remove_spectral_norm
         remove(module, hook.name)
     module._load_state_dict_pre_hooks.clear()
     module._state_dict_hooks.clear()
@@ -103,11 +101,7 @@ def _bypass_norm(module: Any) -> None:
             return base.forward(self, *args, **kwargs)
 
     like = module.running_mean
-    members = {
-        "forward": forward,
-        "is_folded": True,
-        "_load_from_state_dict": nn.Module._load_from_state_dict,
-    }
+    members = {"forward": forward, "is_folded": True, "_load_from_state_dict": nn.Module._load_from_state_dict}
     _strip(module, type(f"Folded{base.__name__}", (base,), members))
     for name, value in zip(NORM_TENSORS, (1, 0, 0, 1), strict=False):
         module.register_buffer(name, torch.full_like(like, value), persistent=False)

@@ -24,9 +24,7 @@ def with_example(model: TorchModel, example: Any) -> TorchModel:
     tensors = [one.float() if one.dtype in (torch.float16, torch.bfloat16) else one for one in tensors]
     names = list(example) if isinstance(example, Mapping) else None
     specs = tuple(
-        TensorSpec(
-            names[at] if names else input_name(at, len(tensors)), tuple(one.shape), str(one.numpy().dtype)
-        )
+        TensorSpec(names[at] if names else input_name(at, len(tensors)), tuple(one.shape), str(one.numpy().dtype))
         for at, one in enumerate(tensors)
     )
     return replace(model.with_inputs(replace(model.inputs, tensors=specs)), example=tuple(tensors))
@@ -52,9 +50,7 @@ def require_shape(model: TorchModel) -> None:
 
 
 def does_not_run(model: TorchModel, specs: Sequence[TensorSpec], error: Exception) -> InputError:
-    return InputError(
-        f"'{model.checkpoint.label}' does not run on {some(specs)}: {brief(error)}. Check --input-shape."
-    )
+    return InputError(f"'{model.checkpoint.label}' does not run on {some(specs)}: {brief(error)}. Check --input-shape.")
 
 
 def usable_batch(model: TorchModel, wish: int) -> int | None:

@@ -39,9 +39,7 @@ def examine(checkpoint: Checkpoint) -> tuple[Finding, ...]:
 
 def _problems(name: str, stored: Stored, checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
     layer, _, leaf = name.rpartition(".")
-    has_channels = leaf == "weight" and (
-        len(stored.shape) > 1 or f"{layer}.running_var" in checkpoint.tensors
-    )
+    has_channels = leaf == "weight" and (len(stored.shape) > 1 or f"{layer}.running_var" in checkpoint.tensors)
     for rows in row_chunks(stored.shape):
         values = rows_of(stored, rows)
         values = values if values.dtype == torch.float64 else values.float()

@@ -112,9 +112,7 @@ def _safe(settings: Any) -> Any:
 def _class_and_config(library: Any, name: str, settings: dict[str, Any]) -> tuple[Any, Any]:
     model_class = getattr(library, name, None)
     if not (isinstance(model_class, type) and issubclass(model_class, library.PreTrainedModel)):
-        raise InputError(
-            f"transformers has no model class '{name}'. Pass its code with --arch file.py:Class."
-        )
+        raise InputError(f"transformers has no model class '{name}'. Pass its code with --arch file.py:Class.")
     return model_class, model_class.config_class.from_dict(_safe(settings))  # type: ignore[attr-defined]
 
 
@@ -131,23 +129,17 @@ def _read_transformers(folder: Path, settings: dict[str, Any]) -> Checkpoint:
         model_class, config = _class_and_config(library, name, settings)
         module, account = model_class.from_pretrained(folder, config=config, output_loading_info=True)
     if account["missing_keys"]:
-        raise InputError(
-            f"'{folder}' lacks weights that {name} needs: {some(sorted(account['missing_keys']))}."
-        )
+        raise InputError(f"'{folder}' lacks weights that {name} needs: {some(sorted(account['missing_keys']))}.")
     labels = settings.get("id2label", {})
     classes = tuple(labels.get(str(number), str(number)) for number in range(len(labels))) or None
     inputs = replace(_transformers_inputs(folder, settings, module.main_input_name), classes=classes)
     manifest = Manifest((Architecture(f"transformers:{name}", _safe(settings)),), inputs)
-    return replace(
-        from_module(module, manifest), path=folder, label=str(folder), format="transformers folder"
-    )
+    return replace(from_module(module, manifest), path=folder, label=str(folder), format="transformers folder")
 
 
 def _transformers_inputs(folder: Path, settings: dict[str, Any], main_input: str) -> InputSpec:
     if main_input == "input_ids":
-        return InputSpec(
-            tuple(TensorSpec(name, (1, 32), "int64") for name in ("input_ids", "attention_mask"))
-        )
+        return InputSpec(tuple(TensorSpec(name, (1, 32), "int64") for name in ("input_ids", "attention_mask")))
     processor = _json(folder / "preprocessor_config.json")
     if main_input != "pixel_values" or "size" not in processor:
         return InputSpec()

@@ -69,9 +69,7 @@ def matches(shapes: Shapes) -> list[tuple[Entry, dict[str, Any]]]:
     for entry in entries():
         if entry.keys != keys or shapes_digest(shapes, entry.free) != entry.shapes:
             continue
-        sizes = {
-            (argument, shapes[names[at]][axis] / multiple) for at, axis, argument, multiple in entry.free
-        }
+        sizes = {(argument, shapes[names[at]][axis] / multiple) for at, axis, argument, multiple in entry.free}
         args = {argument: int(size) for argument, size in sorted(sizes) if size.is_integer()}
         if len(args) == len(sizes):
             if args.get("in_chans") == 3:

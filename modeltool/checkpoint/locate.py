@@ -101,9 +101,7 @@ def choose_state(states: Mapping[str, Any], root: Any, key: str | None, source: 
     if key is not None:
         return key, states[key] if key in states else _follow(states, root, key, source)
     if not states:
-        raise InputError(
-            f"'{source}' holds no state dict. Save one with torch.save(model.state_dict(), path)."
-        )
+        raise InputError(f"'{source}' holds no state dict. Save one with torch.save(model.state_dict(), path).")
     # A pickled module beside a state dict is only a copy of it, unless it is the moving average.
     usable = {k: s for k, s in states.items() if not isinstance(s, Placeholder) or _AVERAGE.search(k)}
     usable = usable or dict(states)

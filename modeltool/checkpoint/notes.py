@@ -55,4 +55,5 @@ def _number(value: Any) -> float | None:
             return float(np.frombuffer(raw, code)[0]) if re.fullmatch(r"[fiu]\d", code) else None
         except (TypeError, ValueError, AttributeError, IndexError):
             return None
-    return float(value) if isinstance(value, int | float | np.number) and abs(value) < 1e300 else None
+    value = value.item() if isinstance(value, np.number) else value
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else None

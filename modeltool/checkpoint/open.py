@@ -19,13 +19,9 @@ from modeltool.core.options import ModelOptions
 MANIFEST_ATTRIBUTE = "_modeltool_manifest"
 
 
-def open_checkpoint(
-    source: PathLike | nn.Module, options: ModelOptions, *, choose_first: bool = False
-) -> Checkpoint:
+def open_checkpoint(source: PathLike | nn.Module, options: ModelOptions, *, choose_first: bool = False) -> Checkpoint:
     if isinstance(source, torch.jit.ScriptModule):
-        raise InputError(
-            "A TorchScript module's layers cannot be edited. Pass the nn.Module that it came from."
-        )
+        raise InputError("A TorchScript module's layers cannot be edited. Pass the nn.Module that it came from.")
     if isinstance(source, nn.Module):
         module = unwrap(source)
         manifest: Manifest | None = getattr(module, MANIFEST_ATTRIBUTE, None)

@@ -118,9 +118,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 def _from_state(state: Mapping[Any, Any], path: Path, options: ModelOptions) -> Checkpoint:
     metadata = getattr(state, "_metadata", None)
-    metadata = (
-        {k: v for k, v in metadata.items() if isinstance(v, dict)} if isinstance(metadata, dict) else {}
-    )
+    metadata = {k: v for k, v in metadata.items() if isinstance(v, dict)} if isinstance(metadata, dict) else {}
     text = metadata.get("", {}).get(MANIFEST_KEY)
     manifest = parse_manifest(text, path) if text else Manifest()
     entries = _gather_packed(_tensors_in(state, path), manifest, path)

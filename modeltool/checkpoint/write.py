@@ -18,10 +18,7 @@ from modeltool.core.manifest import MANIFEST_KEY, Manifest
 
 
 def write_state(
-    tensors: Mapping[str, Stored],
-    manifest: Manifest,
-    output: Path,
-    module_metadata: Mapping[str, Any] | None = None,
+    tensors: Mapping[str, Stored], manifest: Manifest, output: Path, module_metadata: Mapping[str, Any] | None = None
 ) -> None:
     state: Any = OrderedDict()
     for name, stored in tensors.items():

@@ -25,9 +25,7 @@ def choice(name: str, choices: str, text: str, *target: str) -> Decorator:
     return click.option(name, *target, type=click.Choice(choices.split()), default=None, help=text)
 
 
-def _arch_args(
-    _context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]
-) -> dict[str, Any] | None:
+def _arch_args(_context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any] | None:
     parsed = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
@@ -102,20 +100,14 @@ FILTER = [
     several("--preset", "NAME", "decay, no-decay or no-aux."),
 ]
 SCORE = [
-    choice(
-        "--task",
-        "classification binary multilabel segmentation detection regression",
-        "Default: from the labels.",
-    ),
+    choice("--task", "classification binary multilabel segmentation detection regression", "Default: from the labels."),
     value("--output-key", "NAME", "Which of several outputs to score."),
     choice("--output-kind", "logits probabilities", "Default: from the values."),
     several("--top-k", "K", "Another k beside 1 and 5.", type=int),
     value("--label-smoothing", "X", "For the loss.", type=float),
     value("--class-weights", "A,B,...", "For the loss."),
     value("--ignore-index", "N", "A label to leave out. Default for masks: 255.", type=int),
-    value(
-        "--threshold", "P", "The probability above which a binary output says yes. Default: 0.5.", type=float
-    ),
+    value("--threshold", "P", "The probability above which a binary output says yes. Default: 0.5.", type=float),
     value("--metric", "FILE.py:NAME", "Your own function of (outputs, targets)."),
     switch("--per-class", "Add per-class figures and the confusion matrix."),
 ]
@@ -127,9 +119,7 @@ EXPORT = [
 ]
 OUTPUT = value("-o --output", "PATH", "Default: beside the model.")
 DEVICE = value("--device", "DEVICE", "cpu, cuda or cuda:N. Default: cpu.")
-JSON = click.option(
-    "--json", "as_json", is_flag=True, help="Print one JSON document, and nothing else, on stdout."
-)
+JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, and nothing else, on stdout.")
 
 
 def using(*flags: Decorator) -> Decorator:

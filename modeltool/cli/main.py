@@ -54,12 +54,7 @@ def inspect(model: str | None, **flags: Any) -> None:
 @model_argument
 @using(
     value("--sort", "KEY", "name, count, bytes, min, max, mean, std, l1, l2, sparsity or change."),
-    value(
-        "--depth",
-        "N",
-        "Show a tree of modules N deep, with MACs and activation memory.",
-        type=click.IntRange(1),
-    ),
+    value("--depth", "N", "Show a tree of modules N deep, with MACs and activation memory.", type=click.IntRange(1)),
     switch("--bn-view", "Show each BN layer's mean, variance, scale and shift."),
     switch("--channel-norms", "Add the L2 norm of each output channel."),
     value("--diff", "OTHER", "Show how each tensor differs from that of another model."),
@@ -73,12 +68,7 @@ def params(model: str | None, style: str | None, wide: bool | None, **flags: Any
     from modeltool.reports.models import params_text
 
     flags["as_json"] |= style == "json"
-    on_model(
-        modeltool.params,
-        functools.partial(params_text, style=style or "table", wide=bool(wide)),
-        model,
-        flags,
-    )
+    on_model(modeltool.params, functools.partial(params_text, style=style or "table", wide=bool(wide)), model, flags)
 
 
 @main.command("recalibrate-bn")

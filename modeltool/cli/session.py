@@ -67,11 +67,7 @@ def execute(work: Callable[[], Any], render: Callable[[Any], str], as_json: bool
     except Exception as error:
         if os.environ.get("MODELTOOL_DEBUG"):
             traceback.print_exc()
-        _fail(
-            f"A fault in modeltool itself: {brief(error)}. Set MODELTOOL_DEBUG=1 for the traceback.",
-            4,
-            as_json,
-        )
+        _fail(f"A fault in modeltool itself: {brief(error)}. Set MODELTOOL_DEBUG=1 for the traceback.", 4, as_json)
     if launched().writes:
         encoding = sys.stdout.encoding or "utf-8"
         click.echo(text.encode(encoding, "replace").decode(encoding))
@@ -79,11 +75,7 @@ def execute(work: Callable[[], Any], render: Callable[[Any], str], as_json: bool
 
 
 def on_model(
-    command: Callable[..., Any],
-    render: Callable[[Any], str],
-    model: str | None,
-    flags: dict[str, Any],
-    *sections: str,
+    command: Callable[..., Any], render: Callable[[Any], str], model: str | None, flags: dict[str, Any], *sections: str
 ) -> None:
     """Run a command on a model, with the named sections of the config filling in the flags."""
     as_json = flags.pop("as_json")

@@ -24,7 +24,7 @@ from modeltool.commands.settings import Settings, parse_settings
 from modeltool.core.errors import InputError, some
 from modeltool.core.files import PathLike
 from modeltool.core.filters import matches, names_match
-from modeltool.core.manifest import Manifest
+from modeltool.core.manifest import Architecture, Manifest
 from modeltool.core.messages import warn
 from modeltool.core.options import Filter
 from modeltool.core.report import NOT_IN_JSON, Report, with_warnings
@@ -57,12 +57,7 @@ class AbsorbReport(Report):
 
 @with_warnings
 def absorb_bn(
-    model: Any,
-    *,
-    output: PathLike | None = None,
-    keep_bn: bool = False,
-    keep_affine: bool = False,
-    **options: Any,
+    model: Any, *, output: PathLike | None = None, keep_bn: bool = False, keep_affine: bool = False, **options: Any
 ) -> AbsorbReport:
     """Fold BN layers into their neighbours, check the outputs, and write the result.
 
@@ -73,9 +68,7 @@ def absorb_bn(
     path = output_path(model, output, ".absorbed.onnx" if is_onnx(model) else ".absorbed.pth")
     if is_onnx(model):
         if keep_bn or keep_affine:
-            raise InputError(
-                "--keep-bn and --keep-affine are for checkpoints. An ONNX file has no class to fit."
-            )
+            raise InputError("--keep-bn and --keep-affine are for checkpoints. An ONNX file has no class to fit.")
         result, report = absorb(open_onnx(model, settings), settings.filter)
     else:
         checkpoint = open_checkpoint(model, settings.model)
@@ -99,9 +92,7 @@ def absorb(
         outcome = fold_module(model, replace(rules, excluded=dict.fromkeys(done, "it is already folded")))
         names = [fold.norm.name for fold in outcome.plan.folds]
         facts = {"keep": "affine" if keep_affine else "bn", "layers": names} if rules.keep_layers else {}
-        checkpoint = after_step(
-            outcome.model.checkpoint, model.checkpoint, "absorb-bn", folded=len(names), **facts
-        )
+        checkpoint = after_step(outcome.model.checkpoint, model.checkpoint, "absorb-bn", folded=len(names), **facts)
         manifest, result = checkpoint.manifest, replace(outcome.model, checkpoint=checkpoint)
     return result, AbsorbReport(
         architectures=tuple(one.name for one in manifest.architectures),
@@ -117,12 +108,7 @@ def absorb(
 def neutral_layers(manifest: Manifest, also_affine: bool) -> list[str]:
     """The BN layers that an earlier fold left in place."""
     kinds = ("bn", "affine") if also_affine else ("bn",)
-    return [
-        name
-        for step in manifest.steps
-        if step.settings.get("keep") in kinds
-        for name in step.settings["layers"]
-    ]
+    return [name for step in manifest.steps if step.settings.get("keep") in kinds for name in step.settings["layers"]]
 
 
 def _filtered(rules: Rules, model: Model, chosen: Filter) -> Rules:
@@ -135,9 +121,7 @@ def _filtered(rules: Rules, model: Model, chosen: Filter) -> Rules:
     layers = {info.layer for info in infos if matches(chosen, info)}
     if not layers:
         raise InputError("No layer passes the filters. See the names and types with: modeltool params")
-    return replace(
-        rules, chosen=layers, barred={i.layer for i in infos if names_match(i.name, chosen.exclude)}
-    )
+    return replace(rules, chosen=layers, barred={i.layer for i in infos if names_match(i.name, chosen.exclude)})
 
 
 def _absorb_in_every_candidate(
@@ -145,7 +129,7 @@ def _absorb_in_every_candidate(
 ) -> tuple[Model, AbsorbReport]:
     """Look-alikes need not be told apart if each of them folds to the same tensors."""
     first: Any = None
-    architectures, agree = [], True
+    architectures, agree = list[Architecture](), True
     for candidate in torch_candidates(checkpoint, settings):
         architectures += candidate.checkpoint.manifest.architectures
         if agree:
@@ -155,9 +139,7 @@ def _absorb_in_every_candidate(
                 first, report = result, its_report
             agree = result is first or _same_result(first.checkpoint, result.checkpoint)
     if not agree:
-        raise ambiguous(
-            checkpoint.label, tuple(architectures), "they fold differently (as when BN's eps differs)"
-        )
+        raise ambiguous(checkpoint.label, tuple(architectures), "they fold differently (as when BN's eps differs)")
     if len(architectures) <= 1:
         return first, report
     names = tuple(dict.fromkeys(one.name for one in architectures))
@@ -171,16 +153,12 @@ def _absorb_in_every_candidate(
     )
     manifest = replace(first.checkpoint.manifest, architectures=tuple(architectures), inputs=inputs)
     names = tuple(one.name for one in architectures)
-    return replace(first, checkpoint=replace(first.checkpoint, manifest=manifest)), replace(
-        report, architectures=names
-    )
+    return replace(first, checkpoint=replace(first.checkpoint, manifest=manifest)), replace(report, architectures=names)
 
 
 def _same_result(first: Checkpoint, second: Checkpoint) -> bool:
     return (
         set(first.manifest.edits) == set(second.manifest.edits)
         and first.tensors.keys() == second.tensors.keys()
-        and all(
-            torch.equal(dense(first.tensors[name]), dense(stored)) for name, stored in second.tensors.items()
-        )
+        and all(torch.equal(dense(first.tensors[name]), dense(stored)) for name, stored in second.tensors.items())
     )

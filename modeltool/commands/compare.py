@@ -72,10 +72,7 @@ def compare(
     if is_same_function:
         reference.precision = candidate.precision  # integer weights are the same floats on both sides
     pairs, described = _input_pairs(first, second, settings.data.seed)
-    names = (
-        f"{label_of(first.model)} ({reference.backend})",
-        f"{label_of(second.model)} ({candidate.backend})",
-    )
+    names = (f"{label_of(first.model)} ({reference.backend})", f"{label_of(second.model)} ({candidate.backend})")
     found = judge(names, (reference, candidate), pairs, tolerance, min_fidelity)
     return CompareReport(passed=found.passed, inputs=described, comparisons=(found,))
 
@@ -104,9 +101,7 @@ def judge(
 
 
 def _input_pairs(first: Job, second: Job, seed: int) -> tuple[Iterator[tuple[Arrays, Arrays]], str]:
-    kinds = {
-        job.model.inputs.tensors[0].dtype == "uint8" for job in (first, second) if job.model.inputs.tensors
-    }
+    kinds = {job.model.inputs.tensors[0].dtype == "uint8" for job in (first, second) if job.model.inputs.tensors}
     if first.data is not None and second.data is not None:
         count = first.data.options.limit or DEFAULT_SAMPLES
         data = first.data.at_most(count)
@@ -117,9 +112,7 @@ def _input_pairs(first: Job, second: Job, seed: int) -> tuple[Iterator[tuple[Arr
         both = zip(batches, second.data.at_most(count).batches(), strict=True)
         return ((ours.inputs, theirs.inputs) for ours, theirs in both), described
     if len(kinds) > 1:
-        raise InputError(
-            "One model takes uint8 pixels and the other floats. Pass --data, so each gets its own."
-        )
+        raise InputError("One model takes uint8 pixels and the other floats. Pass --data, so each gets its own.")
     model = first.model if first.model.inputs.tensors else first.model.with_inputs(second.model.inputs)
     if isinstance(model, TorchModel):
         is_free = usable_batch(model, 2) is not None

@@ -42,15 +42,14 @@ def data_stats(data: Any, **options: Any) -> DataStatsReport:
         array = array[:, None] if array.ndim == 1 else array
         is_last = array.ndim == 4 and array.shape[3] <= 4 < array.shape[1]
         rows = (
-            np.moveaxis(array, 3 if is_last else 1, 0)
-            .reshape(array.shape[3 if is_last else 1], -1)
-            .astype(np.float64)
+            np.moveaxis(array, 3 if is_last else 1, 0).reshape(array.shape[3 if is_last else 1], -1).astype(np.float64)
         )
         centre = rows.mean(1) if centre is None else centre  # sums around it do not cancel
         rows -= centre[:, None]
         count, total, squares = count + rows.shape[1], total + rows.sum(1), squares + np.square(rows).sum(1)
         if getattr(opened.source, "coco", None) is None:
             classes.update(index for target in batch.targets or () for index in _classes(np.asarray(target)))
+    assert centre is not None
     return DataStatsReport(
         data=opened.label,
         samples=shapes.total(),

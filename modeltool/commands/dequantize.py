@@ -36,9 +36,7 @@ def dequantize(model: PathLike, *, output: PathLike | None = None, **options: An
     """Turn an integer checkpoint into a plain state dict, or a QDQ ONNX file into a float one."""
     settings = parse_settings(options)
     if not is_file(model):
-        raise InputError(
-            "dequantize takes the file that quantize wrote. A loaded module is in float already."
-        )
+        raise InputError("dequantize takes the file that quantize wrote. A loaded module is in float already.")
     suffix = ".onnx" if is_onnx(model) else Path(model).suffix or ".pth"
     path = require_output(output_path(model, output, f".dequantized{suffix}"))
     if is_onnx(model):
@@ -52,9 +50,7 @@ def dequantize(model: PathLike, *, output: PathLike | None = None, **options: An
         _require_some(count, model)
         require_healthy(checkpoint)
         if checkpoint.manifest.edits:
-            warn(
-                "This model's BN layers were folded away, so it loads with modeltool.load, not into its own class."
-            )
+            warn("This model's BN layers were folded away, so it loads with modeltool.load, not into its own class.")
         save_model(after_step(dequantize_tensors(checkpoint), checkpoint, "dequantize"), path)
     return DequantizeReport(output=path, tensors=count, size_bytes=size_of(path))
 

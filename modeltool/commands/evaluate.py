@@ -62,9 +62,7 @@ def evaluate(
     """
     settings = parse_settings(options, "data", "score")
     if data is None:
-        raise InputError(
-            "There is no data to score. Pass --data: a folder, a label list, arrays or an archive."
-        )
+        raise InputError("There is no data to score. Pass --data: a folder, a label list, arrays or an archive.")
     if max_drop is not None and baseline is None:
         raise InputError("--max-drop needs a model to drop from. Pass --baseline MODEL.")
     if dtype not in (*DTYPES, *DTYPES.values()):
@@ -85,11 +83,7 @@ def evaluate(
 
 
 def eval_report(
-    model: Model,
-    backend: str,
-    result: Evaluation,
-    paired: Paired | None = None,
-    max_drop: float | None = None,
+    model: Model, backend: str, result: Evaluation, paired: Paired | None = None, max_drop: float | None = None
 ) -> EvalReport:
     scores, data, samples = result.scores, result.context.data, len(result.columns["id"])
     if paired is not None and max_drop is not None:
@@ -124,9 +118,7 @@ def _predictions(result: Evaluation) -> str:
             writer.writerows([csv_cell(name(number)), *box[:5], int(box[5])] for box in boxes.tolist())
         return text.getvalue()
     shown = {key: columns[key] for key in ("label", "prediction", "score") if key in columns}
-    writer.writerow(
-        ["sample", *("correct" if key == "score" and shown[key].dtype == bool else key for key in shown)]
-    )
+    writer.writerow(["sample", *("correct" if key == "score" and shown[key].dtype == bool else key for key in shown)])
     for row, number in enumerate(columns["id"]):
         cells = (" ".join(map(str, np.ravel(column[row] * 1))) for column in shown.values())
         writer.writerow([csv_cell(name(number)), *cells])

@@ -56,6 +56,6 @@ def save_export(exported: Exported, path: Path) -> ExportReport:
         opset=summary.opset,
         inputs=summary.inputs,
         outputs=summary.outputs,
-        preprocessing=preprocess and str(preprocess),
+        preprocessing=str(preprocess) if preprocess else None,
         max_relative_error=exported.max_relative_error,
     )

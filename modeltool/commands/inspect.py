@@ -56,8 +56,7 @@ def inspect(model: Any, **options: Any) -> InspectReport:
     distinct = checkpoint.distinct()
     infos = [info for info in describe_tensors(checkpoint, checkpoint.module) if info.name in distinct]
     kinds = (
-        f"int{one.layout.bits} (packed)" if isinstance(one, Packed) else str(one.dtype)[6:]
-        for one in distinct.values()
+        f"int{one.layout.bits} (packed)" if isinstance(one, Packed) else str(one.dtype)[6:] for one in distinct.values()
     )
     return InspectReport(
         source=checkpoint.label,
@@ -81,9 +80,7 @@ def inspect(model: Any, **options: Any) -> InspectReport:
 
 def _inspect_onnx(model: OnnxModel) -> InspectReport:
     assert model.path is not None
-    tensors = {
-        name: one.const_value for name, one in model.proto.graph.initializers.items() if one.const_value
-    }
+    tensors = {name: one.const_value for name, one in model.proto.graph.initializers.items() if one.const_value}
     floats = ((name, tensor.numpy()) for name, tensor in tensors.items() if tensor.dtype.is_floating_point())
     health = [Finding(name, "NaN", count) for name, array in floats if (count := int(np.isnan(array).sum()))]
     return InspectReport(

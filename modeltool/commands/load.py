@@ -30,9 +30,7 @@ def load(path: PathLike, arch: Any = None, **options: Any) -> nn.Module:
     return labelled_module(model)
 
 
-def param_groups(
-    module: nn.Module, weight_decay: float | None = None, **filters: Any
-) -> list[dict[str, Any]]:
+def param_groups(module: nn.Module, weight_decay: float | None = None, **filters: Any) -> list[dict[str, Any]]:
     """The module's own trainable parameters that pass the filters, as groups for a torch optimizer.
 
     With `weight_decay`, biases, norm scales and position embeddings get a second group with no decay.
@@ -40,9 +38,7 @@ def param_groups(
     check_names(filters, Filter)
     chosen, parameters = pick(Filter, {"trainable": True, **filters}), dict(module.named_parameters())
     infos = [
-        one
-        for one in describe_tensors(from_module(module), module)
-        if one.name in parameters and matches(chosen, one)
+        one for one in describe_tensors(from_module(module), module) if one.name in parameters and matches(chosen, one)
     ]
     if weight_decay is None:
         return [{"params": [parameters[info.name] for info in infos]}]

@@ -8,6 +8,7 @@ from modeltool.checkpoint.assemble import TorchModel
 from modeltool.checkpoint.detect import ambiguous
 from modeltool.checkpoint.example import example_arrays
 from modeltool.core.errors import InputError, some
+from modeltool.core.manifest import Architecture
 from modeltool.core.messages import warn
 from modeltool.data.dataset import Data
 from modeltool.measure.bn_fit import SAMPLES, mismatches
@@ -22,7 +23,7 @@ _GOOD_FIT, _MARGIN = 0.15, 1.5
 def choose(models: Iterable[TorchModel], open_data: Callable[[TorchModel], Data] | None) -> TorchModel:
     """`open_data` gives the user's data as each candidate would preprocess it."""
     families: list[TorchModel] = []
-    architectures = []
+    architectures: list[Architecture] = []
     for model in models:
         architectures += model.checkpoint.manifest.architectures
         if not any(_same_function(first, model) for first in families):
@@ -34,9 +35,7 @@ def choose(models: Iterable[TorchModel], open_data: Callable[[TorchModel], Data]
         best, second = np.argsort(fits)[:2]
         if fits[best] < _GOOD_FIT and fits[second] > _MARGIN * fits[best]:
             names = [model.checkpoint.manifest.architectures[0].name for model in families]
-            others = some(
-                f"{name} {fit:.3f}" for name, fit in zip(names, fits, strict=True) if name != names[best]
-            )
+            others = some(f"{name} {fit:.3f}" for name, fit in zip(names, fits, strict=True) if name != names[best])
             warn(
                 f"Took {names[best]}, whose activations on your data best match the stored BN statistics "
                 f"(divergence {fits[best]:.3f}; {others}). Pass --arch to be sure."

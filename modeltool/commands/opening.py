@@ -137,13 +137,9 @@ def open_second(source: Any, settings: Settings, first: Model, data: Any = None)
         candidates = torch_candidates(open_checkpoint(source, settings.model), settings)
         model = lookalikes.choose(candidates, lambda one: open_data(data, _spec_for_data(one), settings.data))
     own, other = model.inputs, first.inputs
-    if other.preprocess and (
-        own.preprocess is None or own.preprocess.assumed or own.preprocess.origin == "no setting"
-    ):
+    if other.preprocess and (own.preprocess is None or own.preprocess.assumed or own.preprocess.origin == "no setting"):
         own = replace(own, preprocess=other.preprocess)
     is_raw = bool(other.tensors) and other.tensors[0].dtype == "uint8"
-    own = replace(
-        own, tensors=own.tensors or (() if is_raw else other.tensors), classes=own.classes or other.classes
-    )
+    own = replace(own, tensors=own.tensors or (() if is_raw else other.tensors), classes=own.classes or other.classes)
     model = model.with_inputs(own)
     return Job(model, None if data is None else open_data(data, _spec_for_data(model), settings.data), None)

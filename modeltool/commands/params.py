@@ -100,9 +100,7 @@ def params(
     """
     settings = parse_settings(options, "filter")
     if sort not in (None, *SORT_KEYS):
-        raise InputError(
-            f"Cannot sort by '{sort}'.{nearest(str(sort), SORT_KEYS)} Use: {', '.join(SORT_KEYS)}."
-        )
+        raise InputError(f"Cannot sort by '{sort}'.{nearest(str(sort), SORT_KEYS)} Use: {', '.join(SORT_KEYS)}.")
     structure = open_structure(model, settings)
     checkpoint, other = structure.checkpoint, None if diff is None else _open_other(diff, settings)
     infos = [info for info in structure.infos if matches(settings.filter, info)]
@@ -113,13 +111,8 @@ def params(
     rows = []
     for info in progress(infos, "Measuring"):
         counted_as = first.setdefault(ties[info.name], info.name)
-        rows.append(
-            _row(info, checkpoint, other, None if counted_as == info.name else counted_as, channel_norms)
-        )
-    counted = {
-        kind: [row for row in rows if row.kind == kind and not row.tied_to]
-        for kind in ("parameter", "buffer")
-    }
+        rows.append(_row(info, checkpoint, other, None if counted_as == info.name else counted_as, channel_norms))
+    counted = {kind: [row for row in rows if row.kind == kind and not row.tied_to] for kind in ("parameter", "buffer")}
     cost, shape = _cost(structure, settings, depth is not None)
     return ParamsReport(
         source=checkpoint.label,
@@ -127,13 +120,13 @@ def params(
         parameter_bytes=sum(row.bytes for row in counted["parameter"]),
         buffers=sum(row.count for row in counted["buffer"]),
         buffer_bytes=sum(row.bytes for row in counted["buffer"]),
-        macs=cost and cost.macs[""],
-        activation_bytes=cost and cost.activation_bytes[""],
+        macs=cost.macs[""] if cost else None,
+        activation_bytes=cost.activation_bytes[""] if cost else None,
         input=shape,
         tensors=tuple(sorted(rows, key=lambda row: _sort_key(row, sort)) if sort else rows),
         modules=None if depth is None else _tree(counted["parameter"], structure, cost, depth),
         batch_norms=_norm_rows(infos, checkpoint) if bn_view else None,
-        diff=other and _unmatched(structure, other, settings),
+        diff=_unmatched(structure, other, settings) if other else None,
     )
 
 
@@ -145,9 +138,7 @@ def _open_other(source: Any, settings: Settings) -> Structure:
 def _ties(structure: Structure) -> dict[str, str]:
     """For each name, the first that holds the same tensor: in the file, or in the architecture."""
     ties, first = structure.checkpoint.first_names(), dict[int, str]()
-    for name, tensor in (
-        structure.model.module.named_parameters(remove_duplicate=False) if structure.model else ()
-    ):
+    for name, tensor in structure.model.module.named_parameters(remove_duplicate=False) if structure.model else ():
         if name in ties:
             ties[name] = ties[first.setdefault(id(tensor), name)]
     return ties
@@ -185,9 +176,7 @@ def _cost(structure: Structure, settings: Settings, is_wanted: bool) -> tuple[Co
         model = with_example(model, settings.model.example_inputs)
     if model is None or not structure.is_certain or not model.inputs.tensors:
         if is_wanted:
-            warn(
-                "MACs and activation memory need one architecture and its input: see --arch and --input-shape."
-            )
+            warn("MACs and activation memory need one architecture and its input: see --arch and --input-shape.")
         return None, None
     specs = model.inputs.tensors
     arrays = seeded_inputs(specs, None, 0)
@@ -206,20 +195,14 @@ def _cost(structure: Structure, settings: Settings, is_wanted: bool) -> tuple[Co
     return None, None
 
 
-def _tree(
-    rows: list[TensorRow], structure: Structure, cost: Cost | None, depth: int
-) -> tuple[ModuleRow, ...]:
+def _tree(rows: list[TensorRow], structure: Structure, cost: Cost | None, depth: int) -> tuple[ModuleRow, ...]:
     totals: Counter[str] = Counter()
     for row in rows:
         parts = row.name.split(".")[:-1]
-        totals.update(
-            {".".join(parts[:length]): row.count for length in range(1, min(depth, len(parts)) + 1)}
-        )
+        totals.update({".".join(parts[:length]): row.count for length in range(1, min(depth, len(parts)) + 1)})
     types = {info.layer: next(iter(info.module_types), None) for info in structure.infos}
     types |= (
-        {name: type(part).__name__ for name, part in structure.model.module.named_modules()}
-        if structure.model
-        else {}
+        {name: type(part).__name__ for name, part in structure.model.module.named_modules()} if structure.model else {}
     )
     return tuple(
         ModuleRow(
@@ -227,8 +210,8 @@ def _tree(
             types.get(name),
             name.count(".") + 1,
             count,
-            cost and cost.macs[name],
-            cost and cost.activation_bytes[name],
+            cost.macs[name] if cost else None,
+            cost.activation_bytes[name] if cost else None,
         )
         for name, count in totals.items()
     )
@@ -242,20 +225,14 @@ def _norm_rows(infos: list[TensorInfo], checkpoint: Checkpoint) -> tuple[NormRow
 
     layers = {info.layer: info.shape[0] for info in infos if info.is_bn and info.shape}
     return tuple(
-        NormRow(
-            layer,
-            channels,
-            *(span(layer, part) for part in ("running_mean", "running_var", "weight", "bias")),
-        )
+        NormRow(layer, channels, *(span(layer, part) for part in ("running_mean", "running_var", "weight", "bias")))
         for layer, channels in layers.items()
         if span(layer, "running_mean")
     )
 
 
 def _unmatched(here: Structure, other: Structure, settings: Settings) -> Unmatched:
-    ours, theirs = (
-        {i.name: i.shape for i in one.infos if matches(settings.filter, i)} for one in (here, other)
-    )
+    ours, theirs = ({i.name: i.shape for i in one.infos if matches(settings.filter, i)} for one in (here, other))
     return Unmatched(
         only_here=tuple(name for name in ours if name not in theirs),
         only_other=tuple(name for name in theirs if name not in ours),

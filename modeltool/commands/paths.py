@@ -32,9 +32,7 @@ def stem(source: Any) -> str:
     return Path(path.stem).stem if path.name.endswith((".pth.tar", ".pt.tar")) else path.stem
 
 
-def output_path(
-    source: Any, output: PathLike | None, ending: str, other_inputs: Iterable[object] = ()
-) -> Path | None:
+def output_path(source: Any, output: PathLike | None, ending: str, other_inputs: Iterable[object] = ()) -> Path | None:
     """By default beside the model, or in the current folder for a hub model. None for a live module."""
     if output is None and not is_named(source):
         return None
@@ -45,9 +43,7 @@ def output_path(
     is_checkpoint_name = path.suffix in (".pth", ".pt", ".ckpt", ".safetensors")
     if is_checkpoint_name if ending.endswith(".onnx") else path.suffix == ".onnx":
         kind = "an ONNX file" if ending.endswith(".onnx") else "a checkpoint"
-        raise InputError(
-            f"The result is {kind}, so it cannot be named '{path.name}'. Give -o another suffix."
-        )
+        raise InputError(f"The result is {kind}, so it cannot be named '{path.name}'. Give -o another suffix.")
     inside = list(Path(source).iterdir()) if is_file(source) and Path(source).is_dir() else []
     return check_output(path, [source, *inside, *other_inputs])
 

@@ -43,9 +43,7 @@ def quantize(
     path = output_path(model, output, f".int{chosen.bits}.{kind}", [calib, data])
     if kind == "pth":
         if is_onnx(model):
-            raise InputError(
-                f"'{model}' is an ONNX file, so the result must be one too. Leave out --format pth."
-            )
+            raise InputError(f"'{model}' is an ONNX file, so the result must be one too. Leave out --format pth.")
         return quantize_weights(model, data, settings, path, device)
     if not has_calib:
         raise InputError(

@@ -73,9 +73,7 @@ def check_graph_options(options: QuantizeOptions) -> None:
             "(--format pth), then quantize that with --calib: its weights keep their grid."
         )
     if options.asymmetric or options.group_size or options.granularity not in (None, "channel"):
-        raise InputError(
-            "Integer kernels need symmetric weights by channel. For other grids, pass --format pth."
-        )
+        raise InputError("Integer kernels need symmetric weights by channel. For other grids, pass --format pth.")
 
 
 def integer_weights(model: TorchModel) -> dict[str, torch.Tensor]:
@@ -88,24 +86,15 @@ def quantize_job(job: Job, settings: Settings, path: Path, device: str) -> Graph
     if isinstance(model, OnnxModel) and model.is_quantized:
         raise InputError(f"'{model.label}' is quantized already. Start from the float model.")
     if isinstance(model, OnnxModel):
-        return quantize_onnx(
-            replace(job, model=absorb(model, Filter())[0]), model, {}, settings, path, device
-        )
+        return quantize_onnx(replace(job, model=absorb(model, Filter())[0]), model, {}, settings, path, device)
     folded, _ = absorb(model, Filter())
     assert isinstance(folded, TorchModel)
     exported = export_model(folded, settings.export).model
-    return quantize_onnx(
-        replace(job, model=exported), exported, integer_weights(folded), settings, path, device
-    )
+    return quantize_onnx(replace(job, model=exported), exported, integer_weights(folded), settings, path, device)
 
 
 def quantize_onnx(
-    job: Job,
-    reference: OnnxModel,
-    given: dict[str, torch.Tensor],
-    settings: Settings,
-    path: Path,
-    device: str,
+    job: Job, reference: OnnxModel, given: dict[str, torch.Tensor], settings: Settings, path: Path, device: str
 ) -> GraphReport:
     """`job.model` is quantized, and `reference` is the float model that the result is measured against."""
     assert isinstance(job.model, OnnxModel)
@@ -132,9 +121,7 @@ def quantize_onnx(
             if job.data is not None:
                 before = evaluate(original, job.data, settings.score)
                 after = evaluate(exact, as_taken_by(job.data, written), settings.score)
-                evaluation = eval_report(
-                    written, runner.backend, after, pair(before, after), options.max_drop
-                )
+                evaluation = eval_report(written, runner.backend, after, pair(before, after), options.max_drop)
             report = GraphReport(
                 output=path,
                 passed=evaluation is None or evaluation.passed,
@@ -172,9 +159,7 @@ def _split(calib: Data) -> tuple[Data, Data]:
     elif len(calib.indices) >= _FEWEST_TO_SPLIT:
         held = calib.at_most(int(np.clip(len(calib.indices) * _HELD_BACK_SHARE, 1, _MOST_HELD_BACK)))
         return replace(calib, indices=np.setdiff1d(calib.indices, held.indices)), held  # type: ignore[arg-type]
-    warn(
-        "There are too few calibration samples to hold any back, so the fidelity is measured on the fitted ones."
-    )
+    warn("There are too few calibration samples to hold any back, so the fidelity is measured on the fitted ones.")
     return calib, calib
 
 
@@ -191,19 +176,13 @@ def runner_as_deployed(model: OnnxModel) -> OnnxRunner:
     return OnnxRunner(model, settings={"session.x64quantprecision": "1"})
 
 
-def _on_held_back(
-    original: OnnxRunner, runner: OnnxRunner, held: Data, written: OnnxModel
-) -> tuple[Difference, ...]:
+def _on_held_back(original: OnnxRunner, runner: OnnxRunner, held: Data, written: OnnxModel) -> tuple[Difference, ...]:
     held = held.in_batches_of(4)
     own = as_taken_by(held, written)
-    pairs = (
-        ((b, b) for b in held.batches()) if own is held else zip(held.batches(), own.batches(), strict=True)
-    )
+    pairs = ((b, b) for b in held.batches()) if own is held else zip(held.batches(), own.batches(), strict=True)
     found = differences((original(ours.inputs), runner(theirs.inputs)) for ours, theirs in pairs)
     if any(one.fault and "shapes differ" not in one.fault for one in found):
-        raise VerificationError(
-            f"The quantized model is broken: {describe_worst(found)}. Check the calibration data."
-        )
+        raise VerificationError(f"The quantized model is broken: {describe_worst(found)}. Check the calibration data.")
     return found
 
 
@@ -221,9 +200,7 @@ def _warn_about(report: GraphReport) -> None:
             f"{report.speed.reference_ms:.2f} ms). It is only smaller."
         )
     if any(one.fault for one in report.outputs):
-        warn(
-            f"The fidelity could not be measured: {describe_worst(report.outputs)}. Score the model with --data."
-        )
+        warn(f"The fidelity could not be measured: {describe_worst(report.outputs)}. Score the model with --data.")
     elif report.fidelity_db < _POOR_FIDELITY_DB:
         warn(
             f"The fidelity is only {report.fidelity_db:.1f} dB. Score the model with --data before you ship it, "
@@ -231,6 +208,4 @@ def _warn_about(report: GraphReport) -> None:
         )
     running = sum(report.kernels.get(name, 0) for name in _INTEGER_KERNELS)
     if running < len(report.integer_layers):
-        warn(
-            f"ONNX Runtime runs only {running} of the {len(report.integer_layers)} integer layers on integer kernels."
-        )
+        warn(f"ONNX Runtime runs only {running} of the {len(report.integer_layers)} integer layers on integer kernels.")

@@ -49,9 +49,7 @@ class WeightsReport(Report):
     model: nn.Module | None = field(default=None, metadata=NOT_IN_JSON, repr=False)
 
 
-def quantize_weights(
-    source: Any, data: Any, settings: Settings, path: Path | None, device: str
-) -> WeightsReport:
+def quantize_weights(source: Any, data: Any, settings: Settings, path: Path | None, device: str) -> WeightsReport:
     options, structure = settings.quantize, open_structure(source, settings)
     before = structure.checkpoint
     if options.group_size and granularity(options) != "group":
@@ -62,9 +60,7 @@ def quantize_weights(
     names = _chosen_names(structure, settings)
     after = quantize_tensors(before, names, options, torch_device(device))
     errors = [
-        TensorError(
-            **vars(change(before.tensors[n], after.tensors[n])), name=n, shape=tuple(after.tensors[n].shape)
-        )
+        TensorError(**vars(change(before.tensors[n], after.tensors[n])), name=n, shape=tuple(after.tensors[n].shape))
         for n in names
     ]
     after = after_step(after, before, "quantize", bits=options.bits, granularity=granularity(options))
@@ -77,9 +73,7 @@ def quantize_weights(
         load_tensors(result.module, after)
         module = labelled_module(result)
         if job.data is not None:
-            scores = [
-                evaluate(TorchRunner(one, device), job.data, settings.score) for one in (job.model, result)
-            ]
+            scores = [evaluate(TorchRunner(one, device), job.data, settings.score) for one in (job.model, result)]
             evaluation = eval_report(result, f"torch:{device}", scores[1], pair(*scores), options.max_drop)
     passed = evaluation is None or evaluation.passed
     path = path if passed else None
@@ -103,9 +97,7 @@ def _chosen_names(structure: Structure, settings: Settings) -> list[str]:
     first = checkpoint.first_names()
     # Tied tensors stay tied, so a filter that leaves out one name leaves out all of them.
     left_out = {first[info.name] for info in structure.infos if not matches(settings.filter, info)}
-    names = [
-        i.name for i in structure.infos if is_weight(i) and first[i.name] == i.name and i.name not in left_out
-    ]
+    names = [i.name for i in structure.infos if is_weight(i) and first[i.name] == i.name and i.name not in left_out]
     if not names:
         raise InputError(
             f"'{checkpoint.label}' has no float weight matrix{' that passes the filters' * bool(settings.filter)}."
@@ -125,8 +117,4 @@ def _bytes(checkpoint: Checkpoint) -> int:
 def _with_own_prefix(checkpoint: Checkpoint) -> Checkpoint:
     """In a bare state dict of an unknown class, `model.` is most likely a real attribute of that class."""
     own = checkpoint.prefix.removeprefix("module.")
-    return (
-        replace(checkpoint.renamed("", own), prefix="")
-        if own == "model." and not checkpoint.key
-        else checkpoint
-    )
+    return replace(checkpoint.renamed("", own), prefix="") if own == "model." and not checkpoint.key else checkpoint

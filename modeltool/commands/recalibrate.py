@@ -95,9 +95,7 @@ def recalibrate_job(
     )
     if job.data is None:
         return result, report
-    before, after = (
-        evaluate(TorchRunner(one, device), job.data, settings.score, ranks) for one in (model, result)
-    )
+    before, after = (evaluate(TorchRunner(one, device), job.data, settings.score, ranks) for one in (model, result))
     paired, backend = pair(before, after), f"torch:{device}"
     if paired.drop > 0:
         warn(
@@ -115,17 +113,11 @@ def _layers(model: TorchModel, settings: Settings) -> list[str]:
     names = [name for name in tracking_layers(model.module) if name not in neutral]
     if (neutral or checkpoint.manifest.edits) and not (settings.filter and names):
         rest = " To recalibrate only the layers that are left, choose them with --name." if names else ""
-        raise InputError(
-            f"'{checkpoint.label}' is folded. Recalibrate the original first, and fold after.{rest}"
-        )
+        raise InputError(f"'{checkpoint.label}' is folded. Recalibrate the original first, and fold after.{rest}")
     if not names:
         raise InputError(f"'{checkpoint.label}' has no BN layers with running statistics to recalibrate.")
     if settings.filter:
-        chosen = {
-            one.layer for one in describe_tensors(checkpoint, model.module) if matches(settings.filter, one)
-        }
+        chosen = {one.layer for one in describe_tensors(checkpoint, model.module) if matches(settings.filter, one)}
         if not (names := [name for name in names if name in chosen]):
-            raise InputError(
-                "No BN layer passes the filters. See their names with: modeltool params --bn-view"
-            )
+            raise InputError("No BN layer passes the filters. See their names with: modeltool params --bn-view")
     return names

@@ -66,13 +66,7 @@ def _of_onnx(source: Any) -> Structure:
     for name, value in model.proto.graph.initializers.items():
         assert value.const_value is not None
         array = value.const_value.numpy()
-        is_setting = (
-            array.dtype.name in ("int64", "bool") or not array.ndim or name.endswith(("scale", "zero_point"))
-        )
-        infos.append(
-            known.get(value) or TensorInfo(name, array.shape, array.dtype.name, is_buffer=is_setting)
-        )
-        tensors[infos[-1].name] = torch.tensor(
-            array if array.dtype.kind in "biuf" else array.astype("float32")
-        )
+        is_setting = array.dtype.name in ("int64", "bool") or not array.ndim or name.endswith(("scale", "zero_point"))
+        infos.append(known.get(value) or TensorInfo(name, array.shape, array.dtype.name, is_buffer=is_setting))
+        tensors[infos[-1].name] = torch.tensor(array if array.dtype.kind in "biuf" else array.astype("float32"))
     return Structure(Checkpoint(tensors, model.manifest, model.label), infos)

@@ -49,6 +49,4 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 
 def missing_extra(what: str, extra: str) -> DeviceError:
-    return DeviceError(
-        f"{what} needs the '{extra}' extra. In the modeltool clone, run: pip install '.[{extra}]'"
-    )
+    return DeviceError(f"{what} needs the '{extra}' extra. In the modeltool clone, run: pip install '.[{extra}]'")

@@ -30,7 +30,7 @@ def seeded_inputs(
         shape, dtype = concrete_shape(spec, batch), np.dtype(spec.dtype)
         model = None if like is None else np.resize(like[position], shape)
         if dtype.kind == "f":
-            values = np.asarray(random.standard_normal(shape, np.float32))
+            values: np.ndarray = np.asarray(random.standard_normal(shape, np.float32))
             if model is not None and model.std() > 0:
                 values = np.clip(model.mean() + model.std() * values, model.min(), model.max())
         elif model is not None:

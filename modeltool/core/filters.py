@@ -38,8 +38,7 @@ class TensorInfo:
 def names_match(name: str, patterns: tuple[str, ...]) -> bool:
     """A glob matches the whole name, or the name of a module above it."""
     return any(
-        name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
-        for pattern in patterns
+        name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*") for pattern in patterns
     )
 
 

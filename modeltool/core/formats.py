@@ -37,12 +37,8 @@ def sniff(path: Path) -> str:
     if head.startswith(b"\x1f\x8b") or tarfile.is_tarfile(path):
         raise InputError(f"'{path}' is a tar or gzip archive. Unpack it, and pass the model file inside.")
     if head.startswith(b"\x80"):
-        raise InputError(
-            f"'{path}' is cut off, or a pickle that torch.save did not write. Save it with that."
-        )
-    raise InputError(
-        f"'{path}' is not a model file. Pass a PyTorch checkpoint, a safetensors or an ONNX file."
-    )
+        raise InputError(f"'{path}' is cut off, or a pickle that torch.save did not write. Save it with that.")
+    raise InputError(f"'{path}' is not a model file. Pass a PyTorch checkpoint, a safetensors or an ONNX file.")
 
 
 def _sniff_zip(path: Path) -> str:
@@ -59,8 +55,6 @@ def _sniff_zip(path: Path) -> str:
     if "archive_format" in sizes or any("serialized_exported_program" in m.filename for m in members):
         return "pt2"
     if "data.pkl" not in sizes:
-        raise InputError(
-            f"'{path}' is a zip archive, but no checkpoint. Pass the file that torch.save wrote."
-        )
+        raise InputError(f"'{path}' is a zip archive, but no checkpoint. Pass the file that torch.save wrote.")
     check_limit(sizes["data.pkl"], MAX_PICKLE_BYTES, "bytes of pickle", path)
     return "torch-zip"

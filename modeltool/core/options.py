@@ -112,9 +112,7 @@ class Filter:
 
 @dataclass(frozen=True)
 class ScoreOptions:
-    task: (
-        Literal["classification", "binary", "multilabel", "segmentation", "detection", "regression"] | None
-    ) = None
+    task: Literal["classification", "binary", "multilabel", "segmentation", "detection", "regression"] | None = None
     output_key: str | None = None
     output_kind: Literal["logits", "probabilities"] | None = None
     top_k: Annotated[tuple[Count, ...], BeforeValidator(_numbers)] = ()

@@ -85,9 +85,7 @@ def parse_input_shapes(texts: Sequence[str]) -> tuple[TensorSpec, ...]:
         match = re.fullmatch(r"(?:([\w.]+)=)?(\d+(?:[x×,]\d+)*)(?::(\w+))?", text.replace(" ", ""))
         shape = tuple(int(size) for size in re.split("[x×,]", match[2])) if match else ()
         if not match or 0 in shape:
-            raise InputError(
-                f"Cannot read the input shape '{text}'. Write it as 1x3x224x224 or NAME=1x128:int64."
-            )
+            raise InputError(f"Cannot read the input shape '{text}'. Write it as 1x3x224x224 or NAME=1x128:int64.")
         if match[3] and match[3] not in DTYPES:
             raise InputError(f"Unknown dtype '{match[3]}' in '{text}'. Use one of: {', '.join(DTYPES)}.")
         specs.append(TensorSpec(match[1] or input_name(position, len(texts)), shape, match[3] or "float32"))

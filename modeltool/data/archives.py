@@ -65,9 +65,7 @@ def _index(path: Path) -> list[_Member]:
                 elif info.islnk() and (twin := members.get(str(PurePosixPath(info.linkname)))):
                     members[name] = _Member(path, name, twin.offset, twin.size)
                 elif info.issym() and is_image_name(name):
-                    raise InputError(
-                        f"'{name}' in '{path}' is a link. Make the archive with tar --dereference."
-                    )
+                    raise InputError(f"'{name}' in '{path}' is a link. Make the archive with tar --dereference.")
                 archive.members.clear()  # type: ignore[attr-defined]
             if archive.offset + tarfile.BLOCKSIZE > path.stat().st_size:
                 raise tarfile.ReadError("its end marker is missing")
@@ -95,12 +93,8 @@ def _web_dataset(images: list[_Member], labels: dict[Any, _Member], request: Req
         return _source(images)
     if None in cells:
         member = targets[cells.index(None)]
-        raise InputError(
-            f"'{member.name}' in '{member.archive}' has no label. Name its field with --label-key."
-        )
-    return _source(
-        images, **parse_labels([list(map(str, cells))], range(1, len(cells) + 1), images[0].archive)
-    )
+        raise InputError(f"'{member.name}' in '{member.archive}' has no label. Name its field with --label-key.")
+    return _source(images, **parse_labels([list(map(str, cells))], range(1, len(cells) + 1), images[0].archive))
 
 
 def _label_text(member: _Member, request: Request) -> str | None:
@@ -122,9 +116,7 @@ def _class_folders(images: list[_Member], request: Request, path: Path, may_spli
     names = [parts[depth] for parts in folders if len(parts) > depth]
     if may_split and names and all(name.lower() in SPLITS for name in names):
         split = choose_split(names, request, path)
-        inside = [
-            one for one, parts in zip(images, folders, strict=True) if parts[depth : depth + 1] == [split]
-        ]
+        inside = [one for one, parts in zip(images, folders, strict=True) if parts[depth : depth + 1] == [split]]
         return _class_folders(inside, request, path, may_split=False)
     if may_split and request.split not in (folders[0][:depth] if folders else []):
         require_no_split(request, path)

@@ -11,15 +11,7 @@ import numpy as np
 from modeltool.core.errors import InputError, brief, nearest, some
 from modeltool.core.messages import warn
 from modeltool.data.npy import DiskArray
-from modeltool.data.source import (
-    LABEL_NAMES,
-    SPLITS,
-    Request,
-    Source,
-    choose_split,
-    named_labels,
-    require_no_split,
-)
+from modeltool.data.source import LABEL_NAMES, SPLITS, Request, Source, choose_split, named_labels, require_no_split
 
 INPUT_NAMES = ("x", "image", "images", "img", "imgs", "data", "input", "inputs", "features", "pixel_values")
 _HELD_LABEL_ELEMENTS = 2**24
@@ -29,17 +21,13 @@ def from_arrays(arrays: Mapping[str, Any], request: Request, source: object) -> 
     arrays = {name: array for name, array in arrays.items() if array.ndim}
     if not (request.input_keys and all(key in arrays for key in request.input_keys)):
         arrays = _one_split(_name_positional(arrays, request, source), request, source)
-    elif request.label_key is None:
-        arrays = arrays | {
-            "y": arrays[twin] for key in request.input_keys[:1] if (twin := _twin(key)) in arrays
-        }
+    elif request.label_key is None and (twin := _twin(request.input_keys[0])) in arrays.keys() - request.input_keys:
+        arrays = arrays | {"y": arrays[twin]}
     input_keys, label_key = choose_keys(list(arrays), request, source)
     used = {key: arrays[key] for key in [*input_keys, *([label_key] if label_key else [])]}
     if len({len(array) for array in used.values()}) > 1:
         lengths = some(f"{key} has {len(array)}" for key, array in used.items())
-        raise InputError(
-            f"The arrays in '{source}' differ in length: {lengths}. Check --input-key and --label-key."
-        )
+        raise InputError(f"The arrays in '{source}' differ in length: {lengths}. Check --input-key and --label-key.")
     for key, array in used.items():
         if array.dtype.kind not in ("biufUS" if key == label_key else "biuf"):
             raise InputError(f"'{key}' in '{source}' holds {array.dtype}, not numbers. Save a numeric array.")
@@ -100,11 +88,7 @@ def _name_positional(arrays: dict[str, Any], request: Request, source: object) -
         return arrays
     # Keras orders them x, y, x, y and scikit-learn x, x, y, y. Both put the training set first.
     inputs_first = listed[0].shape[1:] == listed[1].shape[1:]
-    names = (
-        ("x_train", "x_test", "y_train", "y_test")
-        if inputs_first
-        else ("x_train", "y_train", "x_test", "y_test")
-    )
+    names = ("x_train", "x_test", "y_train", "y_test") if inputs_first else ("x_train", "y_train", "x_test", "y_test")
     if request.split is None:
         warn(f"'{source}' has four unnamed arrays; they were read as {', '.join(names)}.")
     return dict(zip(names, listed, strict=True))
@@ -119,8 +103,8 @@ def _one_split(arrays: dict[str, Any], request: Request, source: object) -> dict
     if not by_split:
         require_no_split(request, source)
         return arrays
-    named = {key: arrays[key] for key in [request.label_key] if key in arrays}
-    return by_split[choose_split(by_split, request, source)] | named  # type: ignore[operator]
+    named = {key: array for key, array in arrays.items() if key == request.label_key}
+    return by_split[choose_split(by_split, request, source)] | named
 
 
 def as_arrays(value: Any) -> dict[str, Any] | None:

@@ -46,9 +46,7 @@ def output_positions(
     found = look_up(names, classes) if classes else []
     if classes and None not in found:
         if len(classes) != outputs:
-            raise InputError(
-                f"The class list has {len(classes)} names, and the model {outputs} outputs. {_FIX}"
-            )
+            raise InputError(f"The class list has {len(classes)} names, and the model {outputs} outputs. {_FIX}")
         return np.array(found)
     if outputs == 1000 and all(_WORDNET.fullmatch(name) for name in names):
         in_imagenet = look_up(names, _imagenet_ids())
@@ -58,9 +56,7 @@ def output_positions(
         return _numbered(names, outputs, by_folder, source)
     if classes:
         unknown = [name for name, position in zip(names, found, strict=True) if position is None]
-        raise InputError(
-            f"'{source}' has classes that the model's list lacks or repeats: {some(unknown)}. {_FIX}"
-        )
+        raise InputError(f"'{source}' has classes that the model's list lacks or repeats: {some(unknown)}. {_FIX}")
     if len(names) != outputs:
         raise InputError(
             f"'{source}' has {len(names)} classes ({some(names, 3)}) and the model {outputs} outputs, "
@@ -87,9 +83,7 @@ def look_up(names: Sequence[str], classes: Sequence[str]) -> list[int | None]:
 def _numbered(names: Sequence[str], outputs: int, by_folder: bool, source: str) -> np.ndarray:
     values = np.array([int(name) for name in names])
     if values.max() >= outputs or len(set(values.tolist())) < len(names):
-        raise InputError(
-            f"'{source}' has the class {values.max()}, and the model's are 0 to {outputs - 1}. {_FIX}"
-        )
+        raise InputError(f"'{source}' has the class {values.max()}, and the model's are 0 to {outputs - 1}. {_FIX}")
     if by_folder and len(names) == outputs and (values != np.arange(outputs)).any():
         warn(
             f"The folder names in '{source}' were taken as class numbers. torchvision's ImageFolder sorts "

@@ -85,16 +85,10 @@ class Data:
         few = self.at_most(count + 8 * self.options.skip_unreadable)
         return next(iter(replace(few, skipped=set()).in_batches_of(count).batches()))
 
-    def batches(
-        self, *, shuffle: bool = False, augment: bool = False, ranks: Ranks = ALONE
-    ) -> Iterator[Batch]:
+    def batches(self, *, shuffle: bool = False, augment: bool = False, ranks: Ranks = ALONE) -> Iterator[Batch]:
         plan = None
         if self.indices is not None:
-            order = (
-                np.random.default_rng(self.options.seed).permutation(self.indices)
-                if shuffle
-                else self.indices
-            )
+            order = np.random.default_rng(self.options.seed).permutation(self.indices) if shuffle else self.indices
             plan = [order[at : at + self.batch_size].tolist() for at in range(0, len(order), self.batch_size)]
             plan = plan[ranks.index :: ranks.count]
         if isinstance(self.source, Source):
@@ -117,16 +111,10 @@ class Data:
                 target = self.source.target(number) if self.source.target else None
                 target = images.decode_mask(target) if isinstance(target, Encoded) else target
                 target = target if self.source.labels is None else self.source.labels[number]
-                samples.append(
-                    _Sample(number, *prepare(self.source.inputs(number), self.spec, self.function), target)
-                )
+                samples.append(_Sample(number, *prepare(self.source.inputs(number), self.spec, self.function), target))
             except _UNREADABLE as error:
                 if not self.options.skip_unreadable:
-                    cause = (
-                        "it is not an image"
-                        if isinstance(error, Image.UnidentifiedImageError)
-                        else brief(error)
-                    )
+                    cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else brief(error)
                     raise InputError(
                         f"Cannot read '{self.name(number)}': {cause}. Remove it, or pass --skip-unreadable."
                     ) from error
@@ -143,9 +131,7 @@ class Data:
             if plan is not None or position % ranks.count == ranks.index:
                 samples = []
                 for row, number in (pair for pair in enumerate(numbers) if self.skip <= pair[1] < end):
-                    prepared = prepare(
-                        {key: array[row] for key, array in inputs.items()}, self.spec, self.function
-                    )
+                    prepared = prepare({key: array[row] for key, array in inputs.items()}, self.spec, self.function)
                     samples.append(_Sample(number, *prepared, None if labels is None else labels[row]))
                 yield _stacked(samples)
             if seen >= end:
@@ -209,9 +195,7 @@ def _ahead(
         pending = deque(pool.submit(read, numbers) for numbers in plan[:workers])
         for position in range(len(plan)):
             ready = pending.popleft().result()
-            pending.extend(
-                pool.submit(read, numbers) for numbers in plan[position + workers : position + workers + 1]
-            )
+            pending.extend(pool.submit(read, numbers) for numbers in plan[position + workers : position + workers + 1])
             yield ready
     finally:
         pool.shutdown(cancel_futures=True)

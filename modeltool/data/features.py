@@ -23,9 +23,7 @@ def read_features(path: Path, request: Request, model_width: int | None) -> Sour
     header = [plain_name(cell) for cell in top[first - 1][1]] if first else []
     header = header if len(header) == width else []
     label = label_column(header, request, path)
-    columns = [
-        at for at in range(width) if at != label and header[at : at + 1] not in ([""], ["id"], ["index"])
-    ]
+    columns = [at for at in range(width) if at != label and header[at : at + 1] not in ([""], ["id"], ["index"])]
     if request.input_keys:
         named = [label_column(header, Request(label_key=key), path) for key in request.input_keys]
         columns = [at for at in named if at is not None]
@@ -61,9 +59,7 @@ def read_features(path: Path, request: Request, model_width: int | None) -> Sour
 def _is_numeric(cells: list[str], later: list[str]) -> bool:
     """Text may stand only where a later row has text too, as in a column of class names."""
     is_text = [number(cell) is None for cell in cells]
-    fits = len(cells) == len(later) and all(
-        number(b) is None for a, b in zip(is_text, later, strict=True) if a
-    )
+    fits = len(cells) == len(later) and all(number(b) is None for a, b in zip(is_text, later, strict=True) if a)
     is_pandas_header = len(cells) > 2 and cells == [str(at) for at in range(len(cells))]
     return (fits or (len(cells) > 1 and not any(is_text))) and not all(is_text) and not is_pandas_header
 

@@ -16,15 +16,7 @@ from modeltool.data.coco import read_coco
 from modeltool.data.features import read_features
 from modeltool.data.lists import parse_labels, read_list
 from modeltool.data.parquet import read_parquet
-from modeltool.data.source import (
-    SPLITS,
-    Request,
-    Source,
-    choose_split,
-    image_files,
-    is_image_name,
-    require_no_split,
-)
+from modeltool.data.source import SPLITS, Request, Source, choose_split, image_files, is_image_name, require_no_split
 from modeltool.data.text import lines, rows
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv")
@@ -43,9 +35,7 @@ def _expand(reference: str) -> list[Path]:
     """A path, a glob, or numbered shards as in data-{000..015}.tar."""
     if not Path(reference).exists():
         if span := re.search(r"\{(\d{1,6})\.\.(\d{1,6})\}", reference):
-            numbers = [str(at).zfill(len(span[1])) for at in range(int(span[1]), int(span[2]) + 1)] or [
-                span[0]
-            ]
+            numbers = [str(at).zfill(len(span[1])) for at in range(int(span[1]), int(span[2]) + 1)] or [span[0]]
             return [existing(reference.replace(span[0], number), "The shard") for number in numbers]
         if found := sorted(glob.glob(reference)):
             return [Path(path) for path in found]
@@ -55,22 +45,16 @@ def _expand(reference: str) -> list[Path]:
 def _read_folder(folder: Path, request: Request, labels: Path | None) -> Source:
     if labels:
         return read_coco(labels, folder) if _is_json(labels) else read_list(labels, request, folder)
-    if shards := sorted([*folder.glob("*.parquet"), *folder.glob("*/*.parquet")]) or sorted(
-        folder.glob("*.tar")
-    ):
+    if shards := sorted([*folder.glob("*.parquet"), *folder.glob("*/*.parquet")]) or sorted(folder.glob("*.tar")):
         return _read_files(shards, request, None)
     children = [child.name for child in folders.subfolders(folder)]
     if children and all(name.lower() in SPLITS for name in children):
-        return _read_folder(
-            folder / choose_split(children, request, folder), replace(request, split=None), None
-        )
+        return _read_folder(folder / choose_split(children, request, folder), replace(request, split=None), None)
     if len(children) <= 1:
         texts = sorted(path for path in folder.iterdir() if path.suffix.lower() in _LIST_SUFFIXES)
         listings = [path for path in texts if path.is_file() and _lists_images(path)]
         if len(listings) > 1:
-            raise InputError(
-                f"'{folder}' has several label lists: {some(p.name for p in listings)}. Pass one."
-            )
+            raise InputError(f"'{folder}' has several label lists: {some(p.name for p in listings)}. Pass one.")
         if listings:
             return read_list(listings[0], request)
     require_no_split(request, folder)
@@ -96,15 +80,11 @@ def _read_files(paths: list[Path], request: Request, model_width: int | None) ->
     if head.startswith(b"PAR1"):
         return read_parquet(paths, request)
     if head.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
-        raise InputError(
-            f"'{path}' is compressed, so it cannot be indexed. Decompress it (a plain .tar is fine)."
-        )
+        raise InputError(f"'{path}' is compressed, so it cannot be indexed. Decompress it (a plain .tar is fine).")
     if path.suffix == ".tar" or tarfile.is_tarfile(path):
         return read_archives(paths, request)
     if len(paths) > 1:
-        raise InputError(
-            f"The pattern matches {some(paths)}. Only images, tar and Parquet files can be joined."
-        )
+        raise InputError(f"The pattern matches {some(paths)}. Only images, tar and Parquet files can be joined.")
     if head.startswith(b"\x93NUMPY"):
         return arrays.from_arrays({"x": npy.read_npy(path)}, request, path)
     if head.startswith((b"PK", b"\x80")):
@@ -119,9 +99,7 @@ def _read_zip_or_pickle(path: Path, is_zip: bool) -> dict:
     if is_zip and not found:
         with zipfile.ZipFile(path) as archive:
             if not any(name.endswith("data.pkl") for name in archive.namelist()):
-                raise InputError(
-                    f"'{path}' holds no arrays. Unpack a zip of images; save a spreadsheet as CSV."
-                )
+                raise InputError(f"'{path}' holds no arrays. Unpack a zip of images; save a spreadsheet as CSV.")
     return found or arrays.read_tensors(path, is_zip)
 
 
@@ -138,7 +116,5 @@ def _with_labels(source: Source, path: Path) -> Source:
         count = len(numbered)
         fields = parse_labels([[text for _, text in numbered]], [line for line, _ in numbered], path)
     if count != source.size:
-        raise InputError(
-            f"'{path}' has {count} labels for {source.size} samples. Give one for each, and no header."
-        )
-    return replace(source, **{"labels": None, "target": None, "class_names": None} | fields)
+        raise InputError(f"'{path}' has {count} labels for {source.size} samples. Give one for each, and no header.")
+    return replace(replace(source, labels=None, target=None, class_names=None), **fields)

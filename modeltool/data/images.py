@@ -87,9 +87,7 @@ def normalise(pixels: np.ndarray, settings: Preprocess) -> np.ndarray:
         values /= np.float32(255 / settings.pixel_max)
     for flag, numbers, apply in (("--mean", settings.mean, np.subtract), ("--std", settings.std, np.divide)):
         if numbers and len(numbers) not in (1, len(values)):
-            raise InputError(
-                f"{flag} has {len(numbers)} values, and the images have {len(values)} channel(s)."
-            )
+            raise InputError(f"{flag} has {len(numbers)} values, and the images have {len(values)} channel(s).")
         if numbers:
             apply(values, np.array(numbers, np.float32)[:, None, None], out=values)
     return values

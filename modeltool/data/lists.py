@@ -34,9 +34,7 @@ def read_list(path: Path, request: Request, images: Path | None = None) -> Sourc
     body = [row for row in body if not header or [plain_name(cell) for cell in row[1]] != header]
     for line, cells in body:
         if column >= len(cells) or not is_image_name(cells[column]):
-            raise InputError(
-                f"Line {line} of '{path}' names no image: '{' '.join(cells)}'. Mend or remove it."
-            )
+            raise InputError(f"Line {line} of '{path}' names no image: '{' '.join(cells)}'. Mend or remove it.")
     if "split" in header:
         splits = column_cells(body, header.index("split"), path)
         chosen = choose_split(splits, request, path)
@@ -88,9 +86,7 @@ def label_column(header: list[str], request: Request, path: Path) -> int | None:
 def column_cells(body: Sequence[Row], column: int, path: Path) -> list[str]:
     for line, cells in body:
         if column >= len(cells) or not cells[column]:
-            raise InputError(
-                f"Line {line} of '{path}' has nothing in column {column + 1}. Fill or remove it."
-            )
+            raise InputError(f"Line {line} of '{path}' has nothing in column {column + 1}. Fill or remove it.")
     return [cells[column] for _, cells in body]
 
 
@@ -106,9 +102,7 @@ def parse_labels(columns: list[list[str]], line_numbers: Sequence[int], path: Pa
     if unreadable.any():
         row, column = np.argwhere(unreadable)[0]
         fix = "Mend it." if len(columns) == 1 else "Mend it, or name the label column with --label-key."
-        raise InputError(
-            f"Line {line_numbers[row]} of '{path}' has '{columns[column][row]}' for a number. {fix}"
-        )
+        raise InputError(f"Line {line_numbers[row]} of '{path}' has '{columns[column][row]}' for a number. {fix}")
     values = values[:, 0] if len(columns) == 1 else values
     return {"labels": values.astype(np.int64) if (values == values.round()).all() else values}
 
@@ -125,10 +119,6 @@ def _locate(names: list[tuple[int, str]], listing: Path, images: Path | None) ->
 
     base = max(bases, key=lambda base: sum(find(base, name) is not None for _, name in names[:20]))
     found = [find(base, name) for _, name in names]
-    if missing := [
-        f"'{name}' (line {line})" for (line, name), p in zip(names, found, strict=True) if p is None
-    ]:
-        raise InputError(
-            f"'{listing}' names missing files: {some(missing, 3)}. Paths start at the list's folder."
-        )
+    if missing := [f"'{name}' (line {line})" for (line, name), p in zip(names, found, strict=True) if p is None]:
+        raise InputError(f"'{listing}' names missing files: {some(missing, 3)}. Paths start at the list's folder.")
     return [path for path in found if path]

@@ -41,14 +41,10 @@ def from_object(given: Any, request: Request, workers: int | None, batch_size: i
     if loader is not None:
         is_indexed = loader.batch_size is not None and isinstance(loader.sampler, whole_set)
     else:
-        is_indexed = (
-            hasattr(given, "__getitem__") and hasattr(given, "__len__") and not isinstance(given, list)
-        )
+        is_indexed = hasattr(given, "__getitem__") and hasattr(given, "__len__") and not isinstance(given, list)
     if not is_indexed:
         if not isinstance(given, Iterable):
-            raise InputError(
-                f"Cannot read data from a {type(given).__name__}. Pass a Dataset or a DataLoader."
-            )
+            raise InputError(f"Cannot read data from a {type(given).__name__}. Pass a Dataset or a DataLoader.")
         again = list(given) if isinstance(given, Iterator) else given  # several passes may be needed
         return Loader(None, lambda _: parsed(again))
 
@@ -56,9 +52,7 @@ def from_object(given: Any, request: Request, workers: int | None, batch_size: i
         # Our own sampler can shuffle and shard, and it neither pads nor drops a sample.
         settings: dict[str, Any] = {"num_workers": workers or 0, "collate_fn": _collate}
         if loader is not None:
-            settings = {
-                name: getattr(loader, name) for name in ("num_workers", "collate_fn", "worker_init_fn")
-            }
+            settings = {name: getattr(loader, name) for name in ("num_workers", "collate_fn", "worker_init_fn")}
         return parsed(data.DataLoader(dataset, batch_sampler=wanted, **settings))  # type: ignore[arg-type]
 
     targets, classes = getattr(dataset, "targets", None), getattr(dataset, "classes", None)
@@ -91,9 +85,7 @@ def _parse(batch: Any, request: Request) -> RawBatch:
         keys, label_key = choose_keys(list(arrays), request, "a batch")
         inputs, label = {key: arrays[key] for key in keys}, arrays.get(label_key, label)
     else:
-        inputs = {
-            f"arr_{at}": one for at, one in enumerate(batch if isinstance(batch, tuple | list) else [batch])
-        }
+        inputs = {f"arr_{at}": one for at, one in enumerate(batch if isinstance(batch, tuple | list) else [batch])}
     if not all(hasattr(value, "shape") and value.ndim for value in inputs.values()):
         raise InputError("A batch must be a tensor, or a tuple or dict of tensors, with the labels last.")
     is_numeric = hasattr(label, "shape") or (isinstance(label, list | tuple) and np.isscalar(label[0]))

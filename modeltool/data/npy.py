@@ -22,9 +22,7 @@ class DiskArray:
 
     def __init__(self, stream: IO[bytes], size: int, reopen: Callable[[], IO[bytes]]) -> None:
         version = np.lib.format.read_magic(stream)
-        read = (
-            np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-        )
+        read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
         self.shape, self._by_column, self.dtype = read(stream)
         self._header, self._reopen, self.ndim = stream.tell(), reopen, len(self.shape)
         self._row_bytes = prod(self.shape[1:]) * self.dtype.itemsize
@@ -69,9 +67,7 @@ def read_npz(path: Path) -> dict[str, DiskArray]:
     arrays = {}
     try:
         with zipfile.ZipFile(path) as archive:
-            check_limit(
-                sum(one.file_size for one in archive.infolist()), MAX_MODEL_BYTES, "unpacked bytes", path
-            )
+            check_limit(sum(one.file_size for one in archive.infolist()), MAX_MODEL_BYTES, "unpacked bytes", path)
             for member in (one for one in archive.infolist() if one.filename.endswith(".npy")):
                 with archive.open(member) as stream:
                     reopen = functools.partial(_open_member, path, member)

@@ -53,9 +53,7 @@ def _open(given: Any, spec: InputSpec, options: DataOptions, role: str, held_out
     except OSError as error:
         raise InputError(f"Cannot read '{error.filename or label}': {error.strerror or error}.") from error
     if source.size == 0:
-        raise InputError(
-            f"'{label}' holds no samples. Check the path, and that images have their usual suffix."
-        )
+        raise InputError(f"'{label}' holds no samples. Check the path, and that images have their usual suffix.")
     limit = options.limit if role == "data" and not held_out else options.calib_limit or options.limit
     indices = None if source.size is None else np.arange(source.size)
     if options.holdout and role == "data":
@@ -73,9 +71,7 @@ def _is_table(given: Any) -> bool:
     return isinstance(given, str | os.PathLike) and os.fspath(given).lower().endswith((".csv", ".tsv"))
 
 
-def _source(
-    given: Any, label: str, request: Request, spec: InputSpec, options: DataOptions
-) -> Source | Loader:
+def _source(given: Any, label: str, request: Request, spec: InputSpec, options: DataOptions) -> Source | Loader:
     if isinstance(given, str | os.PathLike):
         is_module = re.fullmatch(r"[\w.]{2,}:[\w.]+", label) and not os.path.exists(label)
         if not (names_python_file(label) or is_module):
@@ -101,9 +97,7 @@ def warn_about_preprocessing(data: Data) -> None:
             f"Name it again, with its path: --preprocess {settings.function}"
         )
     elif settings is None or settings.origin == "no setting":
-        warn(
-            "The model's normalisation is not known, so pixels are only scaled to 0..1. See --mean and --std."
-        )
+        warn("The model's normalisation is not known, so pixels are only scaled to 0..1. See --mean and --std.")
     elif settings.assumed:
         warn(f"The file does not record its preprocessing, so this is assumed: {settings}.")
 

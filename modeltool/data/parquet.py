@@ -24,9 +24,7 @@ def read_parquet(paths: list[Path], request: Request) -> Source:
     try:
         files = [pyarrow.parquet.ParquetFile(path) for path in paths]
     except pyarrow.ArrowException as error:
-        raise InputError(
-            f"A Parquet file of '{paths[0]}' is cut off or damaged ({brief(error, 120)})."
-        ) from error
+        raise InputError(f"A Parquet file of '{paths[0]}' is cut off or damaged ({brief(error, 120)}).") from error
     schema = files[0].schema_arrow
     input_keys, label_key = choose_keys(schema.names, request, paths[0])
     groups = [(file, group) for file in files for group in range(file.num_row_groups)]
@@ -45,9 +43,7 @@ def read_parquet(paths: list[Path], request: Request) -> Source:
         if isinstance(value, dict) and "bytes" in value:
             value = value["bytes"] or (paths[0].parent / value["path"]).read_bytes()
         if value is None or isinstance(value, str | dict):
-            raise InputError(
-                f"Row {at} of '{paths[0]}' has no image or numbers in '{key}'. Check --input-key."
-            )
+            raise InputError(f"Row {at} of '{paths[0]}' has no image or numbers in '{key}'. Check --input-key.")
         return Encoded(value) if isinstance(value, bytes) else np.asarray(value)
 
     labels: dict[str, Any] = {}
@@ -56,9 +52,7 @@ def read_parquet(paths: list[Path], request: Request) -> Source:
     elif label_key:
         values = [value for at in range(len(groups)) for value in column(at, label_key).to_pylist()]
         if None in values:
-            raise InputError(
-                f"Row {values.index(None)} of '{paths[0]}' has no '{label_key}'. Fill or remove it."
-            )
+            raise InputError(f"Row {values.index(None)} of '{paths[0]}' has no '{label_key}'. Fill or remove it.")
         labels = label_fields(np.array(values)) | _declared_names(schema, label_key)
     return Source(int(starts[-1]), lambda at: {key: cell(at, key) for key in input_keys}, **labels)
 
@@ -66,11 +60,7 @@ def read_parquet(paths: list[Path], request: Request) -> Source:
 def _declared_names(schema: Any, key: str) -> dict[str, Any]:
     """A ClassLabel column holds indices, and the names are in the schema's metadata."""
     try:
-        return {
-            "index_names": tuple(
-                json.loads(schema.metadata[b"huggingface"])["info"]["features"][key]["names"]
-            )
-        }
+        return {"index_names": tuple(json.loads(schema.metadata[b"huggingface"])["info"]["features"][key]["names"])}
     except (KeyError, TypeError, ValueError):
         return {}
 

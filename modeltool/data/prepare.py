@@ -47,9 +47,7 @@ def prepare(
 
 
 def _apply(function: Callable[..., Any], raw: dict[str, Any]) -> dict[str, Any]:
-    given = [
-        images.decode(one).convert("RGB") if isinstance(one, Encoded) else one.copy() for one in raw.values()
-    ]
+    given = [images.decode(one).convert("RGB") if isinstance(one, Encoded) else one.copy() for one in raw.values()]
     with user_code("The --preprocess function"):
         result = function(*given)
         if isinstance(result, dict):
@@ -64,9 +62,7 @@ def is_image(value: Any, tensor: TensorSpec | None) -> bool:
     shape = image_shape(tensor)
     if value.dtype == np.uint8 and value.ndim in (2, 3):
         return tensor is None or shape is not None or (tensor.dtype == "float32" and len(tensor.shape) == 3)
-    takes_pixels = (
-        shape is not None and tensor is not None and tensor.dtype in ("float32", "float16", "uint8")
-    )
+    takes_pixels = shape is not None and tensor is not None and tensor.dtype in ("float32", "float16", "uint8")
     return takes_pixels and value.dtype.kind in "iu" and value.min() >= 0 and value.max() <= 255
 
 
@@ -80,9 +76,7 @@ def _image(value: Any, tensor: TensorSpec | None, settings: Preprocess) -> tuple
         if value.shape[2] in _CHANNEL_COUNTS:
             pixels, placement = images.fit(images.from_pixels(value), settings, channels or value.shape[2])
         else:  # more bands than any image mode has
-            bands = [
-                images.fit(images.from_pixels(value[..., [at]]), settings, 1) for at in range(value.shape[2])
-            ]
+            bands = [images.fit(images.from_pixels(value[..., [at]]), settings, 1) for at in range(value.shape[2])]
             pixels, placement = np.concatenate([band for band, _ in bands], axis=2), bands[0][1]
     planes = pixels.transpose(2, 0, 1)
     if tensor is None or tensor.dtype != "uint8":
@@ -98,9 +92,7 @@ def _channels_last(pixels: np.ndarray, tensor: TensorSpec | None) -> np.ndarray:
     if pixels.ndim == 2:
         return pixels[..., None]
     if pixels.ndim != 3:
-        raise InputError(
-            f"A sample has the shape {pixels.shape}, and the model takes {tensor}. Check the data."
-        )
+        raise InputError(f"A sample has the shape {pixels.shape}, and the model takes {tensor}. Check the data.")
     channels = (image_shape(tensor) or (FREE,))[0]
     if pixels.shape[0] == channels != pixels.shape[2]:
         return pixels.transpose(1, 2, 0)
@@ -124,7 +116,5 @@ def _as_it_is(array: np.ndarray, tensor: TensorSpec | None) -> np.ndarray:
     elif array.ndim != len(wanted) and FREE not in wanted and array.size == prod(wanted):
         array = array.reshape(wanted)
     elif shape and array.ndim == 1:
-        raise InputError(
-            f"Rows of {array.size} values do not fit {tensor}. Check the data and --input-shape."
-        )
+        raise InputError(f"Rows of {array.size} values do not fit {tensor}. Check the data and --input-shape.")
     return array.astype(tensor.dtype, copy=False)

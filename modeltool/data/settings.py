@@ -49,10 +49,7 @@ def resolve_inputs(
             )
         first = tensors[0]
         at = 1 if is_channels_last(first) else 2
-        tensors = (
-            replace(first, shape=(*first.shape[:at], *settings.size, *first.shape[at + 2 :])),
-            *tensors[1:],
-        )
+        tensors = (replace(first, shape=(*first.shape[:at], *settings.size, *first.shape[at + 2 :])), *tensors[1:])
     if options.preprocess is not None:
         settings = Preprocess(function=label(options.preprocess), origin="the options")
     is_known = recorded.preprocess is not None or given or options.preprocess is not None
@@ -66,9 +63,7 @@ def _named_like(
     if len(given) != len(recorded):
         return given
     return tuple(
-        replace(
-            new, name=new.name if "=" in text else old.name, dtype=new.dtype if ":" in text else old.dtype
-        )
+        replace(new, name=new.name if "=" in text else old.name, dtype=new.dtype if ":" in text else old.dtype)
         for new, old, text in zip(given, recorded, texts, strict=True)
     )
 
@@ -90,7 +85,5 @@ def _merge(settings: Preprocess, given: dict, is_recorded: bool) -> Preprocess:
     if merged == settings and not settings.assumed:
         return settings
     is_mixed = is_recorded and settings.origin not in ("no setting", "the options")
-    origin = (
-        f"the options and {settings.origin.removeprefix('the options and ')}" if is_mixed else "the options"
-    )
+    origin = f"the options and {settings.origin.removeprefix('the options and ')}" if is_mixed else "the options"
     return replace(merged, origin=origin, assumed=settings.assumed and not {"mean", "std"} <= given.keys())

@@ -76,9 +76,7 @@ def rows(path: Path) -> Iterator[Row]:
 
 def _plausibility(table: list[list[str]]) -> tuple[int, int]:
     def is_data(cells: list[str]) -> bool:
-        return (
-            any(map(is_image_name, cells)) or 2 * sum(number(c) is not None for c in cells) >= len(cells) > 0
-        )
+        return any(map(is_image_name, cells)) or 2 * sum(number(c) is not None for c in cells) >= len(cells) > 0
 
     widths = Counter(len(cells) for cells in table if is_data(cells))
     return sum(count for width, count in widths.items() if width > 1), widths.total()

@@ -85,14 +85,10 @@ def _free_axes(tensors: tuple[TensorSpec, ...], options: ExportOptions) -> dict[
     for text in options.dynamic_axis:
         match = re.fullmatch(r"(?:([\w.]+):)?([1-9])", text)
         chosen = [
-            spec
-            for spec in tensors
-            if match and match[1] in (None, spec.name) and int(match[2]) < len(spec.shape)
+            spec for spec in tensors if match and match[1] in (None, spec.name) and int(match[2]) < len(spec.shape)
         ]
         if not match or not chosen:
-            raise InputError(
-                f"--dynamic-axis '{text}' is no axis of {some(tensors)}. Write AXIS or NAME:AXIS."
-            )
+            raise InputError(f"--dynamic-axis '{text}' is no axis of {some(tensors)}. Write AXIS or NAME:AXIS.")
         for spec in chosen:
             axes[spec.name][int(match[2])] = f"size_{match[2]}"
     return axes
@@ -102,10 +98,7 @@ def _other_inputs(model: TorchModel, axes: Axes, batch: int | None) -> list[Arra
     """Values, and sizes along every free axis, that the exporter did not see."""
     grown = [
         replace(
-            spec,
-            shape=tuple(
-                n + min(n, 32) * (at in axes[spec.name]) for at, n in enumerate(concrete_shape(spec))
-            ),
+            spec, shape=tuple(n + min(n, 32) * (at in axes[spec.name]) for at, n in enumerate(concrete_shape(spec)))
         )
         for spec in model.inputs.tensors
     ]
@@ -119,9 +112,7 @@ def _verify(candidate: OnnxModel, axes: Axes, opset: int, checks: list[tuple[Arr
         raise InputError(f"it gave opset {proto.opset_imports.get('')}, not {opset}. Try another --opset.")
     for spec in graph_inputs(proto):
         if fixed := [name for axis, name in axes[spec.name].items() if spec.shape[axis] != FREE]:
-            raise InputError(
-                f"the model's code fixes the size '{fixed[0]}'. For the batch, see --static-batch."
-            )
+            raise InputError(f"the model's code fixes the size '{fixed[0]}'. For the batch, see --static-batch.")
     runner = OnnxRunner(candidate)
     found = differences((expected, runner(inputs)) for inputs, expected in checks)
     if worst_error(found) > TOLERANCE:

@@ -17,23 +17,21 @@ def name_layers(proto: ir.Model, modules: set[str]) -> None:
             value.name = name
     for node in proto.graph.all_nodes():
         layer = _by_weight(node, modules) or _by_scope(node, modules)
-        for holder in (node, *node.outputs):
-            holder.metadata_props.clear()
-            holder.doc_string = None
+        _clear_notes(node, *node.outputs)
         if layer:
             node.metadata_props[LAYER_KEY] = layer
-    for owner in (proto, proto.graph, *proto.graph.inputs, *proto.graph.initializers.values()):
-        owner.metadata_props.clear()
-        owner.doc_string = None
+    _clear_notes(proto, proto.graph, *proto.graph.inputs, *proto.graph.initializers.values())
+
+
+def _clear_notes(*holders: ir.Model | ir.Graph | ir.Node | ir.Value) -> None:
+    for holder in holders:
+        holder.metadata_props.clear()
+        holder.doc_string = None
 
 
 def _by_weight(node: ir.Node, modules: set[str]) -> str | None:
     """The exporter names a node that it fused with a BN after the BN. The weight keeps the layer's name."""
-    if (
-        is_op(node, "Conv", "ConvTranspose", "Gemm")
-        and (weight := node.inputs[1])
-        and weight.is_initializer()
-    ):
+    if is_op(node, "Conv", "ConvTranspose", "Gemm") and (weight := node.inputs[1]) and weight.is_initializer():
         owner = (weight.name or "").rpartition(".")[0]
         return owner if owner in modules else None
     return None
@@ -47,11 +45,6 @@ def _by_scope(node: ir.Node, modules: set[str]) -> str | None:
     path = ""
     for part in (node.name or "").split("/")[2:-1]:
         path = next(
-            (
-                one
-                for one in (f"{path}.{part}".strip("."), f"{path}.{part.rpartition('.')[2]}")
-                if one in modules
-            ),
-            path,
+            (one for one in (f"{path}.{part}".strip("."), f"{path}.{part.rpartition('.')[2]}") if one in modules), path
         )
     return path or None

@@ -20,13 +20,9 @@ class _Enough(BaseException):
     """Ends a forward pass early."""
 
 
-def divergence(
-    mean: torch.Tensor, var: torch.Tensor, old_mean: torch.Tensor, old_var: torch.Tensor
-) -> torch.Tensor:
+def divergence(mean: torch.Tensor, var: torch.Tensor, old_mean: torch.Tensor, old_var: torch.Tensor) -> torch.Tensor:
     """Per channel: the Bhattacharyya distance of two normal distributions, times 4. Zero when equal."""
-    return (mean - old_mean) ** 2 / (var + old_var) + 2 * torch.log(
-        (var + old_var) / (2 * (var * old_var).sqrt())
-    )
+    return (mean - old_mean) ** 2 / (var + old_var) + 2 * torch.log((var + old_var) / (2 * (var * old_var).sqrt()))
 
 
 def mismatches(model: TorchModel, inputs: Mapping[str, np.ndarray], first_only: bool = False) -> list[float]:

@@ -89,9 +89,7 @@ def differences(pairs: Iterable[tuple[Outputs, Outputs]]) -> tuple[Difference, .
                 entry.add(np.asarray(reference[name]), np.asarray(outputs[name]))
             else:
                 entry.fault = "only one of the two has this output"
-    return tuple(
-        entry.result(name) for name, entry in (sums or {"": _Sums(fault="there are no outputs")}).items()
-    )
+    return tuple(entry.result(name) for name, entry in (sums or {"": _Sums(fault="there are no outputs")}).items())
 
 
 def worst_error(found: Iterable[Difference]) -> float:

@@ -82,9 +82,7 @@ def _merged(parts: list[Records]) -> Records:
         return Records({})
     columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
     order = np.argsort(columns["id"], kind="stable")
-    return Records(
-        {name: column[order] for name, column in columns.items()}, sum(part.total for part in parts)
-    )
+    return Records({name: column[order] for name, column in columns.items()}, sum(part.total for part in parts))
 
 
 def _unlabelled(data: Data) -> InputError:

@@ -36,7 +36,7 @@ class Paired:
     @property
     def drop(self) -> float:
         """How much worse this model is. For an error measure, that is the rise."""
-        return self.difference if self.metric == "mae" else -self.difference
+        return self.difference if self.metric == "mae" else 0.0 - self.difference
 
 
 def pair(baseline: Evaluation, model: Evaluation) -> Paired:
@@ -54,15 +54,14 @@ def pair(baseline: Evaluation, model: Evaluation) -> Paired:
     if after["score"].dtype != bool:
         return Paired(*found, TASKS[model.task].SCORE, of_mean(after["score"] - before["score"]))
     count = len(after["id"])
-    gained, lost = (
-        int((after["score"] > before["score"]).sum()),
-        int((after["score"] < before["score"]).sum()),
-    )
+    gained, lost = (int((after["score"] > before["score"]).sum()), int((after["score"] < before["score"]).sum()))
     same = (before["prediction"] == after["prediction"]).reshape(count, -1).all(1)
     flipped = tuple(
         Flip(
             model.context.data.name(int(after["id"][at])),
-            *(column[at].tolist() for column in (after["label"], before["prediction"], after["prediction"])),
+            after["label"][at].tolist(),
+            before["prediction"][at].tolist(),
+            after["prediction"][at].tolist(),
             is_right_now=bool(after["score"][at]),
         )
         for at in np.flatnonzero(after["score"] != before["score"])[:MOST_FLIPS_LISTED]
@@ -77,9 +76,7 @@ def warn_if_unresolved(paired: Paired, max_drop: float, samples: int) -> None:
     low, high = paired.interval if paired.metric == "mae" else (-paired.interval[1], -paired.interval[0])
     if low <= max_drop < high:
         needed = samples * ((high - low) / 2 / max_drop) ** 2 if max_drop else 0
-        advice = (
-            f" About {needed:,.0f} samples would resolve a drop of that size." if needed > samples else ""
-        )
+        advice = f" About {needed:,.0f} samples would resolve a drop of that size." if needed > samples else ""
         warn(
             f"{samples:,} samples are too few to tell whether the drop is within {max_drop:g}: it lies "
             f"between {low:.2f} and {high:.2f} (95 %).{advice}"

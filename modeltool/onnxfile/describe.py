@@ -67,9 +67,6 @@ def node_tensors(node: ir.Node) -> list[tuple[TensorInfo, ir.Value]]:
             )
             dtype, is_buffer = value.const_value.dtype.numpy().name, role.startswith("running")
             found.append(
-                (
-                    TensorInfo(f"{layer_name(node)}.{role}", shape, dtype, (*types, kind), is_buffer, is_bn),
-                    value,
-                )
+                (TensorInfo(f"{layer_name(node)}.{role}", shape, dtype, (*types, kind), is_buffer, is_bn), value)
             )
     return found

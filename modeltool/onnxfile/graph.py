@@ -68,21 +68,13 @@ class Builder:
     def constant(self, wish: str, array: Any) -> ir.Value:
         tensor = ir.tensor(np.asarray(array), name=self.name(wish))
         value = ir.Value(
-            name=tensor.name,
-            const_value=tensor,
-            shape=ir.Shape(tensor.shape),
-            type=ir.TensorType(tensor.dtype),
+            name=tensor.name, const_value=tensor, shape=ir.Shape(np.shape(array)), type=ir.TensorType(tensor.dtype)
         )
         self.graph.register_initializer(value)
         return value
 
     def node(
-        self,
-        op_type: str,
-        inputs: Sequence[ir.Value | None],
-        wish: str,
-        like: ir.Node | None = None,
-        **attributes: Any,
+        self, op_type: str, inputs: Sequence[ir.Value | None], wish: str, like: ir.Node | None = None, **attributes: Any
     ) -> ir.Value:
         """Appends a node of the layer `like`, and returns its output. `tidy` puts the nodes in order."""
         node = ir.node(op_type, inputs, attributes, name=self.name(f"{wish}/{op_type}"))

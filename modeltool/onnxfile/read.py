@@ -37,9 +37,7 @@ class OnnxModel:
 
     @property
     def is_quantized(self) -> bool:
-        return any(
-            part in node.op_type for node in self.proto.graph.all_nodes() for part in _INTEGER_OPERATORS
-        )
+        return any(part in node.op_type for node in self.proto.graph.all_nodes() for part in _INTEGER_OPERATORS)
 
 
 def read_onnx(path: Path) -> OnnxModel:
@@ -57,9 +55,7 @@ def read_onnx(path: Path) -> OnnxModel:
     # The record has the sizes that were exported, where the graph leaves them free.
     recorded = {spec.name: spec for spec in manifest.inputs.tensors}
     tensors = tuple(recorded.get(spec.name, spec) for spec in graph_inputs(proto))
-    return OnnxModel(
-        proto, replace(manifest, inputs=replace(manifest.inputs, tensors=tensors)), str(path), path
-    )
+    return OnnxModel(proto, replace(manifest, inputs=replace(manifest.inputs, tensors=tensors)), str(path), path)
 
 
 def external_files(proto: ir.Model) -> set[Path]:
@@ -73,18 +69,14 @@ def graph_inputs(proto: ir.Model) -> tuple[TensorSpec, ...]:
         if value.is_initializer():
             continue
         if not isinstance(value.type, ir.TensorType):
-            raise InputError(
-                f"The input '{value.name}' is not a tensor. Export the model with tensor inputs."
-            )
+            raise InputError(f"The input '{value.name}' is not a tensor. Export the model with tensor inputs.")
         specs.append(tensor_spec(value))
     return tuple(specs)
 
 
 def tensor_spec(value: ir.Value) -> TensorSpec:
     shape = tuple(size if isinstance(size, int) and size > 0 else FREE for size in value.shape or ())
-    return TensorSpec(
-        value.name or "", shape, np.dtype(value.dtype.numpy()).name if value.dtype else "float32"
-    )
+    return TensorSpec(value.name or "", shape, np.dtype(value.dtype.numpy()).name if value.dtype else "float32")
 
 
 def layer_name(node: ir.Node) -> str:

@@ -107,15 +107,11 @@ def find_config(folder: Path) -> Path | None:
 def read_config(given: PathLike | None) -> Config:
     path = existing(given or ".", "The config")
     if path.is_dir() and (path := find_config(path)) is None:  # type: ignore[assignment]
-        raise InputError(
-            f"There is no {CONFIG_NAME} in '{given or '.'}'. Write one, or name the config file."
-        )
+        raise InputError(f"There is no {CONFIG_NAME} in '{given or '.'}'. Write one, or name the config file.")
     document = _parse(path)
     document = document.get("tool", {}).get("modeltool", {}) if path.name == "pyproject.toml" else document
     if (version := document.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
-        raise InputError(
-            f"'{path}' has version {version!r}, and this modeltool reads {CONFIG_VERSION}. Upgrade it."
-        )
+        raise InputError(f"'{path}' has version {version!r}, and this modeltool reads {CONFIG_VERSION}. Upgrade it.")
     for name, section in document.items():
         _check_section(name, section, path)
     if "path" not in document.get("model", {}):
@@ -142,9 +138,7 @@ def _parse(path: Path) -> dict[str, Any]:
     check_limit(path.stat().st_size, 2**20, "bytes", path)
     data = path.read_bytes()
     try:
-        text = data.decode(
-            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
+        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except UnicodeDecodeError as error:
         raise InputError(f"'{path}' is not UTF-8 text. Pass a {CONFIG_NAME}, saved as UTF-8.") from error
@@ -155,10 +149,7 @@ def _parse(path: Path) -> dict[str, Any]:
 
 def _check_section(name: str, section: Any, path: Path) -> None:
     homes = {
-        key: home
-        for home, groups in reversed(SECTIONS.items())
-        for group in groups
-        for key in option_names(group)
+        key: home for home, groups in reversed(SECTIONS.items()) for group in groups for key in option_names(group)
     }
     if not isinstance(section, dict):
         fix = (

@@ -17,9 +17,7 @@ _GOES_WITH = {
 }
 
 
-def with_config(
-    model: str | None, flags: dict[str, Any], sections: tuple[str, ...]
-) -> tuple[str, dict[str, Any]]:
+def with_config(model: str | None, flags: dict[str, Any], sections: tuple[str, ...]) -> tuple[str, dict[str, Any]]:
     """The model, and the options: flags first, then the config if it describes this model.
 
     `flags` names every option that the command takes, with None for those that were not given.
@@ -36,9 +34,7 @@ def with_config(
         return model or "", given
     ignored = {name for flag, names in _GOES_WITH.items() if flag in given for name in names}
     ignored |= set(_MENDING if relation == "derived" else ())
-    defaults = {
-        k: v for k, v in config.options("model", *sections).items() if k in flags and k not in ignored
-    }
+    defaults = {k: v for k, v in config.options("model", *sections).items() if k in flags and k not in ignored}
     if "arch_args" in given:
         given["arch_args"] = defaults.get("arch_args", {}) | given["arch_args"]
     return model or config.model, defaults | given

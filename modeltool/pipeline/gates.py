@@ -1,6 +1,7 @@
 """Gates: pure functions of reports. A gate that could not be measured fails."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from modeltool.commands.compare import CompareReport
 from modeltool.commands.evaluate import EvalReport
@@ -28,7 +29,7 @@ def check_gates(
     parity, *quantized = comparison.comparisons
     fidelity = worst_fidelity((quantized or [parity])[0].outputs)
     paired = evaluation and evaluation.baseline
-    measured = {
+    measured: dict[str, tuple[Any, str]] = {
         "min_top1": (evaluation and evaluation.top1, "it needs labelled classification data under [data]"),
         "max_drop": (paired and paired.drop, "it needs labelled data under [data]"),
         "min_fidelity": (fidelity, ""),
@@ -39,8 +40,7 @@ def check_gates(
     if gates.min_fidelity is None and gates.min_top1 is None and gates.max_drop is None:
         # With no gate on quality, a wrecked model must still not pass.
         verdicts += [
-            Verdict("min_fidelity", one.passed, fidelity, one.min_fidelity, "the default")
-            for one in quantized
+            Verdict("min_fidelity", one.passed, fidelity, one.min_fidelity, "the default") for one in quantized
         ]
     for name, (value, obstacle) in measured.items():
         if (limit := getattr(gates, name)) is None:

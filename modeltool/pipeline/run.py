@@ -57,9 +57,7 @@ class RunReport(Report):
     compare: CompareReport
 
 
-def run(
-    config: PathLike | None = None, *, output: PathLike | None = None, device: str | None = None
-) -> RunReport:
+def run(config: PathLike | None = None, *, output: PathLike | None = None, device: str | None = None) -> RunReport:
     """Load, recalibrate, absorb, export, quantize, evaluate, compare and gate, as the config says.
 
     `config` is a modeltool.toml, a pyproject.toml, or the folder of one; by default the current folder.
@@ -73,16 +71,11 @@ def run(
         check_output(folder / f"{stem(settings.model)}{ending}", [settings.model])
     # Work beside the folder, so that a run that stops leaves nothing, and one that ends only has to rename.
     beside = next(parent for parent in folder.absolute().joinpath("_").parents if parent.exists())
-    with (
-        collect_warnings() as warnings,
-        tempfile.TemporaryDirectory(prefix=".modeltool-", dir=beside) as scratch,
-    ):
+    with collect_warnings() as warnings, tempfile.TemporaryDirectory(prefix=".modeltool-", dir=beside) as scratch:
         report = _run_stages(settings, Path(scratch), device)
         report = replace(_publish(report, folder), warnings=tuple(warnings))
     write_text(folder / "report.json", json.dumps(report.to_dict(), indent=2) + "\n")
-    write_text(
-        folder / "manifest.json", json.dumps(_manifest(settings, report), indent=2, default=str) + "\n"
-    )
+    write_text(folder / "manifest.json", json.dumps(_manifest(settings, report), indent=2, default=str) + "\n")
     return report
 
 
@@ -103,7 +96,7 @@ def _run_stages(config: Config, scratch: Path, device: str) -> RunReport:
     if isinstance(job.model, OnnxModel) and job.model.is_quantized:
         raise InputError(f"'{config.model}' is quantized already. Name the float model.")
     loaded = runner_for(job.model, device)
-    before = job.data and evaluate(loaded, job.data, settings.score)
+    before = evaluate(loaded, job.data, settings.score) if job.data else None
 
     model: Model = job.model
     recalibration = absorption = exporting = quantization = None
@@ -124,9 +117,7 @@ def _run_stages(config: Config, scratch: Path, device: str) -> RunReport:
         logger.info("Quantizing")
         given = integer_weights(model) if isinstance(model, TorchModel) else {}
         result = result.with_suffix(".int8.onnx")
-        quantization = quantize_onnx(
-            Job(floating, None, job.calib), floating, given, settings, result, device
-        )
+        quantization = quantize_onnx(Job(floating, None, job.calib), floating, given, settings, result, device)
         final = read_onnx(result)
 
     logger.info("Evaluating and comparing")
@@ -140,33 +131,20 @@ def _run_stages(config: Config, scratch: Path, device: str) -> RunReport:
     reference = runner_for(trained, device)
     reference.precision = "float32"  # integer weights are the same floats in the export
     same = ((batch.inputs, batch.inputs) for batch in few.batches())
-    found = [
-        judge((f"source ({reference.backend})", "float ONNX"), (reference, runner_for(floating, "cpu")), same)
-    ]
+    found = [judge((f"source ({reference.backend})", "float ONNX"), (reference, runner_for(floating, "cpu")), same)]
     if quantization:
-        both = (
-            (a.inputs, b.inputs)
-            for a, b in zip(few.batches(), as_taken_by(few, final).batches(), strict=True)
-        )
+        both = ((a.inputs, b.inputs) for a, b in zip(few.batches(), as_taken_by(few, final).batches(), strict=True))
         found.append(
-            judge(
-                (f"source ({reference.backend})", "int8 ONNX"),
-                (reference, shipped),
-                both,
-                None,
-                gates.min_fidelity,
-            )
+            judge((f"source ({reference.backend})", "int8 ONNX"), (reference, shipped), both, None, gates.min_fidelity)
         )
-    comparison = CompareReport(
-        passed=all(one.passed for one in found), inputs=few.label, comparisons=tuple(found)
-    )
+    comparison = CompareReport(passed=all(one.passed for one in found), inputs=few.label, comparisons=tuple(found))
     verdicts = check_gates(gates, size_of(result), evaluation, quantization, comparison)
     return RunReport(
         passed=all(verdict.passed for verdict in verdicts),
         folder=scratch,
         output=result,
         gates=verdicts,
-        source=before and eval_report(job.model, loaded.backend, before),
+        source=eval_report(job.model, loaded.backend, before) if before else None,
         recalibrate=recalibration,
         absorb=absorption,
         export=exporting,
@@ -185,9 +163,7 @@ def _publish(report: RunReport, folder: Path) -> RunReport:
     if not report.passed and deployable.exists():
         deployable.replace(deployable.with_suffix(".previous.onnx"))
     output = deployable if report.passed else rejected
-    places = {
-        path: output if path == report.output else folder / path.name for path in report.folder.iterdir()
-    }
+    places = {path: output if path == report.output else folder / path.name for path in report.folder.iterdir()}
     for path in sorted(places, key=lambda path: path == report.output):
         path.replace(places[path])
     export = report.export and replace(report.export, output=places[report.export.output])
@@ -202,9 +178,7 @@ def _manifest(config: Config, report: RunReport) -> dict[str, object]:
     return {
         "version": RUN_MANIFEST_VERSION,
         "passed": report.passed,
-        "source": {"name": source.name, "sha256": sha256(source)}
-        if source.exists()
-        else {"name": config.model},
+        "source": {"name": source.name, "sha256": sha256(source)} if source.exists() else {"name": config.model},
         "model": {"name": report.output.name, "sha256": sha256(report.output)},
         "versions": {"modeltool": VERSION, **versions},
         "settings": config.sections,

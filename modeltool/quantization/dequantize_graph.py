@@ -6,17 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modeltool.core.errors import InputError, some
-from modeltool.onnxfile.graph import (
-    Builder,
-    attribute,
-    constant,
-    copy_of,
-    is_op,
-    normalise,
-    operand,
-    redirect,
-    tidy,
-)
+from modeltool.onnxfile.graph import Builder, attribute, constant, copy_of, is_op, normalise, operand, redirect, tidy
 from modeltool.onnxfile.read import OnnxModel
 
 
@@ -33,9 +23,7 @@ def dequantize_graph(model: OnnxModel) -> OnnxModel:
     result = replace(model, proto=proto, path=None)
     if result.is_quantized:
         left = {
-            node.op_type
-            for node in proto.graph.all_nodes()
-            if "Linear" in node.op_type or "Integer" in node.op_type
+            node.op_type for node in proto.graph.all_nodes() if "Linear" in node.op_type or "Integer" in node.op_type
         }
         raise InputError(
             f"'{model.label}' computes on integers outside of Q/DQ pairs ({some(sorted(left))}), which cannot be "
@@ -48,19 +36,13 @@ def _before_quantizing(node: ir.Node, builder: Builder) -> ir.Value | None:
     quantizer = node.inputs[0].producer() if node.inputs[0] else None
     if quantizer is None or not is_op(quantizer, "QuantizeLinear") or quantizer.inputs[0] is None:
         return None
-    source, scale, zero_point = (
-        quantizer.inputs[0],
-        constant(quantizer.inputs[1]),
-        constant(operand(quantizer, 2)),
-    )
+    source, scale, zero_point = (quantizer.inputs[0], constant(quantizer.inputs[1]), constant(operand(quantizer, 2)))
     producer = source.producer()
     if scale is None or zero_point is None or scale.size > 1 or is_op(producer, "Relu", "Clip"):
         return source
     # Other quantizers delete a ReLU or Clip and let a range that starts at zero do its work.
     limits = np.iinfo(zero_point.dtype)
-    if zero_point.item() != limits.min or not is_op(
-        producer, "Conv", "ConvTranspose", "Gemm", "MatMul", "Add"
-    ):
+    if zero_point.item() != limits.min or not is_op(producer, "Conv", "ConvTranspose", "Gemm", "MatMul", "Add"):
         return source
     bounds = [
         builder.constant(f"{source.name}.bound", np.asarray(level * scale.item(), scale.dtype))
@@ -82,6 +64,4 @@ def _float_constant(node: ir.Node) -> np.ndarray | None:
         return None
     shape = [-1 if axis == attribute(node, "axis", 1) % first.ndim else 1 for axis in range(first.ndim)]
     scale, *zero_point = (array.reshape(shape) for array in rest)
-    return ((first.astype(np.float64) - sum(z.astype(np.float64) for z in zero_point)) * scale).astype(
-        scale.dtype
-    )
+    return ((first.astype(np.float64) - sum(z.astype(np.float64) for z in zero_point)) * scale).astype(scale.dtype)

@@ -108,13 +108,8 @@ class Layer:
     def _axes(self) -> list[tuple[int, int, int]]:
         """For each spatial axis: the kernel's reach, the stride and the dilation."""
         kernel = self.stored.shape[2:]
-        strides, dilations = (
-            attribute(self.node, name, [1] * len(kernel)) for name in ("strides", "dilations")
-        )
-        return [
-            ((size - 1) * gap + 1, step, gap)
-            for size, step, gap in zip(kernel, strides, dilations, strict=True)
-        ]
+        strides, dilations = (attribute(self.node, name, [1] * len(kernel)) for name in ("strides", "dilations"))
+        return [((size - 1) * gap + 1, step, gap) for size, step, gap in zip(kernel, strides, dilations, strict=True)]
 
     def _windows(self, values: torch.Tensor) -> torch.Tensor:
         """A view of samples × positions… × channels × taps…"""
@@ -143,7 +138,5 @@ class Layer:
         windows = self._windows(values) if self.is_conv else values.reshape(-1, values.shape[-1])
         places = windows.shape[: values.ndim - 1 if self.is_conv else 1]
         chosen = np.sort(random.choice(prod(places), min(count, prod(places)), replace=False))
-        patches = windows[
-            tuple(torch.tensor(at, device=values.device) for at in np.unravel_index(chosen, places))
-        ]
+        patches = windows[tuple(torch.tensor(at, device=values.device) for at in np.unravel_index(chosen, places))]
         return patches.reshape(len(chosen), self.groups, -1).transpose(0, 1)

@@ -12,34 +12,20 @@ from modeltool.quantization.layers import LAYER_TYPES, Layer, obstacle
 # These only pick or rearrange values, so their output stays on their input's grid.
 MOVES = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split", "Pad", "Resize",
          "DepthToSpace", "SpaceToDepth")  # fmt: skip
-_ARITHMETIC = (
-    "Add",
-    "Mul",
-    "Concat",
-    "AveragePool",
-    "GlobalAveragePool",
-    "LeakyRelu",
-    "Sigmoid",
-    "Relu",
-    "Clip",
-)
+_ARITHMETIC = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Relu", "Clip")
 
 
 @dataclass(frozen=True)
 class Placement:
     layers: list[Layer]  # all whose weights become integers
-    integer: dict[
-        ir.Node, ir.Value | None
-    ]  # nodes on integer kernels, each with the end of its fused activation
+    integer: dict[ir.Node, ir.Value | None]  # nodes on integer kernels, each with the end of its fused activation
     reasons: dict[ir.Node, str]  # why a layer computes in float
     grids: dict[ir.Value, ir.Value]  # each quantized tensor, and the one whose values choose its grid
 
 
 def activations(node: ir.Node) -> list[ir.Value]:
     """The inputs that must be on a grid for the node to run on integers."""
-    return [
-        value for value in (node.inputs if is_op(node, "Add", "Mul", "Concat") else node.inputs[:1]) if value
-    ]
+    return [value for value in (node.inputs if is_op(node, "Add", "Mul", "Concat") else node.inputs[:1]) if value]
 
 
 def is_rectifier(node: ir.Node | None) -> bool:
@@ -67,20 +53,14 @@ def _has_kernel(node: ir.Node) -> bool:
     if is_op(node, "Clip"):
         return is_rectifier(node)
     is_dilated = any(step != 1 for step in attribute(node, "dilations", ()))
-    return not (is_op(node, "MaxPool") and len(node.outputs) > 1) and not (
-        is_op(node, "AveragePool") and is_dilated
-    )
+    return not (is_op(node, "MaxPool") and len(node.outputs) > 1) and not (is_op(node, "AveragePool") and is_dilated)
 
 
-def place(
-    graph: ir.Graph, float_layers: Mapping[ir.Node, str], untouched: Mapping[ir.Node, str]
-) -> Placement:
+def place(graph: ir.Graph, float_layers: Mapping[ir.Node, str], untouched: Mapping[ir.Node, str]) -> Placement:
     """`float_layers` get integer weights but compute in float; `untouched` ones keep their weights too."""
     reasons = dict(untouched)
     for node in graph.all_nodes():
-        if is_op(node, *LAYER_TYPES) and (
-            reason := obstacle(node) if node.graph is graph else "it is in a subgraph"
-        ):
+        if is_op(node, *LAYER_TYPES) and (reason := obstacle(node) if node.graph is graph else "it is in a subgraph"):
             reasons.setdefault(node, reason)
     layers = [Layer(node) for node in graph if is_op(node, *LAYER_TYPES) and node not in reasons]
     heads = _reaching_outputs(graph)
@@ -94,9 +74,7 @@ def place(
 
     # Forward: what could run on integers, since all its inputs are on a grid anyway.
     integer = {layer.node: _fused_end(layer.node) for layer in layers if layer.node not in reasons}
-    on_grid = {node.inputs[0] for node in integer} | {
-        end for node, end in integer.items() if is_op(node, "Conv")
-    }
+    on_grid = {node.inputs[0] for node in integer} | {end for node, end in integer.items() if is_op(node, "Conv")}
     possible = []
     for node in graph:
         fused = node.outputs[0] in on_grid and is_rectifier(node) and node.inputs[0] not in on_grid
@@ -116,14 +94,9 @@ def place(
         for n, end in integer.items()
     }
     tensors = [
-        value
-        for node in graph
-        if node in integer
-        for value in (*activations(node), ends_of[node], *node.outputs[1:])
+        value for node in graph if node in integer for value in (*activations(node), ends_of[node], *node.outputs[1:])
     ]
-    return Placement(
-        layers, ends_of, reasons, {value: _grid_owner(value, ends_of) for value in tensors if value}
-    )
+    return Placement(layers, ends_of, reasons, {value: _grid_owner(value, ends_of) for value in tensors if value})
 
 
 def _reaching_outputs(graph: ir.Graph) -> set[ir.Value]:

@@ -50,7 +50,7 @@ class Histogram:
         steps = (highs - lows[:, None]) / LEVELS
         errors = below[:, None] + above + self.exposed * (steps / 2) ** power / (power + 1)
         low, high = np.unravel_index(errors.argmin(), errors.shape)
-        return spanning(lows[low] * span, highs[high] * span)
+        return spanning(float(lows[low] * span), float(highs[high] * span))
 
 
 def spanning(low: float, high: float) -> ActivationGrid:

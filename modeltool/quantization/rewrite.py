@@ -27,9 +27,7 @@ def rewrite(
             _integer_weights(layer, solutions[layer.node], grids[layer.input].scale, builder)
         else:
             _stored_weights(layer, solutions[layer.node], builder)
-    made_by_integers = {
-        value for node, end in placement.integer.items() for value in (end, *node.outputs[1:])
-    }
+    made_by_integers = {value for node, end in placement.integer.items() for value in (end, *node.outputs[1:])}
     constants: dict[ActivationGrid, list[ir.Value]] = {}
     for value, grid in grids.items():
         name = value.name or ""
@@ -58,12 +56,9 @@ def _weight_name(layer: Layer) -> str:
 
 def _integer_weights(layer: Layer, solution: Solution, input_scale: float, builder: Builder) -> None:
     name, integers = _weight_name(layer), solution.integers
-    zero_point = np.zeros(len(solution.scale), np.int8)
+    zero_point: np.ndarray = np.zeros(len(solution.scale), np.int8)
     if solution.as_unsigned:
-        integers, zero_point = (
-            (integers.astype(np.int16) + 128).astype(np.uint8),
-            zero_point.view(np.uint8) + 128,
-        )
+        integers, zero_point = ((integers.astype(np.int16) + 128).astype(np.uint8), zero_point.view(np.uint8) + 128)
     parts = {"integers": integers, "scale": solution.scale, "zero_point": zero_point}
     inputs = [builder.constant(f"{name}.{role}", array) for role, array in parts.items()]
     weight = builder.node("DequantizeLinear", inputs, f"{name}_dq", axis=layer.output_axis)
@@ -71,9 +66,7 @@ def _integer_weights(layer: Layer, solution: Solution, input_scale: float, build
         _float_bias(layer, solution, builder)
     elif solution.bias is not None:
         scale = np.float32(input_scale) * solution.scale
-        bias = (
-            (solution.bias.astype(np.float64) / scale).round().clip(_INT32.min, _INT32.max).astype(np.int32)
-        )
+        bias = (solution.bias.astype(np.float64) / scale).round().clip(_INT32.min, _INT32.max).astype(np.int32)
         inputs = [builder.constant(f"{name}.bias", bias), builder.constant(f"{name}.bias_scale", scale)]
         set_operand(layer.node, 2, builder.node("DequantizeLinear", inputs, f"{name}.bias_dq", axis=0))
     set_operand(layer.node, 1, weight)

@@ -34,9 +34,7 @@ def smallest_scale(weights: torch.Tensor, limits: Limits) -> torch.Tensor:
 def round_nearest(weights: torch.Tensor, limits: Limits) -> torch.Tensor:
     rounded = weights.round().clamp(-limits.largest, limits.largest)
     if limits.pair is not None and limits.partners is not None:
-        is_second = (limits.partners >= 0) & (
-            limits.partners < torch.arange(weights.shape[-1], device=weights.device)
-        )
+        is_second = (limits.partners >= 0) & (limits.partners < torch.arange(weights.shape[-1], device=weights.device))
         partner = rounded[..., limits.partners] * is_second
         rounded = rounded.clamp(-limits.pair - partner, limits.pair - partner)
     return rounded

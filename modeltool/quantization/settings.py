@@ -21,10 +21,7 @@ class Effort:
     descents: int  # coordinate-descent passes after the first rounding
 
 
-TARGETS = {
-    "portable": Target(weight_limit=127, pair_limit=128),
-    "x86-vnni": Target(weight_limit=127, pair_limit=None),
-}
+TARGETS = {"portable": Target(weight_limit=127, pair_limit=128), "x86-vnni": Target(weight_limit=127, pair_limit=None)}
 EFFORTS = {
     "fast": Effort(patches=0, block=0, descents=0),
     "default": Effort(patches=40_000, block=2304, descents=0),

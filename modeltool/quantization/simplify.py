@@ -8,17 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from modeltool.core.errors import InputError, brief
-from modeltool.onnxfile.graph import (
-    Builder,
-    attribute,
-    constant,
-    copy_of,
-    is_op,
-    normalise,
-    operand,
-    redirect,
-    tidy,
-)
+from modeltool.onnxfile.graph import Builder, attribute, constant, copy_of, is_op, normalise, operand, redirect, tidy
 from modeltool.onnxfile.read import OnnxModel
 
 
@@ -36,9 +26,7 @@ def simplified(model: OnnxModel, least_opset: int) -> ir.Model:
     # Folds constants, BN and Pad into Conv, and MatMul with its Add into Gemm.
     onnxscript.optimizer.optimize(proto, input_size_limit=2**28, output_size_limit=2**24)
     for node in proto.graph:  # a fused node must not lose the layer's name, nor gain the rewriter's notes
-        kept = labels.get(node.outputs[0].name, {}) | {
-            k: v for k, v in node.metadata_props.items() if "modeltool" in k
-        }
+        kept = labels.get(node.outputs[0].name, {}) | {k: v for k, v in node.metadata_props.items() if "modeltool" in k}
         node.metadata_props.clear()
         node.metadata_props.update(kept)
     normalise(proto)

@@ -47,22 +47,16 @@ def solve(
     scale = torch.where(scale > 1e-20, scale, scale.max().clamp(min=1e-20) * 2**-10)
     can_shift = layer.bias_slot is not None and seen is not None
     if seen is not None and seen.covariance is not None:
-        integers = round_with_feedback(
-            weights / scale, seen.covariance.damped(can_shift), limits, effort.descents
-        )
+        integers = round_with_feedback(weights / scale, seen.covariance.damped(can_shift), limits, effort.descents)
     else:
         integers = round_nearest(weights / scale, limits)
     if seen is not None and can_shift:  # the weights' error times the mean input is a constant
         error = ((weights - integers * scale).double() @ seen.mean[:, :, None]).flatten().cpu().numpy()
         bias = error if bias is None else bias + error
-    return Solution(
-        layer.as_stored(integers.to("cpu", torch.int8).numpy()), scale.flatten().cpu().numpy(), bias
-    )
+    return Solution(layer.as_stored(integers.to("cpu", torch.int8).numpy()), scale.flatten().cpu().numpy(), bias)
 
 
-def on_given_grid(
-    layer: Layer, integers: torch.Tensor, input_scale: float, limits: Limits
-) -> Solution | None:
+def on_given_grid(layer: Layer, integers: torch.Tensor, input_scale: float, limits: Limits) -> Solution | None:
     """The layer's weights as `integers` times one scale an output, if that is what they are."""
     weights, bias = layer.matrix(), layer.bias()
     if integers.numel() != weights.numel():
@@ -73,15 +67,9 @@ def on_given_grid(
         integers * scale.sign(),
         torch.where(scale == 0, scale.abs().max().clamp(min=1e-20), scale.abs()),
     )
-    fits = (
-        (weights / scale - integers).abs() <= 0.01 + integers.abs() / 128
-    ).all() and integers.abs().max() <= 127
-    overflows = (
-        bias is not None and (np.abs(bias) > _LARGEST_BIAS * input_scale * scale.flatten().numpy()).any()
-    )
+    fits = ((weights / scale - integers).abs() <= 0.01 + integers.abs() / 128).all() and integers.abs().max() <= 127
+    overflows = bias is not None and (np.abs(bias) > _LARGEST_BIAS * input_scale * scale.flatten().numpy()).any()
     if not fits or overflows:
         return None
     saturates = bool((smallest_scale(integers, limits) > 1).any())
-    return Solution(
-        layer.as_stored(integers.to(torch.int8).numpy()), scale.flatten().numpy(), bias, saturates
-    )
+    return Solution(layer.as_stored(integers.to(torch.int8).numpy()), scale.flatten().numpy(), bias, saturates)

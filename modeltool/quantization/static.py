@@ -1,6 +1,6 @@
 """Quantizing the weights and activations of an ONNX model on calibration data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from modeltool.core.examples import Arrays
 from modeltool.core.filters import matches
 from modeltool.core.messages import progress
 from modeltool.core.options import Filter, QuantizeOptions
-from modeltool.data.dataset import Data
+from modeltool.data.dataset import Batch, Data
 from modeltool.onnxfile.describe import node_tensors
 from modeltool.onnxfile.graph import is_op
 from modeltool.onnxfile.read import OnnxModel, layer_name
@@ -74,15 +74,11 @@ def quantize_graph(
     batches = progress(calibration.batches(), "Calibrating", calibration.batch_count)
     samples = calibration.size or calibration.limit or _STREAM_GUESS
     with float32_precision():
-        inputs = (
-            _finite(batch.inputs, lambda at, ids=batch.ids: calibration.name(int(ids[at])))
-            for batch in batches
-        )
+        inputs = (_finite(batch, calibration) for batch in batches)
         statistics = gather(runner, inputs, samples, placement, effort, device, calibration.options.seed)
         del runner
         by_owner = {
-            owner: fixed.get(owner.name or "") or found.best_grid()
-            for owner, found in statistics.histograms.items()
+            owner: fixed.get(owner.name or "") or found.best_grid() for owner, found in statistics.histograms.items()
         }
         grids = {value: by_owner[owner] for value, owner in placement.grids.items()}
         solutions = {}
@@ -96,21 +92,19 @@ def quantize_graph(
             solutions[layer.node] = kept or solve(
                 layer, statistics.inputs.pop(layer.node, None), scale, limits, effort, device
             )
-    integer_layers = tuple(
-        layer_name(layer.node) for layer in placement.layers if layer.node in placement.integer
-    )
+    integer_layers = tuple(layer_name(layer.node) for layer in placement.layers if layer.node in placement.integer)
     float_layers = tuple(FloatLayer(layer_name(node), reason) for node, reason in placement.reasons.items())
     rewrite(proto, placement, grids, solutions)
     return Quantized(replace(model, proto=proto, path=None), integer_layers, float_layers)
 
 
-def _finite(inputs: Arrays, name: Callable[[int], str]) -> Arrays:
-    for array in inputs.values():
+def _finite(batch: Batch, data: Data) -> Arrays:
+    for array in batch.inputs.values():
         if not (is_finite := np.isfinite(array).reshape(len(array), -1).all(1)).all():
             raise InputError(
-                f"Calibration sample '{name(int(is_finite.argmin()))}' holds NaN or infinity. Remove it."
+                f"Calibration sample '{data.name(batch.ids[is_finite.argmin()])}' holds NaN or infinity. Remove it."
             )
-    return inputs
+    return batch.inputs
 
 
 def _placed(graph: ir.Graph, chosen: Filter, given: Mapping[str, torch.Tensor]) -> Placement:

@@ -38,14 +38,8 @@ class Statistics:
 
 def needed_tensors(placement: Placement) -> list[str]:
     owners = list(placement.grids.values())
-    values = [
-        *owners,
-        *(relevant_range(owner)[0] for owner in owners),
-        *(layer.input for layer in placement.layers),
-    ]
-    return list(
-        dict.fromkeys(value.name for value in values if value and value.name and value.const_value is None)
-    )
+    values = [*owners, *(relevant_range(owner)[0] for owner in owners), *(layer.input for layer in placement.layers)]
+    return list(dict.fromkeys(value.name for value in values if value and value.name and value.const_value is None))
 
 
 def gather(
@@ -61,9 +55,7 @@ def gather(
     layers = [layer for layer in placement.layers if layer.has_patches]
     for layer in layers:
         columns = layer.stored.size // layer.stored.shape[layer.output_axis]
-        statistics.inputs[layer.node] = LayerInput(
-            Covariance(columns, effort.block) if effort.patches else None
-        )
+        statistics.inputs[layer.node] = LayerInput(Covariance(columns, effort.block) if effort.patches else None)
     random = np.random.default_rng(seed)
     for count, arrays in _in_small_runs(run, batches):
         tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
@@ -79,9 +71,7 @@ def gather(
     return statistics
 
 
-def _in_small_runs(
-    run: Callable[[Arrays], Arrays], batches: Iterable[Arrays]
-) -> Iterator[tuple[int, Arrays]]:
+def _in_small_runs(run: Callable[[Arrays], Arrays], batches: Iterable[Arrays]) -> Iterator[tuple[int, Arrays]]:
     """Every inner tensor is alive at once here, so the first sample's size decides how many run together."""
     size = 1
     for batch in batches:
@@ -96,24 +86,16 @@ def _in_small_runs(
 
 
 def _count_values(
-    value: ir.Value,
-    tensors: Mapping[str, torch.Tensor],
-    histogram: Histogram,
-    most: int,
-    random: np.random.Generator,
+    value: ir.Value, tensors: Mapping[str, torch.Tensor], histogram: Histogram, most: int, random: np.random.Generator
 ) -> None:
     values = tensors[value.name or ""]
     if not values.numel():
         return
     low, high = map(float, values.aminmax())
     if not np.isfinite(high - low):
-        raise InputError(
-            f"On the calibration data, the tensor '{value.name}' holds NaN or infinity. Check the data."
-        )
+        raise InputError(f"On the calibration data, the tensor '{value.name}' holds NaN or infinity. Check the data.")
     # A stride that shares no factor with the size cannot fall in step with the tensor's rows or channels.
-    step = next(
-        n for n in range(-(-values.numel() // most), 2**31) if n == 1 or np.gcd(n, values.numel()) == 1
-    )
+    step = next(n for n in range(-(-values.numel() // most), 2**31) if n == 1 or np.gcd(n, values.numel()) == 1)
     picked = slice(int(random.integers(step)), None, step)
     sample = values.flatten()[picked]
     added, floor, ceiling = relevant_range(value)

@@ -45,11 +45,7 @@ def find_pixel_grid(batches: Iterable[np.ndarray]) -> PixelGrid | None:
         # Levels that the data never reached are shared between the two ends. Zero must fit, for padding.
         spare, zero = LEVELS - width, -values[0] / step
         offset = zero + np.clip(spare // 2, np.ceil(-zero - 1e-3), np.floor(LEVELS - zero + 1e-3))
-        if (
-            spare < 0
-            or np.abs(levels - levels.round()).max() > 0.01
-            or not -0.01 <= offset - zero <= spare + 0.01
-        ):
+        if spare < 0 or np.abs(levels - levels.round()).max() > 0.01 or not -0.01 <= offset - zero <= spare + 0.01:
             return None
         steps.append(step)
         offsets.append(offset)
@@ -57,9 +53,7 @@ def find_pixel_grid(batches: Iterable[np.ndarray]) -> PixelGrid | None:
 
 
 def is_stem(layer: Layer) -> bool:
-    is_plain = is_op(layer.node, "Conv") and not attribute(layer.node, "auto_pad", "NOTSET").startswith(
-        "SAME"
-    )
+    is_plain = is_op(layer.node, "Conv") and not attribute(layer.node, "auto_pad", "NOTSET").startswith("SAME")
     return is_plain and layer.input.is_graph_input() and layer.groups == 1 and layer.stored.ndim == 4
 
 
@@ -72,9 +66,7 @@ def feed_pixels(proto: ir.Model, layer: Layer, grid: PixelGrid) -> str:
     bias = (0 if bias is None else bias) - (weight * grid.offset[:, None, None]).sum((1, 2, 3))
 
     def per_channel(values: np.ndarray, role: str) -> ir.Value:
-        return builder.constant(
-            f"{name}.{role}", np.pad(values, (0, extra)).astype(np.float32)[:, None, None]
-        )
+        return builder.constant(f"{name}.{role}", np.pad(values, (0, extra)).astype(np.float32)[:, None, None])
 
     # The padding is zero before the mapping, not after it, so it moves out of the convolution.
     top, left, bottom, right = layer.pads((0, 0))

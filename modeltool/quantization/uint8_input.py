@@ -15,9 +15,7 @@ from modeltool.onnxfile.read import OnnxModel
 def require_image_input(model: OnnxModel) -> tuple[TensorSpec, Preprocess]:
     spec, settings = model.inputs.tensors[0], model.inputs.preprocess
     if image_shape(spec) is None or spec.dtype != "float32" or settings is None or settings.function:
-        raise InputError(
-            "--uint8-input needs a float image input whose normalisation is a --mean and a --std."
-        )
+        raise InputError("--uint8-input needs a float image input whose normalisation is a --mean and a --std.")
     return spec, settings
 
 

@@ -31,19 +31,14 @@ def quantize_tensors(
     first = checkpoint.first_names()
     chosen = list(dict.fromkeys(first[name] for name in names))
     packed = {
-        name: quantize_tensor(checkpoint.tensors[name], options, device)
-        for name in progress(chosen, "Quantizing")
+        name: quantize_tensor(checkpoint.tensors[name], options, device) for name in progress(chosen, "Quantizing")
     }
-    return replace(
-        checkpoint, tensors={name: packed.get(first[name], old) for name, old in checkpoint.tensors.items()}
-    )
+    return replace(checkpoint, tensors={name: packed.get(first[name], old) for name, old in checkpoint.tensors.items()})
 
 
 def dequantize_tensors(checkpoint: Checkpoint) -> Checkpoint:
     floats: dict[str, Stored] = {name: dense(stored) for name, stored in checkpoint.distinct().items()}
-    return replace(
-        checkpoint, tensors={name: floats[first] for name, first in checkpoint.first_names().items()}
-    )
+    return replace(checkpoint, tensors={name: floats[first] for name, first in checkpoint.first_names().items()})
 
 
 def granularity(options: QuantizeOptions) -> str:
@@ -68,14 +63,12 @@ def quantize_tensor(stored: Stored, options: QuantizeOptions, device: torch.devi
     release(stored)
     parts = 1 if whole else len(scales)
     layout = PackedLayout(bits, tuple(stored.shape), str(stored.dtype).removeprefix("torch."), group)
-    return Packed(
-        layout, codes, torch.cat(scales[:parts]), None if symmetric else torch.cat(zero_points[:parts])
-    )
+    return Packed(layout, codes, torch.cat(scales[:parts]), None if symmetric else torch.cat(zero_points[:parts]))
 
 
 def _whole_grid(stored: Stored, bits: int, symmetric: bool, device: torch.device) -> Grid:
     step = 1 + stored.shape.numel() // CHUNK_ELEMENTS
-    samples, extremes = [], []
+    samples, extremes = [], list[torch.Tensor]()
     for rows in row_chunks(stored.shape):
         values = rows_of(stored, rows).flatten().float()
         samples.append(values[::step].clone())

@@ -20,7 +20,8 @@ def metric_text(report: EvalReport, name: str) -> str:
 
 
 def change_text(paired: Paired) -> str:
-    text = f"{paired.metric} {paired.baseline:.2f} → {paired.baseline + paired.difference:.2f}, {paired.difference:+.2f}"
+    after = paired.baseline + paired.difference
+    text = f"{paired.metric} {paired.baseline:.2f} → {after:.2f}, {paired.difference:+.2f}"
     if paired.interval:
         subject = "" if paired.interval_of == paired.metric else f" for {paired.interval_of}"
         text += f"  (95 %{subject}: {paired.interval[0]:+.2f} to {paired.interval[1]:+.2f})"
@@ -33,8 +34,7 @@ def eval_text(report: EvalReport) -> str:
         ("model", f"{report.source} ({report.backend})"),
         (
             "data",
-            f"{report.data}, {report.samples:,} samples"
-            + f", {len(report.skipped)} skipped" * bool(report.skipped),
+            f"{report.data}, {report.samples:,} samples" + f", {len(report.skipped)} skipped" * bool(report.skipped),
         ),
         ("preprocessing", report.preprocessing),
         ("task", report.task + (f", from {report.output_kind}" if report.output_kind else "")),
@@ -42,40 +42,32 @@ def eval_text(report: EvalReport) -> str:
         ("against baseline", paired and change_text(paired)),
         (
             "agreement",
-            (paired
-            and paired.agreement is not None
-            and f"{paired.agreement:.2f} %; {paired.gained} became right, {paired.lost} wrong")
+            (
+                paired
+                and paired.agreement is not None
+                and f"{paired.agreement:.2f} %; {paired.gained} became right, {paired.lost} wrong"
+            )
             or None,
         ),
         ("verdict", None if report.passed else "FAILED: the drop is larger than --max-drop"),
     )
     flips = (
-        (f.sample, str(f.label), str(f.before), str(f.after))
-        for f in (paired.flipped if paired else ())[:_FLIPS_SHOWN]
+        (f.sample, str(f.label), str(f.before), str(f.after)) for f in (paired.flipped if paired else ())[:_FLIPS_SHOWN]
     )
     classes = (
-        table(list(report.per_class[0]), (list(row.values()) for row in report.per_class))
-        if report.per_class
-        else ""
+        table(list(report.per_class[0]), (list(row.values()) for row in report.per_class)) if report.per_class else ""
     )
-    return blocks(
-        lines, table(("flipped sample", "label", "baseline", "model"), flips), classes, _confusion(report)
-    )
+    return blocks(lines, table(("flipped sample", "label", "baseline", "model"), flips), classes, _confusion(report))
 
 
 def _confusion(report: EvalReport) -> str:
     matrix = report.confusion or []
     if len(matrix) <= _WIDEST_MATRIX:
         return table(
-            ["true \\ predicted", *map(str, range(len(matrix)))],
-            ([at, *row] for at, row in enumerate(matrix)),
+            ["true \\ predicted", *map(str, range(len(matrix)))], ([at, *row] for at, row in enumerate(matrix))
         )
-    cells = [
-        (true, said, n) for true, row in enumerate(matrix) for said, n in enumerate(row) if n and said != true
-    ]
-    return table(
-        ("true", "most often taken for", "count"), sorted(cells, key=lambda cell: -cell[2])[:_WIDEST_MATRIX]
-    )
+    cells = [(true, said, n) for true, row in enumerate(matrix) for said, n in enumerate(row) if n and said != true]
+    return table(("true", "most often taken for", "count"), sorted(cells, key=lambda cell: -cell[2])[:_WIDEST_MATRIX])
 
 
 def differences_table(outputs: Iterable[Difference]) -> str:
@@ -107,9 +99,5 @@ def compare_text(report: CompareReport) -> str:
             else "FAILED" + f"; it would pass with {one.would_pass_with}" * bool(one.would_pass_with)
         )
         head = facts(("reference", one.reference), ("candidate", one.candidate), ("inputs", report.inputs))
-        parts += [
-            head,
-            differences_table(one.outputs),
-            facts(("limit", " and ".join(limits)), ("verdict", verdict)),
-        ]
+        parts += [head, differences_table(one.outputs), facts(("limit", " and ".join(limits)), ("verdict", verdict))]
     return blocks(*parts)

@@ -25,7 +25,8 @@ def inspect_text(report: InspectReport) -> str:
     ]
     architecture = f"{' or '.join(names)} (from {report.evidence})" if names else None
     if not names and graph is None:
-        architecture = f"unknown{f'; nearest: {some(report.nearest)}' if report.nearest else ''}. Pass --arch file.py:Factory"
+        near = f"; nearest: {some(report.nearest)}" if report.nearest else ""
+        architecture = f"unknown{near}. Pass --arch file.py:Factory"
     lines = facts(
         ("file", report.source),
         ("format", report.format),
@@ -48,9 +49,7 @@ def inspect_text(report: InspectReport) -> str:
         ("steps", manifest and " → ".join(step.name for step in manifest.steps)),
         ("health", f"{len(report.health)} finding(s)" if report.health else "no findings"),
     )
-    return blocks(
-        lines, table(("tensor", "problem", "count"), ((f.name, f.problem, f.count) for f in report.health))
-    )
+    return blocks(lines, table(("tensor", "problem", "count"), ((f.name, f.problem, f.count) for f in report.health)))
 
 
 def params_text(report: ParamsReport, style: str = "table", wide: bool = False) -> str:
@@ -62,15 +61,10 @@ def params_text(report: ParamsReport, style: str = "table", wide: bool = False) 
         ("buffers", f"{report.buffers:,} ({size(report.buffer_bytes)})"),
         ("MACs", report.macs and f"{report.macs:,} for {report.input}"),
         ("activations", report.activation_bytes and size(report.activation_bytes)),
-        *(
-            (name.replace("_", " "), some(names))
-            for name, names in (vars(report.diff) if report.diff else {}).items()
-        ),
+        *((name.replace("_", " "), some(names)) for name, names in (vars(report.diff) if report.diff else {}).items()),
     ]
     if style == "markdown":
-        return blocks(
-            main, "\n".join(f"- {name}: {markdown_cell(str(value))}" for name, value in totals if value)
-        )
+        return blocks(main, "\n".join(f"- {name}: {markdown_cell(str(value))}" for name, value in totals if value))
     return blocks(main, facts(*totals))
 
 
@@ -78,12 +72,8 @@ def _main_table(report: ParamsReport, style: str, wide: bool) -> str:
     if report.batch_norms is not None:
         parts = ("mean", "variance", "scale", "shift")
         headers = ["layer", "channels", *(f"{part} {end}" for part in parts for end in ("min", "avg", "max"))]
-        spans = (
-            [v for part in parts for v in getattr(row, part) or [None] * 3] for row in report.batch_norms
-        )
-        return table(
-            headers, ([r.name, r.channels, *s] for r, s in zip(report.batch_norms, spans, strict=True)), style
-        )
+        spans = ([v for part in parts for v in getattr(row, part) or [None] * 3] for row in report.batch_norms)
+        return table(headers, ([r.name, r.channels, *s] for r, s in zip(report.batch_norms, spans, strict=True)), style)
     if report.modules is not None:
         indent = "· " if style == "table" else ""
         rows = (

@@ -31,9 +31,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], style: str = "t
     listed = list(rows)
     if style == "csv":
         text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(
-            [headers, *([csv_cell(c) for c in row] for row in listed)]
-        )
+        csv.writer(text, lineterminator="\n").writerows([headers, *([csv_cell(c) for c in row] for row in listed)])
         return text.getvalue().rstrip("\n")
     if not listed:
         return ""

@@ -19,9 +19,7 @@ def absorb_summary(report: AbsorbReport) -> str:
     total = len(report.folded) + len(report.kept)
     if not report.folded:
         return (
-            f"nothing to do: none of {total} BN layers can fold"
-            if total
-            else "nothing to do: there are no BN layers"
+            f"nothing to do: none of {total} BN layers can fold" if total else "nothing to do: there are no BN layers"
         )
     return f"{len(report.folded)} of {total} BN layers; outputs within {report.max_relative_error:.1e} of the largest"
 
@@ -92,13 +90,11 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
         *ending,
     )
     return blocks(
-        table(("computes in float", "reason"), ((one.name, one.reason) for one in report.float_layers)),
-        summary,
+        table(("computes in float", "reason"), ((one.name, one.reason) for one in report.float_layers)), summary
     )
 
 
 def dequantize_text(report: DequantizeReport) -> str:
     return facts(
-        ("back in float", f"{report.tensors} weight tensors"),
-        ("wrote", f"{report.output} ({size(report.size_bytes)})"),
+        ("back in float", f"{report.tensors} weight tensors"), ("wrote", f"{report.output} ({size(report.size_bytes)})")
     )

@@ -22,9 +22,7 @@ from modeltool.runners.ort_session import open_session
 class OnnxRunner:
     """`inner` names tensors to return in place of the graph's outputs."""
 
-    def __init__(
-        self, model: OnnxModel, device: str = "cpu", inner: Iterable[str] | None = None, **session: Any
-    ):
+    def __init__(self, model: OnnxModel, device: str = "cpu", inner: Iterable[str] | None = None, **session: Any):
         source = (model.path or model.proto) if inner is None else _exposing(model.proto, inner)
         self._session = open_session(source, model.label, device, **session)
         self._label, self._specs = model.label, graph_inputs(model.proto)

@@ -81,9 +81,7 @@ def open_session(
             session = ort.InferenceSession(str(source), options, providers=providers, enable_fallback=False)
         except Exception as error:  # ONNX Runtime's exceptions have no common base
             if len(providers) > 1 and "cuda" in str(error).lower():
-                raise DeviceError(
-                    f"ONNX Runtime cannot use {device}: {brief(error)}. Check nvidia-smi."
-                ) from error
+                raise DeviceError(f"ONNX Runtime cannot use {device}: {brief(error)}. Check nvidia-smi.") from error
             raise InputError(f"ONNX Runtime cannot load '{label}': {brief(error, 400)}") from error
     if len(providers) > 1 and _CUDA not in session.get_providers():
         raise DeviceError(

@@ -19,9 +19,7 @@ class TorchRunner:
         self.module = model.module
         own = next((p.dtype for p in model.module.parameters() if p.is_floating_point()), torch.float32)
         self._dtype = own if dtype == "float32" else getattr(torch, dtype)
-        if (
-            self._device.type != "cpu" or self._dtype != own
-        ):  # `to` works in place, and others share the module
+        if self._device.type != "cpu" or self._dtype != own:  # `to` works in place, and others share the module
             self.module = clone(model.module).to(self._device, self._dtype)
         self.backend = f"torch:{device}"
         is_integer = any(isinstance(stored, Packed) for stored in model.checkpoint.tensors.values())

@@ -44,9 +44,7 @@ class Context:
         if not outputs:
             raise InputError("The model returns no tensors, so there is nothing to score.")
         if key is not None and key not in outputs:
-            raise InputError(
-                f"The model has no output '{key}'.{nearest(key, outputs)} It has: {some(outputs)}."
-            )
+            raise InputError(f"The model has no output '{key}'.{nearest(key, outputs)} It has: {some(outputs)}.")
         key = key or next((name for name in ("logits", "out") if name in outputs), next(iter(outputs)))
         values = (
             outputs[key][None]
@@ -60,18 +58,14 @@ class Context:
         broken = (np.isnan(values) | np.isposinf(values)).reshape(len(values), -1).any(axis=1)
         if broken.any():
             name = self.data.name(int(batch.ids[broken.argmax()]))
-            raise VerificationError(
-                f"The model's output is NaN or infinite for sample '{name}', so it has no score."
-            )
+            raise VerificationError(f"The model's output is NaN or infinite for sample '{name}', so it has no score.")
         return values
 
     def labels(self, batch: Batch, classes: int) -> np.ndarray:
         """The batch's labels, with class names turned into output positions."""
         labels, source = np.asarray(batch.targets), self.data.source
         if labels.dtype.kind in "US":
-            raise InputError(
-                f"'{self.data.label}' gives text labels. Return class numbers from the data set."
-            )
+            raise InputError(f"'{self.data.label}' gives text labels. Return class numbers from the data set.")
         if classes not in self._positions:
             self._positions[classes] = self._find_positions(classes)
         if not len(self._positions[classes]) or labels.ndim != 1 or labels.dtype.kind == "f":
@@ -82,9 +76,7 @@ class Context:
     def _find_positions(self, classes: int) -> np.ndarray:
         source, known = self.data.source, self.data.spec.classes
         if isinstance(source, Source) and source.class_names:
-            return output_positions(
-                source.class_names, classes, known, source.named_by_folder, self.data.label
-            )
+            return output_positions(source.class_names, classes, known, source.named_by_folder, self.data.label)
         # A data set that names its own indices may number the classes otherwise than the model does.
         if source.index_names and known and None not in (found := look_up(source.index_names, known)):
             return np.array(found)

@@ -20,9 +20,7 @@ def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) ->
         is_softmax = (values >= 0).all() and np.allclose(values.sum(1), 1, atol=1e-3)
         values = values[:, 1:] if is_softmax else values[:, 1:] - values[:, :1]
     if labels.shape != values.shape:
-        raise InputError(
-            f"The labels have {labels.shape[1]} column(s), and the model {values.shape[1]} outputs."
-        )
+        raise InputError(f"The labels have {labels.shape[1]} column(s), and the model {values.shape[1]} outputs.")
     used = (labels != context.options.ignore_index).all(1)
     context.require_in_range(labels[used].ravel(), batch.ids[used].repeat(labels.shape[1]), 2)
     return Records({"id": batch.ids[used], "output": values[used], "label": labels[used].astype(bool)})
@@ -63,9 +61,7 @@ def summarise(records: Records, context: Context) -> Scores:
         }
         for at in range(truth.shape[1] if context.options.per_class else 0)
     )
-    return Scores(
-        metrics, {"top1": wilson(right)}, rows, confusion, "probabilities" if is_probability else "logits"
-    )
+    return Scores(metrics, {"top1": wilson(right)}, rows, confusion, "probabilities" if is_probability else "logits")
 
 
 def auroc(scores: np.ndarray, truth: np.ndarray) -> float:

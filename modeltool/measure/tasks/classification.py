@@ -21,9 +21,7 @@ def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) ->
     if is_soft and labels.shape[1] != classes:
         raise InputError(f"The labels have {labels.shape[1]} columns, and the model has {classes} outputs.")
     if is_soft and not np.allclose(labels.sum(1), 1, atol=1e-2):
-        raise InputError(
-            "Some label rows do not sum to 1. For several labels a sample, pass --task multilabel."
-        )
+        raise InputError("Some label rows do not sum to 1. For several labels a sample, pass --task multilabel.")
     truth = labels.argmax(1) if is_soft else labels[:, 0]
     used = truth != options.ignore_index
     values, labels, truth, ids = values[used], labels[used], truth[used], ids[used]
@@ -36,9 +34,7 @@ def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) ->
     target = labels.astype(np.float64) if is_soft else np.arange(classes) == truth[:, None]
     target = weights * (target * (1 - options.label_smoothing) + options.label_smoothing / classes)
     shifted = values - values.max(1, keepdims=True)
-    from_logits = shifted - np.log(
-        np.exp(shifted).sum(1, keepdims=True)
-    )  # log-probabilities stay as they are
+    from_logits = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))  # log-probabilities stay as they are
     own = np.take_along_axis(values, truth[:, None], 1)
     # As in argmax, a tie goes to the lower index.
     rank = (values > own).sum(1) + ((values == own) & (np.arange(classes) < truth[:, None])).sum(1)
@@ -88,7 +84,7 @@ def per_class(confusion: np.ndarray, context: Context) -> tuple[dict, ...]:
     return tuple(
         {
             "index": int(index),
-            "name": context.class_name(index, len(confusion)),
+            "name": context.class_name(int(index), len(confusion)),
             "samples": int(support[index]),
             "recall": 100 * float(ratio(hits[index], support[index])),
             "precision": 100 * float(ratio(hits[index], predicted[index])),

@@ -39,9 +39,7 @@ def _unboxed(boxes: np.ndarray) -> Any:
 def summarise(records: Records, context: Context) -> Scores:
     function, key = import_callable(context.options.metric, "--metric"), context.options.output_key
     columns = records.columns
-    outputs = {
-        name.removeprefix(_PREFIX): _unboxed(columns[name]) for name in columns if name.startswith(_PREFIX)
-    }
+    outputs = {name.removeprefix(_PREFIX): _unboxed(columns[name]) for name in columns if name.startswith(_PREFIX)}
     with user_code("The --metric function"):
         given = outputs[key] if key else next(iter(outputs.values())) if len(outputs) == 1 else outputs
         result = function(given, _unboxed(columns["target"]) if "target" in columns else None)

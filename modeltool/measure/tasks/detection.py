@@ -22,19 +22,10 @@ def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) ->
     """One image a batch, since each has its own number of boxes."""
     where, source = batch.placements[0], context.data.source
     if getattr(source, "coco", None) is None or where is None:
-        raise InputError(
-            "Detection needs COCO annotations, and built-in preprocessing to map the boxes back."
-        )
+        raise InputError("Detection needs COCO annotations, and built-in preprocessing to map the boxes back.")
     if {"boxes", "scores", "labels"} <= outputs.keys():
-        boxes, scores, labels = (
-            outputs["boxes"].reshape(-1, 4),
-            outputs["scores"].ravel(),
-            outputs["labels"].ravel(),
-        )
-    elif {
-        "logits",
-        "pred_boxes",
-    } <= outputs.keys():  # DETR: the last class is "nothing", and boxes are shares
+        boxes, scores, labels = (outputs["boxes"].reshape(-1, 4), outputs["scores"].ravel(), outputs["labels"].ravel())
+    elif {"logits", "pred_boxes"} <= outputs.keys():  # DETR: the last class is "nothing", and boxes are shares
         odds = np.exp(outputs["logits"][0] - outputs["logits"][0].max(-1, keepdims=True))
         chances = (odds / odds.sum(-1, keepdims=True))[:, :-1]
         centres, sizes = outputs["pred_boxes"][0, :, :2], outputs["pred_boxes"][0, :, 2:]
@@ -56,11 +47,7 @@ def _category_ids(document: dict[str, Any], classes: tuple[str, ...] | None) -> 
     found = look_up([category["name"] for category in document["categories"]], classes or ())
     if None in found:
         return None
-    return {
-        at: category["id"]
-        for at, category in zip(found, document["categories"], strict=True)
-        if at is not None
-    }
+    return {at: category["id"] for at, category in zip(found, document["categories"], strict=True) if at is not None}
 
 
 def require_pycocotools() -> tuple[Any, Any]:
@@ -78,12 +65,7 @@ def summarise(records: Records, context: Context) -> Scores:
     ids = _category_ids(document, context.data.spec.classes)
     images = records.columns["image"].tolist()
     results = [
-        {
-            "image_id": image,
-            "bbox": box,
-            "score": score,
-            "category_id": int(label) if ids is None else ids[int(label)],
-        }
+        {"image_id": image, "bbox": box, "score": score, "category_id": int(label) if ids is None else ids[int(label)]}
         for image, detections in zip(images, records.columns["detections"], strict=True)
         for *box, score, label in detections.tolist()
         if ids is None or int(label) in ids
@@ -101,9 +83,7 @@ def summarise(records: Records, context: Context) -> Scores:
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()
-    metrics = {
-        name: 100 * float(value) for name, value in zip(_NAMES, evaluation.stats, strict=False) if value >= 0
-    }
+    metrics = {name: 100 * float(value) for name, value in zip(_NAMES, evaluation.stats, strict=False) if value >= 0}
     by_category = np.moveaxis(evaluation.eval["precision"][..., 0, -1], 2, 0)
     rows = tuple(
         {"index": int(category), "name": truth.cats[category]["name"], "map": 100 * float(precision.mean())}

@@ -17,9 +17,7 @@ _USUAL_VOID = 255
 def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) -> Records:
     maps = context.output(outputs, batch)
     if maps.ndim != 4 or batch.targets is None:
-        raise InputError(
-            f"Segmentation needs outputs of samples × classes × height × width, not {maps.shape}."
-        )
+        raise InputError(f"Segmentation needs outputs of samples × classes × height × width, not {maps.shape}.")
     classes, ignored = max(2, maps.shape[1]), context.options.ignore_index
     if ignored is None and 1 < maps.shape[1] <= _USUAL_VOID:
         ignored = _USUAL_VOID
@@ -31,9 +29,7 @@ def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) ->
         truth = mask[seen]
         if len(values) == 1:
             is_probability = context.is_probabilities((values >= 0) & (values <= 1))
-            said = (
-                resized[0] if is_probability else 0.5 + 0.5 * np.tanh(resized[0] / 2)
-            ) > context.options.threshold
+            said = (resized[0] if is_probability else 0.5 + 0.5 * np.tanh(resized[0] / 2)) > context.options.threshold
             truth = np.where(truth == 255, 1, truth)  # black-and-white masks
         else:
             said = resized.argmax(0)
@@ -44,9 +40,7 @@ def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) ->
     return Records({"id": batch.ids, "score": np.array(accuracies)}, total)
 
 
-def _at_mask(
-    values: np.ndarray, shape: tuple[int, ...], where: Placement | None
-) -> tuple[np.ndarray, np.ndarray]:
+def _at_mask(values: np.ndarray, shape: tuple[int, ...], where: Placement | None) -> tuple[np.ndarray, np.ndarray]:
     """The outputs at each mask pixel's centre, and which pixels the model saw: a crop hides some."""
     import torch
 
@@ -58,10 +52,7 @@ def _at_mask(
         axes.append(2 * share - 1)
     grid = np.stack(np.meshgrid(axes[1], axes[0]), axis=-1)
     resized = torch.nn.functional.grid_sample(
-        torch.tensor(values[None]).float(),
-        torch.tensor(grid[None]).float(),
-        padding_mode="border",
-        align_corners=False,
+        torch.tensor(values[None]).float(), torch.tensor(grid[None]).float(), padding_mode="border", align_corners=False
     )
     return resized[0].numpy(), (np.abs(grid) <= 1).all(axis=-1)
 
@@ -73,16 +64,13 @@ def summarise(records: Records, context: Context) -> Scores:
     if not union.any():
         raise InputError("Every mask pixel is ignored, so there is nothing to score. Check --ignore-index.")
     overlap = 100 * ratio(hits, union)
-    metrics = {
-        "miou": float(overlap[union > 0].mean()),
-        "pixel_accuracy": 100 * float(hits.sum() / confusion.sum()),
-    }
+    metrics = {"miou": float(overlap[union > 0].mean()), "pixel_accuracy": 100 * float(hits.sum() / confusion.sum())}
     if not context.options.per_class:
         return Scores(metrics)
     rows = tuple(
         {
             "index": int(at),
-            "name": context.class_name(at, len(hits)),
+            "name": context.class_name(int(at), len(hits)),
             "pixels": int(confusion[at].sum()),
             "iou": float(overlap[at]),
         }
