@@ -49,6 +49,8 @@ def checker(original: TorchModel, inputs: list[Arrays]) -> Callable[[TorchModel]
 
     def is_only_rounding(module: nn.Module, found: Any) -> bool:
         """Some models amplify float32 rounding, or sort by it. Their fold must be right in float64."""
+        if worst_error(compared(original.module, expected, inputs)) > TOLERANCE:
+            return False  # the model is random, which must not pass for rounding
         try:
             exact, own_noise = in_float64()
             error = worst_error(compared(clone(module).double(), exact, wide))

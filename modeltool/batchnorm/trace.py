@@ -54,6 +54,8 @@ _DESCRIBING = frozenset(
         "new_full",
     ]
 )
+# These take only the shape or the type of their second tensor.
+_LIKE_ANOTHER = frozenset(("view_as", "reshape_as", "expand_as", "type_as"))
 # These return their input itself when there is nothing to convert.
 _CONVERTING = frozenset(("to", "float", "contiguous", "type", "type_as", "cpu", "flatten", "expand_as"))
 
@@ -129,7 +131,7 @@ class _Recorder(TorchFunctionMode):
     def record(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.is_inside_call = True
         try:
-            tensors = _tensors((args, kwargs))
+            tensors = _tensors(args[:1] if name in _LIKE_ANOTHER else (args, kwargs))
             frozen_args, frozen_kwargs = tree_map_only(torch.Tensor, self.seen, (tuple(args), kwargs))
             reads, versions = ([self.seen(tensor) for tensor in tensors], [tensor._version for tensor in tensors])
             result = func(*args, **kwargs)

@@ -91,7 +91,7 @@ def dense(stored: Stored) -> torch.Tensor:
     if isinstance(stored, torch.Tensor):
         return stored
     result = torch.empty(stored.shape, dtype=stored.dtype)
-    largest = torch.finfo(stored.dtype).max
+    largest = min(torch.finfo(stored.dtype).max, torch.finfo(torch.float32).max)
     for rows in row_chunks(stored.shape):
         result[rows] = stored.values(rows).clamp(-largest, largest).view(-1, *stored.shape[1:])
     return result

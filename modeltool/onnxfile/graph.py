@@ -119,9 +119,13 @@ def normalise(proto: ir.Model) -> None:
     if proto.functions:
         passes.InlinePass()(proto)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(proto)
-    for node in list(proto.graph):  # TorchScript shares equal weights through Identity nodes
+    builder = Builder(proto.graph)
+    for node in list(proto.graph):  # TorchScript shares weights through Identity, and turns them with Transpose
         if is_op(node, "Identity") and is_constant(node.inputs[0]) and not node.outputs[0].is_graph_output():
             node.outputs[0].replace_all_uses_with(node.inputs[0])  # type: ignore[arg-type]
+        elif is_op(node, "Transpose") and (array := constant(node.inputs[0])) is not None:
+            turned = np.ascontiguousarray(array.transpose(attribute(node, "perm")))
+            redirect(node.outputs[0], builder.constant(f"{node.outputs[0].name}_turned", turned), builder)
     tidy(proto)
 
 

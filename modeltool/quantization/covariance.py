@@ -21,11 +21,12 @@ class Covariance:
     def add(self, patches: torch.Tensor) -> None:
         """`patches` is groups × rows × columns."""
         self._waiting.append(patches)
-        if sum(part.shape[1] for part in self._waiting) >= _ROWS_A_PRODUCT:
+        if len(patches) > 1 or sum(part.shape[1] for part in self._waiting) >= _ROWS_A_PRODUCT:
             self._flush()
 
     def _flush(self) -> None:
-        patches, self._waiting = torch.cat(self._waiting, dim=1), []
+        patches = torch.cat(self._waiting, dim=1) if len(self._waiting) > 1 else self._waiting[0].contiguous()
+        self._waiting = []
         if not self._sums:
             # Summing around a rough centre keeps float32 from cancelling when the true mean comes off.
             self._centre = patches.mean(1, keepdim=True)
@@ -63,7 +64,6 @@ class Covariance:
                 + 1e-20
             )
             blocks.append(block)
-        self._sums = []
         return blocks
 
 

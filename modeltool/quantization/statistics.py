@@ -15,8 +15,9 @@ from modeltool.quantization.ranges import Histogram
 from modeltool.quantization.settings import Effort
 
 _VALUES_A_SAMPLE = 2**15  # of each tensor, for its histogram
-_BYTES_A_RUN = 2**28
-_PATCHES_A_COLUMN = 200  # narrow layers need far fewer than the effort allows
+_BYTES_A_RUN = 2**27
+# A layer with fewer columns than this gets by on a share of the patches.
+_WIDE, _LEAST_SHARE = 400, 0.06
 
 
 @dataclass
@@ -66,7 +67,8 @@ def gather(
             total, patches = layer.patch_sum(values)
             found.total, found.count = found.total + total, found.count + patches
             if found.covariance is not None:
-                wanted = min(effort.patches, max(effort.patches // 4, _PATCHES_A_COLUMN * total.shape[-1]))
+                share = min(1, max(_LEAST_SHARE, total.shape[-1] / _WIDE))
+                wanted = int(effort.patches * share)
                 found.covariance.add(layer.sample_patches(values, -(-wanted * count // samples), random))
     return statistics
 

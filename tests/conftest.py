@@ -1,0 +1,52 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from nets import Net
+from support import ROOT, randomised
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MODELTOOL_DEBUG", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def net():
+    """A small model, also saved as net.pth."""
+    model = randomised(Net())
+    torch.save(model.state_dict(), "net.pth")
+    return model
+
+
+@pytest.fixture
+def arrays(net):
+    """data.npz, labelled by the model itself, and a disjoint calib.npy."""
+    random = np.random.default_rng(0)
+    x, calib = (random.normal(random.normal(0, 2, (n, 3, 1, 1)), 1, (n, 3, 8, 8)).astype("float32") for n in (101, 64))
+    net.head.bias.data -= net(torch.tensor(x)).mean(0)  # so that every class occurs
+    torch.save(net.state_dict(), "net.pth")
+    y = net(torch.tensor(x)).argmax(1).numpy()
+    np.savez("data.npz", x=x, y=y)
+    np.save("calib.npy", calib)
+    return x, y
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("MODELTOOL_DATA", ROOT.parent / "shared/data"))
+    if not folder.is_dir():
+        pytest.skip("set MODELTOOL_DATA to the folder that docs/benchmarks.md describes")
+    return folder
