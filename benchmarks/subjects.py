@@ -1,0 +1,126 @@
+"""The models that are quantized, each as a float ONNX file with ready calibration and test arrays."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from common import ROOT
+from PIL import Image
+
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+IMAGENET_224 = {"resize": 235, "crop": 224, "interpolation": "bicubic", **IMAGENET}
+RESNET20 = {"arch": f"{ROOT / 'benchmarks/networks.py'}:ResNet20", "input_shape": "1x3x32x32", **IMAGENET}
+NAMES = ("resnet18", "resnet50", "lite0", "resnet20", "sample", "detr")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: Any
+    arrays: str  # models that take the same inputs share them
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: Path
+    calib: Path
+    test: Path
+    labels: np.ndarray | None
+
+
+def _recipe(name: str, data: Path) -> Recipe:
+    import networks
+
+    if name == "lite0":
+        return Recipe(networks.efficientnet_lite0(), "imagenet", {"input_shape": "1x3x224x224"} | IMAGENET_224)
+    return {
+        "resnet18": Recipe("hf:timm/resnet18.a1_in1k", "imagenet", IMAGENET_224),
+        "resnet50": Recipe("hf:timm/resnet50.a1_in1k", "imagenet", IMAGENET_224),
+        "resnet20": Recipe(data / "checkpoints/resnet20-12fca82f.th", "cifar10", RESNET20),
+        "sample": Recipe(ROOT / "sample_models/fashion.pth", "fashion"),
+        "detr": Recipe("hf:facebook/detr-resnet-50", "detr", {"resize": "320x320"}),
+        "vit": Recipe("hf:google/vit-base-patch16-224", "vit"),
+    }[name]
+
+
+def prepare(name: str, data: Path, work: Path) -> Subject:
+    import modeltool
+
+    work.mkdir(parents=True, exist_ok=True)
+    recipe, model = _recipe(name, data), work / f"{name}.onnx"
+    if not model.exists():
+        modeltool.export(recipe.model, output=model, **recipe.options)
+    calib, test, labels = (work / f"{recipe.arrays}-{part}.npy" for part in ("calib", "test", "labels"))
+    if not labels.exists():
+        for path, array in zip((calib, test, labels), _arrays(recipe.arrays, data), strict=True):
+            np.save(path, array)
+    return Subject(model, calib, test, np.load(labels) if np.load(labels).size else None)
+
+
+def _arrays(kind: str, data: Path) -> Iterator[np.ndarray]:
+    """Calibration inputs, test inputs and test labels. torchvision preprocesses them, for every tool."""
+    from torchvision.transforms import v2
+
+    if kind in ("cifar10", "fashion"):
+        folder, first = (data / kind, "train") if kind == "cifar10" else (ROOT / "sample_models", "calib")
+        calib, test = (np.load(folder / f"{part}.npz") for part in (first, "test"))
+        statistics = IMAGENET if kind == "cifar10" else _sample_statistics()
+        yield from (_stacked(map(Image.fromarray, part["x"]), [], statistics) for part in (calib, test))
+        yield test["y"]
+        return
+    geometry, statistics, every = {
+        "imagenet": ([v2.Resize(235, Image.Resampling.BICUBIC), v2.CenterCrop(224)], IMAGENET, 1),
+        "detr": ([v2.Resize((320, 320))], IMAGENET, 10),
+        "vit": ([v2.Resize((224, 224))], {"mean": (0.5,) * 3, "std": (0.5,) * 3}, 1),
+    }[kind]
+    rows = [line.split(",") for line in (data / "imagenet-val/dataset.txt").read_text().splitlines()][::every]
+    calib_paths = sorted((data / "imagenet-calib").glob("*.JPEG"))[:: 2 if kind == "detr" else 1]
+    for paths in (calib_paths, [data / "imagenet-val" / path for path, _ in rows]):
+        yield _stacked(map(Image.open, paths), geometry, statistics)
+    yield np.array([] if kind == "detr" else [int(label) for _, label in rows])
+
+
+def _sample_statistics() -> dict[str, Any]:
+    import modeltool
+
+    recorded: Any = modeltool.inspect(ROOT / "sample_models/fashion.pth").manifest
+    return {"mean": recorded.inputs.preprocess.mean, "std": recorded.inputs.preprocess.std}
+
+
+def _stacked(images: Iterator[Image.Image], geometry: list[Any], statistics: dict[str, Any]) -> np.ndarray:
+    import torch
+    from torchvision.transforms import v2
+
+    steps = v2.Compose([*geometry, v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Normalize(**statistics)])
+    return np.stack([steps(image.convert("RGB")).numpy() for image in images])
+
+
+def session(model: Path) -> onnxruntime.InferenceSession:
+    """Default optimizations. Threads stop spinning after a run, so sessions do not slow each other."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def outputs(model: Path, inputs: Path) -> list[np.ndarray]:
+    """DETR's first two outputs are its logits and boxes; the rest are inner states."""
+    opened, arrays = session(model), np.load(inputs, mmap_mode="r")
+    name = opened.get_inputs()[0].name
+    parts = [opened.run(None, {name: np.array(arrays[at : at + 10])})[:2] for at in range(0, len(arrays), 10)]
+    return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+
+def float_outputs(subject: Subject) -> list[np.ndarray]:
+    saved = subject.model.with_suffix(".outputs.npz")
+    if not saved.exists():
+        np.savez(saved, *outputs(subject.model, subject.test))
+    return list(np.load(saved).values())
+
+
+def fidelity(reference: np.ndarray, other: np.ndarray) -> float:
+    reference = reference.astype(np.float64)
+    return float(10 * np.log10(np.square(reference).sum() / np.square(reference - other).sum()))
