@@ -12,6 +12,7 @@ from modeltool.core.version import VERSION
 if TYPE_CHECKING:
     from modeltool.batchnorm.observe import frozen_bn, recalibrating_bn
     from modeltool.commands.absorb import absorb_bn
+    from modeltool.commands.analyze import analyze
     from modeltool.commands.compare import compare
     from modeltool.commands.data_stats import data_stats
     from modeltool.commands.dequantize import dequantize
@@ -31,6 +32,7 @@ __all__ = [
     "ModeltoolError",
     "VerificationError",
     "absorb_bn",
+    "analyze",
     "compare",
     "data_stats",
     "dequantize",

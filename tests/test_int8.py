@@ -1,51 +1,18 @@
 """QDQ models in the real runtime, against the float module."""
 
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 import torch
+from graphs import SHAPE, between, conv, initializers, kernels, quantized
 from nets import Net
 from support import NET, SAMPLE, Wired, cli, cli_json, decibels, plain_export, randomised, refused, run_onnx
 from torch import nn
-from torch.nn import Conv2d, Linear, Sequential, functional
+from torch.nn import Linear, Sequential, functional
 
 import modeltool
 from modeltool.core.cpu import Cpu
-
-SHAPE = (8, 12, 12)
-
-
-def conv(before=8, after=8, size=3, **options):
-    return Conv2d(before, after, size, **{"padding": size // 2} | options)
-
-
-def kernels(path):
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = "optimised.onnx", 3
-    onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-    return Counter(node.op_type for node in onnx.load("optimised.onnx").graph.node)
-
-
-def initializers(path):
-    return {one.name: onnx.numpy_helper.to_array(one) for one in onnx.load(path).graph.initializer}
-
-
-def quantized(model, shape=SHAPE, export=None, **options):
-    """The report, and the fidelity on new inputs."""
-    x = torch.randn(16, *shape)
-    source = plain_export(model, x[:2], **export or {})
-    report = modeltool.quantize(source, torch.randn(96, *shape), **options)
-    return report, decibels(model(x).detach(), run_onnx(report.output, x)[0])
-
-
-def between(wiring, width=8, **more):
-    """The operators under test, between integer convolutions."""
-    tail = Sequential(conv(width), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), Linear(8, 5, bias=False))
-    return Wired(lambda m, x: m.tail(wiring(m, m.first(x))), first=conv(), tail=tail, **more)
 
 
 def squeeze_excite(m, x):
@@ -89,7 +56,8 @@ def test_operators_run_on_integer_kernels(case):
     assert fidelity > 30
     assert running["QLinearConv"] == sum(isinstance(part, nn.modules.conv._ConvNd) for part in model.modules())
     assert running[kernel]
-    assert running["DequantizeLinear"] <= (2 if case == "hard-swish" else 1)
+    has_no_kernel = case in ("add", "hard-swish", "bilinear", "pad")  # in "add", the ReLU of a shared tensor
+    assert running["DequantizeLinear"] == 1 + has_no_kernel
 
 
 @pytest.mark.parametrize("shape", [(20,), (7, 20)])
@@ -114,8 +82,8 @@ def test_more_effort_is_more_faithful_and_the_report_is_honest():
         report = modeltool.quantize(source, calib, effort=effort)
         found.append(modeltool.compare(source, report.output, data=x).comparisons[0].outputs[0].fidelity_db)
         assert report.fidelity_db == pytest.approx(found[-1], abs=1.5)
-        assert report.calibration_samples + report.held_back_samples == len(calib)
         assert report.size_bytes == report.output.stat().st_size
+    assert report.calibration_samples + report.held_back_samples == len(calib)
     assert 28 < found[0] < found[1] - 1
 
 

@@ -14,7 +14,7 @@ from modeltool.checkpoint.read import Checkpoint, from_module, read_checkpoint
 from modeltool.core.errors import InputError, brief, missing_extra, some
 from modeltool.core.manifest import Architecture, Manifest
 from modeltool.core.options import ModelOptions
-from modeltool.core.spec import InputSpec, Preprocess, TensorSpec
+from modeltool.core.spec import FREE, InputSpec, Preprocess, TensorSpec
 from modeltool.core.usercode import user_code
 
 _PIL_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box"}
@@ -44,11 +44,11 @@ def download(reference: str) -> Path:
     return folder
 
 
-def read_folder(folder: Path, options: ModelOptions) -> Checkpoint:
+def read_folder(folder: Path, options: ModelOptions, hub_name: str | None = None) -> Checkpoint:
     config = _json(folder / "config.json")
     own_choice = options.arch is not None or options.rename or options.drop
     if "model_type" in config and "architecture" not in config and not own_choice:
-        return _read_transformers(folder, config)
+        return _read_transformers(folder, hub_name or str(folder), config)
     checkpoint = read_checkpoint(folder, options)
     if "architecture" not in config or checkpoint.manifest.architectures:
         return checkpoint
@@ -122,24 +122,26 @@ def build(name: str, settings: dict[str, Any]) -> nn.Module:
         return model_class(config)
 
 
-def _read_transformers(folder: Path, settings: dict[str, Any]) -> Checkpoint:
+def _read_transformers(folder: Path, reference: str, settings: dict[str, Any]) -> Checkpoint:
     """Load through transformers, which knows how its older key names map to today's."""
     name = (settings.get("architectures") or ["none named in config.json"])[0]
     with _transformers() as library, user_code(f"Loading '{folder}' with transformers"):
         model_class, config = _class_and_config(library, name, settings)
+        config.use_cache = False  # a decoder would return its cache, which is not a tensor
         module, account = model_class.from_pretrained(folder, config=config, output_loading_info=True)
     if account["missing_keys"]:
         raise InputError(f"'{folder}' lacks weights that {name} needs: {some(sorted(account['missing_keys']))}.")
     labels = settings.get("id2label", {})
     classes = tuple(labels.get(str(number), str(number)) for number in range(len(labels))) or None
-    inputs = replace(_transformers_inputs(folder, settings, module.main_input_name), classes=classes)
+    inputs = replace(_transformers_inputs(folder, reference, settings, module.main_input_name), classes=classes)
     manifest = Manifest((Architecture(f"transformers:{name}", _safe(settings)),), inputs)
     return replace(from_module(module, manifest), path=folder, label=str(folder), format="transformers folder")
 
 
-def _transformers_inputs(folder: Path, settings: dict[str, Any], main_input: str) -> InputSpec:
+def _transformers_inputs(folder: Path, reference: str, settings: dict[str, Any], main_input: str) -> InputSpec:
     if main_input == "input_ids":
-        return InputSpec(tuple(TensorSpec(name, (1, 32), "int64") for name in ("input_ids", "attention_mask")))
+        tensors = tuple(TensorSpec(name, (1, FREE), "int64") for name in ("input_ids", "attention_mask"))
+        return InputSpec(tensors).with_tokenizer(reference)
     processor = _json(folder / "preprocessor_config.json")
     if main_input != "pixel_values" or "size" not in processor:
         return InputSpec()

@@ -28,7 +28,9 @@ def open_checkpoint(source: PathLike | nn.Module, options: ModelOptions, *, choo
         checkpoint = from_module(module, manifest)
         return replace(checkpoint, tensors=_on_cpu(checkpoint))
     if str(source).startswith("hf:"):
-        return replace(huggingface.read_folder(huggingface.download(str(source)), options), label=str(source))
+        return replace(
+            huggingface.read_folder(huggingface.download(str(source)), options, str(source)), label=str(source)
+        )
     path = existing(source, "The model")
     if path.is_dir():
         return huggingface.read_folder(path, options)

@@ -61,6 +61,8 @@ PREPROCESS = [
     value("--mean", "A,B,C", "Subtracted from each channel."),
     value("--std", "A,B,C", "Divides each channel."),
     value("--preprocess", "FILE.py:NAME", "Your own function, in place of all the above."),
+    value("--tokenizer", "SOURCE", "For text: hf:owner/name or a folder. Default: the model's own."),
+    value("--max-tokens", "N", "Cut longer texts. Default: the tokenizer's limit, up to 512.", type=int),
     value("--classes", "FILE", "Class names, in the order of the model's outputs."),
 ]
 SAMPLES = [
@@ -117,6 +119,21 @@ EXPORT = [
     several("--dynamic-axis", "[NAME:]AXIS", "Leave another axis of an input free."),
     several("--output-name", "NAME", "Name the outputs, in order."),
 ]
+PRECISION = [
+    value("--bits", "N", "Of the weights: 2 to 8. Default: 8, or as few as a budget allows.", type=int),
+    choice("--effort", "fast default best", "Time against fidelity."),
+    choice("--target", "portable x86-vnni arm openvino tensorrt fp16", "Where it will run. Default: portable."),
+    value("--activation-bits", "8|16", "Default: 8. No CPU kernel takes 16.", type=int),
+    switch("--weights-only", "Store integer weights, and compute in float."),
+    click.option(
+        "--dynamic/--static",
+        default=None,
+        help="Scale the inputs of Linear layers at run time, or never. Default: where it measures better.",
+    ),
+    switch("--attention", "Also run products of two activations on integers."),
+    several("--override", "FILTER=PRECISION", "As 'layer4.*=int4' or 'module-type:Linear=float'."),
+]
+
 OUTPUT = value("-o --output", "PATH", "Default: beside the model.")
 DEVICE = value("--device", "DEVICE", "cpu, cuda or cuda:N. Default: cpu.")
 JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, and nothing else, on stdout.")

@@ -14,6 +14,7 @@ from modeltool.cli.flags import (
     FILTER,
     MODEL,
     OUTPUT,
+    PRECISION,
     PREPROCESS,
     SAMPLES,
     SCORE,
@@ -115,15 +116,17 @@ def absorb_bn(model: str | None, **flags: Any) -> None:
 @model_argument
 @using(
     OUTPUT,
-    value("--bits", "N", "2 to 8 for a checkpoint, and 8 for ONNX. Default: 8.", type=int),
+    *PRECISION,
     choice("--format", "pth onnx", "Default: onnx with --calib, or else pth."),
-    choice("--effort", "fast default best", "ONNX: time against fidelity."),
-    choice("--target", "portable x86-vnni", "ONNX: where it will run. Default: portable."),
-    switch("--uint8-input", "ONNX: take uint8 NHWC images, and normalise inside the model."),
+    value("--max-drop", "POINTS", "A budget: the most accuracy to lose on --data.", type=float),
+    value("--min-fidelity", "DB", "A budget: the lowest fidelity. Needs no labels.", type=float),
+    value("--max-size", "MB", "A budget: the largest file.", type=float),
+    value("--plan", "FILE", "Give each layer the precision that this saved plan names."),
+    value("--save-plan", "FILE", "Where to save the plan. Default: beside the output, after a search."),
+    switch("--uint8-input", "Take uint8 NHWC images, and normalise inside the model."),
     choice("--granularity", "tensor channel group", "Checkpoint: what shares a scale. Default: channel."),
     value("--group-size", "N", "Checkpoint: weights in a group. Default: 64.", type=int),
     switch("--asymmetric", "Checkpoint: add zero points."),
-    value("--max-drop", "POINTS", "With --data: exit 1, and write nothing, past this loss.", type=float),
     *CALIB,
     *DATA,
     *SCORE,
@@ -137,6 +140,27 @@ def quantize(model: str | None, **flags: Any) -> None:
     from modeltool.reports.transforms import quantize_text
 
     on_model(modeltool.quantize, quantize_text, model, flags, "data", "eval", "export", "quantize")
+
+
+@main.command()
+@model_argument
+@using(
+    value("--top", "N", "How many layers to show. Default: 20.", type=click.IntRange(1)),
+    *PRECISION,
+    *CALIB,
+    *DATA,
+    *FILTER,
+    *EXPORT,
+    *MODEL,
+    DEVICE,
+)
+def analyze(model: str | None, top: int | None, **flags: Any) -> None:
+    """Rank the layers by the error that quantizing each causes."""
+    from modeltool.reports.analysis import analyze_text
+
+    on_model(
+        modeltool.analyze, functools.partial(analyze_text, top=top or 20), model, flags, "data", "export", "quantize"
+    )
 
 
 @main.command()

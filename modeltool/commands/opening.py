@@ -141,5 +141,7 @@ def open_second(source: Any, settings: Settings, first: Model, data: Any = None)
         own = replace(own, preprocess=other.preprocess)
     is_raw = bool(other.tensors) and other.tensors[0].dtype == "uint8"
     own = replace(own, tensors=own.tensors or (() if is_raw else other.tensors), classes=own.classes or other.classes)
+    if not (own.tokenizer or own.tokenizer_folder):
+        own = replace(own, tokenizer=other.tokenizer, tokenizer_folder=other.tokenizer_folder)
     model = model.with_inputs(own)
     return Job(model, None if data is None else open_data(data, _spec_for_data(model), settings.data), None)

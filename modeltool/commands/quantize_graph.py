@@ -1,79 +1,36 @@
-"""Making a QDQ ONNX model, and measuring the written file in the real runtime."""
+"""Making a quantized ONNX model. It gets its name only after it has been measured."""
 
-import functools
-from dataclasses import dataclass, replace
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from modeltool.checkpoint.assemble import TorchModel
 from modeltool.checkpoint.packed import Packed
 from modeltool.commands.absorb import absorb
-from modeltool.commands.evaluate import EvalReport, eval_report
 from modeltool.commands.opening import Job
-from modeltool.commands.saving import size_of
+from modeltool.commands.quantize_check import GraphReport, check_result
+from modeltool.commands.saving import save_model
 from modeltool.commands.settings import Settings
-from modeltool.core.cpu import this_cpu
 from modeltool.core.devices import torch_device
-from modeltool.core.errors import InputError, VerificationError
-from modeltool.core.files import staged
+from modeltool.core.errors import InputError
+from modeltool.core.examples import seeded_inputs
+from modeltool.core.files import write_text
 from modeltool.core.messages import warn
-from modeltool.core.options import Filter, QuantizeOptions
-from modeltool.core.report import Report
-from modeltool.data.dataset import Data
+from modeltool.core.options import Filter
 from modeltool.exporter.export import export_model
-from modeltool.measure.difference import Difference, describe_worst, differences, worst_fidelity
-from modeltool.measure.evaluate import evaluate
-from modeltool.measure.paired import pair
-from modeltool.measure.timing import SpeedUp, interleaved, speed_up
-from modeltool.onnxfile.read import OnnxModel, read_onnx
-from modeltool.onnxfile.write import weight_bytes, write_onnx
-from modeltool.quantization.static import FloatLayer, quantize_graph
+from modeltool.onnxfile.read import OnnxModel, layer_name, read_onnx
+from modeltool.quantization.engine import FloatLayer, Quantized, Request, quantize_graph
+from modeltool.quantization.half import halve
+from modeltool.quantization.plan import plan_text, read_plan
+from modeltool.quantization.samples import Samples, divide, finite_inputs
+from modeltool.quantization.settings import EFFORTS
+from modeltool.quantization.simplify import simplified
 from modeltool.quantization.uint8_input import require_image_input, with_uint8_input
-from modeltool.runners.onnx_runner import OnnxRunner, kernels, needs_emulation
+from modeltool.runners.onnx_runner import OnnxRunner
 
-_HELD_BACK_SHARE, _MOST_HELD_BACK, _FEWEST_TO_SPLIT = 0.08, 32, 4
-_POOR_FIDELITY_DB = 12
-_TIMING_SECONDS = 0.5
-_INTEGER_KERNELS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat")
-
-
-@dataclass(frozen=True, kw_only=True)
-class GraphReport(Report):
-    output: Path | None
-    format: str = "onnx"
-    passed: bool
-    bits: int
-    effort: str
-    target: str
-    preprocessing: str
-    calibration_samples: int | None
-    held_back_samples: int
-    fidelity_db: float  # of the worst output
-    outputs: tuple[Difference, ...]
-    source_bytes: int
-    size_bytes: int
-    speed: SpeedUp
-    cpu: str
-    kernels: dict[str, int]
-    integer_layers: tuple[str, ...]
-    float_layers: tuple[FloatLayer, ...]
-    evaluation: EvalReport | None
-
-
-class _Rejected(Exception):
-    """Leaves the staging block without giving the file its name."""
-
-
-def check_graph_options(options: QuantizeOptions) -> None:
-    if options.bits != 8:
-        raise InputError(
-            f"Calibration takes --bits 8. For {options.bits}-bit weights, make an integer checkpoint first "
-            "(--format pth), then quantize that with --calib: its weights keep their grid."
-        )
-    if options.asymmetric or options.group_size or options.granularity not in (None, "channel"):
-        raise InputError("Integer kernels need symmetric weights by channel. For other grids, pass --format pth.")
+_FP16_SAMPLES = 64
 
 
 def integer_weights(model: TorchModel) -> dict[str, torch.Tensor]:
@@ -81,16 +38,22 @@ def integer_weights(model: TorchModel) -> dict[str, torch.Tensor]:
     return {name.removesuffix(".weight"): one.integers() for name, one in tensors if isinstance(one, Packed)}
 
 
-def quantize_job(job: Job, settings: Settings, path: Path, device: str) -> GraphReport:
+def float_graph(job: Job, settings: Settings) -> tuple[Job, OnnxModel, dict[str, torch.Tensor]]:
+    """The job with a folded ONNX model, the model to measure against, and an integer checkpoint's weights."""
     model = job.model
     if isinstance(model, OnnxModel) and model.is_quantized:
         raise InputError(f"'{model.label}' is quantized already. Start from the float model.")
-    if isinstance(model, OnnxModel):
-        return quantize_onnx(replace(job, model=absorb(model, Filter())[0]), model, {}, settings, path, device)
     folded, _ = absorb(model, Filter())
+    if isinstance(model, OnnxModel):
+        return replace(job, model=folded), model, {}
     assert isinstance(folded, TorchModel)
     exported = export_model(folded, settings.export).model
-    return quantize_onnx(replace(job, model=exported), exported, integer_weights(folded), settings, path, device)
+    return replace(job, model=exported), exported, integer_weights(folded)
+
+
+def quantize_job(job: Job, settings: Settings, path: Path, device: str) -> GraphReport:
+    job, reference, given = float_graph(job, settings)
+    return quantize_onnx(job, reference, given, settings, path, device)
 
 
 def quantize_onnx(
@@ -99,113 +62,55 @@ def quantize_onnx(
     """`job.model` is quantized, and `reference` is the float model that the result is measured against."""
     assert isinstance(job.model, OnnxModel)
     options = settings.quantize
-    if job.calib is None:
-        raise InputError("There is no data to calibrate on. Pass --calib, or --holdout N with --data.")
-    if options.uint8_input:
+    if options.uint8_input and job.calib:
         require_image_input(job.model)
         if not job.calib.is_preprocessed():
             raise InputError("--uint8-input needs images or uint8 arrays to calibrate on, not floats.")
-    fit, held = _split(job.calib)
-    done = quantize_graph(job.model, fit, options, settings.filter, given, torch_device(device))
-    result = with_uint8_input(done.model) if options.uint8_input else done.model
-    facts = {"bits": 8, "effort": options.effort, "target": options.target, "seed": settings.data.seed}
-    manifest = result.manifest.after("quantize", reference.origin, **facts)
-    try:
-        with staged(path) as scratch:
-            write_onnx(result.proto, manifest, scratch)
-            written = replace(read_onnx(scratch), label=str(path))
-            original, runner = OnnxRunner(reference), OnnxRunner(written)
-            exact = runner_as_deployed(written) if needs_emulation(written) else runner
-            found = _on_held_back(original, exact, held, written)
-            evaluation = None
-            if job.data is not None:
-                before = evaluate(original, job.data, settings.score)
-                after = evaluate(exact, as_taken_by(job.data, written), settings.score)
-                evaluation = eval_report(written, runner.backend, after, pair(before, after), options.max_drop)
-            report = GraphReport(
-                output=path,
-                passed=evaluation is None or evaluation.passed,
-                bits=8,
-                effort=options.effort,
-                target=options.target,
-                preprocessing=job.calib.preprocessing(),
-                calibration_samples=fit.size,
-                held_back_samples=0 if held is fit else held.size or held.limit or 0,
-                fidelity_db=worst_fidelity(found),
-                outputs=found,
-                source_bytes=weight_bytes(reference.proto),
-                size_bytes=size_of(scratch),
-                speed=_speed(original, runner, held, written),
-                cpu=str(this_cpu()),
-                kernels=kernels(written),
-                integer_layers=done.integer_layers,
-                float_layers=done.float_layers,
-                evaluation=evaluation,
-            )
-            _warn_about(report)
-            if not report.passed:
-                raise _Rejected
-    except _Rejected:
-        return replace(report, output=None)
-    return report
-
-
-def _split(calib: Data) -> tuple[Data, Data]:
-    """Samples to fit on, and others to measure the result on."""
-    if calib.indices is None:
-        count = len(calib.first(_MOST_HELD_BACK).ids)
-        if sum(len(batch.ids) for batch in calib.at_most(2 * count).batches()) == 2 * count:
-            return replace(calib, skip=count), calib.at_most(count)
-    elif len(calib.indices) >= _FEWEST_TO_SPLIT:
-        held = calib.at_most(int(np.clip(len(calib.indices) * _HELD_BACK_SHARE, 1, _MOST_HELD_BACK)))
-        return replace(calib, indices=np.setdiff1d(calib.indices, held.indices)), held  # type: ignore[arg-type]
-    warn("There are too few calibration samples to hold any back, so the fidelity is measured on the fitted ones.")
-    return calib, calib
-
-
-def as_taken_by(data: Data, model: OnnxModel) -> Data:
-    is_raw = model.inputs.tensors[0].dtype == "uint8"
-    return replace(data, spec=replace(data.spec, tensors=model.inputs.tensors)) if is_raw else data
-
-
-def runner_as_deployed(model: OnnxModel) -> OnnxRunner:
-    """On a CPU that would saturate, the runtime converts the weights to uint8, which gives VNNI's results."""
-    if not needs_emulation(model):
-        return OnnxRunner(model)
-    warn("This CPU has no VNNI, so the accuracy figures come from an exact emulation of it.")
-    return OnnxRunner(model, settings={"session.x64quantprecision": "1"})
-
-
-def _on_held_back(original: OnnxRunner, runner: OnnxRunner, held: Data, written: OnnxModel) -> tuple[Difference, ...]:
-    held = held.in_batches_of(4)
-    own = as_taken_by(held, written)
-    pairs = ((b, b) for b in held.batches()) if own is held else zip(held.batches(), own.batches(), strict=True)
-    found = differences((original(ours.inputs), runner(theirs.inputs)) for ours, theirs in pairs)
-    if any(one.fault and "shapes differ" not in one.fault for one in found):
-        raise VerificationError(f"The quantized model is broken: {describe_worst(found)}. Check the calibration data.")
-    return found
-
-
-def _speed(original: OnnxRunner, runner: OnnxRunner, held: Data, written: OnnxModel) -> SpeedUp:
-    size = original.fixed_batch or 1
-    inputs = held.first(size).inputs, as_taken_by(held, written).first(size).inputs
-    calls = [functools.partial(original, inputs[0]), functools.partial(runner, inputs[1])]
-    return speed_up(*interleaved(calls, _TIMING_SECONDS).T)
-
-
-def _warn_about(report: GraphReport) -> None:
-    if report.speed.ratio < 1:
-        warn(
-            f"The int8 model is slower than the float one on this CPU ({report.speed.latency_ms:.2f} ms against "
-            f"{report.speed.reference_ms:.2f} ms). It is only smaller."
+    saved = read_plan(options.plan)[0] if options.plan else None
+    request = Request(options, settings.filter, given, torch_device(device), saved)
+    original = OnnxRunner(reference)
+    samples = None
+    if job.calib is not None:
+        original(job.calib.first().inputs)  # data that does not fit is named before any rewriting hides why
+        samples = divide(job.calib, request.searches and options.target != "fp16")
+        if most := EFFORTS[options.effort].samples:
+            samples = samples if samples.held is samples.fit else replace(samples, fit=samples.fit.at_most(most))
+    if options.target == "fp16":
+        done = _in_half(job.model, samples, settings)
+    else:
+        done = quantize_graph(job.model, samples, request, job.data.size if job.data else None)
+    if options.uint8_input:
+        done = replace(
+            done, model=with_uint8_input(done.model), stand_in=done.stand_in and with_uint8_input(done.stand_in)
         )
-    if any(one.fault for one in report.outputs):
-        warn(f"The fidelity could not be measured: {describe_worst(report.outputs)}. Score the model with --data.")
-    elif report.fidelity_db < _POOR_FIDELITY_DB:
-        warn(
-            f"The fidelity is only {report.fidelity_db:.1f} dB. Score the model with --data before you ship it, "
-            "and try --effort best, or --exclude for sensitive layers."
-        )
-    running = sum(report.kernels.get(name, 0) for name in _INTEGER_KERNELS)
-    if running < len(report.integer_layers):
-        warn(f"ONNX Runtime runs only {running} of the {len(report.integer_layers)} integer layers on integer kernels.")
+    facts = {
+        "bits": 16 if options.target == "fp16" else options.weight_bits,
+        "effort": options.effort,
+        "target": options.target,
+    }
+    manifest = done.model.manifest.after("quantize", reference.origin, **facts, seed=settings.data.seed)
+    result = replace(done.model, manifest=manifest)
+    with tempfile.TemporaryDirectory(prefix="modeltool-") as scratch:
+        save_model(result, trial := Path(scratch, path.name))
+        written = replace(done, model=replace(read_onnx(trial), label=str(path)))
+        report = check_result(written, reference, original, samples, job.data, settings, device)
+    output = path if report.passed else path.with_suffix(".rejected.onnx")
+    save_model(result, output)
+    plan_file = None
+    if done.plan and (options.save_plan or (options.has_budget and not options.plan)):
+        plan_file = Path(options.save_plan or output.with_suffix(".plan.json"))
+        write_text(plan_file, plan_text(done.plan, options))
+    return replace(report, output=output, plan=plan_file)
+
+
+def _in_half(model: OnnxModel, samples: Samples | None, settings: Settings) -> Quantized:
+    if samples is None:
+        warn("Without --calib, only random inputs show which layers would overflow. Pass real samples to be sure.")
+    batches = (
+        finite_inputs(samples.fit.at_most(_FP16_SAMPLES), "Measuring ranges")
+        if samples
+        else [seeded_inputs(model.inputs.tensors, None, 0)]
+    )
+    halved = halve(replace(model, proto=simplified(model), path=None), batches, settings.filter)
+    kept = {layer_name(node): reason for node, reason in halved.reasons.items()}
+    return Quantized(halved.model, tuple(FloatLayer(*pair) for pair in kept.items()), stand_in=halved.stand_in)

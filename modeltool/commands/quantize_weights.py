@@ -20,12 +20,16 @@ from modeltool.commands.structure import Structure, open_structure
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
 from modeltool.core.filters import matches
+from modeltool.core.options import QuantizeOptions
 from modeltool.core.report import NOT_IN_JSON, Report
 from modeltool.measure.evaluate import evaluate
 from modeltool.measure.paired import pair
 from modeltool.measure.tensors import Change, change
 from modeltool.quantization.weights import granularity, is_weight, quantize_tensors
 from modeltool.runners.torch_runner import TorchRunner
+
+_ONNX_ONLY = ("uint8_input", "activation_bits", "dynamic", "attention", "override", "min_fidelity", "max_size", "plan",
+              "save_plan")  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,10 @@ def quantize_weights(source: Any, data: Any, settings: Settings, path: Path | No
     before = structure.checkpoint
     if options.group_size and granularity(options) != "group":
         raise InputError(f"--group-size does not go with --granularity {options.granularity}. Leave one out.")
-    if options.uint8_input:
-        raise InputError("--uint8-input is for ONNX models. Pass --calib.")
+    usual = QuantizeOptions()
+    for name in _ONNX_ONLY:
+        if getattr(options, name) != getattr(usual, name):
+            raise InputError(f"--{name.replace('_', '-')} is for ONNX models. Pass --calib, or leave it out.")
     require_healthy(before)
     names = _chosen_names(structure, settings)
     after = quantize_tensors(before, names, options, torch_device(device))
@@ -63,7 +69,7 @@ def quantize_weights(source: Any, data: Any, settings: Settings, path: Path | No
         TensorError(**vars(change(before.tensors[n], after.tensors[n])), name=n, shape=tuple(after.tensors[n].shape))
         for n in names
     ]
-    after = after_step(after, before, "quantize", bits=options.bits, granularity=granularity(options))
+    after = after_step(after, before, "quantize", bits=options.weight_bits, granularity=granularity(options))
 
     evaluation = module = None
     if data is not None or not is_named(source):
@@ -81,7 +87,7 @@ def quantize_weights(source: Any, data: Any, settings: Settings, path: Path | No
     return WeightsReport(
         output=path,
         passed=passed,
-        bits=options.bits,
+        bits=options.weight_bits,
         granularity=granularity(options),
         symmetric=not options.asymmetric,
         source_bytes=_bytes(before),

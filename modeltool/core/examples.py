@@ -38,7 +38,7 @@ def seeded_inputs(
         elif dtype.kind == "b" or "mask" in spec.name:
             values = np.ones(shape)
         else:  # 0 and 1 are valid in any embedding table; token ids get a few more values
-            top = 256 if dtype == np.uint8 else 100 if spec.name == "input_ids" else 2
+            top = 256 if dtype == np.uint8 else 8 if spec.name == "input_ids" else 2
             values = random.integers(0, top, shape)
         arrays[spec.name] = np.asarray(values, dtype)
     return arrays

@@ -75,6 +75,8 @@ class DataOptions:
     std: Annotated[tuple[Positive, ...], BeforeValidator(_numbers)] | None = None
     preprocess: Any = None  # file.py:function, or the callable
     classes: Text | None = None
+    tokenizer: Text | None = None
+    max_tokens: Count | None = None
     labels: Text | None = None
     split: str | None = None
     calib_split: str | None = None
@@ -143,15 +145,32 @@ class ExportOptions:
 
 @dataclass(frozen=True)
 class QuantizeOptions:
-    bits: Annotated[int, Field(ge=2, le=8)] = 8
+    bits: Annotated[int, Field(ge=2, le=8)] | None = None  # 8, or with a budget as few as it allows
     format: Literal["pth", "onnx"] | None = None
     granularity: Literal["tensor", "channel", "group"] | None = None
     group_size: Count | None = None
     asymmetric: bool = False
     effort: Literal["fast", "default", "best"] = "default"
-    target: Literal["portable", "x86-vnni"] = "portable"
+    target: Literal["portable", "x86-vnni", "arm", "openvino", "tensorrt", "fp16"] = "portable"
+    activation_bits: Literal[8, 16] = 8
+    weights_only: bool = False
+    dynamic: bool | None = None  # None: for each Linear layer, whichever measures better
+    attention: bool = False
+    override: Names = ()
     uint8_input: bool = False
     max_drop: Annotated[Finite, Field(ge=0)] | None = None
+    min_fidelity: Finite | None = None
+    max_size: Positive | None = None
+    plan: Text | None = None
+    save_plan: Text | None = None
+
+    @property
+    def weight_bits(self) -> int:
+        return self.bits or 8
+
+    @property
+    def has_budget(self) -> bool:
+        return any(limit is not None for limit in (self.max_drop, self.min_fidelity, self.max_size))
 
 
 Group = TypeVar("Group")

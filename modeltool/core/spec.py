@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from modeltool.core.errors import InputError
 from modeltool.core.report import NOT_IN_JSON
@@ -67,8 +67,18 @@ class InputSpec:
     tensors: tuple[TensorSpec, ...] = ()
     preprocess: Preprocess | None = None
     classes: tuple[str, ...] | None = None
+    tokenizer: str | None = None  # as hf:owner/name
+    tokenizer_folder: str | None = field(default=None, metadata=NOT_IN_JSON)  # a local path is never recorded
     # Where `tensors` is empty: what the first layer suggests, to lay out data that has a single input.
     guessed: tuple[TensorSpec, ...] = field(default=(), metadata=NOT_IN_JSON)
+
+    def with_tokenizer(self, source: str) -> "InputSpec":
+        name, folder = (source, None) if source.startswith("hf:") else (None, source)
+        return replace(self, tokenizer=name, tokenizer_folder=folder)
+
+    @property
+    def takes_tokens(self) -> bool:
+        return any(tensor.name == "input_ids" for tensor in self.tensors)
 
 
 def shape_text(shape: Sequence[int]) -> str:

@@ -22,6 +22,7 @@ from modeltool.data.images import Placement
 from modeltool.data.loaders import Loader
 from modeltool.data.prepare import is_image, prepare
 from modeltool.data.selection import balanced
+from modeltool.data.sentences import TEXT_SUFFIXES
 from modeltool.data.source import Encoded, Source
 
 DEFAULT_BATCH_SIZE = 32
@@ -154,6 +155,8 @@ class Data:
         return self.first().placements[0] is not None
 
     def preprocessing(self) -> str:
+        if self.spec.takes_tokens and self.label.lower().endswith(TEXT_SUFFIXES):
+            return f"the tokenizer of {self.spec.tokenizer or self.spec.tokenizer_folder}"
         if not self.is_preprocessed():
             return "none: arrays go to the model as they are"
         is_raw = bool(self.spec.tensors) and self.spec.tensors[0].dtype == "uint8"

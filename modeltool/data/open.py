@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from modeltool.core.errors import InputError
+from modeltool.core.files import existing
 from modeltool.core.messages import warn
 from modeltool.core.options import DataOptions
 from modeltool.core.spec import FREE, InputSpec
@@ -18,6 +19,7 @@ from modeltool.data.dataset import DEFAULT_BATCH_SIZE, Data
 from modeltool.data.find import read_source
 from modeltool.data.loaders import Loader, from_object
 from modeltool.data.selection import balanced, hold_out
+from modeltool.data.sentences import TEXT_SUFFIXES, read_sentences
 from modeltool.data.source import Request, Source
 
 
@@ -74,6 +76,8 @@ def _is_table(given: Any) -> bool:
 def _source(given: Any, label: str, request: Request, spec: InputSpec, options: DataOptions) -> Source | Loader:
     if isinstance(given, str | os.PathLike):
         is_module = re.fullmatch(r"[\w.]{2,}:[\w.]+", label) and not os.path.exists(label)
+        if spec.takes_tokens and label.lower().endswith(TEXT_SUFFIXES):
+            return read_sentences(existing(label, "The data"), request, spec, options)
         if not (names_python_file(label) or is_module):
             shape = spec.tensors[0].shape[1:] if spec.tensors else (FREE,)
             return read_source(label, request, None if FREE in shape else prod(shape))

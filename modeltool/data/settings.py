@@ -54,7 +54,8 @@ def resolve_inputs(
         settings = Preprocess(function=label(options.preprocess), origin="the options")
     is_known = recorded.preprocess is not None or given or options.preprocess is not None
     classes = read_classes(options.classes) if options.classes else recorded.classes
-    return InputSpec(tensors, settings if is_known or shape else None, classes)
+    inputs = replace(recorded, tensors=tensors, preprocess=settings if is_known or shape else None, classes=classes)
+    return inputs.with_tokenizer(options.tokenizer) if options.tokenizer else inputs
 
 
 def _named_like(

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 from modeltool.core.errors import InputError
 from modeltool.core.limits import MAX_TEXT_BYTES, check_limit
@@ -35,10 +36,14 @@ def _encoding(path: Path) -> str:
     return "utf-8-sig"
 
 
+def open_text(path: Path) -> TextIO:
+    check_limit(path.stat().st_size, MAX_TEXT_BYTES, "bytes of text", path)
+    return path.open(encoding=_encoding(path), errors="replace")
+
+
 def lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number."""
-    check_limit(path.stat().st_size, MAX_TEXT_BYTES, "bytes of text", path)
-    with path.open(encoding=_encoding(path), errors="replace") as file:
+    with open_text(path) as file:
         for number, line in enumerate(file, 1):
             if "\0" in line:
                 raise InputError(f"'{path}' is neither text nor a known data format. Save a table as CSV.")

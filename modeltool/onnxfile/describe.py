@@ -7,10 +7,9 @@ import onnx_ir as ir
 
 from modeltool.core.filters import TensorInfo
 from modeltool.core.spec import TensorSpec
-from modeltool.onnxfile.graph import is_constant, is_op
+from modeltool.onnxfile.graph import LAYER_TYPES, has_integer_weight, is_op
 from modeltool.onnxfile.read import graph_inputs, layer_name, tensor_spec
 
-_FLOAT_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _INTEGER_LAYERS = ("QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger", "MatMulNBits")
 
 
@@ -25,19 +24,9 @@ class OnnxSummary:
     quantized_layers: int
 
 
-def has_integer_weight(node: ir.Node) -> bool:
-    value = node.inputs[1]
-    while value is not None and is_op(producer := value.producer(), "DequantizeLinear", "Cast", "Mul"):
-        assert producer is not None
-        if producer.op_type == "DequantizeLinear":
-            return True
-        value = producer.inputs[0]
-    return value is not None and is_constant(value) and value.dtype is not None and value.dtype.is_integer()
-
-
 def summarise(proto: ir.Model) -> OnnxSummary:
     nodes = list(proto.graph.all_nodes())
-    floating = [node for node in nodes if is_op(node, *_FLOAT_LAYERS)]
+    floating = [node for node in nodes if is_op(node, *LAYER_TYPES)]
     integer = sum(node.op_type in _INTEGER_LAYERS for node in nodes)
     return OnnxSummary(
         inputs=graph_inputs(proto),
@@ -53,7 +42,7 @@ def summarise(proto: ir.Model) -> OnnxSummary:
 def node_tensors(node: ir.Node) -> list[tuple[TensorInfo, ir.Value]]:
     """A node's initializers, under the names and types that they would have in torch."""
     is_bn = is_op(node, "BatchNormalization")
-    if not is_bn and not is_op(node, *_FLOAT_LAYERS):
+    if not is_bn and not is_op(node, *LAYER_TYPES):
         return []
     found = []
     for role, value in zip(("weight", "bias", "running_mean", "running_var"), node.inputs[1:], strict=False):

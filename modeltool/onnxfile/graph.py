@@ -7,6 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+LAYER_TYPES = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
 
 def constant(value: ir.Value | None) -> np.ndarray | None:
     """The value's array, if it is an initializer that a caller cannot override."""
@@ -132,3 +134,13 @@ def normalise(proto: ir.Model) -> None:
 def copy_of(proto: ir.Model) -> ir.Model:
     """A graph to edit. The weights' memory is shared, and replaced rather than written to."""
     return proto.clone()
+
+
+def has_integer_weight(node: ir.Node) -> bool:
+    value = node.inputs[1]
+    while value is not None and is_op(producer := value.producer(), "DequantizeLinear", "Cast", "Mul"):
+        assert producer is not None
+        if producer.op_type == "DequantizeLinear":
+            return True
+        value = producer.inputs[0]
+    return value is not None and is_constant(value) and value.dtype is not None and value.dtype.is_integer()

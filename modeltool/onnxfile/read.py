@@ -12,6 +12,7 @@ from modeltool.core.files import sha256
 from modeltool.core.formats import cut_off
 from modeltool.core.manifest import MANIFEST_KEY, Manifest, parse_manifest
 from modeltool.core.spec import FREE, InputSpec, TensorSpec
+from modeltool.onnxfile.graph import LAYER_TYPES, has_integer_weight
 
 LAYER_KEY = "modeltool.layer"
 _INTEGER_OPERATORS = ("QuantizeLinear", "DequantizeLinear", "QLinear", "QGemm", "Integer", "MatMulNBits")
@@ -37,7 +38,9 @@ class OnnxModel:
 
     @property
     def is_quantized(self) -> bool:
-        return any(part in node.op_type for node in self.proto.graph.all_nodes() for part in _INTEGER_OPERATORS)
+        nodes = list(self.proto.graph.all_nodes())
+        has_operators = any(part in node.op_type for node in nodes for part in _INTEGER_OPERATORS)
+        return has_operators or any(node.op_type in LAYER_TYPES and has_integer_weight(node) for node in nodes)
 
 
 def read_onnx(path: Path) -> OnnxModel:

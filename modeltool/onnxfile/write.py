@@ -29,3 +29,8 @@ def write_onnx(proto: ir.Model, manifest: Manifest, path: Path) -> str | None:
     proto.metadata_props[MANIFEST_KEY] = replace(manifest, edits=(), packed={}).to_json()
     proto.producer_name, proto.producer_version = "modeltool", VERSION
     return write_proto(proto, path)
+
+
+def file_bytes(proto: ir.Model) -> int:
+    size = weight_bytes(proto)
+    return size if size > SINGLE_FILE_BYTES else ir.to_proto(ir.external_data.load_to_model(proto)).ByteSize()

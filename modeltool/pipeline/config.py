@@ -73,7 +73,12 @@ SECTIONS: dict[str, tuple[Any, ...]] = {
     "gates": (Gates,),
     "run": (_Run,),
 }
-_PATHS = {"model": ("path",), "data": ("data", "calib", "classes", "labels"), "run": ("output",)}
+_PATHS = {
+    "model": ("path",),
+    "data": ("data", "calib", "classes", "labels", "tokenizer"),
+    "quantize": ("plan", "save_plan"),
+    "run": ("output",),
+}
 _CODE = {"model": ("arch",), "data": ("preprocess",), "eval": ("metric",)}
 
 

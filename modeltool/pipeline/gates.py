@@ -5,7 +5,7 @@ from typing import Any
 
 from modeltool.commands.compare import CompareReport
 from modeltool.commands.evaluate import EvalReport
-from modeltool.commands.quantize_graph import GraphReport
+from modeltool.commands.quantize_check import GraphReport
 from modeltool.measure.difference import worst_error, worst_fidelity
 from modeltool.pipeline.config import Gates
 
@@ -34,7 +34,7 @@ def check_gates(
         "max_drop": (paired and paired.drop, "it needs labelled data under [data]"),
         "min_fidelity": (fidelity, ""),
         "max_size_mb": (size_bytes / 1e6, ""),
-        "min_speedup": (quantization and quantization.speed.ratio, "nothing was quantized"),
+        "min_speedup": (quantization and quantization.speed and quantization.speed.ratio, "nothing was quantized"),
     }
     verdicts = [Verdict("parity", parity.passed, worst_error(parity.outputs), parity.tolerance)]
     if gates.min_fidelity is None and gates.min_top1 is None and gates.max_drop is None:

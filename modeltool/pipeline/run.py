@@ -13,14 +13,9 @@ from modeltool.commands.evaluate import EvalReport, eval_report
 from modeltool.commands.export import ExportReport, save_export
 from modeltool.commands.opening import Job, Model, open_job, runner_for
 from modeltool.commands.paths import stem
-from modeltool.commands.quantize_graph import (
-    GraphReport,
-    as_taken_by,
-    check_graph_options,
-    integer_weights,
-    quantize_onnx,
-    runner_as_deployed,
-)
+from modeltool.commands.quantize_check import GraphReport, as_taken_by
+from modeltool.commands.quantize_graph import integer_weights, quantize_onnx
+from modeltool.commands.quantize_options import check_graph_options
 from modeltool.commands.recalibrate import RecalibrateReport, recalibrate_job
 from modeltool.commands.saving import save_model, size_of
 from modeltool.commands.settings import GROUPS, Settings, parse_settings
@@ -37,6 +32,7 @@ from modeltool.measure.paired import pair
 from modeltool.onnxfile.read import OnnxModel, read_onnx
 from modeltool.pipeline.config import Config, Gates, read_config
 from modeltool.pipeline.gates import Verdict, check_gates
+from modeltool.runners.deployed import runner_as_deployed
 
 RUN_MANIFEST_VERSION = 1
 DEFAULT_FOLDER = "modeltool-out"
@@ -87,7 +83,7 @@ def _settings(config: Config, *stages: str) -> Settings:
 def _run_stages(config: Config, scratch: Path, device: str) -> RunReport:
     settings, sources = _settings(config, "quantize"), config.options("data")
     gates = pick(Gates, {"max_drop": settings.quantize.max_drop} | config.options("gates"))
-    check_graph_options(settings.quantize)
+    check_graph_options(settings.quantize, True)
     logger.info("Loading %s", config.model)
     job = open_job(config.model, settings, sources.get("data"), sources.get("calib"))
     samples = job.data or job.calib

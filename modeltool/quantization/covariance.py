@@ -6,6 +6,8 @@ import torch
 
 _ROWS_A_PRODUCT = 1024  # fewer make the matrix products wait on memory
 _STRIP = 384
+# Damping, as a constant and as a multiple of columns / rows: of each column's own variance, and of the mean one.
+_OWN_DAMPING, _SHARED_DAMPING = (0.003, 0.05), (0.001, 0.02)
 
 
 class Covariance:
@@ -57,14 +59,7 @@ class Covariance:
             block = block if centred else block + mean.mT * mean
             diagonal = block.diagonal(dim1=1, dim2=2).clamp_(min=0)
             # Few rows for each column make the off-diagonal terms noise, so those fade as the rows run short.
-            shrink = TUNE["d0"] + TUNE["d1"] * (end - start) / self.rows
-            diagonal += (
-                shrink * diagonal
-                + (TUNE["d2"] + TUNE["d3"] * (end - start) / self.rows) * diagonal.mean(1, keepdim=True)
-                + 1e-20
-            )
+            own, shared = (base + rate * (end - start) / self.rows for base, rate in (_OWN_DAMPING, _SHARED_DAMPING))
+            diagonal += own * diagonal + shared * diagonal.mean(1, keepdim=True) + 1e-20
             blocks.append(block)
         return blocks
-
-
-TUNE = {"d0": 0.003, "d1": 0.05, "d2": 0.001, "d3": 0.02, "power": 2.4, "shrink": 1.0, "head": 0.02}

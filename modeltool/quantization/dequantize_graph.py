@@ -8,6 +8,7 @@ import onnx_ir as ir
 from modeltool.core.errors import InputError, some
 from modeltool.onnxfile.graph import Builder, attribute, constant, copy_of, is_op, normalise, operand, redirect, tidy
 from modeltool.onnxfile.read import OnnxModel
+from modeltool.quantization import embeddings
 
 
 def dequantize_graph(model: OnnxModel) -> OnnxModel:
@@ -17,6 +18,8 @@ def dequantize_graph(model: OnnxModel) -> OnnxModel:
     for node in list(proto.graph):
         if (array := _float_constant(node)) is not None:
             redirect(node.outputs[0], builder.constant(f"{node.outputs[0].name}_float", array), builder)
+        elif (rows := embeddings.float_lookup(node, builder)) is not None:
+            redirect(node.outputs[0], rows, builder)
         elif is_op(node, "DequantizeLinear") and (source := _before_quantizing(node, builder)) is not None:
             redirect(node.outputs[0], source, builder)
     tidy(proto)
@@ -56,8 +59,8 @@ def _float_constant(node: ir.Node) -> np.ndarray | None:
     if not arrays or any(array is None for array in arrays):
         return None
     first, *rest = (np.asarray(array) for array in arrays)
-    if is_op(node, "Cast") and attribute(node, "to") == ir.DataType.FLOAT:
-        return first.astype(np.float32)
+    if is_op(node, "Cast") and attribute(node, "to") in (ir.DataType.FLOAT, ir.DataType.INT8):
+        return first.astype(ir.DataType(attribute(node, "to")).numpy())
     if is_op(node, "Mul"):
         return first * rest[0]
     if not is_op(node, "DequantizeLinear") or attribute(node, "block_size", 0):

@@ -7,9 +7,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from modeltool.onnxfile.graph import attribute, bias_add, constant, is_constant, is_op, operand
-
-LAYER_TYPES = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+from modeltool.onnxfile.graph import LAYER_TYPES, attribute, bias_add, constant, is_constant, is_op, operand
+from modeltool.onnxfile.read import layer_name
 
 
 def obstacle(node: ir.Node) -> str | None:
@@ -28,9 +27,26 @@ def obstacle(node: ir.Node) -> str | None:
     return None
 
 
+def key(node: ir.Node) -> str:
+    """What stays the same in a copy of the graph. A layer's name may stand for several nodes."""
+    return node.outputs[0].name or ""
+
+
+def layers_of(graph: ir.Graph) -> list["Layer"]:
+    return [Layer(node) for node in graph if is_op(node, *LAYER_TYPES) and obstacle(node) is None]
+
+
 @dataclass(frozen=True, eq=False)
 class Layer:
     node: ir.Node
+
+    @property
+    def name(self) -> str:
+        return layer_name(self.node)
+
+    @property
+    def is_dense(self) -> bool:
+        return is_op(self.node, "Gemm", "MatMul")
 
     @property
     def input(self) -> ir.Value:

@@ -1,13 +1,17 @@
 """Deciding which nodes run on integers, and which tensors share a grid."""
 
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import attribute, constant, is_constant, is_op, operand, sole_consumer
-from modeltool.quantization.layers import LAYER_TYPES, Layer, obstacle
+from modeltool.onnxfile.graph import LAYER_TYPES, attribute, constant, is_constant, is_op, operand, sole_consumer
+from modeltool.quantization.layers import Layer, layers_of, obstacle
+from modeltool.quantization.plan import DYNAMIC, Plan
+from modeltool.quantization.settings import Target
 
 # These only pick or rearrange values, so their output stays on their input's grid.
 MOVES = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split", "Pad", "Resize",
@@ -19,13 +23,39 @@ _ARITHMETIC = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Leak
 class Placement:
     layers: list[Layer]  # all whose weights become integers
     integer: dict[ir.Node, ir.Value | None]  # nodes on integer kernels, each with the end of its fused activation
+    dynamic: list[Layer]  # on integer kernels too, but with float input and output
     reasons: dict[ir.Node, str]  # why a layer computes in float
     grids: dict[ir.Value, ir.Value]  # each quantized tensor, and the one whose values choose its grid
+    skips: dict[ir.Node, ir.Value] = field(default_factory=dict)  # residual Adds with one quantized input
+
+    @functools.cached_property
+    def on_integers(self) -> set[ir.Node]:
+        return {*self.integer, *(layer.node for layer in self.dynamic)}
+
+    @functools.cached_property
+    def made_by_integers(self) -> set[ir.Value]:
+        return {value for node, end in self.integer.items() for value in (end, *node.outputs[1:]) if value}
+
+    def rounded_uses(self, value: ir.Value) -> list[Any]:
+        """After a float node, only the integer readers pay for the rounding."""
+        return [
+            use
+            for use in value.uses()
+            if value in self.made_by_integers
+            or self.skips.get(use.node) is value
+            or (use.node in self.integer and value in activations(use.node))
+        ]
 
 
 def activations(node: ir.Node) -> list[ir.Value]:
     """The inputs that must be on a grid for the node to run on integers."""
-    return [value for value in (node.inputs if is_op(node, "Add", "Mul", "Concat") else node.inputs[:1]) if value]
+    takes_all = is_op(node, "Add", "Mul", "Concat") or is_product(node)
+    return [value for value in (node.inputs if takes_all else node.inputs[:1]) if value]
+
+
+def is_product(node: ir.Node) -> bool:
+    """A MatMul of two activations, as in attention."""
+    return is_op(node, "MatMul") and not any(map(is_constant, node.inputs))
 
 
 def is_rectifier(node: ir.Node | None) -> bool:
@@ -56,25 +86,60 @@ def _has_kernel(node: ir.Node) -> bool:
     return not (is_op(node, "MaxPool") and len(node.outputs) > 1) and not (is_op(node, "AveragePool") and is_dilated)
 
 
-def place(graph: ir.Graph, float_layers: Mapping[ir.Node, str], untouched: Mapping[ir.Node, str]) -> Placement:
-    """`float_layers` get integer weights but compute in float; `untouched` ones keep their weights too."""
-    reasons = dict(untouched)
+def place(graph: ir.Graph, plan: Plan, target: Target, attention: bool) -> Placement:
+    reasons = {}
     for node in graph.all_nodes():
         if is_op(node, *LAYER_TYPES) and (reason := obstacle(node) if node.graph is graph else "it is in a subgraph"):
-            reasons.setdefault(node, reason)
-    layers = [Layer(node) for node in graph if is_op(node, *LAYER_TYPES) and node not in reasons]
-    heads = _reaching_outputs(graph)
-    for node in (layer.node for layer in layers):
-        if is_op(node, "ConvTranspose"):
-            reasons[node] = "ONNX Runtime has no integer kernel for it"
-        elif is_op(node, "Conv") and node.outputs[0] in heads:
+            reasons[node] = reason
+    layers, static, dynamic, heads = [], [], [], reaching_outputs(graph)
+    for layer in layers_of(graph):
+        node, precision = layer.node, plan.layers[layer.name]
+        layers += [layer] if precision.bits else []
+        if not precision.on_integers:
+            reasons[node] = plan.reasons.get(layer.name, "the plan says so")
+        elif precision.mode == DYNAMIC:
+            dynamic.append(layer)
+        elif not target.quantizes_outputs:
+            static.append(node)
+        elif not layer.is_dense and node.outputs[0] in heads:
             reasons[node] = "it gives the model's output, which stays float"
-        elif node in float_layers:
-            reasons[node] = float_layers[node]
+        elif is_op(node, "ConvTranspose"):
+            reasons[node] = "no integer kernel takes a transposed convolution of this form"
+        else:
+            static.append(node)
+    for node in graph if attention else ():
+        if is_product(node) and node.outputs[0].dtype in (None, ir.DataType.FLOAT):
+            static.append(node)
+            del reasons[node]
+    if target.quantizes_outputs:
+        integer, grids = _regions(graph, static, heads)
+        return Placement(layers, integer, dynamic, reasons, grids)
+    skips = _skips(graph, static)
+    tensors = [*(value for node in static for value in activations(node)), *skips.values()]
+    return Placement(layers, dict.fromkeys(static), dynamic, reasons, {value: value for value in tensors}, skips)
 
+
+def _skips(graph: ir.Graph, static: list[ir.Node]) -> dict[ir.Node, ir.Value]:
+    """For each Add of a convolution's output, its other input. The runtime fuses such an Add into the Conv."""
+    skips = {}
+    for node in graph:
+        summands = activations(node) if is_op(node, "Add") else []
+        fusing = [
+            one for one in summands if is_op(one.producer(), "Conv") and one.producer() in static and sole_consumer(one)
+        ]
+        if fusing and not is_constant(other := summands[summands[0] is fusing[0]]):
+            skips[node] = other
+    return skips
+
+
+def _regions(
+    graph: ir.Graph, static: list[ir.Node], heads: set[ir.Value]
+) -> tuple[dict[ir.Node, ir.Value | None], dict[ir.Value, ir.Value]]:
+    """The layers, and the operators between them that can stay on integers."""
     # Forward: what could run on integers, since all its inputs are on a grid anyway.
-    integer = {layer.node: _fused_end(layer.node) for layer in layers if layer.node not in reasons}
-    on_grid = {node.inputs[0] for node in integer} | {end for node, end in integer.items() if is_op(node, "Conv")}
+    integer = {node: _fused_end(node) for node in static}
+    wanted = {value for node in static for value in activations(node)}
+    on_grid = wanted | {end for node, end in integer.items() if is_op(node, "Conv")}
     possible = []
     for node in graph:
         fused = node.outputs[0] in on_grid and is_rectifier(node) and node.inputs[0] not in on_grid
@@ -82,7 +147,6 @@ def place(graph: ir.Graph, float_layers: Mapping[ir.Node, str], untouched: Mappi
             possible.append(node)
             on_grid.update([_fused_end(node), *node.outputs[1:]])
     # Backward: of those, only what leads to an integer layer. Anywhere else, rounding would buy nothing.
-    wanted = {node.inputs[0] for node in integer}
     for node in reversed(possible):
         ends = [_fused_end(node), *node.outputs[1:]]
         if not wanted.isdisjoint(ends) and not any(end.is_graph_output() or end in heads for end in ends):
@@ -96,10 +160,10 @@ def place(graph: ir.Graph, float_layers: Mapping[ir.Node, str], untouched: Mappi
     tensors = [
         value for node in graph if node in integer for value in (*activations(node), ends_of[node], *node.outputs[1:])
     ]
-    return Placement(layers, ends_of, reasons, {value: _grid_owner(value, ends_of) for value in tensors if value})
+    return ends_of, {value: _grid_owner(value, ends_of) for value in tensors if value}
 
 
-def _reaching_outputs(graph: ir.Graph) -> set[ir.Value]:
+def reaching_outputs(graph: ir.Graph) -> set[ir.Value]:
     """The tensors whose rounding error would reach an output with no layer or pooling to average it."""
     found = set(graph.outputs)
     for node in reversed(graph):

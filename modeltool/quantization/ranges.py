@@ -5,18 +5,22 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from modeltool.quantization.covariance import TUNE
-
 LEVELS = 255
 _CANDIDATES = 96
+_POWER = 2.4  # plain squared error clips the rare large values that matter most
+_FEW_VALUES, _TAIL_VALUES = 2**17, 12
+_HEADROOM = 2  # of a 16-bit grid, which can spare a bit for values that calibration did not see
 # A float's top 16 bits: its sign, its exponent and 7 bits more. These bins need no range in advance.
 _BIN_CENTRES = ((np.arange(2**16, dtype=np.uint32) << 16) | 0x8000).view(np.float32)
 
 
 @dataclass(frozen=True)
 class ActivationGrid:
+    """value = scale · (code − zero_point), for codes from 0 to `levels`."""
+
     scale: float
     zero_point: int
+    levels: int = LEVELS
 
 
 class Histogram:
@@ -33,27 +37,51 @@ class Histogram:
     def widen(self, low: float, high: float) -> None:
         self.low, self.high = min(self.low, low), max(self.high, high)
 
-    def best_grid(self) -> ActivationGrid:
-        """Minimise Σ |error|^p. Rounding error is uniform, so its share is (step / 2)^p / (p + 1) a value."""
-        power, span = TUNE["power"], self.high - self.low
-        if span < 1e-30:
-            return ActivationGrid(1.0, 0)
+    def _bins(self) -> tuple[np.ndarray, np.ndarray]:
         used = np.flatnonzero(self.counts.numpy())
-        values, counts = (
-            _BIN_CENTRES[used].astype(np.float64).clip(self.low, self.high) / span,
-            self.counts.numpy()[used],
-        )
-        shares = np.geomspace(1, 0.05, _CANDIDATES)
-        lows, highs = shares * self.low / span, shares * self.high / span
-        below = (lows[:, None] - values).clip(min=0) ** power @ counts
-        above = (values - highs[:, None]).clip(min=0) ** power @ counts
-        steps = (highs - lows[:, None]) / LEVELS
-        errors = below[:, None] + above + self.exposed * (steps / 2) ** power / (power + 1)
+        return _BIN_CENTRES[used].astype(np.float64).clip(self.low, self.high), self.counts.numpy()[used]
+
+    def outlier_ratio(self) -> float | None:
+        """The largest magnitude, over the one that 99.9 % of the values other than zero stay below."""
+        values, counts = self._bins()
+        order = [at for at in np.abs(values).argsort() if abs(values[at]) > 1e-30]
+        if not order:
+            return None
+        totals = counts[order].cumsum()
+        return max(-self.low, self.high) / abs(values[order[totals.searchsorted(0.999 * totals[-1])]])
+
+    def best_grid(self, bits: int = 8, symmetric: bool = False, is_bounded: bool = False) -> ActivationGrid:
+        """Minimise Σ |error|^p. Rounding error is uniform, so its share is (step / 2)^p / (p + 1) a value."""
+        span, levels = self.high - self.low, 2**bits - 1
+        if span < 1e-30:
+            return _spanning(0, levels, levels, symmetric)
+        if bits > 8:
+            return _spanning(_HEADROOM * self.low, _HEADROOM * self.high, levels, symmetric)
+        values, counts = self._bins()
+        ends = [self.low, self.high]
+        if not is_bounded and counts.sum() < _FEW_VALUES:
+            ends = [end + np.sign(end) * _tail(np.sign(end) * values, counts) for end in ends]
+            values, counts = np.append(values, ends), np.append(counts, [1, 1])
+        values, shares = values / span, np.geomspace(1, 0.05, _CANDIDATES)
+        lows, highs = shares * ends[0] / span, shares * ends[1] / span
+        below = (lows[:, None] - values).clip(min=0) ** _POWER @ counts
+        above = (values - highs[:, None]).clip(min=0) ** _POWER @ counts
+        steps = (2 * np.maximum(highs, -lows[:, None]) if symmetric else highs - lows[:, None]) / levels
+        errors = below[:, None] + above + self.exposed * (steps / 2) ** _POWER / (_POWER + 1)
         low, high = np.unravel_index(errors.argmin(), errors.shape)
-        return spanning(float(lows[low] * span), float(highs[high] * span))
+        return _spanning(float(lows[low] * span), float(highs[high] * span), levels, symmetric)
 
 
-def spanning(low: float, high: float) -> ActivationGrid:
+def _tail(values: np.ndarray, counts: np.ndarray) -> float:
+    """As many new values hold about one past the largest seen. This is how far, if the tail is exponential."""
+    largest = np.sort(np.repeat(values, counts))[-_TAIL_VALUES:]
+    return 1.5 * float((largest - largest[0]).mean())
+
+
+def _spanning(low: float, high: float, levels: int, symmetric: bool) -> ActivationGrid:
+    step = max(-low, high) / (levels // 2) if symmetric else (high - low) / levels
     # Rounded down, so that the top of the grid never passes the bound of a Clip: only then is it fused.
-    scale = float(np.nextafter(np.float32((high - low) / LEVELS), np.float32(0)))
-    return ActivationGrid(scale, int(np.clip(round(-low / scale), 0, LEVELS)))
+    scale = float(np.nextafter(np.float32(step), np.float32(0)))
+    return ActivationGrid(
+        scale, (levels + 1) // 2 if symmetric else int(np.clip(round(-low / scale), 0, levels)), levels
+    )

@@ -1,91 +1,112 @@
-"""Writing Q/DQ nodes in the patterns that ONNX Runtime turns into integer kernels."""
+"""Writing Q/DQ nodes in the patterns that a runtime turns into integer kernels."""
 
 from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import Builder, is_op, set_operand, tidy
-from modeltool.quantization.layers import LAYER_TYPES, Layer
-from modeltool.quantization.placement import Placement, activations
-from modeltool.quantization.ranges import ActivationGrid
+from modeltool.onnxfile.graph import LAYER_TYPES, Builder, is_op, set_operand
+from modeltool.quantization.dynamic import row_steps, scale_result
+from modeltool.quantization.layers import Layer
+from modeltool.quantization.placement import Placement
+from modeltool.quantization.ranges import LEVELS, ActivationGrid
+from modeltool.quantization.settings import Target
 from modeltool.quantization.solve import Solution
 
 _INT32 = np.iinfo(np.int32)
 
 
 def rewrite(
-    proto: ir.Model,
     placement: Placement,
     grids: Mapping[ir.Value, ActivationGrid],
+    zero_points: Mapping[ir.Node, int],
     solutions: Mapping[ir.Node, Solution],
+    target: Target,
+    builder: Builder,
 ) -> None:
-    """`grids` holds the grid of every quantized tensor."""
-    builder = Builder(proto.graph)
+    """`grids` holds the grid of every statically quantized tensor, and `zero_points` those of the dynamic ones."""
     for layer in placement.layers:
-        if layer.node in placement.integer:
-            _integer_weights(layer, solutions[layer.node], grids[layer.input].scale, builder)
+        solution = solutions[layer.node]
+        if layer.node in placement.integer and target.integer_bias and not is_op(layer.node, "MatMul"):
+            _integer_bias(layer, solution, grids[layer.input].scale, builder)
         else:
-            _stored_weights(layer, solutions[layer.node], builder)
-    made_by_integers = {value for node, end in placement.integer.items() for value in (end, *node.outputs[1:])}
+            float_bias(layer, solution, builder)
+        integers = _integers(layer, solution, target, builder)
+        runs_on_integers = layer.node in placement.on_integers
+        set_operand(layer.node, 1, (_dequantized if runs_on_integers else _folded)(layer, solution, integers, builder))
     constants: dict[ActivationGrid, list[ir.Value]] = {}
-    for value, grid in grids.items():
-        name = value.name or ""
+
+    def operands(value: ir.Value, grid: ActivationGrid) -> list[ir.Value]:
         if grid not in constants:
-            scale = builder.constant(f"{name}.scale", np.float32(grid.scale))
-            constants[grid] = [scale, builder.constant(f"{name}.zero_point", np.uint8(grid.zero_point))]
-        # After a float node, only the integer readers pay for the rounding.
-        uses = [
-            use
-            for use in value.uses()
-            if value in made_by_integers or (use.node in placement.integer and value in activations(use.node))
-        ]
-        quantized = builder.node("QuantizeLinear", [value, *constants[grid]], f"{name}_q")
+            dtype = np.dtype(f"{'' if target.signed else 'u'}int{grid.levels.bit_length()}")
+            zero_point = np.array(grid.zero_point + np.iinfo(dtype).min, dtype)
+            parts = {"scale": np.float32(grid.scale), "zero_point": zero_point}
+            constants[grid] = [builder.constant(f"{value.name}.{role}", one) for role, one in parts.items()]
+        return constants[grid]
+
+    for value, grid in grids.items():
+        uses = placement.rounded_uses(value)
+        quantized = builder.node("QuantizeLinear", [value, *operands(value, grid)], f"{value.name}_q")
         for use in uses:
-            restored = builder.node("DequantizeLinear", [quantized, *constants[grid]], f"{name}_dq")
-            if is_op(use.node, *LAYER_TYPES) and use.node not in placement.integer:
+            restored = builder.node("DequantizeLinear", [quantized, *constants[grid]], f"{value.name}_dq")
+            if is_op(use.node, *LAYER_TYPES) and use.node not in placement.on_integers:
                 # Straight after a DequantizeLinear, the runtime would quantize this layer itself, coarsely.
-                restored = builder.node("Sum", [restored], f"{name}_float")
+                restored = builder.node("Sum", [restored], f"{value.name}_float")
             use.node.replace_input_with(use.idx, restored)
-    tidy(proto)
+    scaled: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
+    for layer in placement.dynamic:
+        value, grid = layer.input, ActivationGrid(1.0, zero_points[layer.node], LEVELS)
+        if value not in scaled:
+            steps = row_steps(value, grid.zero_point, builder)
+            units = builder.node("Div", [value, steps], f"{value.name}_units")
+            scaled[value] = steps, builder.node("QuantizeLinear", [units, *operands(value, grid)], f"{value.name}_q")
+        steps, quantized = scaled[value]
+        set_operand(layer.node, 0, builder.node("DequantizeLinear", [quantized, *constants[grid]], f"{value.name}_dq"))
+        scale_result(layer, steps, builder)
 
 
 def _weight_name(layer: Layer) -> str:
     return getattr(layer.node.inputs[1], "name", None) or "weight"
 
 
-def _integer_weights(layer: Layer, solution: Solution, input_scale: float, builder: Builder) -> None:
-    name, integers = _weight_name(layer), solution.integers
-    zero_point: np.ndarray = np.zeros(len(solution.scale), np.int8)
-    if solution.as_unsigned:
-        integers, zero_point = ((integers.astype(np.int16) + 128).astype(np.uint8), zero_point.view(np.uint8) + 128)
-    parts = {"integers": integers, "scale": solution.scale, "zero_point": zero_point}
-    inputs = [builder.constant(f"{name}.{role}", array) for role, array in parts.items()]
-    weight = builder.node("DequantizeLinear", inputs, f"{name}_dq", axis=layer.output_axis)
-    if is_op(layer.node, "MatMul"):
-        _float_bias(layer, solution, builder)
-    elif solution.bias is not None:
-        scale = np.float32(input_scale) * solution.scale
+def _integers(layer: Layer, solution: Solution, target: Target, builder: Builder) -> ir.Value:
+    name, integers = f"{_weight_name(layer)}.integers", solution.integers
+    if solution.bits <= 4 and target.is_onnxruntime:  # the runtime folds the Cast, and keeps its int8 kernels
+        packed = builder.constant(name, integers.astype(ir.DataType.INT4.numpy()))
+        return builder.node("Cast", [packed], f"{name}_int8", to=int(ir.DataType.INT8))
+    return builder.constant(
+        name, (integers.astype(np.int16) + 128).astype(np.uint8) if solution.as_unsigned else integers
+    )
+
+
+def _dequantized(layer: Layer, solution: Solution, integers: ir.Value, builder: Builder) -> ir.Value:
+    name, count = _weight_name(layer), len(solution.scale)
+    zero_point = np.full(count, 128, np.uint8) if solution.as_unsigned else np.zeros(count, np.int8)
+    inputs = [
+        integers,
+        builder.constant(f"{name}.scale", solution.scale),
+        builder.constant(f"{name}.zero_point", zero_point),
+    ]
+    return builder.node("DequantizeLinear", inputs, f"{name}_dq", axis=layer.output_axis)
+
+
+def _folded(layer: Layer, solution: Solution, integers: ir.Value, builder: Builder) -> ir.Value:
+    """The runtime folds Cast and Mul when it loads the file. A DequantizeLinear would run on every call."""
+    name = _weight_name(layer)
+    floats = builder.node("Cast", [integers], f"{name}_cast", to=int(ir.DataType.FLOAT))
+    return builder.node(
+        "Mul", [floats, builder.constant(f"{name}.scale", solution.broadcast_scale(layer))], f"{name}_dq"
+    )
+
+
+def _integer_bias(layer: Layer, solution: Solution, input_scale: float, builder: Builder) -> None:
+    if solution.bias is not None:
+        name, scale = _weight_name(layer), np.float32(input_scale) * solution.scale
         bias = (solution.bias.astype(np.float64) / scale).round().clip(_INT32.min, _INT32.max).astype(np.int32)
         inputs = [builder.constant(f"{name}.bias", bias), builder.constant(f"{name}.bias_scale", scale)]
         set_operand(layer.node, 2, builder.node("DequantizeLinear", inputs, f"{name}.bias_dq", axis=0))
-    set_operand(layer.node, 1, weight)
 
 
-def _stored_weights(layer: Layer, solution: Solution, builder: Builder) -> None:
-    """The runtime folds Cast and Mul when it loads the file. A DequantizeLinear would run on every call."""
-    name, shape = _weight_name(layer), [1] * solution.integers.ndim
-    shape[layer.output_axis] = -1
-    integers = builder.constant(f"{name}.integers", solution.integers)
-    floats = builder.node("Cast", [integers], f"{name}_cast", to=int(ir.DataType.FLOAT))
-    weight = builder.node(
-        "Mul", [floats, builder.constant(f"{name}.scale", solution.scale.reshape(shape))], f"{name}_dq"
-    )
-    _float_bias(layer, solution, builder)
-    set_operand(layer.node, 1, weight)
-
-
-def _float_bias(layer: Layer, solution: Solution, builder: Builder) -> None:
+def float_bias(layer: Layer, solution: Solution, builder: Builder) -> None:
     if solution.bias is not None and layer.bias_slot is not None:
-        bias = builder.constant(f"{_weight_name(layer)}.bias", solution.bias.astype(np.float32))
-        set_operand(*layer.bias_slot, bias)
+        set_operand(*layer.bias_slot, builder.constant(f"{_weight_name(layer)}.bias", solution.bias.astype(np.float32)))

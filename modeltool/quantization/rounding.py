@@ -21,6 +21,11 @@ class Limits:
     pair: int | None = None
     partners: torch.Tensor | None = None
 
+    @property
+    def lowest(self) -> int:
+        """With few bits, the one more code that two's complement has below zero is worth having."""
+        return -self.largest - (self.largest < 63)
+
 
 def smallest_scale(weights: torch.Tensor, limits: Limits) -> torch.Tensor:
     """For each output, the scale at which its weights just meet the limits."""
@@ -31,8 +36,20 @@ def smallest_scale(weights: torch.Tensor, limits: Limits) -> torch.Tensor:
     return scale
 
 
+def clipping_scale(weights: torch.Tensor, importance: torch.Tensor, limits: Limits) -> torch.Tensor:
+    """For each output, the scale with the least squared error, each column weighted by its `importance`."""
+    full = smallest_scale(weights, limits).clamp(min=1e-30)
+    shares = torch.linspace(1, 0.3, 15, device=weights.device)
+    units = weights / full
+    errors = [
+        (round_nearest(units / share, limits).mul_(share).sub_(units).square_() * importance).sum(-1, keepdim=True)
+        for share in shares
+    ]
+    return full * shares[torch.stack(errors).argmin(0)]
+
+
 def round_nearest(weights: torch.Tensor, limits: Limits) -> torch.Tensor:
-    rounded = weights.round().clamp(-limits.largest, limits.largest)
+    rounded = weights.round().clamp(limits.lowest, limits.largest)
     if limits.pair is not None and limits.partners is not None:
         is_second = (limits.partners >= 0) & (limits.partners < torch.arange(weights.shape[-1], device=weights.device))
         partner = rounded[..., limits.partners] * is_second
@@ -53,7 +70,7 @@ class _Columns:
         if self.partners is not None and self.limits.pair is not None:
             partner = self.integers[self.partners[column]]
             rounded.add_(partner).clamp_(-self.limits.pair, self.limits.pair).sub_(partner)
-        return torch.clamp(rounded, -self.limits.largest, self.limits.largest, out=self.integers[column])
+        return torch.clamp(rounded, self.limits.lowest, self.limits.largest, out=self.integers[column])
 
 
 def round_with_feedback(

@@ -10,15 +10,17 @@ from onnx_ir.passes import common as passes
 from modeltool.core.errors import InputError, brief
 from modeltool.onnxfile.graph import Builder, attribute, constant, copy_of, is_op, normalise, operand, redirect, tidy
 from modeltool.onnxfile.read import OnnxModel
+from modeltool.quantization.settings import PER_CHANNEL_OPSET
+
+_CONVERTS_IN_PLACE = 18  # from this opset on, without the 2 GB limit of protobuf
 
 
-def simplified(model: OnnxModel, least_opset: int) -> ir.Model:
+def simplified(model: OnnxModel) -> ir.Model:
     import onnxscript.optimizer
 
     proto = copy_of(model.proto)
     normalise(proto)
-    if proto.opset_imports.get("", least_opset) < least_opset:
-        proto = _upgraded(proto, least_opset, model.label)
+    proto = at_opset(proto, PER_CHANNEL_OPSET, model.label)
     labels = {node.outputs[0].name: dict(node.metadata_props) for node in proto.graph}
     logging.getLogger("onnxscript").setLevel(logging.ERROR)
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)
@@ -39,17 +41,28 @@ def simplified(model: OnnxModel, least_opset: int) -> ir.Model:
     return proto
 
 
-def _upgraded(proto: ir.Model, opset: int, label: str) -> ir.Model:
+def at_opset(proto: ir.Model, least: int, label: str) -> ir.Model:
+    import onnxscript.version_converter
+
+    own = proto.opset_imports.get("", least)
+    if own >= least:
+        return proto
+    labels = {node.outputs[0].name: dict(node.metadata_props) for node in proto.graph}
     try:
-        converted = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(proto), opset))
-    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        if own >= _CONVERTS_IN_PLACE:
+            onnxscript.version_converter.convert_version(proto, least)
+        else:
+            proto = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(proto), least))
+    except Exception as error:  # the converters have no common base for a missing adapter
         raise InputError(
-            f"'{label}' has opset {proto.opset_imports['']} and cannot be raised to {opset} ({brief(error, 160)}). "
-            "Export it again with a newer opset."
+            f"'{label}' has opset {own} and cannot be raised to {least} ({brief(error, 160)}). "
+            f"Export it again with opset {least}."
         ) from error
-    converted.ir_version = max(converted.ir_version, 7)
-    normalise(converted)
-    return converted
+    proto.ir_version = max(proto.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", least)]))
+    normalise(proto)
+    for node in proto.graph:
+        node.metadata_props.update(labels.get(node.outputs[0].name, {}))
+    return proto
 
 
 def _as_global_pool(node: ir.Node, builder: Builder) -> None:

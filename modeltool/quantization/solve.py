@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from modeltool.quantization.covariance import TUNE
 from modeltool.quantization.layers import Layer
-from modeltool.quantization.rounding import Limits, round_nearest, round_with_feedback, smallest_scale
+from modeltool.quantization.rounding import Limits, clipping_scale, round_nearest, round_with_feedback, smallest_scale
 from modeltool.quantization.settings import Effort, Target
 from modeltool.quantization.statistics import LayerInput
 
+_CLIPS_BELOW = 31  # from 6 bits on, clipping any weight costs more than the finer steps gain
 _LARGEST_BIAS = 2**30  # leaves the other half of int32 to the sum of products
 
 
@@ -21,13 +21,20 @@ class Solution:
     bias: np.ndarray | None
     # uint8 × uint8 kernels are slower but never saturate. Only weights on a given grid can need them.
     as_unsigned: bool = False
+    bits: int = 8
+
+    def broadcast_scale(self, layer: Layer) -> np.ndarray:
+        return self.scale.reshape([-1 if axis == layer.output_axis else 1 for axis in range(self.integers.ndim)])
 
 
-def limits_for(layer: Layer, target: Target, runs_on_integers: bool, device: torch.device) -> Limits:
+def limits_for(layer: Layer, bits: int, target: Target, runs_on_integers: bool, device: torch.device) -> Limits:
     """The depthwise kernel multiplies in 16 bits and adds in 32, so it has no pairs."""
-    if target.pair_limit is None or layer.is_depthwise or not runs_on_integers:
-        return Limits(target.weight_limit)
-    return Limits(target.weight_limit, target.pair_limit, layer.partners().to(device))
+    largest = 2 ** (bits - 1) - 1
+    if layer.is_depthwise or not runs_on_integers:
+        return Limits(largest)
+    if target.pair_limit is None or 2 * largest < target.pair_limit:
+        return Limits(min(largest, target.weight_limit))
+    return Limits(largest, target.pair_limit, layer.partners().to(device))
 
 
 def solve(
@@ -40,14 +47,19 @@ def solve(
 ) -> Solution:
     """`input_scale` is None where the layer computes in float."""
     weights, bias = layer.matrix().to(device), layer.bias()
-    scale = smallest_scale(weights, limits) * (TUNE["shrink"] if limits.pair and effort.patches else 1)
+    can_shift = layer.bias_slot is not None and seen is not None
+    blocks = seen.covariance.damped(can_shift) if seen is not None and seen.covariance is not None else []
+    if limits.largest < _CLIPS_BELOW:
+        variances = [block.diagonal(dim1=1, dim2=2)[:, None] for block in blocks] or [weights.new_ones(1)]
+        scale = clipping_scale(weights, torch.cat(variances, -1), limits)
+    else:
+        scale = smallest_scale(weights, limits)
     if bias is not None and input_scale is not None and layer.node.op_type != "MatMul":
         needed = torch.tensor(np.abs(bias) / (input_scale * _LARGEST_BIAS), device=device)
         scale = torch.maximum(scale, needed.expand(scale.numel()).view_as(scale).float())
     scale = torch.where(scale > 1e-20, scale, scale.max().clamp(min=1e-20) * 2**-10)
-    can_shift = layer.bias_slot is not None and seen is not None
-    if seen is not None and seen.covariance is not None:
-        integers = round_with_feedback(weights / scale, seen.covariance.damped(can_shift), limits, effort.descents)
+    if blocks:
+        integers = round_with_feedback(weights / scale, blocks, limits, effort.descents)
     else:
         integers = round_nearest(weights / scale, limits)
     if seen is not None and can_shift:  # the weights' error times the mean input is a constant
@@ -71,5 +83,5 @@ def on_given_grid(layer: Layer, integers: torch.Tensor, input_scale: float, limi
     overflows = bias is not None and (np.abs(bias) > _LARGEST_BIAS * input_scale * scale.flatten().numpy()).any()
     if not fits or overflows:
         return None
-    saturates = bool((smallest_scale(integers, limits) > 1).any())
+    saturates = limits.pair is not None and bool((smallest_scale(integers, limits) > 1).any())
     return Solution(layer.as_stored(integers.to(torch.int8).numpy()), scale.flatten().numpy(), bias, saturates)

@@ -9,7 +9,9 @@ import torch
 
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays
+from modeltool.onnxfile.graph import LAYER_TYPES, is_op
 from modeltool.quantization.covariance import Covariance
+from modeltool.quantization.layers import key
 from modeltool.quantization.placement import Placement, relevant_range
 from modeltool.quantization.ranges import Histogram
 from modeltool.quantization.settings import Effort
@@ -33,37 +35,46 @@ class LayerInput:
 
 @dataclass
 class Statistics:
-    histograms: dict[ir.Value, Histogram]
-    inputs: dict[ir.Node, LayerInput] = field(default_factory=dict)
+    """By the names of tensors and the keys of layers."""
+
+    histograms: dict[str, Histogram] = field(default_factory=dict)
+    inputs: dict[str, LayerInput] = field(default_factory=dict)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # in the first run
 
 
-def needed_tensors(placement: Placement) -> list[str]:
-    owners = list(placement.grids.values())
-    values = [*owners, *(relevant_range(owner)[0] for owner in owners), *(layer.input for layer in placement.layers)]
+def _counted(placement: Placement) -> list[ir.Value]:
+    return list(dict.fromkeys([*placement.grids.values(), *(layer.input for layer in placement.dynamic)]))
+
+
+def needed_tensors(graph: ir.Graph, placement: Placement) -> list[str]:
+    owners = _counted(placement)
+    operands = [value for node in graph if is_op(node, *LAYER_TYPES) for value in node.inputs[:2]]
+    values = [*owners, *(relevant_range(owner)[0] for owner in owners), *operands]
     return list(dict.fromkeys(value.name for value in values if value and value.name and value.const_value is None))
 
 
 def gather(
-    run: Callable[[Arrays], Arrays],
-    batches: Iterable[Arrays],
+    runs: Iterable[tuple[int, Arrays]],
     samples: int,
     placement: Placement,
     effort: Effort,
     device: torch.device,
     seed: int,
 ) -> Statistics:
-    statistics = Statistics({owner: Histogram() for owner in placement.grids.values()})
+    histograms = {owner: Histogram() for owner in _counted(placement)}
+    statistics = Statistics({owner.name or "": histogram for owner, histogram in histograms.items()})
     layers = [layer for layer in placement.layers if layer.has_patches]
     for layer in layers:
         columns = layer.stored.size // layer.stored.shape[layer.output_axis]
-        statistics.inputs[layer.node] = LayerInput(Covariance(columns, effort.block) if effort.patches else None)
+        statistics.inputs[key(layer.node)] = LayerInput(Covariance(columns, effort.block) if effort.patches else None)
     random = np.random.default_rng(seed)
-    for count, arrays in _in_small_runs(run, batches):
+    for count, arrays in runs:
+        statistics.shapes = statistics.shapes or {name: array.shape for name, array in arrays.items()}
         tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
-        for value, histogram in statistics.histograms.items():
+        for value, histogram in histograms.items():
             _count_values(value, tensors, histogram, count * _VALUES_A_SAMPLE, random)
         for layer in layers:
-            found, values = statistics.inputs[layer.node], tensors[layer.input.name or ""]
+            found, values = statistics.inputs[key(layer.node)], tensors[layer.input.name or ""]
             total, patches = layer.patch_sum(values)
             found.total, found.count = found.total + total, found.count + patches
             if found.covariance is not None:
@@ -73,7 +84,7 @@ def gather(
     return statistics
 
 
-def _in_small_runs(run: Callable[[Arrays], Arrays], batches: Iterable[Arrays]) -> Iterator[tuple[int, Arrays]]:
+def in_small_runs(run: Callable[[Arrays], Arrays], batches: Iterable[Arrays]) -> Iterator[tuple[int, Arrays]]:
     """Every inner tensor is alive at once here, so the first sample's size decides how many run together."""
     size = 1
     for batch in batches:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import Builder, attribute, is_op, set_operand, tidy
+from modeltool.onnxfile.graph import Builder, attribute, is_op, set_operand
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.ranges import LEVELS
 
@@ -57,9 +57,9 @@ def is_stem(layer: Layer) -> bool:
     return is_plain and layer.input.is_graph_input() and layer.groups == 1 and layer.stored.ndim == 4
 
 
-def feed_pixels(proto: ir.Model, layer: Layer, grid: PixelGrid) -> str:
+def feed_pixels(layer: Layer, grid: PixelGrid, builder: Builder) -> str:
     """Rewrites the stem, and returns the name of the tensor that holds the pixels."""
-    builder, node, name = Builder(proto.graph), layer.node, f"{layer.input.name}_pixels"
+    node, name = layer.node, f"{layer.input.name}_pixels"
     extra = -len(grid.step) % _CHANNEL_MULTIPLE
     weight = layer.stored.astype(np.float64) * grid.step[:, None, None]
     bias = layer.bias()
@@ -79,5 +79,5 @@ def feed_pixels(proto: ir.Model, layer: Layer, grid: PixelGrid) -> str:
     set_operand(node, 0, pixels)
     set_operand(node, 1, builder.constant(f"{name}.weight", weight))
     set_operand(node, 2, builder.constant(f"{name}.bias", bias.astype(np.float32)))
-    tidy(proto)
+    pixels.type = padded.type = scaled.type = ir.TensorType(ir.DataType.FLOAT)
     return pixels.name or name

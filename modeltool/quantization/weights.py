@@ -46,7 +46,7 @@ def granularity(options: QuantizeOptions) -> str:
 
 
 def quantize_tensor(stored: Stored, options: QuantizeOptions, device: torch.device) -> Packed:
-    columns, bits, symmetric = prod(stored.shape[1:]), options.bits, not options.asymmetric
+    columns, bits, symmetric = prod(stored.shape[1:]), options.weight_bits, not options.asymmetric
     kind = granularity(options)
     group = min(columns, options.group_size or DEFAULT_GROUP_SIZE) if kind == "group" else columns
     whole = _whole_grid(stored, bits, symmetric, device) if kind == "tensor" else None

@@ -1,14 +1,17 @@
 """Text for the reports of commands that write a model."""
 
+from collections.abc import Iterable
+
 from modeltool.commands.absorb import AbsorbReport
 from modeltool.commands.dequantize import DequantizeReport
 from modeltool.commands.export import ExportReport
-from modeltool.commands.quantize_graph import GraphReport
+from modeltool.commands.quantize_check import GraphReport
 from modeltool.commands.quantize_weights import WeightsReport
 from modeltool.commands.recalibrate import RecalibrateReport
 from modeltool.core.errors import some
 from modeltool.core.spec import shape_text
 from modeltool.measure.timing import SpeedUp
+from modeltool.measure.verdict import Verdict
 from modeltool.reports.measurements import change_text
 from modeltool.reports.tables import blocks, facts, size, table
 
@@ -59,7 +62,9 @@ def export_text(report: ExportReport) -> str:
     )
 
 
-def speed_text(speed: SpeedUp) -> str:
+def speed_text(speed: SpeedUp | None) -> str:
+    if speed is None:
+        return "not measured: this machine is not the target"
     low, high = speed.spread
     return f"{speed.ratio:.2f}× ({low:.2f} to {high:.2f}): {speed.reference_ms:.2f} ms → {speed.latency_ms:.2f} ms"
 
@@ -72,26 +77,42 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
         ("wrote", report.output or _NOT_WRITTEN),
     )
     if isinstance(report, WeightsReport):
-        rows = (
+        errors = (
             (t.name, shape_text(t.shape), t.max_error, t.relative_error, round(t.fidelity_db, 1))
             for t in report.tensors
         )
         grid = f"{report.bits} bits, {'symmetric' if report.symmetric else 'asymmetric'}, per {report.granularity}"
         return blocks(
-            table(("tensor", "shape", "max error", "relative", "dB"), rows), facts(("weights", grid), *ending)
+            table(("tensor", "shape", "max error", "relative", "dB"), errors), facts(("weights", grid), *ending)
         )
     layers = len(report.integer_layers) + len(report.float_layers)
+    share = f", {report.integer_share:.1f} % of the compute" if report.integer_share is not None else ""
+    samples = f"{report.held_back_samples or 'no'} held-back samples" if report.preprocessing else "random inputs"
     summary = facts(
         ("settings", f"effort {report.effort}, target {report.target}"),
         ("preprocessing", report.preprocessing),
-        ("integer layers", f"{len(report.integer_layers)} of {layers}"),
-        ("fidelity", f"{report.fidelity_db:.1f} dB on {report.held_back_samples or 'no'} held-back samples"),
-        ("speed-up", f"{speed_text(report.speed)} on {report.cpu}"),
-        *ending,
+        ("precisions", ", ".join(f"{name} ×{count}" for name, count in report.precisions.items())),
+        ("integer layers", f"{len(report.integer_layers)} of {layers}{share}" if report.precisions else None),
+        ("smoothed", f"{report.smoothed_tensors} tensors" if report.smoothed_tensors else None),
+        ("fidelity", f"{report.fidelity_db:.1f} dB on {samples} ({report.backend})"),
+        ("speed-up", speed_text(report.speed) + f" on {report.cpu}" * (report.speed is not None)),
+        *ending[:2],
+        ("plan", report.plan),
+        ("wrote" if report.passed else "FAILED; the nearest", report.output),
     )
-    return blocks(
-        table(("computes in float", "reason"), ((one.name, one.reason) for one in report.float_layers)), summary
+    by_reason: dict[str, list[str]] = {}
+    for one in report.float_layers:
+        by_reason.setdefault(one.reason, []).append(one.name)
+    rows = ((some(dict.fromkeys(names), 3), reason) for reason, names in by_reason.items())
+    return blocks(table(("computes in float", "reason"), rows), verdicts_table("budget", report.budgets), summary)
+
+
+def verdicts_table(title: str, verdicts: Iterable[Verdict], style: str = "table") -> str:
+    rows = (
+        (v.name, v.value, v.limit, ("passed" if v.passed else "FAILED") + f": {v.note}" * bool(v.note))
+        for v in verdicts
     )
+    return table((title, "value", "limit", "result"), rows, style)
 
 
 def dequantize_text(report: DequantizeReport) -> str:

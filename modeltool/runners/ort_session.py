@@ -55,7 +55,8 @@ def open_session(
     *,
     tf32: bool = False,
     optimise: bool = True,
-    spin: bool = False,
+    threads: int | None = None,
+    arena: bool = True,
     save_optimised: Path | None = None,
     settings: dict[str, str] | None = None,
 ) -> Any:
@@ -63,9 +64,10 @@ def open_session(
     providers = _providers(device, tf32)
     options = ort.SessionOptions()
     options.log_severity_level = 4
-    options.intra_op_num_threads = this_cpu().cores
+    options.intra_op_num_threads = threads or this_cpu().cores
+    options.enable_cpu_mem_arena = arena
     # Threads that spin between runs take the cores from decoding, torch, and any other session.
-    options.add_session_config_entry("session.force_spinning_stop", "0" if spin else "1")
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     for key, value in (settings or {}).items():
         options.add_session_config_entry(key, value)
     if not optimise:

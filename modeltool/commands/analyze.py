@@ -1,0 +1,136 @@
+"""`modeltool analyze`."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from modeltool.commands.opening import label_of, open_job
+from modeltool.commands.quantize_graph import float_graph
+from modeltool.commands.quantize_options import check_graph_options
+from modeltool.commands.settings import parse_settings
+from modeltool.core.devices import torch_device
+from modeltool.core.errors import InputError
+from modeltool.core.report import Report, with_warnings
+from modeltool.measure.difference import decibels, differences, worst_fidelity
+from modeltool.onnxfile.graph import is_constant
+from modeltool.onnxfile.read import OnnxModel
+from modeltool.quantization.calibrated import Calibrated
+from modeltool.quantization.engine import Request, calibrated_for
+from modeltool.quantization.layers import Layer
+from modeltool.quantization.placement import Placement
+from modeltool.quantization.plan import FLOAT
+from modeltool.quantization.samples import divide, finite_inputs
+from modeltool.quantization.sensitivity import Sensitivity, measure_sensitivity
+from modeltool.runners.deployed import runner_as_deployed
+from modeltool.runners.onnx_runner import OnnxRunner
+
+
+@dataclass(frozen=True)
+class LayerError:
+    name: str
+    operator: str
+    precision: str
+    share: float  # percent of the noise at the model's outputs
+    weights_db: float  # the fidelity if only these weights were rounded
+    activations_db: float | None  # the same for the tensors that belong to the layer
+    gain_db: float  # estimated, from leaving the layer in float
+    weight_outliers: float  # the largest weight of a channel over its RMS, at worst
+    activation_range: tuple[float, float] | None  # of the noisiest of its tensors
+    activation_outliers: float | None  # that tensor's largest magnitude over its 99.9th percentile
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnalyzeReport(Report):
+    source: str
+    preprocessing: str
+    fidelity_db: float  # measured, with everything rounded
+    predicted_db: float  # from the sum of the parts
+    weights_db: float
+    activations_db: float
+    layers: tuple[LayerError, ...]  # the worst first
+
+
+@with_warnings
+def analyze(model: Any, calib: Any = None, *, data: Any = None, device: str = "cpu", **options: Any) -> AnalyzeReport:
+    """Rank the layers by the output error that quantizing each causes. Takes the options of `quantize`.
+
+    `data` only serves as the source of `holdout` or `calib_split`.
+    """
+    settings = parse_settings(options, "data", "filter", "quantize", "export")
+    if calib is None and not (settings.data.holdout or settings.data.calib_split):
+        raise InputError("There is no data to analyze on. Pass --calib; it needs no labels.")
+    if settings.quantize.target == "fp16":
+        raise InputError("analyze is for integer targets. quantize --target fp16 names the layers that would overflow.")
+    check_graph_options(settings.quantize, True)
+    place = torch_device(device)
+    job, reference, given = float_graph(open_job(model, settings, data if calib is None else None, calib), settings)
+    assert isinstance(job.model, OnnxModel) and job.calib is not None
+    original, samples = OnnxRunner(reference), divide(job.calib, searches=False)
+    expected = [original(inputs) for inputs in finite_inputs(samples.held.in_batches_of(4))]
+    del original
+    calibrated, _ = calibrated_for(job.model, samples, Request(settings.quantize, settings.filter, given, place))
+    sensitivity = measure_sensitivity(calibrated, samples.held)
+    runner = runner_as_deployed(calibrated.build(calibrated.plan), settings.quantize.target)
+    found = differences(zip(expected, map(runner, finite_inputs(samples.held.in_batches_of(4))), strict=True))
+    weights = sum(sensitivity.weights.values())
+    activations = sum(sensitivity.tensors.values()) + sum(sensitivity.rows.values())
+    return AnalyzeReport(
+        source=label_of(job.model),
+        preprocessing=job.calib.preprocessing(),
+        fidelity_db=worst_fidelity(found),
+        predicted_db=decibels(1, weights + activations),
+        weights_db=decibels(1, weights),
+        activations_db=decibels(1, activations),
+        layers=tuple(sorted(_rows(calibrated, sensitivity, weights + activations), key=lambda row: -row.share)),
+    )
+
+
+def _rows(calibrated: Calibrated, sensitivity: Sensitivity, total: float) -> list[LayerError]:
+    plan, placement = calibrated.plan, calibrated.place(calibrated.plan)
+    weights, tensors = Counter[str](), dict[str, list[tuple[float, ir.Value]]]()
+    for (node, _), noise in sensitivity.weights.items():
+        weights[Layer(node).name] += noise  # type: ignore[assignment]
+    for value, noise in (*sensitivity.tensors.items(), *sensitivity.rows.items()):
+        tensors.setdefault(_owner(value, placement), []).append((noise, value))
+    rows = []
+    for name, layer in {layer.name: layer for layer in placement.layers}.items():
+        own, without = tensors.get(name, []), plan.changed({name: FLOAT})
+        of_tensors = sum(noise for noise, _ in own)
+        histogram = calibrated.statistics.histograms[max(own, key=lambda pair: pair[0])[1].name or ""] if own else None
+        matrix = layer.matrix().flatten(0, 1)
+        ratios = matrix.abs().amax(1) / matrix.square().mean(1).sqrt()
+        rows.append(
+            LayerError(
+                name=name,
+                operator=layer.node.op_type,
+                precision=str(plan.layers[name]),
+                share=100 * (weights[name] + of_tensors) / total if total else 0.0,
+                weights_db=decibels(1, weights[name]),
+                activations_db=decibels(1, of_tensors) if own else None,
+                gain_db=decibels(total, sensitivity.of_plan(without, calibrated.place(without))),
+                weight_outliers=float(np.nan_to_num(ratios.numpy()).max()),
+                activation_range=(histogram.low, histogram.high) if histogram else None,
+                activation_outliers=histogram.outlier_ratio() if histogram else None,
+            )
+        )
+    return rows
+
+
+def _owner(value: ir.Value, placement: Placement) -> str:
+    """A tensor belongs to the integer layer that makes it, or else to the next layer that reads it."""
+    layers = {layer.node: layer.name for layer in placement.layers}
+    maker = value.producer()
+    while maker is not None and maker not in layers and sum(not is_constant(one) for one in maker.inputs if one) == 1:
+        maker = next(one for one in maker.inputs if one and not is_constant(one)).producer()
+    if maker in layers and value in placement.made_by_integers:
+        return layers[maker]
+    reached = [value]
+    for tensor in reached:
+        for use in tensor.uses():
+            if use.node in layers:
+                return layers[use.node]
+            reached += [one for one in use.node.outputs if one not in reached]
+    return placement.layers[-1].name

@@ -1,0 +1,121 @@
+"""A float graph with its statistics, from which any plan can be built."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from modeltool.core.devices import float32_precision
+from modeltool.core.messages import progress
+from modeltool.core.options import QuantizeOptions
+from modeltool.data.dataset import Data
+from modeltool.onnxfile.graph import Builder, copy_of, is_op, tidy
+from modeltool.onnxfile.read import OnnxModel, layer_name
+from modeltool.quantization import embeddings
+from modeltool.quantization.dynamic import usual_zero_point
+from modeltool.quantization.layers import Layer, key
+from modeltool.quantization.placement import Placement, place
+from modeltool.quantization.plan import Plan
+from modeltool.quantization.policy import Choices
+from modeltool.quantization.prepare import prepare
+from modeltool.quantization.ranges import ActivationGrid
+from modeltool.quantization.rewrite import rewrite
+from modeltool.quantization.samples import finite_inputs
+from modeltool.quantization.settings import EFFORTS, TARGETS
+from modeltool.quantization.solve import Solution, limits_for, on_given_grid, solve
+from modeltool.quantization.statistics import Statistics, gather, in_small_runs, needed_tensors
+from modeltool.runners.onnx_runner import OnnxRunner
+
+_STREAM_GUESS = 256  # samples, for spreading the patches over a stream of unknown length
+
+
+@dataclass(frozen=True, eq=False)
+class Calibrated:
+    """`plan` is the one that was calibrated. Others may differ in bits, and may leave more in float."""
+
+    model: OnnxModel
+    plan: Plan
+    options: QuantizeOptions
+    given: Mapping[str, torch.Tensor]  # the integers of an integer checkpoint, by layer; they keep their grid
+    device: torch.device
+    statistics: Statistics = field(default_factory=Statistics)
+    grids: dict[str, ActivationGrid] = field(default_factory=dict)
+    zero_points: dict[str, int] = field(default_factory=dict)
+    smoothed: int = 0
+    _solved: dict[tuple[str, int, bool], Solution] = field(default_factory=dict, init=False)
+
+    def place(self, plan: Plan, graph: ir.Graph | None = None) -> Placement:
+        graph = self.model.proto.graph if graph is None else graph
+        return place(graph, plan, TARGETS[self.options.target], self.options.attention)
+
+    def zero_point(self, layer: Layer) -> int:
+        return self.zero_points.get(key(layer.node)) or usual_zero_point(layer.input)
+
+    def solution(self, layer: Layer, bits: int, on_integers: bool) -> Solution:
+        if (case := (key(layer.node), bits, on_integers)) not in self._solved:
+            grid = self.grids.get(layer.input.name or "") if on_integers else None
+            # With 16-bit activations the runtime has no integer kernel that could saturate.
+            may_saturate = on_integers and self.options.activation_bits == 8
+            limits = limits_for(layer, bits, TARGETS[self.options.target], may_saturate, self.device)
+            scale, given = grid.scale if grid else None, self.given.get(layer.name)
+            on_cpu = replace(limits, partners=None if limits.partners is None else limits.partners.cpu())
+            kept = None if given is None else on_given_grid(layer, given, scale or np.inf, on_cpu)
+            if kept is not None and np.abs(kept.integers).max() > limits.largest:
+                kept = None
+            with float32_precision():
+                seen, effort = self.statistics.inputs.get(key(layer.node)), EFFORTS[self.options.effort]
+                self._solved[case] = replace(kept or solve(layer, seen, scale, limits, effort, self.device), bits=bits)
+        return self._solved[case]
+
+    def build(self, plan: Plan) -> OnnxModel:
+        proto = copy_of(self.model.proto)
+        placement, builder = self.place(plan, proto.graph), Builder(proto.graph)
+        solutions = {
+            layer.node: self.solution(layer, plan.layers[layer.name].bits or 8, layer.node in placement.on_integers)
+            for layer in progress(placement.layers, "Rounding")
+        }
+        grids = {value: self.grids[value.name or ""] for value in placement.grids}
+        zero_points = {layer.node: self.zero_point(layer) for layer in placement.dynamic}
+        rewrite(placement, grids, zero_points, solutions, TARGETS[self.options.target], builder)
+        for node in embeddings.lookups(proto.graph):
+            if bits := plan.layers[layer_name(node)].bits:
+                embeddings.quantize_lookup(node, bits, builder)
+        tidy(proto)
+        return replace(self.model, proto=proto, path=None)
+
+
+def calibrate(
+    model: OnnxModel,
+    choices: Choices,
+    data: Data | None,
+    options: QuantizeOptions,
+    given: Mapping[str, torch.Tensor],
+    device: torch.device,
+) -> Calibrated:
+    """`model` is simplified, and is changed in place."""
+    if data is None:
+        return Calibrated(model, choices.plan, options, given, device)
+    target, effort = TARGETS[options.target], EFFORTS[options.effort]
+    prepared = prepare(model, choices, data, target, given)
+    placement = place(model.proto.graph, prepared.plan, target, options.attention)
+    runner = OnnxRunner(model, inner=needed_tensors(model.proto.graph, placement))
+    with float32_precision():
+        runs = in_small_runs(runner, finite_inputs(data, "Calibrating"))
+        statistics = gather(
+            runs, data.size or data.limit or _STREAM_GUESS, placement, effort, device, data.options.seed
+        )
+    known = prepared.grids if options.activation_bits == 8 else {}
+    owners = {value.name or "": owner.name or "" for value, owner in placement.grids.items()}
+    # A grid that reached past the bound of a Clip would keep the runtime from fusing it.
+    bounded = {owner.name for value, owner in placement.grids.items() if is_op(value.producer(), "Clip", "Sigmoid")}
+    by_owner = {
+        name: known.get(name)
+        or statistics.histograms[name].best_grid(options.activation_bits, target.symmetric, name in bounded)
+        for name in set(owners.values())
+    }
+    grids = {name: by_owner[owner] for name, owner in owners.items()}
+    return Calibrated(
+        model, prepared.plan, options, given, device, statistics, grids, prepared.zero_points, prepared.smoothed
+    )

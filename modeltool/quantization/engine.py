@@ -1,0 +1,90 @@
+"""From a float ONNX model and the options to a quantized one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from modeltool.core.options import Filter, QuantizeOptions
+from modeltool.onnxfile.read import OnnxModel, layer_name
+from modeltool.quantization.calibrated import Calibrated, calibrate
+from modeltool.quantization.cost import integer_share, layer_macs
+from modeltool.quantization.plan import Plan
+from modeltool.quantization.policy import Choices, first_plan, replayed, require_possible
+from modeltool.quantization.samples import Samples
+from modeltool.quantization.search import within_budget, within_spare_time
+from modeltool.quantization.settings import EFFORTS, INT4_AND_INT16_OPSET, TARGETS
+from modeltool.quantization.simplify import at_opset, simplified
+
+
+@dataclass(frozen=True)
+class FloatLayer:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Quantized:
+    model: OnnxModel
+    float_layers: tuple[FloatLayer, ...]
+    integer_layers: tuple[str, ...] = ()
+    integer_share: float | None = None
+    smoothed: int = 0
+    plan: Plan | None = None
+    stand_in: OnnxModel | None = None  # what to measure on a CPU, where that is not the model itself
+
+
+@dataclass(frozen=True)
+class Request:
+    options: QuantizeOptions
+    chosen: Filter
+    given: Mapping[str, torch.Tensor]
+    device: torch.device
+    saved: Plan | None = None
+
+    @property
+    def searches(self) -> bool:
+        if self.saved is not None:
+            return self.saved.searched
+        return self.options.has_budget or bool(EFFORTS[self.options.effort].spare_time)
+
+
+def calibrated_for(model: OnnxModel, samples: Samples | None, request: Request) -> tuple[Calibrated, Choices]:
+    options, proto, has_data = request.options, simplified(model), samples is not None
+    usual = first_plan(proto.graph, options, request.chosen, request.given, has_data)
+    wanted = usual if request.saved is None else replayed(request.saved, usual)
+    require_possible(wanted.plan, proto.graph, options, has_data)
+    has_int4 = any(one.bits and one.bits <= 4 for one in wanted.plan.layers.values())
+    has_int4 = has_int4 or (options.has_budget and options.bits is None and request.saved is None)
+    if options.activation_bits > 8 or (has_int4 and TARGETS[options.target].is_onnxruntime):
+        proto = at_opset(proto, INT4_AND_INT16_OPSET, model.label)
+    widest = wanted
+    if request.saved is not None and request.saved.searched:  # calibrate as the search did, before it chose float
+        kept = {name: one for name, one in wanted.plan.layers.items() if one.on_integers}
+        widest = replace(usual, plan=usual.plan.changed(kept), open_modes=usual.open_modes - kept.keys())
+    fit = samples.fit if samples else None
+    return calibrate(
+        replace(model, proto=proto, path=None), widest, fit, options, request.given, request.device
+    ), wanted
+
+
+def quantize_graph(model: OnnxModel, samples: Samples | None, request: Request, scored: int | None) -> Quantized:
+    """`scored` counts the samples on which a drop in accuracy will be judged."""
+    calibrated, wanted = calibrated_for(model, samples, request)
+    if request.saved is not None:
+        plan = wanted.plan
+    elif samples is None or samples.search is None:
+        plan = calibrated.plan
+    elif request.options.has_budget:
+        plan = within_budget(calibrated, samples.search, wanted.pinned, scored)
+    else:
+        plan = within_spare_time(calibrated, samples.search, wanted.pinned)
+    placement, graph = calibrated.place(plan), calibrated.model.proto.graph
+    return Quantized(
+        model=calibrated.build(plan),
+        float_layers=tuple(FloatLayer(layer_name(node), reason) for node, reason in placement.reasons.items()),
+        integer_layers=tuple(layer.name for layer in placement.layers if layer.node in placement.on_integers),
+        integer_share=integer_share(placement, layer_macs(graph, calibrated.statistics.shapes)),
+        smoothed=calibrated.smoothed,
+        plan=plan,
+    )

@@ -1,0 +1,77 @@
+"""The precision of each layer, and the readable file that holds it."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from modeltool.core.errors import InputError, brief
+from modeltool.core.files import PathLike, existing
+from modeltool.core.limits import check_limit
+from modeltool.core.options import QuantizeOptions, pick
+
+PLAN_VERSION = 1
+STATIC, DYNAMIC, WEIGHTS_ONLY = "static", "dynamic", "weights-only"
+_SETTINGS = ("target", "effort", "activation_bits", "attention")
+
+
+@dataclass(frozen=True)
+class Precision:
+    bits: int | None  # of the weights; None leaves them in float
+    mode: str = WEIGHTS_ONLY  # how the input reaches an integer kernel, if it does
+
+    @property
+    def on_integers(self) -> bool:
+        return self.mode != WEIGHTS_ONLY
+
+    def __str__(self) -> str:
+        return "float" if self.bits is None else f"int{self.bits}" + f"-{self.mode}" * (self.mode != STATIC)
+
+
+FLOAT = Precision(None)
+
+
+def parse_precision(text: object, place: str) -> Precision:
+    if text == "float":
+        return FLOAT
+    if match := re.fullmatch(rf"int([2-8])(?:-({STATIC}|{DYNAMIC}|{WEIGHTS_ONLY}))?", str(text)):
+        return Precision(int(match[1]), match[2] or STATIC)
+    raise InputError(
+        f"Unknown precision '{text}' in {place}. Use float, or int2 to int8, alone or with -dynamic or -weights-only."
+    )
+
+
+@dataclass(frozen=True)
+class Plan:
+    layers: dict[str, Precision]
+    searched: bool = False  # a search chose it, on calibration samples that the fit must leave out
+    reasons: dict[str, str] = field(default_factory=dict)  # why a layer computes in float
+
+    def changed(self, layers: Mapping[str, Precision], reason: str | None = None) -> "Plan":
+        reasons = self.reasons | dict.fromkeys(layers, reason) if reason else self.reasons
+        return replace(self, layers=self.layers | dict(layers), reasons=reasons)
+
+
+def plan_text(plan: Plan, options: QuantizeOptions) -> str:
+    settings = {name: getattr(options, name) for name in _SETTINGS}
+    layers = {name: str(precision) for name, precision in plan.layers.items()}
+    return (
+        json.dumps({"version": PLAN_VERSION, **settings, "searched": plan.searched, "layers": layers}, indent=2) + "\n"
+    )
+
+
+def read_plan(given: PathLike) -> tuple[Plan, dict[str, Any]]:
+    """The plan, and the quantize options that it was made with."""
+    path = existing(given, "The plan")
+    check_limit(path.stat().st_size, 2**24, "bytes", path)
+    try:
+        document = json.loads(path.read_bytes())
+        if document["version"] != PLAN_VERSION:
+            raise InputError(f"'{path}' has plan version {document['version']}, not {PLAN_VERSION}. Upgrade modeltool.")
+        layers = {name: parse_precision(text, f"'{path}'") for name, text in document["layers"].items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"'{path}' is not a plan ({brief(error, 120)}). Write one with --save-plan.") from error
+    settings = {name: document[name] for name in _SETTINGS if name in document}
+    pick(QuantizeOptions, settings, f" in '{path}'")
+    return Plan(layers, bool(document.get("searched"))), settings

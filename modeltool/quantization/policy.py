@@ -1,0 +1,136 @@
+"""From options, filters and overrides to a first plan."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from modeltool.core.errors import InputError, nearest, some
+from modeltool.core.filters import TensorInfo, matches
+from modeltool.core.options import Filter, QuantizeOptions, check_names, pick
+from modeltool.onnxfile.describe import node_tensors
+from modeltool.onnxfile.graph import is_op
+from modeltool.onnxfile.read import layer_name
+from modeltool.quantization import embeddings
+from modeltool.quantization.layers import Layer, layers_of
+from modeltool.quantization.plan import DYNAMIC, FLOAT, STATIC, WEIGHTS_ONLY, Plan, Precision, parse_precision
+from modeltool.quantization.rounding import Limits
+from modeltool.quantization.settings import TARGETS
+from modeltool.quantization.solve import on_given_grid
+
+# Below 8 bits, the smallest layers stay at 8, up to this share of all weights: they cost the most noise a byte.
+_SMALL_LAYERS_SHARE = 0.04
+
+
+@dataclass(frozen=True)
+class Choices:
+    plan: Plan
+    pinned: frozenset[str]  # the user chose these precisions, so nothing may change them
+    open_modes: frozenset[str]  # these take static or dynamic activations, whichever measures better
+
+
+def first_plan(
+    graph: ir.Graph, options: QuantizeOptions, chosen: Filter, given: Mapping[str, torch.Tensor], has_data: bool
+) -> Choices:
+    layers = layers_of(graph)
+    infos = {layer.name: node_tensors(layer.node)[0][0] for layer in layers}
+    infos |= {layer_name(node): embeddings.describe(node) for node in embeddings.lookups(graph)}
+    wide = _kept_at_8_bits(layers)
+    precisions = {
+        layer.name: Precision(8 if layer.name in wide else options.weight_bits, _mode(layer, options, has_data))
+        for layer in layers
+    }
+    plan = Plan({name: precisions.get(name, Precision(8)) for name in infos})
+    if options.weights_only or not has_data:
+        reason = "--weights-only" if options.weights_only else "without --calib, its activations have no range"
+        plan = replace(plan, reasons=dict.fromkeys(infos, reason))
+    elif head := _classifier_of_pooled_features(layers):
+        plan = plan.changed(
+            {head: Precision(8)}, "it reads pooled features, where float is more faithful and costs little"
+        )
+    pinned: set[str] = set()
+    for layer in (layer for layer in layers if layer.name in given):
+        pinned.add(layer.name)
+        if on_given_grid(layer, given[layer.name], np.inf, Limits(127)) is None:
+            plan = plan.changed({layer.name: FLOAT}, "its integer weights have a grid that no integer kernel takes")
+        else:
+            bits = max(2, int(given[layer.name].abs().max()).bit_length() + 1)
+            plan = plan.changed({layer.name: replace(plan.layers[layer.name], bits=bits)})
+    left_out = {name: FLOAT for name, info in infos.items() if not matches(chosen, info)}
+    plan, pinned = plan.changed(left_out, "the filters leave it out"), pinned | left_out.keys()
+    for text in options.override:
+        overridden = _override(text, infos)
+        plan, pinned = plan.changed(overridden, "an override"), pinned | overridden.keys()
+    is_open = options.dynamic is None and options.activation_bits == 8 and TARGETS[options.target].is_onnxruntime
+    open_modes = {one.name for one in layers if is_open and one.is_dense and plan.layers[one.name].mode == STATIC}
+    return Choices(plan, frozenset(pinned), frozenset(open_modes - pinned))
+
+
+def _mode(layer: Layer, options: QuantizeOptions, has_data: bool) -> str:
+    if options.dynamic and layer.is_dense:
+        return DYNAMIC
+    return STATIC if has_data and not options.weights_only else WEIGHTS_ONLY
+
+
+def _kept_at_8_bits(layers: list[Layer]) -> set[str]:
+    kept, room = (
+        {layer.name for layer in layers[:1] + layers[-1:]},
+        _SMALL_LAYERS_SHARE * sum(one.stored.size for one in layers),
+    )
+    for layer in sorted(layers, key=lambda layer: layer.stored.size):
+        room -= layer.stored.size
+        if room >= 0 or layer.is_depthwise:
+            kept.add(layer.name)
+    return kept if len(layers) > 2 else set()
+
+
+def _classifier_of_pooled_features(layers: list[Layer]) -> str | None:
+    """Pooling averages the rounding noise away, and rounding the pooled vector would put it back."""
+    if not layers or not layers[-1].is_dense:
+        return None
+    producer = layers[-1].input.producer()
+    while producer is not None and is_op(producer, "Reshape", "Flatten", "Squeeze") and producer.inputs[0]:
+        producer = producer.inputs[0].producer()
+    return layers[-1].name if is_op(producer, "GlobalAveragePool") else None
+
+
+def parse_override(text: str) -> tuple[Filter, Precision]:
+    """GLOB=PRECISION, or FILTER:VALUE;FILTER:VALUE=PRECISION."""
+    subject, _, precision = text.rpartition("=")
+    place = f"--override '{text}'"
+    if not subject:
+        raise InputError(f"Cannot read {place}. Write it as 'layer4.*=int4' or 'module-type:Linear=float'.")
+    pairs = (part.partition(":") if ":" in part else ("name", "", part) for part in subject.split(";"))
+    conditions = {key.strip().replace("-", "_"): value for key, _, value in pairs}
+    check_names(conditions, Filter, place=f" in {place}")
+    return pick(Filter, conditions, f" in {place}"), parse_precision(precision, place)
+
+
+def _override(text: str, infos: Mapping[str, TensorInfo]) -> dict[str, Precision]:
+    chosen, precision = parse_override(text)
+    if not (names := [name for name, info in infos.items() if matches(chosen, info)]):
+        raise InputError(f"--override '{text}' matches no layer.{nearest(text, infos)} The layers are {some(infos)}.")
+    return dict.fromkeys(names, precision)
+
+
+def replayed(saved: Plan, usual: Choices) -> Choices:
+    """The saved plan, checked against the model's layers."""
+    if odd := sorted(saved.layers.keys() ^ usual.plan.layers.keys()):
+        raise InputError(f"The plan is for another model: only one of the two has {some(odd)}. Make a new plan.")
+    same = {name: why for name, why in usual.plan.reasons.items() if saved.layers[name] == usual.plan.layers[name]}
+    return Choices(replace(saved, reasons=same), frozenset(saved.layers), frozenset())
+
+
+def require_possible(plan: Plan, graph: ir.Graph, options: QuantizeOptions, has_data: bool) -> None:
+    if all(precision == FLOAT for precision in plan.layers.values()):
+        raise InputError("The model has no layer that can be quantized. Check the filters, if any.")
+    for layer in layers_of(graph):
+        mode = plan.layers[layer.name].mode
+        if mode == STATIC and not has_data:
+            raise InputError(f"'{layer.name}' is to have calibrated activations. Pass --calib; it needs no labels.")
+        if mode == DYNAMIC and not (layer.is_dense and TARGETS[options.target].is_onnxruntime):
+            raise InputError(
+                f"'{layer.name}' cannot be dynamic. That is for Linear layers, with --target portable, x86-vnni or arm."
+            )

@@ -1,0 +1,84 @@
+"""Changes to the float graph that keep its function and make it quantize better."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+import torch
+
+from modeltool.data.dataset import Data
+from modeltool.onnxfile.graph import Builder, is_op, tidy
+from modeltool.onnxfile.read import OnnxModel
+from modeltool.quantization import smoothing, stem
+from modeltool.quantization.layers import Layer, key, layers_of
+from modeltool.quantization.placement import reaching_outputs
+from modeltool.quantization.plan import DYNAMIC, STATIC, Plan
+from modeltool.quantization.policy import Choices
+from modeltool.quantization.ranges import ActivationGrid
+from modeltool.quantization.samples import finite_inputs, set_aside
+from modeltool.quantization.settings import Target
+from modeltool.quantization.statistics import in_small_runs
+from modeltool.quantization.transposed import as_convolution
+from modeltool.runners.onnx_runner import OnnxRunner
+
+_GRID_SAMPLES, _SMOOTHING_SAMPLES = 32, 24
+
+
+@dataclass(frozen=True)
+class Prepared:
+    plan: Plan
+    grids: dict[str, ActivationGrid]  # of the tensors that need no calibration
+    zero_points: dict[str, int]  # for dynamic scaling, by the layer's key
+    smoothed: int  # tensors
+
+
+def prepare(model: OnnxModel, choices: Choices, data: Data, target: Target, given: Collection[str]) -> Prepared:
+    """Changes the graph in place. The layers named in `given` must keep their weights."""
+    proto, grids = model.proto, {}
+    builder, heads = Builder(proto.graph), reaching_outputs(proto.graph)
+    for layer in layers_of(proto.graph):
+        if choices.plan.layers[layer.name].mode != STATIC or layer.name in given or layer.node.outputs[0] in heads:
+            continue
+        if is_op(layer.node, "ConvTranspose") and target.quantizes_outputs:
+            as_convolution(layer, builder)
+        elif stem.is_stem(layer) and not target.symmetric:
+            position = list(proto.graph.inputs).index(layer.input)
+            few = finite_inputs(data.at_most(_GRID_SAMPLES))
+            if grid := stem.find_pixel_grid(list(inputs.values())[position] for inputs in few):
+                grids[stem.feed_pixels(layer, grid, builder)] = ActivationGrid(1.0, 0)
+    tidy(proto)
+    sites, plan, zero_points = _sites(proto.graph, choices, given), choices.plan, dict[str, int]()
+    found = _measured(model, sites, data) if sites else []
+    for site, choice in zip(sites, found, strict=True):
+        smoothing.apply(site, choice.form, builder)
+        zero_points |= {key(layer.node): choice.zero_point for layer in site.layers}
+        names = [layer.name for layer in site.layers if layer.name in choices.open_modes]
+        plan = plan.changed({name: replace(plan.layers[name], mode=choice.mode) for name in names})
+    tidy(proto)
+    return Prepared(
+        plan, grids, zero_points, sum(one.form.gain is not None or one.form.shift is not None for one in found)
+    )
+
+
+def _sites(graph: ir.Graph, choices: Choices, given: Collection[str]) -> list[smoothing.Site]:
+    readers: dict[ir.Value, list[Layer]] = {}
+    for layer in layers_of(graph):
+        if layer.is_dense and choices.plan.layers[layer.name].on_integers:
+            readers.setdefault(layer.input, []).append(layer)
+    sites = []
+    for value, layers in readers.items():
+        is_open = all(layer.name in choices.open_modes for layer in layers)
+        modes = (STATIC, DYNAMIC) if is_open else (choices.plan.layers[layers[0].name].mode,)
+        sites.append(smoothing.Site(value, layers, modes, all(layer.name not in given for layer in layers)))
+    return sites
+
+
+def _measured(model: OnnxModel, sites: list[smoothing.Site], data: Data) -> list[smoothing.Choice]:
+    runner = OnnxRunner(model, inner=[site.value.name or "" for site in sites])
+
+    def tensors(part: Data) -> Iterator[smoothing.Tensors]:
+        for _, arrays in in_small_runs(runner, finite_inputs(part)):
+            yield {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    first, second = set_aside(data.at_most(_SMOOTHING_SAMPLES), 1 / 3, _SMOOTHING_SAMPLES // 3)
+    return smoothing.choose(sites, tensors(first), tensors(second))

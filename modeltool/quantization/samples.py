@@ -1,0 +1,49 @@
+"""Dividing calibration data, so that nothing is measured on the samples that it was fitted or chosen on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from modeltool.core.errors import InputError
+from modeltool.core.examples import Arrays
+from modeltool.core.messages import progress, warn
+from modeltool.data.dataset import Data
+
+_FEWEST_TO_SPLIT = 4
+
+
+@dataclass(frozen=True)
+class Samples:
+    fit: Data
+    search: Data | None
+    held: Data  # for the verdict; the same object as `fit` where there are too few
+
+
+def divide(calib: Data, searches: bool) -> Samples:
+    fit, held = set_aside(calib, 0.12 if searches else 0.08, 64 if searches else 32)
+    if held is fit:
+        warn("There are too few calibration samples to hold any back, so the fidelity is measured on the fitted ones.")
+    fit, search = set_aside(fit, 0.18, 64) if searches else (fit, None)
+    return Samples(fit, search, held)
+
+
+def set_aside(data: Data, share: float, most: int) -> tuple[Data, Data]:
+    """The rest, and a share of the samples. Both are `data` itself if it is too small to divide."""
+    size = data.size or sum(len(batch.ids) for batch in data.at_most(int(most / share)).batches())
+    if size < _FEWEST_TO_SPLIT:
+        return data, data
+    count = int(np.clip(size * share, 1, most))
+    part = data.at_most(count)
+    if data.indices is None or part.indices is None:
+        return replace(data, skip=data.skip + count), part
+    return replace(data, indices=np.setdiff1d(data.indices, part.indices)), part
+
+
+def finite_inputs(data: Data, title: str | None = None) -> Iterator[Arrays]:
+    for batch in progress(data.batches(), title, data.batch_count) if title else data.batches():
+        for array in batch.inputs.values():
+            if not (is_finite := np.isfinite(array).reshape(len(array), -1).all(1)).all():
+                name = data.name(batch.ids[is_finite.argmin()])
+                raise InputError(f"Calibration sample '{name}' holds NaN or infinity. Remove it.")
+        yield batch.inputs

@@ -1,0 +1,34 @@
+"""Text for the report of analyze."""
+
+from modeltool.commands.analyze import AnalyzeReport
+from modeltool.reports.tables import blocks, facts, table
+
+_HEADERS = ("layer", "precision", "noise %", "weights dB", "activations dB", "gain in float dB", "weight outliers",
+            "activation range", "activation outliers")  # fmt: skip
+
+
+def analyze_text(report: AnalyzeReport, top: int) -> str:
+    rows = (
+        (
+            one.name,
+            one.precision,
+            *(None if value is None else round(value, 1) for value in (one.share, one.weights_db, one.activations_db)),
+            round(one.gain_db, 2),
+            round(one.weight_outliers, 1),
+            one.activation_range and "{:.3g} to {:.3g}".format(*one.activation_range),
+            one.activation_outliers and round(one.activation_outliers, 1),
+        )
+        for one in report.layers[:top]
+    )
+    summary = facts(
+        ("shown", f"{top} of {len(report.layers)} layers; see --top" if top < len(report.layers) else None),
+        ("preprocessing", report.preprocessing),
+        ("weights alone", f"{report.weights_db:.1f} dB"),
+        ("activations alone", f"{report.activations_db:.1f} dB"),
+        (
+            "all together",
+            f"{report.fidelity_db:.1f} dB measured, {report.predicted_db:.1f} dB from the sum of the parts",
+        ),
+        ("next", "quantize --min-fidelity DB searches for a plan; --override 'LAYER=float' sets one layer"),
+    )
+    return blocks(table(_HEADERS, rows), summary)

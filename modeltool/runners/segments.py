@@ -1,0 +1,90 @@
+"""Running many variants of one graph, each of which changes only a few nodes.
+
+The graph is cut into segments, and the tensors between them are kept. A variant needs a new session only for the
+segments that it changes, and does not run those before them.
+"""
+
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from modeltool.core.examples import Arrays
+from modeltool.onnxfile.graph import copy_of, tidy
+from modeltool.onnxfile.read import OnnxModel
+from modeltool.runners.ort_session import open_session
+
+_SEGMENTS = 16
+
+
+class Segments:
+    def __init__(self, model: OnnxModel, batches: Iterable[Arrays]) -> None:
+        self._model, graph = model, model.proto.graph
+        self._position = {
+            inner: at
+            for at, node in enumerate(graph)
+            for inner in ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[node]))
+        }
+        made = [(-1, value) for value in graph.inputs] + [
+            (at, value) for at, node in enumerate(graph) for value in node.outputs
+        ]
+        self._spans = {
+            value: (at, [self._position[use.node] for use in value.uses()] + [len(graph)] * value.is_graph_output())
+            for at, value in made
+        }
+        self._cuts = self._choose_cuts(len(graph))
+        self._sessions = [self._open(copy_of(model.proto), *bounds) for bounds in pairwise(self._cuts)]
+        self._tensors = [_run(self._sessions, batch) for batch in batches]
+        self.outputs = self._outputs(self._tensors)
+
+    def _choose_cuts(self, count: int) -> list[int]:
+        """In each stretch of nodes, the place that the fewest tensors cross. Their types must be known."""
+        crossing = np.zeros(count + 1)
+        for value, (start, reads) in self._spans.items():
+            crossing[start + 1 : max(reads, default=start) + 1] += (
+                1 if isinstance(value.type, ir.TensorType) else np.inf
+            )
+        stretches = [one for one in np.array_split(np.arange(1, count), _SEGMENTS) if len(one)]
+        cuts = [int(one[crossing[one].argmin()]) for one in stretches]
+        return [0, *(at for at in cuts if np.isfinite(crossing[at])), count]
+
+    def _open(self, proto: ir.Model, start: int, end: int) -> Any:
+        values = ir.convenience.create_value_mapping(proto.graph)
+        inputs, outputs = [], []
+        for value, (made, reads) in self._spans.items():
+            if made < start and any(start <= at < end for at in reads):
+                inputs.append(values[value.name or ""])
+            elif start <= made < end and any(at >= end for at in reads):
+                outputs.append(values[value.name or ""])
+        proto.graph.outputs.clear()
+        proto.graph.outputs.extend(outputs)
+        fresh = [ir.Value(name=value.name, type=value.type, shape=value.shape) for value in inputs]
+        for old, new in zip(inputs, fresh, strict=True):
+            old.name = f"{old.name}/before"
+            old.replace_all_uses_with(new)
+        tidy(proto)
+        proto.graph.inputs.clear()
+        proto.graph.inputs.extend(fresh)
+        return open_session(proto, self._model.label, arena=False)
+
+    def _outputs(self, tensors: list[Arrays]) -> list[Arrays]:
+        names = [value.name or "" for value in self._model.proto.graph.outputs]
+        return [{name: found[name] for name in names if name in found} for found in tensors]
+
+    def variant(self, changed: Iterable[ir.Node], edit: Callable[[ir.Graph], None]) -> list[Arrays]:
+        """The outputs after `edit` has given the `changed` nodes other inputs, in a copy of the graph."""
+        segments = [int(np.searchsorted(self._cuts, self._position[node], "right")) for node in changed]
+        proto = copy_of(self._model.proto)
+        edit(proto.graph)
+        session = self._open(proto, self._cuts[min(segments) - 1], self._cuts[max(segments)])
+        return self._outputs([_run([session, *self._sessions[max(segments) :]], known) for known in self._tensors])
+
+
+def _run(sessions: list[Any], known: Arrays) -> Arrays:
+    tensors = dict(known)
+    for session in sessions:
+        results = session.run(None, {one.name: tensors[one.name] for one in session.get_inputs()})
+        tensors |= zip((one.name for one in session.get_outputs()), results, strict=True)
+    return tensors

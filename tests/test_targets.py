@@ -1,0 +1,84 @@
+"""Each target's file against what its runtime asks for."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from graphs import SHAPE, between, conv, initializers, quantized
+from onnx.reference import ReferenceEvaluator
+from support import Wired, decibels, plain_export, run_onnx
+from torch import nn
+
+import modeltool
+from modeltool.runners import openvino_runner
+
+
+def residual():
+    return between(lambda m, x: (m.b(m.a(y := x.relu()).relu()) + y).relu(), a=conv(), b=conv())
+
+
+def built(target):
+    model, x = residual(), torch.randn(8, *SHAPE)
+    report, _ = quantized(model, target=target)
+    onnx.checker.check_model(report.output, full_check=True)
+    assert decibels(model(x).detach(), run_onnx(report.output, x, optimise=False)[0]) > 30
+    assert report.fidelity_db > 30
+    return report, onnx.load(report.output).graph, initializers(report.output)
+
+
+def test_arm_has_signed_activations_and_full_range_weights():
+    _, graph, constants = built("arm")
+    assert {constants[node.input[2]].dtype.name for node in graph.node if node.op_type == "QuantizeLinear"} == {"int8"}
+    assert all((np.abs(one).max((1, 2, 3)) >= 126).all() for one in constants.values() if one.ndim == 4)
+
+
+def test_tensorrt_has_zero_points_of_0_float_biases_and_a_quantized_skip():
+    report, graph, constants = built("tensorrt")
+    makers = {name: node for node in graph.node for name in node.output}
+    for node in graph.node:
+        if node.op_type.endswith("Linear"):
+            assert constants[node.input[2]].dtype == np.int8 and not constants[node.input[2]].any()
+            assert node.op_type != "QuantizeLinear" or getattr(makers.get(node.input[0]), "op_type", "") != "Conv"
+        if node.op_type == "Conv":
+            assert [makers[name].op_type for name in node.input[:2]] == ["DequantizeLinear"] * 2
+            assert constants[node.input[2]].dtype == np.float32
+    (add,) = (node for node in graph.node if node.op_type == "Add")
+    assert sorted(makers[name].op_type for name in add.input) == ["Conv", "DequantizeLinear"]
+    assert report.speed is None
+
+
+def test_openvino_runs_its_file_on_integer_kernels():
+    if not openvino_runner.is_installed():
+        pytest.skip("needs the openvino extra")
+    report, _, constants = built("openvino")
+    assert max(np.abs(one).max() for one in constants.values() if one.ndim == 4) == 64
+    assert report.backend == "openvino:cpu"
+    assert sum(report.kernels.get(f"Convolution {kind}", 0) for kind in ("u8", "i8")) == 4
+
+
+def in_real_float16(path, x):
+    """ONNX Runtime's CPU provider would compute in float32, and hide an overflow."""
+    return ReferenceEvaluator(str(path)).run(None, {"in0": x.numpy()})[0]
+
+
+def test_fp16_halves_the_size_and_keeps_float32_inputs_and_outputs():
+    model, x = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.LayerNorm(256), nn.Linear(256, 8)), torch.randn(4, 64)
+    report = modeltool.quantize(plain_export(model, x), torch.randn(50, 64), bits=16)
+    onnx.checker.check_model(report.output, full_check=True)
+    found = in_real_float16(report.output, x)
+    assert report.output.name == "plain.fp16.onnx" and report.size_bytes < 0.55 * report.source_bytes
+    assert found.dtype == np.float32 and not report.float_layers
+    assert report.fidelity_db == pytest.approx(decibels(model(x).detach(), found), abs=6) and report.fidelity_db > 50
+
+
+def test_fp16_keeps_what_would_overflow_in_float32():
+    def wiring(m, x):
+        return m.last(m.small(m.large(m.first(x))))
+
+    model = Wired(wiring, **{name: nn.Linear(16, 16) for name in ("first", "large", "small", "last")})
+    model.large.weight.data *= 3e5
+    model.small.weight.data /= 1e3
+    x = torch.randn(4, 16)
+    report = modeltool.quantize(plain_export(model, x), torch.randn(50, 16), target="fp16")
+    assert [one.name.split("/")[1] for one in report.float_layers] == ["large", "small"]
+    assert decibels(model(x).detach(), in_real_float16(report.output, x)) > 50

@@ -1,0 +1,125 @@
+"""Linear layers with outliers, dynamic scaling, attention, embeddings, and text as data."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from graphs import initializers, kernels
+from support import Wired, cli, cli_json, decibels, plain_export, refused, run_onnx
+from torch import nn
+
+import modeltool
+
+
+def block():
+    def wiring(m, x):
+        h = m.norm(x)
+        x = x + m.out(((m.q(h) @ m.k(h).transpose(1, 2)) / 8).softmax(-1) @ m.v(h))
+        return m.down(nn.functional.gelu(m.up(x)))
+
+    return Wired(wiring, norm=nn.LayerNorm(32), **{n: nn.Linear(32, 32) for n in ("q", "k", "v", "out", "up", "down")})
+
+
+def fidelity(model, draw=torch.randn, **options):
+    x = draw(8, 10, 32)
+    report = modeltool.quantize(plain_export(model, x), draw(64, 10, 32), **options)
+    return report, decibels(model(x).detach(), run_onnx(report.output, x)[0])
+
+
+def test_smoothing_takes_outlier_channels_out():
+    model = block()
+    model.norm.weight.data[:2], model.norm.bias.data[2] = 60, 200
+    for layer in (model.q, model.k, model.v):
+        layer.weight.data[:, :3] /= 60
+    model.out.weight.data *= 10
+    report, found = fidelity(model, dynamic=False)
+    assert report.smoothed_tensors >= 1 and found > 30  # one step of the plain grid would be about 1.5 σ
+    floats = modeltool.dequantize(report.output).output
+    x = torch.randn(4, 10, 32)
+    assert decibels(model(x).detach(), run_onnx(floats, x)[0]) > 35
+
+
+def test_tokens_of_very_different_size_get_dynamic_scaling():
+    def draw(*shape):
+        return torch.randn(shape) * torch.tensor([200.0] + [1] * 9)[:, None]
+
+    model = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 32))
+    (report, chosen), (_, static) = fidelity(model, draw), fidelity(model, draw, dynamic=False)
+    assert "int8-dynamic" in report.precisions and chosen > static + 15
+
+
+@pytest.mark.parametrize("shape", [(10, 32), (32,)])
+def test_dynamic_needs_no_data_and_no_sample_depends_on_its_batch(shape):
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 8)), torch.randn(6, *shape)
+    x[0], x[1] = 1000 * x[0], 0
+    output = modeltool.quantize(plain_export(model, x), dynamic=True).output
+    found = run_onnx(output, x)[0]
+    assert all(decibels(model(row).detach(), result) > 30 for row, result in zip(x, found, strict=True))
+    np.testing.assert_allclose(run_onnx(output, x[2:3])[0], found[2:3], atol=1e-6)
+    assert not {"Gemm", "MatMul", "FusedGemm"} & set(kernels(output))
+
+
+def test_attention_runs_on_integers_when_asked():
+    counts = []
+    for attention in (False, True):
+        report, found = fidelity(block(), attention=attention)
+        counts.append(sum(count for name, count in kernels(report.output).items() if name in ("MatMul", "FusedMatMul")))
+        assert found > 28
+    assert counts == [2, 0] and report.integer_share == 100
+
+
+def test_a_large_embedding_table_becomes_int8():
+    model, ids = nn.Sequential(nn.Embedding(2**15, 32), nn.Linear(32, 8)), torch.randint(2**15, (60, 5))
+    report = modeltool.quantize(plain_export(model, ids[:2]), ids[:50])
+    assert report.size_bytes < 0.3 * report.source_bytes
+    for path in (report.output, floats := modeltool.dequantize(report.output).output):
+        assert decibels(model(ids[50:]).detach(), run_onnx(path, ids[50:])[0]) > 33
+    assert all(one.dtype != np.int8 for one in initializers(floats).values())
+
+
+WORDS = ["good", "bad", "film", "very", "not", "plot", ",", '"']
+
+
+@pytest.fixture
+def bert():
+    """A small transformers folder, and texts with the labels that the model itself gives them."""
+    transformers = pytest.importorskip("transformers")
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+    tokenizer = transformers.DistilBertTokenizer(vocab={word: at for at, word in enumerate(vocabulary)})
+    config = transformers.DistilBertConfig(
+        vocab_size=len(vocabulary), dim=32, hidden_dim=64, n_layers=1, n_heads=2, initializer_range=0.3
+    )
+    model, random = transformers.DistilBertForSequenceClassification(config).eval(), np.random.default_rng(0)
+    texts = [" ".join(random.choice(WORDS, random.integers(2, 9))) for _ in range(80)]
+    logits = torch.cat([model(**tokenizer(text, return_tensors="pt")).logits for text in texts]).detach()
+    model.classifier.bias.data -= logits.mean(0)
+    for part in (model, tokenizer):
+        part.save_pretrained("bert")
+    return texts, (logits - logits.mean(0)).argmax(1).tolist()
+
+
+def test_text_files_are_data(bert):
+    rows = list(zip(*bert, strict=True))
+    quoted = [text.replace('"', '""') for text, _ in rows]
+    Path("a.tsv").write_text("sentence\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in rows))
+    Path("a.csv").write_text(
+        "\ufefflabel,Text\r\n" + "".join(f'{row[1]},"{text}"\r\n' for text, row in zip(quoted, rows, strict=True))
+    )
+    Path("a.jsonl").write_text("".join(json.dumps({"text": text, "label": label}) + "\n" for text, label in rows))
+    for name in ("a.tsv", "a.csv", "a.jsonl"):
+        report = cli_json("eval", "bert", "--data", name)
+        assert (report["top1"], report["samples"]) == (100, 80)
+    Path("odd.csv").write_text("a,b\n1,2\n")
+    assert "text column" in refused("eval", "bert", "--data", "odd.csv")
+
+
+def test_a_text_model_quantizes_for_any_length(bert):
+    Path("calib.txt").write_text("\n".join(bert[0][:60]))
+    Path("other.txt").write_text("\n".join(bert[0][60:]))
+    cli("quantize", "bert", "--calib", "calib.txt")
+    report = cli_json("compare", "bert", "bert.int8.onnx", "--data", "other.txt", "--min-fidelity", 20)
+    assert report["passed"]
+    assert str(Path.cwd()).encode() not in Path("bert.int8.onnx").read_bytes()
+    assert "--tokenizer" in refused("compare", "bert.int8.onnx", "--data", "other.txt")
