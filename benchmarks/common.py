@@ -12,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tabulate import tabulate
 
 from modeltool.core.cpu import this_cpu
@@ -74,3 +75,8 @@ def print_machine(*packages: str) -> None:
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     print(tabulate(list(rows), headers, "github", disable_numparse=True), end="\n\n", flush=True)
+
+
+def feeds(names: Sequence[str], rows: np.ndarray) -> dict[str, np.ndarray]:
+    """A second input is an attention mask, and no text here is padded."""
+    return dict(zip(names, (np.array(rows), np.ones(rows.shape, np.int64)), strict=False))

@@ -6,15 +6,32 @@ from pathlib import Path
 
 import numpy as np
 import subjects
-from common import ROOT, measured, parser, print_machine, print_table
+from common import ROOT, feeds, measured, parser, print_machine, print_table
 from subjects import Subject
 from tools import TOOLS
 
+from modeltool.core.cpu import this_cpu
 from modeltool.measure.timing import interleaved, speed_up
 from modeltool.onnxfile.read import read_onnx
 from modeltool.runners.onnx_runner import kernels
 
 HEADERS = ("tool", "dB", "top-1", "ms", "speed-up (middle half)", "integer convs", "MB", "seconds", "peak GB")
+
+
+PEERS = ["ort-defaults", "ort-u8s8-reduced", "ort-u8u8", "nncf-defaults", "nncf-mixed"]
+EFFORTS = ["modeltool-fast", "modeltool-default", "modeltool-default-vnni", "modeltool-best"]
+FULL_RANGE_PEERS = ["ort-u8s8-vnni", "nncf-mixed-vnni"]
+TRANSFORMER_PEERS = ["ort-dynamic", "ort-dynamic-reduced", "nncf-transformer", "nncf-transformer-fixed"]
+MORE = {
+    "resnet18": [*EFFORTS, "modeltool-4-bit"],
+    "resnet50": [*EFFORTS, "modeltool-fp16"],
+    "lite0": [*EFFORTS, "modeltool-70%-size", "modeltool-27-dB"],
+}
+
+
+def usual_tools(name: str) -> list[str]:
+    peers = PEERS + FULL_RANGE_PEERS * (not this_cpu().may_saturate)
+    return (TRANSFORMER_PEERS if name in subjects.TRANSFORMERS else peers) + MORE.get(name, ["modeltool-default"])
 
 
 def compare_tools(subject: Subject, tools: list[str], seconds: float) -> list[list[str]]:
@@ -42,13 +59,15 @@ def compare_tools(subject: Subject, tools: list[str], seconds: float) -> list[li
 def _latencies(subject: Subject, files: list[Path], seconds: float) -> np.ndarray:
     sample = np.array(np.load(subject.test, mmap_mode="r")[:1])
     sessions = [subjects.session(file) for file in files]
-    calls = [functools.partial(one.run, None, {one.get_inputs()[0].name: sample}) for one in sessions]
+    calls = [
+        functools.partial(one.run, None, feeds([port.name for port in one.get_inputs()], sample)) for one in sessions
+    ]
     return interleaved(calls, seconds)
 
 
 def _quality(subject: Subject, file: Path) -> list[str]:
     reference = subjects.float_outputs(subject)
-    found = reference if file == subject.model else subjects.outputs(file, subject.test)
+    found = reference if file == subject.model else subjects.outputs(file, subject.test, as_vnni="vnni" in file.name)
     decibels = (f"{subjects.fidelity(*pair):.1f}" for pair in zip(reference, found, strict=True))
     top1 = "" if subject.labels is None else f"{100 * (found[0].argmax(1) == subject.labels).mean():.1f}"
     return ["" if found is reference else " / ".join(decibels), top1]
@@ -61,16 +80,16 @@ def _convs(file: Path) -> str:
 
 
 def main() -> None:
-    arguments = parser(__doc__)
-    arguments.add_argument("--models", nargs="+", choices=subjects.NAMES, default=subjects.NAMES)
-    arguments.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
+    arguments, names = parser(__doc__), subjects.CONVOLUTIONAL + subjects.TRANSFORMERS
+    arguments.add_argument("--models", nargs="+", choices=names, default=names)
+    arguments.add_argument("--tools", nargs="+", choices=TOOLS, help="default: those that suit each model")
     arguments.add_argument("--seconds", type=float, default=10, help="of interleaved timing for each model")
     options = arguments.parse_args()
     print_machine("nncf")
     for name in options.models:
         print(name, end="\n\n")
         subject = subjects.prepare(name, options.data, options.work)
-        print_table(HEADERS, compare_tools(subject, options.tools, options.seconds))
+        print_table(HEADERS, compare_tools(subject, options.tools or usual_tools(name), options.seconds))
 
 
 if __name__ == "__main__":

@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from common import ROOT
+from common import ROOT, feeds
 from PIL import Image
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 IMAGENET_224 = {"resize": 235, "crop": 224, "interpolation": "bicubic", **IMAGENET}
 RESNET20 = {"arch": f"{ROOT / 'benchmarks/networks.py'}:ResNet20", "input_shape": "1x3x32x32", **IMAGENET}
-NAMES = ("resnet18", "resnet50", "lite0", "resnet20", "sample", "detr")
+CONVOLUTIONAL = ("resnet18", "resnet50", "lite0", "resnet20", "sample", "detr")
+TRANSFORMERS = ("vit", "dinov2", "distilbert")
+_DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_FORTUNES, _TOKENS = Path("/usr/share/games/fortunes"), 32
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ def _recipe(name: str, data: Path) -> Recipe:
         "sample": Recipe(ROOT / "sample_models/fashion.pth", "fashion"),
         "detr": Recipe("hf:facebook/detr-resnet-50", "detr", {"resize": "320x320"}),
         "vit": Recipe("hf:google/vit-base-patch16-224", "vit"),
+        "dinov2": Recipe("hf:facebook/dinov2-small", "dinov2"),
+        "distilbert": Recipe(f"hf:{_DISTILBERT}", "text"),
     }[name]
 
 
@@ -64,6 +69,9 @@ def _arrays(kind: str, data: Path) -> Iterator[np.ndarray]:
     """Calibration inputs, test inputs and test labels. torchvision preprocesses them, for every tool."""
     from torchvision.transforms import v2
 
+    if kind == "text":
+        yield from _token_arrays()
+        return
     if kind in ("cifar10", "fashion"):
         folder, first = (data / kind, "train") if kind == "cifar10" else (ROOT / "sample_models", "calib")
         calib, test = (np.load(folder / f"{part}.npz") for part in (first, "test"))
@@ -74,13 +82,24 @@ def _arrays(kind: str, data: Path) -> Iterator[np.ndarray]:
     geometry, statistics, every = {
         "imagenet": ([v2.Resize(235, Image.Resampling.BICUBIC), v2.CenterCrop(224)], IMAGENET, 1),
         "detr": ([v2.Resize((320, 320))], IMAGENET, 10),
-        "vit": ([v2.Resize((224, 224))], {"mean": (0.5,) * 3, "std": (0.5,) * 3}, 1),
+        "vit": ([v2.Resize((224, 224))], {"mean": (0.5,) * 3, "std": (0.5,) * 3}, 5),
+        "dinov2": ([v2.Resize(256, Image.Resampling.BICUBIC), v2.CenterCrop(224)], IMAGENET, 5),
     }[kind]
     rows = [line.split(",") for line in (data / "imagenet-val/dataset.txt").read_text().splitlines()][::every]
-    calib_paths = sorted((data / "imagenet-calib").glob("*.JPEG"))[:: 2 if kind == "detr" else 1]
+    calib_paths = sorted((data / "imagenet-calib").glob("*.JPEG"))[:: 1 if kind == "imagenet" else 2]
     for paths in (calib_paths, [data / "imagenet-val" / path for path, _ in rows]):
         yield _stacked(map(Image.open, paths), geometry, statistics)
-    yield np.array([] if kind == "detr" else [int(label) for _, label in rows])
+    yield np.array([] if kind in ("detr", "dinov2") else [int(label) for _, label in rows])
+
+
+def _token_arrays() -> Iterator[np.ndarray]:
+    """Quotations from Debian's fortunes package, each cut to the same length. They have no labels."""
+    from transformers import AutoTokenizer
+
+    texts = [text for name in ("art", "literature", "people") for text in (_FORTUNES / name).read_text().split("\n%\n")]
+    found = AutoTokenizer.from_pretrained(_DISTILBERT)(texts, truncation=True, max_length=_TOKENS)["input_ids"]
+    rows = np.random.default_rng(0).permutation([row for row in found if len(row) == _TOKENS])
+    yield from (rows[:250], rows[250:], np.array([]))
 
 
 def _sample_statistics() -> dict[str, Any]:
@@ -98,19 +117,21 @@ def _stacked(images: Iterator[Image.Image], geometry: list[Any], statistics: dic
     return np.stack([steps(image.convert("RGB")).numpy() for image in images])
 
 
-def session(model: Path) -> onnxruntime.InferenceSession:
+def session(model: Path, as_vnni: bool = False) -> onnxruntime.InferenceSession:
     """Default optimizations. Threads stop spinning after a run, so sessions do not slow each other."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if as_vnni:  # has no effect on a CPU with VNNI, and gives its results on one without
+        options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def outputs(model: Path, inputs: Path) -> list[np.ndarray]:
+def outputs(model: Path, inputs: Path, as_vnni: bool = False) -> list[np.ndarray]:
     """DETR's first two outputs are its logits and boxes; the rest are inner states."""
-    opened, arrays = session(model), np.load(inputs, mmap_mode="r")
-    name = opened.get_inputs()[0].name
-    parts = [opened.run(None, {name: np.array(arrays[at : at + 10])})[:2] for at in range(0, len(arrays), 10)]
+    opened, arrays = session(model, as_vnni), np.load(inputs, mmap_mode="r")
+    names = [one.name for one in opened.get_inputs()]
+    parts = [opened.run(None, feeds(names, arrays[at : at + 4]))[:2] for at in range(0, len(arrays), 4)]
     return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
 

@@ -14,22 +14,42 @@ from typing import Any
 
 import numpy as np
 import onnx
+from common import feeds
 
 Job = Callable[[Path, Path, Path], Any]
 
 
-def _samples(model: Path, calib: Path) -> Iterator[dict[str, np.ndarray]]:
-    name, arrays = onnx.load(model).graph.input[0].name, np.load(calib, mmap_mode="r")
-    return ({name: np.array(arrays[at : at + 1])} for at in range(len(arrays)))
+def _samples(model: Path, calib: Path, size: int = 1) -> Iterator[dict[str, np.ndarray]]:
+    names, arrays = [one.name for one in onnx.load(model).graph.input], np.load(calib, mmap_mode="r")
+    return (feeds(names, arrays[at : at + size]) for at in range(0, len(arrays), size))
 
 
-def _modeltool(**options: Any) -> Job:
+def _modeltool(share_of_int8: float | None = None, **options: Any) -> Job:
     import onnxruntime  # noqa: F401
     import onnxscript.optimizer  # noqa: F401
 
     from modeltool import quantize
 
-    return lambda model, calib, output: quantize(model, calib, output=output, **options)
+    def job(model: Path, calib: Path, output: Path) -> None:
+        if share_of_int8:
+            options["max_size"] = share_of_int8 * model.with_suffix(".modeltool-default.onnx").stat().st_size / 1e6
+        names = [one.name for one in onnx.load(model).graph.input] if "text" in calib.name else []
+        report = quantize(model, feeds(names, np.load(calib)) if names else calib, output=output, **options)
+        if not report.passed:
+            raise SystemExit(f"missed its budget: {report.budgets}")
+
+    return job
+
+
+def _ort_dynamic(**options: Any) -> Job:
+    from onnxruntime import quantization
+
+    def job(model: Path, _calib: Path, output: Path) -> None:
+        loaded = onnx.load(model)
+        del loaded.graph.value_info[:]  # it transposes Gemm weights, and then trips over their recorded shapes
+        quantization.quantize_dynamic(loaded, output, op_types_to_quantize=["MatMul", "Gather"], **options)
+
+    return job
 
 
 def _ort(unsigned: bool = False, method: str = "MinMax", **options: Any) -> Job:
@@ -49,7 +69,7 @@ def _ort(unsigned: bool = False, method: str = "MinMax", **options: Any) -> Job:
     return job
 
 
-def _nncf(overflow_fix: str | None = None, transformer: bool = False) -> Job:
+def _nncf(overflow_fix: str | None = None, transformer: bool = False, batch: int = 10) -> Job:
     import nncf
 
     options: dict[str, Any] = {"model_type": nncf.ModelType.TRANSFORMER} if transformer else {}
@@ -60,7 +80,8 @@ def _nncf(overflow_fix: str | None = None, transformer: bool = False) -> Job:
         )
 
     def job(model: Path, calib: Path, output: Path) -> None:
-        onnx.save(nncf.quantize(onnx.load(model), nncf.Dataset(list(_samples(model, calib))), **options), output)
+        # Its ranges are means of each batch's extremes, so single samples would make it clip.
+        onnx.save(nncf.quantize(onnx.load(model), nncf.Dataset(list(_samples(model, calib, batch))), **options), output)
 
     return job
 
@@ -78,6 +99,14 @@ TOOLS: dict[str, Callable[[], Job]] = {
     "modeltool-default": _modeltool,
     "modeltool-default-vnni": functools.partial(_modeltool, target="x86-vnni"),
     "modeltool-best": functools.partial(_modeltool, effort="best"),
+    "modeltool-4-bit": functools.partial(_modeltool, bits=4),
+    "modeltool-70%-size": functools.partial(_modeltool, 0.7),
+    "modeltool-27-dB": functools.partial(_modeltool, min_fidelity=27),
+    "modeltool-fp16": functools.partial(_modeltool, target="fp16"),
+    "ort-dynamic": _ort_dynamic,
+    "ort-dynamic-reduced": functools.partial(_ort_dynamic, per_channel=True, reduce_range=True),
+    "nncf-transformer": functools.partial(_nncf, transformer=True),
+    "nncf-transformer-fixed": functools.partial(_nncf, "enable", transformer=True),
 }
 
 if __name__ == "__main__":

@@ -108,6 +108,7 @@ def calibrate(
         )
     known = prepared.grids if options.activation_bits == 8 else {}
     owners = {value.name or "": owner.name or "" for value, owner in placement.grids.items()}
+    statistics.shapes = {name: statistics.shapes[owner] for name, owner in owners.items()} | statistics.shapes
     # A grid that reached past the bound of a Clip would keep the runtime from fusing it.
     bounded = {owner.name for value, owner in placement.grids.items() if is_op(value.producer(), "Clip", "Sigmoid")}
     by_owner = {

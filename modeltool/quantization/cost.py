@@ -11,8 +11,9 @@ from modeltool.quantization.plan import Plan
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-# In units of one integer multiply-accumulate. Rough figures for x86, from timing ResNets and EfficientNets.
-_FLOAT_MAC, _INTEGER_ELEMENT, _FLOAT_ELEMENT, _CONVERSION = 2.2, 25, 50, 60
+# In units of one integer multiply-accumulate, fitted to the latencies of random plans for three CNNs on x86.
+# A float one costs 1.8 with AVX2, and about 3 with VNNI.
+_FLOAT_MAC, _ELEMENT, _CONVERSION = 2.3, 30, 85
 
 
 def shape_of(value: ir.Value | None, shapes: Shapes) -> tuple[int, ...] | None:
@@ -45,13 +46,13 @@ def estimated_time(placement: Placement, macs: Mapping[ir.Node, float], shapes: 
     for node, count in macs.items():
         elements = prod(shape_of(node.inputs[0], shapes) or ())
         if node in placement.integer or node in dynamic:
-            total += count + elements * (_INTEGER_ELEMENT + 2 * _CONVERSION * (node in dynamic))
+            total += count + elements * (_ELEMENT + _CONVERSION * (node in dynamic))
         else:
-            total += count * _FLOAT_MAC + elements * _FLOAT_ELEMENT
-    for value, owner in placement.grids.items():
+            total += count * _FLOAT_MAC + elements * _ELEMENT
+    for value in placement.grids:
         enters = value not in placement.made_by_integers
         if enters or any(use.node not in placement.integer for use in value.uses()):
-            total += _CONVERSION * prod(shape_of(value, shapes) or shape_of(owner, shapes) or ())
+            total += _CONVERSION * prod(shape_of(value, shapes) or ())
     return total
 
 

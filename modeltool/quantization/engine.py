@@ -11,6 +11,7 @@ from modeltool.quantization.calibrated import Calibrated, calibrate
 from modeltool.quantization.cost import integer_share, layer_macs
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.policy import Choices, first_plan, replayed, require_possible
+from modeltool.quantization.recentre import recentre
 from modeltool.quantization.samples import Samples
 from modeltool.quantization.search import within_budget, within_spare_time
 from modeltool.quantization.settings import EFFORTS, INT4_AND_INT16_OPSET, TARGETS
@@ -80,8 +81,12 @@ def quantize_graph(model: OnnxModel, samples: Samples | None, request: Request, 
     else:
         plan = within_spare_time(calibrated, samples.search, wanted.pinned)
     placement, graph = calibrated.place(plan), calibrated.model.proto.graph
+    result = calibrated.build(plan)
+    is_coarse = any(one.bits and one.bits < 8 for one in plan.layers.values())
+    if samples is not None and (is_coarse or request.options.effort == "best"):  # at 8 bits it gains 0.1 dB
+        recentre(result, calibrated.model, samples.fit, request.options.target)
     return Quantized(
-        model=calibrated.build(plan),
+        model=result,
         float_layers=tuple(FloatLayer(layer_name(node), reason) for node, reason in placement.reasons.items()),
         integer_layers=tuple(layer.name for layer in placement.layers if layer.node in placement.on_integers),
         integer_share=integer_share(placement, layer_macs(graph, calibrated.statistics.shapes)),

@@ -49,7 +49,7 @@ def solve(
     weights, bias = layer.matrix().to(device), layer.bias()
     can_shift = layer.bias_slot is not None and seen is not None
     blocks = seen.covariance.damped(can_shift) if seen is not None and seen.covariance is not None else []
-    if limits.largest < _CLIPS_BELOW:
+    if is_coarse := limits.largest < _CLIPS_BELOW:
         variances = [block.diagonal(dim1=1, dim2=2)[:, None] for block in blocks] or [weights.new_ones(1)]
         scale = clipping_scale(weights, torch.cat(variances, -1), limits)
     else:
@@ -59,7 +59,7 @@ def solve(
         scale = torch.maximum(scale, needed.expand(scale.numel()).view_as(scale).float())
     scale = torch.where(scale > 1e-20, scale, scale.max().clamp(min=1e-20) * 2**-10)
     if blocks:
-        integers = round_with_feedback(weights / scale, blocks, limits, effort.descents)
+        integers = round_with_feedback(weights / scale, blocks, limits, effort.descents + is_coarse)
     else:
         integers = round_nearest(weights / scale, limits)
     if seen is not None and can_shift:  # the weights' error times the mean input is a constant

@@ -3,6 +3,7 @@
 import tempfile
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ class OnnxRunner(GraphRunner):
 
     def __init__(self, model: OnnxModel, device: str = "cpu", inner: Iterable[str] | None = None, **session: Any):
         super().__init__(model, f"onnxruntime:{device}")
-        source = (model.path or model.proto) if inner is None else _exposing(model.proto, inner)
+        source = (model.path or model.proto) if inner is None else exposing(model, inner).proto
         self._session = open_session(source, model.label, device, **session)
         self._outputs = [output.name for output in self._session.get_outputs()]
         if would_saturate(target_of(model)) and device == "cpu" and not (session.keys() & {"settings", "optimise"}):
@@ -47,12 +48,13 @@ def would_saturate(target: str | None) -> bool:
     return target in ("x86-vnni", "arm", "tensorrt") and this_cpu().may_saturate
 
 
-def _exposing(proto: ir.Model, names: Iterable[str]) -> ir.Model:
-    proto = copy_of(proto)
+def exposing(model: OnnxModel, names: Iterable[str]) -> OnnxModel:
+    """A copy whose outputs are the named tensors."""
+    proto = copy_of(model.proto)
     values = ir.convenience.create_value_mapping(proto.graph)
     proto.graph.outputs.clear()
     proto.graph.outputs.extend(values[name] for name in dict.fromkeys(names))
-    return proto
+    return replace(model, proto=proto, path=None)
 
 
 def kernels(model: OnnxModel) -> dict[str, int]:
