@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from modeltool.batchnorm.observe import frozen_bn, recalibrating_bn
     from modeltool.commands.absorb import absorb_bn
     from modeltool.commands.analyze import analyze
+    from modeltool.commands.bench import bench
     from modeltool.commands.compare import compare
     from modeltool.commands.data_stats import data_stats
     from modeltool.commands.dequantize import dequantize
+    from modeltool.commands.doctor import doctor
     from modeltool.commands.evaluate import evaluate
     from modeltool.commands.export import export
     from modeltool.commands.inspect import inspect
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from modeltool.commands.params import params
     from modeltool.commands.quantize import quantize
     from modeltool.commands.recalibrate import recalibrate_bn
+    from modeltool.pipeline.init import init
     from modeltool.pipeline.run import run
 
 __version__ = VERSION
@@ -33,12 +36,15 @@ __all__ = [
     "VerificationError",
     "absorb_bn",
     "analyze",
+    "bench",
     "compare",
     "data_stats",
     "dequantize",
+    "doctor",
     "evaluate",
     "export",
     "frozen_bn",
+    "init",
     "inspect",
     "load",
     "param_groups",
@@ -52,6 +58,7 @@ __all__ = [
 _HOMES = {
     "absorb_bn": "commands.absorb",
     "frozen_bn": "batchnorm.observe",
+    "init": "pipeline.init",
     "param_groups": "commands.load",
     "recalibrate_bn": "commands.recalibrate",
     "recalibrating_bn": "batchnorm.observe",

@@ -10,6 +10,8 @@ Decorator = Callable[[Any], Any]
 
 
 def value(name: str, metavar: str, text: str, *target: str, **more: Any) -> Decorator:
+    if metavar.startswith(("PATH", "FILE", "FOLDER", "DATA", "MODEL", "OTHER")):
+        more["type"] = click.Path(readable=False)  # so that the shell completes file names
     return click.option(*name.split(), *target, metavar=metavar, help=text, default=None, **more)
 
 
@@ -115,6 +117,7 @@ SCORE = [
 ]
 EXPORT = [
     value("--opset", "N", "Default: 18.", type=int),
+    value("--min-runtime", "VERSION", "The oldest ONNX Runtime that must load the file, as 1.16."),
     switch("--static-batch", "Fix the batch size to that of the input shape."),
     several("--dynamic-axis", "[NAME:]AXIS", "Leave another axis of an input free."),
     several("--output-name", "NAME", "Name the outputs, in order."),
@@ -136,12 +139,27 @@ PRECISION = [
 
 OUTPUT = value("-o --output", "PATH", "Default: beside the model.")
 DEVICE = value("--device", "DEVICE", "cpu, cuda or cuda:N. Default: cpu.")
+BACKENDS = value(
+    "--backends",
+    "A,B",
+    "Of torch:cpu, torch:cuda, onnxruntime:cpu, onnxruntime:cuda, openvino:cpu, onnxruntime:tensorrt.",
+)
+TF32 = switch("--tf32", "Let a GPU round float32 to TF32.")
 JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON document, and nothing else, on stdout.")
+
+
+def _keep_log_file(context: click.Context, _option: click.Parameter, path: str | None) -> None:
+    context.meta["log_file"] = path
+
+
+LOG_FILE = value(
+    "--log-file", "FILE", "Append every message, with its time.", expose_value=False, callback=_keep_log_file
+)
 
 
 def using(*flags: Decorator) -> Decorator:
     def decorate(function: Any) -> Any:
-        for flag in reversed((*flags, JSON)):
+        for flag in reversed((*flags, JSON, LOG_FILE)):
             function = flag(function)
         return function
 

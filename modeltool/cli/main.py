@@ -7,6 +7,7 @@ import click
 
 import modeltool
 from modeltool.cli.flags import (
+    BACKENDS,
     CALIB,
     DATA,
     DEVICE,
@@ -18,6 +19,7 @@ from modeltool.cli.flags import (
     PREPROCESS,
     SAMPLES,
     SCORE,
+    TF32,
     choice,
     switch,
     using,
@@ -26,7 +28,7 @@ from modeltool.cli.flags import (
 from modeltool.cli.session import execute, on_model
 from modeltool.core.version import VERSION
 
-model_argument = click.argument("model", required=False)
+model_argument = click.argument("model", required=False, type=click.Path(readable=False))
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -204,20 +206,53 @@ def evaluate(model: str | None, **flags: Any) -> None:
 
 @main.command()
 @model_argument
-@click.argument("other", required=False)
+@click.argument("other", required=False, type=click.Path(readable=False))
 @using(
+    BACKENDS,
+    value("--device", "DEVICE", "Only the CPU and this device, which must be present. Default: every one present."),
     value("--tolerance", "X", "The largest error allowed, as a share of the largest output.", type=float),
     value("--min-fidelity", "DB", "The lowest fidelity allowed.", type=float),
+    switch("--layers", "Find the first layer that diverges."),
+    value("--save", "FILE.npz", "Record the inputs and the reference's outputs."),
+    value("--against", "FILE.npz", "Check MODEL against such a recording."),
+    TF32,
     *DATA,
     *EXPORT,
     *MODEL,
-    DEVICE,
 )
 def compare(model: str | None, **flags: Any) -> None:
-    """Compare two models' outputs, or torch with ONNX Runtime."""
-    from modeltool.reports.measurements import compare_text
+    """Compare outputs across models, runtimes and devices."""
+    from modeltool.reports.comparisons import compare_text
 
     on_model(modeltool.compare, compare_text, model, flags, "data", "export")
+
+
+@main.command()
+@model_argument
+@click.argument("other", required=False, type=click.Path(readable=False))
+@using(
+    value("--batch-size", "N,N", "Default: 1."),
+    value("--threads", "N,N", "Default: one a core."),
+    value("--seconds", "X", "Of timing, for each batch size and thread count. Default: 2.", type=float),
+    BACKENDS,
+    DEVICE,
+    TF32,
+    *MODEL,
+)
+def bench(model: str | None, **flags: Any) -> None:
+    """Measure latency, throughput and memory."""
+    from modeltool.reports.comparisons import bench_text
+
+    on_model(modeltool.bench, bench_text, model, flags)
+
+
+@main.command()
+@using(value("--device", "DEVICE", "Count it as a fault if this device does not work."))
+def doctor(device: str | None, as_json: bool) -> None:
+    """Check the installation, and give a remedy for each fault."""
+    from modeltool.reports.doctor import doctor_text
+
+    execute(lambda: modeltool.doctor(device=device or "cpu"), doctor_text, as_json)
 
 
 @main.command("data-stats")
@@ -231,10 +266,44 @@ def data_stats(data: str, as_json: bool, **flags: Any) -> None:
 
 
 @main.command()
-@click.argument("config", required=False)
-@using(value("-o --output", "FOLDER", "Default: modeltool-out, beside the config."), DEVICE)
-def run(config: str | None, as_json: bool, **flags: Any) -> None:
+@click.argument("config", required=False, type=click.Path(readable=False))
+@using(
+    value("-o --output", "FOLDER", "Default: modeltool-out, beside the config."),
+    click.option("--dry-run", is_flag=True, help="Check the config, show the plan, and do nothing."),
+    click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),
+    DEVICE,
+)
+def run(config: str | None, no_cache: bool, as_json: bool, **flags: Any) -> None:
     """Run the whole pipeline and its gates, from modeltool.toml."""
     from modeltool.reports.pipeline import run_text
 
-    execute(lambda: modeltool.run(config, **flags), run_text, as_json)
+    execute(lambda: modeltool.run(config, cache=not no_cache, **flags), run_text, as_json)
+
+
+@main.command()
+@click.argument("model", type=click.Path(readable=False))
+@using(
+    value("-o --output", "FILE", "Default: modeltool.toml in the current folder."),
+    click.option("--force", is_flag=True, help="Replace an existing file."),
+    *CALIB,
+    *DATA,
+    *MODEL,
+)
+def init(model: str, as_json: bool, **flags: Any) -> None:
+    """Write a modeltool.toml for a model."""
+    given = {name: one for name, one in flags.items() if one not in (None, ())}
+    execute(lambda: modeltool.init(model, **given), lambda done: f"Wrote {done.output}. Next: modeltool run", as_json)
+
+
+@main.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the shell's completion script.
+
+    Load it with: eval "$(modeltool completion bash)"
+    """
+    from click.shell_completion import get_completion_class
+
+    script = get_completion_class(shell)
+    assert script is not None
+    click.echo(script(main, {}, "modeltool", "_MODELTOOL_COMPLETE").source())

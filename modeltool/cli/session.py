@@ -1,22 +1,25 @@
 """What surrounds every command: the config, the streams, and the one place where errors become exit codes."""
 
 import contextlib
+import errno
 import json
 import logging
 import os
+import re
 import signal
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
-from modeltool.core.errors import ModeltoolError, brief
+from modeltool.core.errors import InputError, ModeltoolError, brief
 from modeltool.core.messages import logger, show_progress
 from modeltool.core.ranks import launched
 from modeltool.core.text import printable
+from modeltool.core.version import VERSION
 
 
 class _Stderr(logging.Handler):
@@ -25,7 +28,7 @@ class _Stderr(logging.Handler):
         click.echo(prefix + printable(record.getMessage()), err=True)
 
 
-def _fail(message: str, exit_code: int, as_json: bool) -> None:
+def _fail(message: str, exit_code: int, as_json: bool) -> NoReturn:
     if as_json and launched().writes:
         click.echo(json.dumps({"error": message, "exit_code": exit_code}))
     click.echo("Error: " + "\n".join(map(printable, message.split("\n"))), err=True)
@@ -33,12 +36,43 @@ def _fail(message: str, exit_code: int, as_json: bool) -> None:
 
 
 @contextlib.contextmanager
+def _log_file() -> Iterator[logging.Logger]:
+    """Yields a logger for what only the file gets: the command, its result and its error."""
+    context, only_file = click.get_current_context(), logging.Logger("file")
+    only_file.addHandler(logging.NullHandler())
+    if (path := context.meta.get("log_file")) is None or not launched().writes:
+        yield only_file
+        return
+    try:
+        if os.path.isfile(path) and os.path.getsize(path):
+            with open(path, "rb") as file:
+                if not re.match(rb"\d{4}-\d\d-\d\d \S+ INFO modeltool", file.read(64)):  # it may be an input
+                    raise InputError(f"'{path}' exists, and is no log of modeltool's. Give --log-file another name.")
+        handler = logging.FileHandler(path, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"Cannot write the log '{path}': {error.strerror}. Give --log-file another place.") from error
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    for one in (logger, only_file):
+        one.addHandler(handler)
+    only_file.info("modeltool %s: %s", VERSION, context.info_name)
+    try:
+        yield only_file
+    except Exception as error:
+        only_file.error("%s", error, exc_info=not isinstance(error, ModeltoolError))
+        raise
+    finally:
+        logger.removeHandler(handler)
+        handler.close()
+
+
+@contextlib.contextmanager
 def _streams() -> Iterator[None]:
     """Only the report reaches stdout. Whatever the user's code or a library prints goes to stderr."""
-    handler, is_watched = _Stderr(), sys.stderr.isatty() and launched().writes
+    is_watched = sys.stderr.isatty() and launched().writes
+    handler = _Stderr(logging.INFO if is_watched else logging.WARNING)
     if launched().writes:
         logger.addHandler(handler)
-    logger.setLevel(logging.INFO if is_watched else logging.WARNING)
+    logger.setLevel(logging.INFO)
     logger.propagate, token = False, show_progress.set(is_watched)
     # Leave through Python on SIGTERM too, so that half-written scratch files are removed.
     before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
@@ -53,11 +87,23 @@ def _streams() -> Iterator[None]:
         logger.propagate = True
 
 
+def _coloured(text: str) -> str:
+    """Click strips the colours again off a terminal."""
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return text
+    return re.sub(
+        r"\b(PASSED|FAILED)\b",
+        lambda word: click.style(word[0], "green" if word[0] == "PASSED" else "red", bold=True),
+        text,
+    )
+
+
 def execute(work: Callable[[], Any], render: Callable[[Any], str], as_json: bool) -> None:
     try:
-        with _streams():
+        with _log_file() as log, _streams():
             report = work()
             text = json.dumps(report.to_dict(), indent=2) if as_json else render(report)
+            log.info("Result:\n%s", text)
     except ModeltoolError as error:
         _fail(str(error), error.exit_code, as_json)
     except KeyboardInterrupt:
@@ -65,13 +111,15 @@ def execute(work: Callable[[], Any], render: Callable[[Any], str], as_json: bool
     except MemoryError:
         _fail("Out of memory. Lower --batch-size, or use a larger machine.", 2, as_json)
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            _fail(f"Cannot write a scratch file: {error.strerror}. Free space, or set TMPDIR.", 2, as_json)
         if os.environ.get("MODELTOOL_DEBUG"):
             traceback.print_exc()
         _fail(f"A fault in modeltool itself: {brief(error)}. Set MODELTOOL_DEBUG=1 for the traceback.", 4, as_json)
     if launched().writes:
         encoding = sys.stdout.encoding or "utf-8"
-        click.echo(text.encode(encoding, "replace").decode(encoding))
-    raise SystemExit(0 if getattr(report, "passed", True) else 1)
+        click.echo((text if as_json else _coloured(text)).encode(encoding, "replace").decode(encoding))
+    raise SystemExit(getattr(report, "exit_code", 0 if getattr(report, "passed", True) else 1))
 
 
 def on_model(

@@ -17,7 +17,8 @@ from modeltool.checkpoint.open import labelled_module, open_checkpoint
 from modeltool.checkpoint.packed import dense
 from modeltool.checkpoint.read import Checkpoint
 from modeltool.checkpoint.roles import describe_tensors
-from modeltool.commands.opening import Model, open_onnx, torch_candidates
+from modeltool.commands.light import open_onnx
+from modeltool.commands.opening import Model, torch_candidates
 from modeltool.commands.paths import is_onnx, output_path
 from modeltool.commands.saving import after_step, save_model
 from modeltool.commands.settings import Settings, parse_settings

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.commands.opening import label_of, open_job
+from modeltool.commands.light import label_of
+from modeltool.commands.opening import open_job
 from modeltool.commands.quantize_graph import float_graph
 from modeltool.commands.quantize_options import check_graph_options
 from modeltool.commands.settings import parse_settings

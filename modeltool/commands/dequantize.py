@@ -7,7 +7,7 @@ from typing import Any
 from modeltool.checkpoint.health import require_healthy
 from modeltool.checkpoint.open import open_checkpoint
 from modeltool.checkpoint.packed import Packed
-from modeltool.commands.opening import open_onnx
+from modeltool.commands.light import open_onnx
 from modeltool.commands.paths import is_file, is_onnx, output_path, require_output
 from modeltool.commands.saving import after_step, save_model, size_of
 from modeltool.commands.settings import parse_settings

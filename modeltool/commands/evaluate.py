@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from modeltool.commands.opening import Model, label_of, open_job, open_second, runner_for
+from modeltool.commands.light import label_of
+from modeltool.commands.opening import Model, open_job, open_second, runner_for
 from modeltool.commands.settings import parse_settings
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output, write_text

@@ -10,18 +10,16 @@ from modeltool.checkpoint.health import require_healthy
 from modeltool.checkpoint.open import open_checkpoint, possible_models
 from modeltool.checkpoint.read import Checkpoint
 from modeltool.commands import lookalikes
-from modeltool.commands.paths import is_file, is_named, is_onnx
+from modeltool.commands.light import open_onnx, own_manifest
+from modeltool.commands.paths import is_named, is_onnx
 from modeltool.commands.settings import Settings
 from modeltool.core.errors import InputError
-from modeltool.core.files import existing
-from modeltool.core.manifest import Manifest
-from modeltool.core.options import ModelOptions
 from modeltool.core.spec import FREE, InputSpec, TensorSpec
 from modeltool.data.dataset import Data
 from modeltool.data.open import open_calibration, open_data, warn_about_overlap, warn_about_preprocessing
 from modeltool.data.settings import resolve_inputs
 from modeltool.measure.bn_fit import warn_about_normalisation
-from modeltool.onnxfile.read import OnnxModel, graph_inputs, read_onnx
+from modeltool.onnxfile.read import OnnxModel
 from modeltool.runners.base import Runner
 from modeltool.runners.onnx_runner import OnnxRunner
 from modeltool.runners.torch_runner import TorchRunner
@@ -36,25 +34,12 @@ class Job:
     calib: Data | None
 
 
-def label_of(model: Model) -> str:
-    return model.label if isinstance(model, OnnxModel) else model.checkpoint.label
-
-
 def runner_for(model: Model, device: str, dtype: str = "float32") -> Runner:
     if isinstance(model, TorchModel):
         return TorchRunner(model, device, dtype)
     if dtype != "float32":
         raise InputError(f"An ONNX file fixes its own precision, so --dtype {dtype} is for checkpoints only.")
     return OnnxRunner(model, device)
-
-
-def open_onnx(source: Any, settings: Settings) -> OnnxModel:
-    model = read_onnx(existing(source, "The model"))
-    specs = graph_inputs(model.proto)
-    is_fixed = bool(specs) and FREE not in specs[0].shape[1:]
-    is_raw = bool(specs) and specs[0].dtype == "uint8"  # a shape from the config is that of the float model
-    shapes = () if is_raw else settings.model.input_shape
-    return model.with_inputs(resolve_inputs(model.inputs, shapes, settings.data, is_fixed))
 
 
 def torch_candidates(checkpoint: Checkpoint, settings: Settings) -> Iterator[TorchModel]:
@@ -112,20 +97,6 @@ def _shaped_like(model: TorchModel, data: Data) -> TorchModel:
         )
         tensors.append(TensorSpec(name, shape, array.dtype.name))
     return model.with_inputs(replace(model.inputs, tensors=tuple(tensors)))
-
-
-def own_manifest(source: Any) -> Manifest | None:
-    """The manifest of a file that modeltool wrote. Faults of the file are left for the command to report."""
-    if not is_file(source) or existing(source, "The model").is_dir():
-        return None
-    try:
-        if is_onnx(source):
-            manifest = read_onnx(existing(source, "The model")).manifest
-        else:
-            manifest = open_checkpoint(source, ModelOptions()).manifest
-    except InputError:
-        return None
-    return manifest if manifest.steps else None
 
 
 def open_second(source: Any, settings: Settings, first: Model, data: Any = None) -> Job:

@@ -10,7 +10,7 @@ from modeltool.checkpoint.example import with_example
 from modeltool.checkpoint.open import possible_models
 from modeltool.checkpoint.packed import Packed, dense
 from modeltool.checkpoint.read import Checkpoint
-from modeltool.commands.opening import own_manifest
+from modeltool.commands.light import own_manifest
 from modeltool.commands.settings import Settings, parse_settings
 from modeltool.commands.structure import Structure, open_structure
 from modeltool.core.errors import InputError, brief, nearest

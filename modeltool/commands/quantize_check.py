@@ -19,6 +19,7 @@ from modeltool.data.dataset import Data
 from modeltool.measure.difference import Difference, describe_worst, differences, worst_fidelity
 from modeltool.measure.evaluate import evaluate
 from modeltool.measure.paired import pair
+from modeltool.measure.parity import QUANTIZED_FIDELITY_DB
 from modeltool.measure.timing import SpeedUp, interleaved, speed_up
 from modeltool.measure.verdict import Verdict, judged
 from modeltool.onnxfile.read import OnnxModel
@@ -30,7 +31,6 @@ from modeltool.runners.deployed import runner_as_deployed, runners_to_time
 from modeltool.runners.onnx_runner import OnnxRunner, kernels
 from modeltool.runners.openvino_runner import OpenVinoRunner
 
-POOR_FIDELITY_DB = 12.0
 _TIMING_SECONDS = 0.5
 _INTEGER_KERNELS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat", "Convolution u8", "Convolution i8",
                     "FullyConnected u8", "FullyConnected i8", "MatMul u8", "MatMul i8")  # fmt: skip
@@ -73,6 +73,7 @@ def check_result(
     data: Data | None,
     settings: Settings,
     device: str,
+    timed: bool,
 ) -> GraphReport:
     """`done.model` is the written file, and `original` runs the `reference`."""
     written, options, held = done.model, settings.quantize, samples.held if samples else None
@@ -117,7 +118,7 @@ def check_result(
         outputs=found,
         source_bytes=weight_bytes(reference.proto),
         size_bytes=size_of(written.path),
-        speed=measure_speed(reference, written, held, device, (original, runner)),
+        speed=measure_speed(reference, written, held, device, open_runners=(original, runner)) if timed else None,
         cpu=str(this_cpu()),
         kernels=running,
         precisions=dict(Counter(map(str, done.plan.layers.values())).most_common()) if done.plan else {},
@@ -166,6 +167,7 @@ def measure_speed(
     written: OnnxModel,
     data: Data | None,
     device: str,
+    seconds: float = _TIMING_SECONDS,
     open_runners: tuple[Runner, Runner] | None = None,
 ) -> SpeedUp | None:
     if (runners := runners_to_time(reference, written, device, open_runners)) is None:
@@ -173,18 +175,19 @@ def measure_speed(
     size = runners[0].fixed_batch or 1
     inputs = next(paired_inputs(data and data.at_most(size), written, size))
     calls = [functools.partial(runner, one) for runner, one in zip(runners, inputs, strict=True)]
-    return speed_up(*interleaved(calls, _TIMING_SECONDS).T)
+    speed = speed_up(*interleaved(calls, seconds).T)
+    if speed.ratio < 1:
+        warn(
+            f"The quantized model is no faster than the float one here ({speed.latency_ms:.2f} ms against "
+            f"{speed.reference_ms:.2f} ms). It is only smaller."
+        )
+    return speed
 
 
 def _warn_about(report: GraphReport, is_fully_run: bool) -> None:
-    if report.speed and report.speed.ratio < 1 and report.integer_layers:
-        warn(
-            f"The quantized model is slower than the float one here ({report.speed.latency_ms:.2f} ms against "
-            f"{report.speed.reference_ms:.2f} ms). It is only smaller."
-        )
     if any(one.fault for one in report.outputs):
         warn(f"The fidelity could not be measured: {describe_worst(report.outputs)}. Score the model with --data.")
-    elif report.fidelity_db < POOR_FIDELITY_DB:
+    elif report.fidelity_db < QUANTIZED_FIDELITY_DB:
         warn(
             f"The fidelity is only {report.fidelity_db:.1f} dB. Score the model with --data before you ship it. "
             "modeltool analyze shows the layers at fault, and --min-fidelity searches for a better plan."

@@ -20,6 +20,7 @@ from modeltool.core.files import write_text
 from modeltool.core.messages import warn
 from modeltool.core.options import Filter
 from modeltool.exporter.export import export_model
+from modeltool.exporter.opsets import require_loadable
 from modeltool.onnxfile.read import OnnxModel, layer_name, read_onnx
 from modeltool.quantization.engine import FloatLayer, Quantized, Request, quantize_graph
 from modeltool.quantization.half import halve
@@ -57,7 +58,13 @@ def quantize_job(job: Job, settings: Settings, path: Path, device: str) -> Graph
 
 
 def quantize_onnx(
-    job: Job, reference: OnnxModel, given: dict[str, torch.Tensor], settings: Settings, path: Path, device: str
+    job: Job,
+    reference: OnnxModel,
+    given: dict[str, torch.Tensor],
+    settings: Settings,
+    path: Path,
+    device: str,
+    timed: bool = True,
 ) -> GraphReport:
     """`job.model` is quantized, and `reference` is the float model that the result is measured against."""
     assert isinstance(job.model, OnnxModel)
@@ -88,12 +95,13 @@ def quantize_onnx(
         "effort": options.effort,
         "target": options.target,
     }
+    require_loadable(done.model.proto.opset_imports.get("", 0), settings.export)
     manifest = done.model.manifest.after("quantize", reference.origin, **facts, seed=settings.data.seed)
     result = replace(done.model, manifest=manifest)
     with tempfile.TemporaryDirectory(prefix="modeltool-") as scratch:
         save_model(result, trial := Path(scratch, path.name))
         written = replace(done, model=replace(read_onnx(trial), label=str(path)))
-        report = check_result(written, reference, original, samples, job.data, settings, device)
+        report = check_result(written, reference, original, samples, job.data, settings, device, timed)
     output = path if report.passed else path.with_suffix(".rejected.onnx")
     save_model(result, output)
     plan_file = None

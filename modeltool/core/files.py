@@ -4,13 +4,16 @@ import hashlib
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from modeltool.core.errors import InputError, nearest
 
 PathLike = str | os.PathLike[str]
+
+_SCRATCH, _SECONDS_TO_LOCK = ".modeltool-scratch-", 10
 
 
 def existing(path: PathLike, what: str) -> Path:
@@ -49,22 +52,40 @@ def staged(output: Path) -> Iterator[Path]:
     """
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".modeltool-", dir=output.parent))
+        with scratch_folder(output.parent) as scratch:
+            yield scratch / output.name
+            for written in sorted(scratch.iterdir(), key=lambda path: path.name == output.name):
+                move_into_place(written, output.parent / written.name)
     except OSError as error:
-        raise _cannot_write(output, error) from error
+        raise cannot_write(output, error) from error
+
+
+def move_into_place(written: Path, output: Path) -> None:
+    with written.open("r+b") as file:
+        os.fsync(file.fileno())
+    written.replace(output)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """An empty, hidden folder that goes away. Those that a killed process left behind go with it."""
+    from filelock import FileLock
+
+    for lock in parent.glob(f"{_SCRATCH}*/lock"):
+        with suppress(OSError):  # a living process holds its lock, and one that has just started is about to
+            if time.time() - lock.stat().st_mtime > _SECONDS_TO_LOCK:
+                with FileLock(lock, blocking=False):
+                    shutil.rmtree(lock.parent, ignore_errors=True)
+    folder = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=parent))
     try:
-        yield scratch / output.name
-        for written in sorted(scratch.iterdir(), key=lambda path: path.name == output.name):
-            with written.open("r+b") as file:
-                os.fsync(file.fileno())
-            written.replace(output.parent / written.name)
-    except OSError as error:
-        raise _cannot_write(output, error) from error
+        with FileLock(folder / "lock"):
+            (folder / "files").mkdir()
+            yield folder / "files"
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def _cannot_write(output: Path, error: OSError) -> InputError:
+def cannot_write(output: Path, error: OSError) -> InputError:
     return InputError(f"Cannot write '{output}': {error.strerror or error}. Free space or write elsewhere.")
 
 

@@ -137,10 +137,30 @@ class RecalibrateOptions:
 
 @dataclass(frozen=True)
 class ExportOptions:
-    opset: Annotated[int, Field(ge=13)] = 18
+    opset: Annotated[int, Field(ge=13)] | None = None
+    min_runtime: str | None = None
     static_batch: bool = False
     dynamic_axis: Names = ()
     output_name: Names = ()
+
+
+@dataclass(frozen=True)
+class CompareOptions:
+    backends: Names = ()
+    device: str | None = None
+    tolerance: Annotated[Finite, Field(ge=0)] | None = None
+    min_fidelity: Finite | None = None
+    tf32: bool = False
+
+
+@dataclass(frozen=True)
+class BenchOptions:
+    backends: Names = ()
+    device: str = "cpu"
+    batch_size: Annotated[tuple[Count, ...], BeforeValidator(_numbers)] = ()
+    threads: Annotated[tuple[Annotated[int, Field(gt=0, le=1024)], ...], BeforeValidator(_numbers)] = ()
+    seconds: Annotated[Positive, Field(le=3600)] = 2.0
+    tf32: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,20 +23,20 @@ class Report:
         return {"report_version": REPORT_VERSION, **plain(self)}
 
 
-def plain(value: Any) -> Any:
-    """Strict JSON data. JSON has no NaN or infinity, so those become null."""
+def plain(value: Any, keep_nan: bool = False) -> Any:
+    """Strict JSON data. JSON has no NaN or infinity, so those become null, unless they are to be kept."""
     if dataclasses.is_dataclass(value):
         shown = [field.name for field in dataclasses.fields(value) if field.metadata.get("json", True)]
-        return {name: plain(getattr(value, name)) for name in shown}
+        return {name: plain(getattr(value, name), keep_nan) for name in shown}
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): plain(item, keep_nan) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [plain(item, keep_nan) for item in value]
     if isinstance(value, PurePath):
         return str(value)
     if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    return plain(value.tolist()) if hasattr(value, "tolist") else value
+        return float(value) if keep_nan or math.isfinite(value) else None
+    return plain(value.tolist(), keep_nan) if hasattr(value, "tolist") else value
 
 
 Arguments = ParamSpec("Arguments")

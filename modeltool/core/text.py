@@ -5,7 +5,7 @@ import re
 
 def printable(text: str) -> str:
     """Control characters could move a terminal's cursor or break a row."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", lambda match: repr(match[0])[1:-1], text)
 
 
 def csv_cell(value: object) -> object:

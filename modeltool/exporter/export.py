@@ -1,26 +1,33 @@
 """Exporting a module, and proving that the graph computes the same before anyone gets it."""
 
 import re
+import tempfile
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from modeltool.checkpoint.assemble import TorchModel
 from modeltool.checkpoint.example import example_arrays, usable_batch
-from modeltool.core.errors import InputError, ModeltoolError, VerificationError, some
+from modeltool.core.errors import InputError, ModeltoolError, VerificationError, brief, some
 from modeltool.core.examples import Arrays, concrete_shape, seeded_inputs
-from modeltool.core.messages import logger
+from modeltool.core.messages import logger, warn
 from modeltool.core.options import ExportOptions
 from modeltool.core.spec import FREE, TensorSpec
+from modeltool.exporter.blame import blame
 from modeltool.exporter.capture import Axes, root_cause, with_torch_export, with_torchscript
 from modeltool.exporter.names import name_layers
+from modeltool.exporter.opsets import chosen_opset, newest_for
 from modeltool.measure.difference import describe_worst, differences, worst_error
 from modeltool.onnxfile.read import OnnxModel, graph_inputs
+from modeltool.onnxfile.write import write_proto
 from modeltool.runners.onnx_runner import OnnxRunner
 from modeltool.runners.ort_session import runtime
 from modeltool.runners.torch_runner import TorchRunner
 
 TOLERANCE = 1e-3
+_MORE_SEEDS = range(3, 11)
 _EXPORTERS = {"torch.export": with_torch_export, "TorchScript": with_torchscript}
 
 
@@ -33,6 +40,7 @@ class Exported:
 
 def export_model(model: TorchModel, options: ExportOptions) -> Exported:
     runtime()
+    opset = chosen_opset(options)
     # torch.export takes a size of 1 for a constant, so the example has a batch of 2.
     batch = None if options.static_batch and model.inputs.tensors else usable_batch(model, 2)
     if batch is None and not options.static_batch:
@@ -44,23 +52,37 @@ def export_model(model: TorchModel, options: ExportOptions) -> Exported:
     reference, example = TorchRunner(model), example_arrays(model, batch, 0)
     names = _output_names(list(reference(example)), list(example), options)
     checks = [(inputs, reference(inputs)) for inputs in _other_inputs(model, axes, batch)]
-    manifest = model.checkpoint.manifest.after("export", model.checkpoint.origin, opset=options.opset)
-    failures, is_wrong = [], False
+    manifest = model.checkpoint.manifest.after("export", model.checkpoint.origin, opset=opset)
+    failures, is_wrong, may_branch = [], False, False
     for exporter, capture in _EXPORTERS.items():
         logger.info("Exporting with %s", exporter)
         try:
-            proto = capture(model.module, example, names, axes, options.opset)
+            proto = capture(model.module, example, names, axes, opset)
         except Exception as error:  # tracing the user's code may raise anything
             failures.append(f"{exporter}: {root_cause(error)}")
+            if "data-dependent" in failures[-1] or "DataDependent" in failures[-1]:
+                # A trace would record one branch without complaint, so more inputs get the chance to take another.
+                may_branch, more = True, (example_arrays(model, batch and 1, seed) for seed in _MORE_SEEDS)
+                checks += [(inputs, reference(inputs)) for inputs in more]
             continue
         name_layers(proto, {name for name, _ in model.module.named_modules() if name})
+        if options.min_runtime:
+            proto.ir_version = min(proto.ir_version, newest_for(options.min_runtime)[1])
         candidate = OnnxModel(proto, manifest, model.checkpoint.label)
         try:
-            return Exported(candidate, exporter, _verify(candidate, axes, options.opset, checks))
+            worst = _verify(candidate, axes, opset, checks)
         except ModeltoolError as error:
             failures.append(f"{exporter}: {error}")
             is_wrong = is_wrong or isinstance(error, VerificationError)
+            continue
+        if may_branch:
+            warn(
+                "The model's code depends on tensor values, and a trace records only the path that it saw. "
+                "Check the file on real inputs: modeltool compare MODEL FILE --data DATA"
+            )
+        return Exported(candidate, exporter, worst)
     lines = [f"'{model.checkpoint.label}' cannot be exported.", *(f"  {failure}" for failure in failures)]
+    lines += filter(None, [blame(model.module, example, failures)])
     raise (VerificationError if is_wrong else InputError)("\n".join(lines))
 
 
@@ -113,7 +135,13 @@ def _verify(candidate: OnnxModel, axes: Axes, opset: int, checks: list[tuple[Arr
     for spec in graph_inputs(proto):
         if fixed := [name for axis, name in axes[spec.name].items() if spec.shape[axis] != FREE]:
             raise InputError(f"the model's code fixes the size '{fixed[0]}'. For the batch, see --static-batch.")
-    runner = OnnxRunner(candidate)
+    with tempfile.TemporaryDirectory(prefix="modeltool-") as scratch:
+        write_proto(proto, path := Path(scratch, "model.onnx"))
+        try:
+            onnx.checker.check_model(path)
+        except onnx.checker.ValidationError as error:
+            raise InputError(f"the file is not valid ONNX: {brief(error)}") from error
+        runner = OnnxRunner(replace(candidate, path=path))
     found = differences((expected, runner(inputs)) for inputs, expected in checks)
     if worst_error(found) > TOLERANCE:
         raise VerificationError(f"on new inputs it does not match torch: {describe_worst(found)}.")

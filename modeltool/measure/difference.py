@@ -1,14 +1,14 @@
 """How far one model's outputs lie from a reference's, streamed over batches."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from modeltool.core.spec import shape_text
+from modeltool.measure.boxes import Outputs, aligned
 
-Outputs = Mapping[str, np.ndarray]
 EXACT_DB = 300.0  # stands for infinity, which JSON cannot hold
 
 
@@ -32,6 +32,7 @@ def decibels(signal: float, noise: float) -> float:
 
 @dataclass
 class _Sums:
+    has_classes: bool = True
     error: float = 0
     peak: float = 0
     signal: float = 0
@@ -49,7 +50,7 @@ class _Sums:
             return
         first, second = reference.astype(np.float64), output.astype(np.float64)
         masked = np.isinf(first) & (first == second)  # such as −∞ for a forbidden class
-        if self.is_float and first.ndim == 2 and first.shape[1] > 1:
+        if self.is_float and first.ndim == 2 and first.shape[1] > 1 and self.has_classes:
             self.rows += len(first)
             self.agreeing += int((first.argmax(1) == second.argmax(1)).sum())
         first, second = first[~masked], second[~masked]
@@ -83,8 +84,9 @@ def differences(pairs: Iterable[tuple[Outputs, Outputs]]) -> tuple[Difference, .
     for reference, outputs in pairs:
         if len(reference) == len(outputs) and reference.keys() != outputs.keys():
             outputs = dict(zip(reference, outputs.values(), strict=True))
+        reference, outputs = aligned(reference, outputs)
         for name in {**reference, **outputs}:
-            entry = sums.setdefault(name, _Sums())
+            entry = sums.setdefault(name, _Sums(has_classes=not name.endswith("boxes")))
             if name in reference and name in outputs:
                 entry.add(np.asarray(reference[name]), np.asarray(outputs[name]))
             else:

@@ -19,6 +19,7 @@ class Flip:
     before: object
     after: object
     is_right_now: bool
+    number: int  # the sample's position in its source
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ def pair(baseline: Evaluation, model: Evaluation) -> Paired:
             before["prediction"][at].tolist(),
             after["prediction"][at].tolist(),
             is_right_now=bool(after["score"][at]),
+            number=int(after["id"][at]),
         )
         for at in np.flatnonzero(after["score"] != before["score"])[:MOST_FLIPS_LISTED]
     )

@@ -22,14 +22,18 @@ class SpeedUp:
 
 def interleaved(calls: Sequence[Callable[[], object]], seconds: float, least_rounds: int = 5) -> np.ndarray:
     """Milliseconds, as rounds × calls."""
+    return np.median(every_run(calls, seconds, least_rounds), axis=2)
+
+
+def every_run(calls: Sequence[Callable[[], object]], seconds: float, least_rounds: int = 5) -> np.ndarray:
+    """Milliseconds, as rounds × calls × runs. A turn is several runs, since the first finds cold caches."""
     for call in calls:
         for _ in range(_WARM_UP):
             call()
-    rounds: list[list[float]] = []
+    rounds: list[list[list[float]]] = []
     deadline = time.perf_counter() + seconds
     while len(rounds) < least_rounds or time.perf_counter() < deadline:
-        # A turn is several runs, since the first finds the caches filled by the other model.
-        rounds.append([float(np.median([_timed(call) for _ in range(_RUNS_A_TURN)])) for call in calls])
+        rounds.append([[_timed(call) for _ in range(_RUNS_A_TURN)] for call in calls])
     return np.array(rounds)
 
 

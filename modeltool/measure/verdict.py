@@ -10,6 +10,7 @@ class Verdict:
     value: float | None
     limit: float | None
     note: str | None = None
+    advice: str | None = None  # what to do about a failure
 
 
 def judged(name: str, value: float | None, limit: float, obstacle: str = "") -> Verdict:

@@ -2,7 +2,7 @@
 
 import codecs
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +17,7 @@ from modeltool.core.options import (
     Filter,
     Finite,
     ModelOptions,
+    Names,
     Positive,
     QuantizeOptions,
     RecalibrateOptions,
@@ -31,13 +32,26 @@ CONFIG_VERSION = 1
 CONFIG_NAME = "modeltool.toml"
 
 
+Percent = Annotated[float, Field(ge=0, le=100)]
+
+
 @dataclass(frozen=True)
 class Gates:
-    min_top1: Annotated[float, Field(ge=0, le=100)] | None = None
+    min_top1: Percent | None = None
+    min_metrics: dict[str, Finite] = field(default_factory=dict)
+    max_metrics: dict[str, Finite] = field(default_factory=dict)
     max_drop: Finite | None = None
     min_fidelity: Finite | None = None
     max_size_mb: Positive | None = None
     min_speedup: Positive | None = None
+    min_integer_share: Percent | None = None
+    max_parity_error: Positive | None = None
+    backends: Names = ()
+    devices: Names = ()
+    baseline: str | None = None
+    max_accuracy_regression: Finite = 0.5
+    max_fidelity_regression: Finite = 1.0
+    max_size_regression: Finite = 5.0
 
 
 @dataclass(frozen=True)
@@ -57,9 +71,11 @@ class _Switch:
 
 
 @dataclass(frozen=True)
-class _Run:
+class RunOptions:
     output: str | None = None
-    device: str | None = None
+    device: str = "cpu"
+    cache: str | None = None
+    thumbnails: bool = True
 
 
 SECTIONS: dict[str, tuple[Any, ...]] = {
@@ -71,13 +87,14 @@ SECTIONS: dict[str, tuple[Any, ...]] = {
     "export": (ExportOptions,),
     "quantize": (_Switch, QuantizeOptions, Filter),
     "gates": (Gates,),
-    "run": (_Run,),
+    "run": (RunOptions,),
 }
 _PATHS = {
     "model": ("path",),
     "data": ("data", "calib", "classes", "labels", "tokenizer"),
     "quantize": ("plan", "save_plan"),
-    "run": ("output",),
+    "gates": ("baseline",),
+    "run": ("output", "cache"),
 }
 _CODE = {"model": ("arch",), "data": ("preprocess",), "eval": ("metric",)}
 
@@ -112,7 +129,7 @@ def find_config(folder: Path) -> Path | None:
 def read_config(given: PathLike | None) -> Config:
     path = existing(given or ".", "The config")
     if path.is_dir() and (path := find_config(path)) is None:  # type: ignore[assignment]
-        raise InputError(f"There is no {CONFIG_NAME} in '{given or '.'}'. Write one, or name the config file.")
+        raise InputError(f"There is no {CONFIG_NAME} in '{given or '.'}'. Write one with: modeltool init MODEL")
     document = _parse(path)
     document = document.get("tool", {}).get("modeltool", {}) if path.name == "pyproject.toml" else document
     if (version := document.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
@@ -123,10 +140,15 @@ def read_config(given: PathLike | None) -> Config:
         raise InputError(f"'{path}' names no model. Add path = \"model.pth\" under [model].")
     for name, section in document.items():
         for key, value in section.items():
-            is_path = key in _PATHS.get(name, ()) and not value.startswith("hf:") and not _names_module(value)
-            if is_path or (key in _CODE.get(name, ()) and names_python_file(value)):
+            if (key in _PATHS.get(name, ()) and is_path(value)) or (
+                key in _CODE.get(name, ()) and names_python_file(value)
+            ):
                 section[key] = str(path.parent / Path(value.replace("\\", "/")).expanduser())
     return Config(path, document)
+
+
+def is_path(value: str) -> bool:
+    return not value.startswith("hf:") and not _names_module(value)
 
 
 def _names_module(value: str) -> bool:

@@ -1,181 +1,181 @@
 """`modeltool run`: the whole job, from a config to a gated model."""
 
-import json
-import tempfile
-from dataclasses import dataclass, replace
-from importlib import metadata
+from dataclasses import fields, replace
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from modeltool.checkpoint.assemble import TorchModel
-from modeltool.commands.absorb import AbsorbReport, absorb
-from modeltool.commands.compare import DEFAULT_SAMPLES, CompareReport, judge
-from modeltool.commands.evaluate import EvalReport, eval_report
-from modeltool.commands.export import ExportReport, save_export
-from modeltool.commands.opening import Job, Model, open_job, runner_for
-from modeltool.commands.paths import stem
-from modeltool.commands.quantize_check import GraphReport, as_taken_by
-from modeltool.commands.quantize_graph import integer_weights, quantize_onnx
-from modeltool.commands.quantize_options import check_graph_options
-from modeltool.commands.recalibrate import RecalibrateReport, recalibrate_job
-from modeltool.commands.saving import save_model, size_of
-from modeltool.commands.settings import GROUPS, Settings, parse_settings
+from modeltool.commands.evaluate import eval_report
+from modeltool.commands.opening import Job, open_job
+from modeltool.commands.saving import size_of
+from modeltool.core.cpu import this_cpu
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
-from modeltool.core.files import PathLike, check_output, sha256, write_text
-from modeltool.core.messages import collect_warnings, logger
-from modeltool.core.options import pick
-from modeltool.core.report import Report
-from modeltool.core.version import VERSION
-from modeltool.exporter.export import export_model
-from modeltool.measure.evaluate import evaluate
+from modeltool.core.files import PathLike, cannot_write, scratch_folder, sha256
+from modeltool.core.messages import collect_warnings, logger, warn
+from modeltool.measure.difference import worst_fidelity
 from modeltool.measure.paired import pair
-from modeltool.onnxfile.read import OnnxModel, read_onnx
-from modeltool.pipeline.config import Config, Gates, read_config
-from modeltool.pipeline.gates import Verdict, check_gates
-from modeltool.runners.deployed import runner_as_deployed
-
-RUN_MANIFEST_VERSION = 1
-DEFAULT_FOLDER = "modeltool-out"
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunReport(Report):
-    passed: bool
-    folder: Path
-    output: Path  # under the deployable name only if every gate passed
-    gates: tuple[Verdict, ...]
-    source: EvalReport | None
-    recalibrate: RecalibrateReport | None
-    absorb: AbsorbReport | None
-    export: ExportReport | None
-    quantize: GraphReport | None
-    eval: EvalReport | None
-    compare: CompareReport
+from modeltool.onnxfile.read import OnnxModel
+from modeltool.pipeline import keys, pictures
+from modeltool.pipeline.cache import Cache
+from modeltool.pipeline.checks import check_on_this_machine
+from modeltool.pipeline.config import Gates, read_config
+from modeltool.pipeline.gates import check_gates, read_baseline
+from modeltool.pipeline.publish import publish
+from modeltool.pipeline.recipe import Recipe, read_recipe
+from modeltool.pipeline.stages import Scored, Stages
+from modeltool.reports.run_report import Pictures, RunPlan, RunReport, Stage
+from modeltool.runners.backends import require
 
 
-def run(config: PathLike | None = None, *, output: PathLike | None = None, device: str | None = None) -> RunReport:
+def run(
+    config: PathLike | None = None,
+    *,
+    output: PathLike | None = None,
+    device: str | None = None,
+    cache: bool = True,
+    dry_run: bool = False,
+) -> RunReport | RunPlan:
     """Load, recalibrate, absorb, export, quantize, evaluate, compare and gate, as the config says.
 
     `config` is a modeltool.toml, a pyproject.toml, or the folder of one; by default the current folder.
+    With `dry_run`, the config is checked and the plan returned, and nothing is written.
     """
-    settings = read_config(config)
-    own = settings.options("run")
-    folder = Path(output or own.get("output") or settings.file.parent / DEFAULT_FOLDER)
-    device = device or own.get("device", "cpu")
-    torch_device(device)
-    for ending in (".onnx", ".int8.onnx"):
-        check_output(folder / f"{stem(settings.model)}{ending}", [settings.model])
+    recipe = read_recipe(read_config(config), output, device, cache)
+    if dry_run:
+        return _plan(recipe)
+    torch_device(recipe.device)
+    require("onnxruntime:cpu")
+    baseline = read_baseline(recipe.gates.baseline) if recipe.gates.baseline else None
     # Work beside the folder, so that a run that stops leaves nothing, and one that ends only has to rename.
-    beside = next(parent for parent in folder.absolute().joinpath("_").parents if parent.exists())
-    with collect_warnings() as warnings, tempfile.TemporaryDirectory(prefix=".modeltool-", dir=beside) as scratch:
-        report = _run_stages(settings, Path(scratch), device)
-        report = replace(_publish(report, folder), warnings=tuple(warnings))
-    write_text(folder / "report.json", json.dumps(report.to_dict(), indent=2) + "\n")
-    write_text(folder / "manifest.json", json.dumps(_manifest(settings, report), indent=2, default=str) + "\n")
-    return report
+    beside = next(parent for parent in recipe.folder.absolute().joinpath("_").parents if parent.exists())
+    try:
+        with collect_warnings() as warnings, scratch_folder(beside) as scratch:
+            logger.info("Loading %s", recipe.config.model)
+            job = open_job(recipe.config.model, recipe.settings, recipe.data, recipe.calib)
+            if isinstance(job.model, OnnxModel) and job.model.is_quantized:
+                raise InputError(f"'{recipe.config.model}' is quantized already. Name the float model.")
+            stages = Stages(recipe, job, Cache(recipe.cache, scratch))
+            report, floating, final = _measure(recipe, job, stages)
+            gates = check_gates(recipe.gates, report, recipe.required_backends, baseline)
+            report = replace(report, gates=gates, passed=all(gate.passed for gate in gates), warnings=tuple(warnings))
+            (scratch / "draft").mkdir()
+            return publish(report, recipe, floating, final, _provenance(recipe, job, stages), scratch / "draft")
+    except OSError as error:
+        raise cannot_write(recipe.folder, error) from error
 
 
-def _settings(config: Config, *stages: str) -> Settings:
-    options = config.options("model", "data", "eval", "export", *stages)
-    return parse_settings({k: v for k, v in options.items() if k not in ("data", "calib")}, *GROUPS)
-
-
-def _run_stages(config: Config, scratch: Path, device: str) -> RunReport:
-    settings, sources = _settings(config, "quantize"), config.options("data")
-    gates = pick(Gates, {"max_drop": settings.quantize.max_drop} | config.options("gates"))
-    check_graph_options(settings.quantize, True)
-    logger.info("Loading %s", config.model)
-    job = open_job(config.model, settings, sources.get("data"), sources.get("calib"))
-    samples = job.data or job.calib
-    if samples is None or (config.is_enabled("quantize") and job.calib is None):
-        raise InputError(f"'{config.file}' names no calibration data. Add calib = \"...\" under [data].")
-    if isinstance(job.model, OnnxModel) and job.model.is_quantized:
-        raise InputError(f"'{config.model}' is quantized already. Name the float model.")
-    loaded = runner_for(job.model, device)
-    before = evaluate(loaded, job.data, settings.score) if job.data else None
-
-    model: Model = job.model
-    recalibration = absorption = exporting = quantization = None
-    if config.is_enabled("recalibrate"):
-        logger.info("Recalibrating BN")
-        model, recalibration = recalibrate_job(job, _settings(config, "recalibrate"), device)
-    trained = model
-    if config.is_enabled("absorb"):
-        logger.info("Absorbing BN")
-        model, absorption = absorb(model, _settings(config, "absorb").filter)
-    result = scratch / f"{stem(config.model)}.onnx"
-    if isinstance(model, TorchModel):
-        exporting = save_export(export_model(model, settings.export), result)
-    else:
-        save_model(model, result)
-    final = floating = read_onnx(result)
-    if config.is_enabled("quantize"):
-        logger.info("Quantizing")
-        given = integer_weights(model) if isinstance(model, TorchModel) else {}
-        result = result.with_suffix(".int8.onnx")
-        quantization = quantize_onnx(Job(floating, None, job.calib), floating, given, settings, result, device)
-        final = read_onnx(result)
-
-    logger.info("Evaluating and comparing")
-    shipped, evaluation = runner_as_deployed(final), None
-    if job.data and before:
-        after = evaluate(shipped, as_taken_by(job.data, final), settings.score)
-        evaluation = eval_report(
-            replace(final, label=result.name), shipped.backend, after, pair(before, after), gates.max_drop
-        )
-    few = samples.at_most(DEFAULT_SAMPLES)
-    reference = runner_for(trained, device)
-    reference.precision = "float32"  # integer weights are the same floats in the export
-    same = ((batch.inputs, batch.inputs) for batch in few.batches())
-    found = [judge((f"source ({reference.backend})", "float ONNX"), (reference, runner_for(floating, "cpu")), same)]
-    if quantization:
-        both = ((a.inputs, b.inputs) for a, b in zip(few.batches(), as_taken_by(few, final).batches(), strict=True))
-        found.append(
-            judge((f"source ({reference.backend})", "int8 ONNX"), (reference, shipped), both, None, gates.min_fidelity)
-        )
-    comparison = CompareReport(passed=all(one.passed for one in found), inputs=few.label, comparisons=tuple(found))
-    verdicts = check_gates(gates, size_of(result), evaluation, quantization, comparison)
-    return RunReport(
-        passed=all(verdict.passed for verdict in verdicts),
-        folder=scratch,
-        output=result,
-        gates=verdicts,
-        source=eval_report(job.model, loaded.backend, before) if before else None,
+def _measure(recipe: Recipe, job: Job, stages: Stages) -> tuple[RunReport, OnnxModel, OnnxModel]:
+    trained, key, recalibration = job.model, stages.source_key, None
+    scores = {"checkpoint": stages.score("checkpoint", trained, key)}
+    if recipe.config.is_enabled("recalibrate"):
+        trained, recalibration, key = stages.recalibrate()
+        scores["recalibrated"] = stages.score("recalibrated", trained, key)
+    floating, floated = stages.export(trained, key)
+    scores["float ONNX"] = stages.score("float", floating)
+    final, quantization = floating, None
+    if recipe.config.is_enabled("quantize"):
+        final, quantization = stages.quantize(floating, trained)
+        scores["quantized ONNX"] = stages.score("quantized", final)
+    drift = recalibration.layers if recalibration else stages.observe_drift()
+    logger.info("Comparing and timing")
+    checks = check_on_this_machine(recipe, job, trained, floating, final)
+    before, after, evaluation = scores["checkpoint"], list(scores.values())[-1], None
+    if before and after:
+        paired = pair(before.evaluation, after.evaluation)
+        evaluation = eval_report(final, after.report.backend, after.evaluation, paired, recipe.gates.max_drop)
+        if (middle := scores.get("recalibrated")) and pair(before.evaluation, middle.evaluation).drop > 0:
+            warn(f"Recalibration made {paired.metric} worse. Healthy statistics are best left alone.")
+    assert floating.path and final.path
+    source_bytes = (
+        sum(one.nbytes for one in job.model.checkpoint.distinct().values())
+        if isinstance(job.model, TorchModel)
+        else size_of(floating.path)
+    )
+    figures = {
+        "float ONNX": (size_of(floating.path), checks.speed.reference_ms if checks.speed else checks.float_ms),
+        "quantized ONNX": (size_of(final.path), checks.speed.latency_ms if checks.speed else None),
+    }
+    flips = evaluation.baseline.flipped if evaluation and evaluation.baseline and recipe.thumbnails else ()
+    shipped = (checks.quantized or checks.compare).comparisons
+    report = RunReport(
+        model=recipe.config.model,
+        finished=datetime.now(UTC).isoformat(timespec="seconds"),
+        folder=recipe.folder,
+        output=final.path,
+        metric=after.evaluation.headline if after else None,
+        accuracy=after.evaluation.value if after else None,
+        fidelity_db=worst_fidelity(next(one for one in shipped if not one.backend.startswith("torch")).outputs),
+        size_bytes=size_of(final.path),
+        data_digest=stages.data_digest or stages.calib_digest,
+        cpu=str(this_cpu()),
+        stages=tuple(
+            _stage(name, scored, *figures.get(name, (source_bytes, checks.source_ms)))
+            for name, scored in scores.items()
+        ),
+        reused=tuple(stages.cache.reused),
+        drift=drift,
+        source=before.report if before else None,
         recalibrate=recalibration,
-        absorb=absorption,
-        export=exporting,
-        quantize=quantization,
+        absorb=floated.absorb,
+        export=floated.export,
+        quantize=quantization and replace(quantization, speed=checks.speed),
         eval=evaluation,
-        compare=comparison,
+        compare=checks.compare,
+        quantized_compare=checks.quantized,
+        pictures=Pictures(
+            pictures.distributions(floating),
+            pictures.thumbnails(job.data, flips) if job.data else {},
+            final.inputs.classes or (),
+        ),
+    )
+    return report, floating, final
+
+
+def _stage(name: str, scored: Scored | None, size: int, latency: float | None) -> Stage:
+    return Stage(
+        name, scored.report.backend if scored else "", scored.evaluation.value if scored else None, size, latency
     )
 
 
-def _publish(report: RunReport, folder: Path) -> RunReport:
-    """A model that failed is named *.rejected.onnx, and one from an earlier run steps aside as *.previous.onnx."""
-    folder.mkdir(parents=True, exist_ok=True)
-    deployable = folder / report.output.name
-    rejected = deployable.with_suffix(".rejected.onnx")
-    rejected.unlink(missing_ok=True)
-    if not report.passed and deployable.exists():
-        deployable.replace(deployable.with_suffix(".previous.onnx"))
-    output = deployable if report.passed else rejected
-    places = {path: output if path == report.output else folder / path.name for path in report.folder.iterdir()}
-    for path in sorted(places, key=lambda path: path == report.output):
-        path.replace(places[path])
-    export = report.export and replace(report.export, output=places[report.export.output])
-    quantization = report.quantize and replace(report.quantize, output=output)
-    return replace(report, folder=folder, output=output, export=export, quantize=quantization)
-
-
-def _manifest(config: Config, report: RunReport) -> dict[str, object]:
-    libraries = ("torch", "onnx", "onnxruntime", "onnxruntime-gpu")
-    versions = {name: found.version for name in libraries for found in metadata.distributions(name=name)}
-    source = Path(config.model)
+def _provenance(recipe: Recipe, job: Job, stages: Stages) -> dict[str, Any]:
+    path = job.model.checkpoint.path if isinstance(job.model, TorchModel) else job.model.path
+    source = {"name": Path(recipe.config.model).name, "sha256": path and sha256(path)}
+    if recipe.config.model.startswith("hf:") and path:  # the hub client keeps each revision in a folder of that name
+        source |= {"name": recipe.config.model, "revision": (path if path.is_dir() else path.parent).name}
     return {
-        "version": RUN_MANIFEST_VERSION,
-        "passed": report.passed,
-        "source": {"name": source.name, "sha256": sha256(source)} if source.exists() else {"name": config.model},
-        "model": {"name": report.output.name, "sha256": sha256(report.output)},
-        "versions": {"modeltool": VERSION, **versions},
-        "settings": config.sections,
+        "inputs": {
+            "model": source,
+            "config": sha256(recipe.config.file),
+            "code": stages.code_digest,
+            "data": stages.data_digest,
+            "calib": stages.calib_digest,
+        },
+        "versions": keys.versions(),
+        "cpu": str(this_cpu()),
+        "device": recipe.device,
+        "seed": recipe.settings.data.seed,
+        "settings": recipe.config.sections,
     }
+
+
+def _plan(recipe: Recipe) -> RunPlan:
+    config, options, data = recipe.config, recipe.settings.quantize, recipe.settings.data
+    calib = (
+        recipe.calib or (recipe.data and (data.holdout or data.calib_split) and f"a part of {recipe.data}") or "no data"
+    )
+    quantizing = f"{recipe.final_name}: target {options.target}, effort {options.effort}, on {calib}"
+    steps = {
+        "load": config.model,
+        "recalibrate": f"on {calib}" if config.is_enabled("recalibrate") else "off",
+        "absorb": "every BN layer that is safe to fold" if config.is_enabled("absorb") else "off",
+        "export": recipe.float_name,
+        "quantize": quantizing if config.is_enabled("quantize") else "off",
+        "evaluate": f"on {recipe.data}" if recipe.data else "off: there is no data",
+        "compare": ", ".join(recipe.required_backends) or "torch and ONNX Runtime, on every device present",
+        "cache": str(recipe.cache or "off"),
+    }
+    given = config.options("gates")
+    gates = [f"{one.name} = {given[one.name]}" for one in fields(Gates) if one.name in given]
+    return RunPlan(config=config.file, steps=steps, gates=("parity", *gates), output=recipe.folder / recipe.final_name)

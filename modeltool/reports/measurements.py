@@ -1,10 +1,6 @@
-"""Text for the reports of eval and compare."""
+"""Text for the reports of eval."""
 
-from collections.abc import Iterable
-
-from modeltool.commands.compare import CompareReport
 from modeltool.commands.evaluate import EvalReport
-from modeltool.measure.difference import Difference
 from modeltool.measure.paired import Paired
 from modeltool.reports.tables import blocks, facts, table
 
@@ -68,36 +64,3 @@ def _confusion(report: EvalReport) -> str:
         )
     cells = [(true, said, n) for true, row in enumerate(matrix) for said, n in enumerate(row) if n and said != true]
     return table(("true", "most often taken for", "count"), sorted(cells, key=lambda cell: -cell[2])[:_WIDEST_MATRIX])
-
-
-def differences_table(outputs: Iterable[Difference]) -> str:
-    listed = list(outputs)
-    rows = (
-        (
-            one.name,
-            one.max_absolute_error,
-            one.max_relative_error,
-            f"{one.cosine:.6f}",
-            round(one.fidelity_db, 1),
-            one.top1_agreement,
-        )
-        for one in listed
-        if not one.fault
-    )
-    faults = facts(*((one.name or "outputs", one.fault) for one in listed))
-    return blocks(table(("output", "max error", "relative", "cosine", "dB", "same top-1 %"), rows), faults)
-
-
-def compare_text(report: CompareReport) -> str:
-    parts = []
-    for one in report.comparisons:
-        limits = [f"relative error at most {one.tolerance:g}"] if one.tolerance is not None else []
-        limits += [f"at least {one.min_fidelity:g} dB"] if one.min_fidelity is not None else []
-        verdict = (
-            "passed"
-            if one.passed
-            else "FAILED" + f"; it would pass with {one.would_pass_with}" * bool(one.would_pass_with)
-        )
-        head = facts(("reference", one.reference), ("candidate", one.candidate), ("inputs", report.inputs))
-        parts += [head, differences_table(one.outputs), facts(("limit", " and ".join(limits)), ("verdict", verdict))]
-    return blocks(*parts)

@@ -1,28 +1,78 @@
-"""Text for the report of a whole run."""
+"""The report of a whole run, for the terminal and as Markdown."""
 
-from modeltool.pipeline.run import RunReport
+from modeltool.core.text import markdown_cell
 from modeltool.reports.measurements import change_text
+from modeltool.reports.run_report import RunPlan, RunReport
 from modeltool.reports.tables import blocks, facts, size, table
-from modeltool.reports.transforms import absorb_summary, speed_text
+from modeltool.reports.transforms import absorb_summary, speed_text, verdicts_table
 
 
-def run_text(report: RunReport) -> str:
-    quantized, paired = report.quantize, report.eval and report.eval.baseline
-    stages = facts(
+def headline(report: RunReport) -> str:
+    failed = [gate.name for gate in report.gates if not gate.passed]
+    return f"FAILED: {', '.join(failed)}" if failed else f"PASSED: all {len(report.gates)} gates"
+
+
+def summary(report: RunReport) -> list[tuple[str, str]]:
+    quantized, paired = report.quantize, report.eval.baseline if report.eval else None
+    precisions = ", ".join(f"{name} ×{count}" for name, count in quantized.precisions.items()) if quantized else ""
+    share = (
+        f"; {quantized.integer_share:.1f} % of the compute on integer kernels"
+        if quantized and quantized.integer_share
+        else ""
+    )
+    pairs = (
         ("preprocessing", report.eval.preprocessing if report.eval else quantized and quantized.preprocessing),
         ("recalibrated", report.recalibrate and f"{len(report.recalibrate.layers)} BN layers"),
         ("folded", report.absorb and absorb_summary(report.absorb)),
-        ("exported", report.export and f"{report.export.output} ({size(report.export.size_bytes)})"),
-        (
-            "quantized",
-            quantized and f"{len(quantized.integer_layers)} layers on integer kernels ({size(quantized.size_bytes)})",
-        ),
-        ("speed-up", quantized and speed_text(quantized.speed)),
+        ("quantized", quantized and f"for {quantized.target}{': ' * bool(precisions)}{precisions}{share}"),
         ("accuracy", paired and change_text(paired)),
+        ("fidelity", f"{report.fidelity_db:.1f} dB on {report.compare.inputs.partition(';')[0]}"),
+        ("speed-up", quantized and speed_text(quantized.speed)),
+        ("CPU", report.cpu),
+        ("absent", ", ".join(one.backend for one in report.compare.absent)),
+        ("from the cache", ", ".join(report.reused)),
     )
-    rows = (
-        (g.name, g.value, g.limit, ("passed" if g.passed else "FAILED") + f": {g.note}" * bool(g.note))
-        for g in report.gates
+    return [(name, str(value)) for name, value in pairs if value]
+
+
+def _stages(report: RunReport, style: str) -> str:
+    rows = ((one.name, one.accuracy, size(one.size_bytes), one.latency_ms) for one in report.stages)
+    return table(("stage", report.metric or "accuracy", "size", "latency ms"), rows, style)
+
+
+def _advice(report: RunReport) -> list[tuple[str, str]]:
+    names: dict[str, list[str]] = {}
+    for gate in report.gates:
+        if gate.advice:
+            names.setdefault(gate.advice, []).append(gate.name)
+    return [(", ".join(gates), advice) for advice, gates in names.items()]
+
+
+def run_text(report: RunReport | RunPlan) -> str:
+    if isinstance(report, RunPlan):
+        return facts(
+            ("config", report.config),
+            *report.steps.items(),
+            ("gates", "; ".join(report.gates)),
+            ("would write", report.output),
+        )
+    advice = "\n".join(facts(pair) for pair in _advice(report))
+    ending = facts(("model", report.output), ("report", report.folder / "report.html"))
+    gates = verdicts_table("gate", report.gates)
+    return blocks(facts(*summary(report)), _stages(report, "table"), gates, advice, ending, headline(report))
+
+
+def run_markdown(report: RunReport) -> str:
+    def bullets(pairs: list[tuple[str, str]]) -> str:
+        return "\n".join(f"- **{markdown_cell(name)}:** {markdown_cell(text)}" for name, text in pairs)
+
+    return (
+        blocks(
+            f"## modeltool {'✅' if report.passed else '❌'} {markdown_cell(headline(report))}",
+            bullets([("model", report.output.name), *_advice(report)]),
+            verdicts_table("gate", report.gates, "markdown"),
+            _stages(report, "markdown"),
+            bullets([*summary(report), *(("warning", text) for text in report.warnings)]),
+        )
+        + "\n"
     )
-    verdict = facts(("PASSED" if report.passed else "FAILED", report.output), ("report", report.folder / "report.json"))
-    return blocks(stages, table(("gate", "value", "limit", "result"), rows), verdict)

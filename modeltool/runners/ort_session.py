@@ -1,5 +1,6 @@
 """Opening an ONNX Runtime session on the provider that was asked for, and on no other."""
 
+import os
 import tempfile
 from importlib import metadata
 from pathlib import Path
@@ -12,7 +13,7 @@ from modeltool.core.devices import parse_device
 from modeltool.core.errors import DeviceError, InputError, brief
 from modeltool.onnxfile.write import write_proto
 
-_CUDA = "CUDAExecutionProvider"
+_CPU, _CUDA, _TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 
 
 def runtime() -> Any:
@@ -30,22 +31,35 @@ def installed_builds() -> list[str]:
     return [name for name in ("onnxruntime", "onnxruntime-gpu") if any(metadata.distributions(name=name))]
 
 
-def has_cuda() -> bool:
-    return _CUDA in runtime().get_available_providers()
+REINSTALL_FOR_CUDA = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
 
 
 def _providers(device: str, tf32: bool) -> list[Any]:
-    kind, index = parse_device(device)
+    """`device` is cpu, cuda, cuda:N or tensorrt. The provider that must run comes first."""
+    kind, index = ("cuda", 0) if device == "tensorrt" else parse_device(device)
     if kind == "cpu":
-        return ["CPUExecutionProvider"]
-    if len(installed_builds()) > 1 or not has_cuda():
-        state = "has both of its builds installed" if len(installed_builds()) > 1 else "has no CUDA provider"
-        raise DeviceError(
-            f"CUDA was asked for, but ONNX Runtime {state}. Run: pip uninstall -y onnxruntime "
-            "onnxruntime-gpu && pip install onnxruntime-gpu"
-        )
+        return [_CPU]
+    wanted = _TENSORRT if device == "tensorrt" else _CUDA
+    if len(installed_builds()) > 1 or wanted not in runtime().get_available_providers():
+        state = "has both of its builds installed" if len(installed_builds()) > 1 else f"has no {wanted}"
+        raise DeviceError(f"CUDA was asked for, but ONNX Runtime {state}. Run: {REINSTALL_FOR_CUDA}")
     runtime().preload_dlls()  # finds the CUDA and cuDNN that pip installed with torch
-    return [(_CUDA, {"device_id": index, "use_tf32": int(tf32)}), "CPUExecutionProvider"]
+    providers = [(_CUDA, {"device_id": index, "use_tf32": int(tf32)}), _CPU]
+    if device == "tensorrt" and not tf32:
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # its provider has no option for this
+    return [(_TENSORRT, {"device_id": index}), *providers] if device == "tensorrt" else providers
+
+
+def _require_provider(session: Any, provider: str) -> None:
+    """A provider that fails to start is dropped with a mere warning, and one that starts may get no node."""
+    is_used = provider in session.get_providers()
+    if is_used and hasattr(session, "get_provider_graph_assignment_info"):
+        is_used = any(part.ep_name == provider for part in session.get_provider_graph_assignment_info())
+    if not is_used:
+        raise DeviceError(
+            f"{provider} was asked for, but ONNX Runtime fell back to another. Check nvidia-smi, and that "
+            "onnxruntime-gpu is built for the installed CUDA, cuDNN and TensorRT versions. See: modeltool doctor"
+        )
 
 
 def open_session(
@@ -68,6 +82,7 @@ def open_session(
     options.enable_cpu_mem_arena = arena
     # Threads that spin between runs take the cores from decoding, torch, and any other session.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", str(int(len(providers) > 1)))
     for key, value in (settings or {}).items():
         options.add_session_config_entry(key, value)
     if not optimise:
@@ -85,9 +100,6 @@ def open_session(
             if len(providers) > 1 and "cuda" in str(error).lower():
                 raise DeviceError(f"ONNX Runtime cannot use {device}: {brief(error)}. Check nvidia-smi.") from error
             raise InputError(f"ONNX Runtime cannot load '{label}': {brief(error, 400)}") from error
-    if len(providers) > 1 and _CUDA not in session.get_providers():
-        raise DeviceError(
-            "CUDA was asked for, but ONNX Runtime fell back to the CPU. Check nvidia-smi, and that "
-            "onnxruntime-gpu is built for the installed CUDA and cuDNN versions."
-        )
+    if len(providers) > 1:
+        _require_provider(session, providers[0][0])
     return session

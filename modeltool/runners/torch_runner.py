@@ -14,7 +14,15 @@ from modeltool.core.spec import shape_text
 
 
 class TorchRunner:
-    def __init__(self, model: TorchModel, device: str = "cpu", dtype: str = "float32", tf32: bool = False):
+    def __init__(
+        self,
+        model: TorchModel,
+        device: str = "cpu",
+        dtype: str = "float32",
+        tf32: bool = False,
+        threads: int | None = None,
+    ):
+        self._threads = threads
         self._device, self._tf32, self._label = torch_device(device), tf32, model.checkpoint.label
         self.module = model.module
         own = next((p.dtype for p in model.module.parameters() if p.is_floating_point()), torch.float32)
@@ -30,7 +38,10 @@ class TorchRunner:
             torch.tensor(array, device=self._device, dtype=self._dtype if array.dtype.kind == "f" else None)
             for array in inputs.values()
         ]
+        usual_threads = torch.get_num_threads()
         try:
+            if self._threads not in (None, usual_threads):
+                torch.set_num_threads(self._threads)
             with torch.no_grad(), float32_precision(self._tf32):
                 outputs = call(self.module, list(inputs), tensors)
         except torch.OutOfMemoryError as error:
@@ -41,6 +52,9 @@ class TorchRunner:
                 f"'{self._label}' does not run on inputs of {shapes}: {brief(error)}. "
                 "Check the data, --input-shape, --resize and --crop."
             ) from error
+        finally:
+            if self._threads not in (None, usual_threads):
+                torch.set_num_threads(usual_threads)
         # Copying to the host waits for the GPU, so a timed call covers all of its work.
         return {name: _to_numpy(tensor) for name, tensor in outputs.items()}
 

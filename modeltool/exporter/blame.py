@@ -1,0 +1,53 @@
+"""Finding the module that uses an operator which the exporters cannot translate."""
+
+import contextlib
+import re
+from typing import Any
+
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from modeltool.checkpoint.example import run
+from modeltool.core.examples import Arrays
+
+_OPERATOR = re.compile(r"(?:op='|operator '?)(\w+)(?:\.|::)(\w+)")
+
+
+def blame(module: nn.Module, inputs: Arrays, failures: list[str]) -> str | None:
+    """A sentence on the first of the failures' operators that the module runs."""
+    operators = [match for text in failures for match in _OPERATOR.findall(text)]
+    users = _first_users(module, inputs) if operators else {}
+    for space, name in operators:
+        if (user := users.get(name.strip("_"))) is not None:
+            where = (
+                f"the module '{user}' ({type(module.get_submodule(user)).__name__})"
+                if user
+                else "the model's own forward"
+            )
+            return f"The operator {space}::{name} comes from {where}. Rewrite that step, or try a newer --opset."
+    return None
+
+
+def _first_users(module: nn.Module, inputs: Arrays) -> dict[str, str]:
+    names, running, users = {part: name for name, part in module.named_modules()}, [""], dict[str, str]()
+
+    def note(_self: Any, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        users.setdefault(getattr(function, "__name__", "").partition(".")[0].strip("_"), running[-1])
+        return function(*args, **kwargs or {})
+
+    def leave(*_: Any) -> None:
+        running.pop()
+
+    # An exporter may name the function that was called, or one of the operators that it is made of.
+    called = type("Called", (TorchFunctionMode,), {"__torch_function__": note})
+    dispatched = type("Dispatched", (TorchDispatchMode,), {"__torch_dispatch__": note})
+    hooks = [part.register_forward_pre_hook(lambda part, _: running.append(names[part])) for part in names]
+    hooks += [part.register_forward_hook(leave) for part in names]
+    try:
+        with contextlib.suppress(Exception), called(), dispatched():  # the export's own error must still be shown
+            run(module, inputs)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return users

@@ -1,0 +1,77 @@
+"""Pairing two lists of detections by overlap. Near-equal scores swap places at the slightest difference."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+Outputs = Mapping[str, np.ndarray]
+_LEAST_OVERLAP = 0.5
+
+
+def aligned(reference: Outputs, other: Outputs) -> tuple[Outputs, Outputs]:
+    """Both, with the rows of each group of `boxes`, `scores` and their like in matching order."""
+    ours, theirs = dict(reference), dict(other)
+    for prefix in (name.removesuffix("boxes") for name in reference if name.endswith("boxes")):
+        if all(_is_list(side, prefix) for side in (reference, other)):
+            _align(ours, theirs, prefix)
+    return ours, theirs
+
+
+def _is_list(outputs: Outputs, prefix: str) -> bool:
+    boxes, scores = outputs.get(f"{prefix}boxes"), outputs.get(f"{prefix}scores")
+    if boxes is None or scores is None or boxes.shape != (*scores.shape, 4) or scores.ndim not in (1, 2):
+        return False
+    return bool(np.isfinite(boxes).all() and np.isfinite(scores).all())
+
+
+def _align(ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray], prefix: str) -> None:
+    sides, scores = (ours, theirs), f"{prefix}scores"
+    shapes = [side[scores].shape for side in sides]
+    if shapes[0][:-1] != shapes[1][:-1]:
+        return
+    names = [
+        name
+        for name in ours
+        if name.startswith(prefix)
+        and all(name in s and s[name].shape[: len(n)] == n for s, n in zip(sides, shapes, strict=True))
+    ]
+    results: list[dict[str, list[np.ndarray]]] = [{name: [] for name in names} for _ in sides]
+    for image in np.ndindex(shapes[0][:-1]):
+        first, second = ({name.removeprefix(prefix): side[name][image] for name in names} for side in sides)
+        rows = _matches(first, second)
+        for result, own, matched in zip(results, (first, second), rows, strict=True):
+            for name in names:
+                result[name].append(own[name.removeprefix(prefix)][matched])
+        # A detection with no partner is wrong by as much as its score exceeds the cut-off. That is taken to be the
+        # lowest score of either list, so only the very last detection may go missing unnoticed.
+        both = np.concatenate([first["scores"], second["scores"]])
+        cut_off = both.min() if len(first["scores"]) and len(second["scores"]) else 0
+        for at, own in enumerate((first, second)):
+            lonely = np.delete(own["scores"], rows[at])
+            results[at][scores].append(lonely)
+            results[1 - at][scores].append(np.full_like(lonely, cut_off))
+    for side, result in zip(sides, results, strict=True):
+        side |= {name: np.concatenate(parts) for name, parts in result.items()}
+
+
+def _matches(first: Outputs, second: Outputs) -> np.ndarray:
+    """Two rows of indices. The pairs with the most overlap and the nearest scores are taken first."""
+    ours, theirs = first["boxes"][:, None].astype(np.float64), second["boxes"][None].astype(np.float64)
+    shared = (
+        (np.minimum(ours[..., 2:], theirs[..., 2:]) - np.maximum(ours[..., :2], theirs[..., :2])).clip(min=0).prod(-1)
+    )
+    areas = sum((boxes[..., 2:] - boxes[..., :2]).clip(min=0).prod(-1) for boxes in (ours, theirs))
+    is_same = np.isclose(ours, theirs, rtol=1e-3, atol=1e-3).all(-1)  # also where a box has no area
+    overlap = np.where(is_same, 1, shared / np.maximum(areas - shared, 1e-30))
+    if "labels" in first and first["labels"].ndim == 1:
+        overlap *= first["labels"][:, None] == second["labels"]
+    candidates = np.argwhere(overlap >= _LEAST_OVERLAP)
+    rows, columns = candidates.T
+    likeness = overlap[rows, columns] - np.abs(first["scores"][rows] - second["scores"][columns])
+    pairs: dict[int, int] = {}
+    taken = set()
+    for row, column in candidates[np.argsort(-likeness, kind="stable")].tolist():
+        if row not in pairs and column not in taken:
+            pairs[row] = column
+            taken.add(column)
+    return np.array([list(pairs), list(pairs.values())], np.int64)

@@ -1,0 +1,127 @@
+"""`modeltool init`."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from modeltool.commands.opening import Job, open_job
+from modeltool.commands.paths import is_named
+from modeltool.commands.settings import parse_settings
+from modeltool.core.errors import InputError
+from modeltool.core.files import PathLike, check_output, write_text
+from modeltool.core.options import DataOptions, ModelOptions, option_names
+from modeltool.core.report import Report, plain, with_warnings
+from modeltool.core.usercode import names_python_file
+from modeltool.onnxfile.read import OnnxModel
+from modeltool.pipeline.config import CONFIG_NAME, CONFIG_VERSION, is_path
+
+_PATH_KEYS = ("path", "data", "calib", "classes", "labels", "tokenizer")
+_MOST_HELD_OUT = 250
+
+
+@dataclass(frozen=True, kw_only=True)
+class InitReport(Report):
+    output: Path
+    text: str
+
+
+@with_warnings
+def init(
+    model: PathLike,
+    *,
+    data: PathLike | None = None,
+    calib: PathLike | None = None,
+    output: PathLike | None = None,
+    force: bool = False,
+    **options: Any,
+) -> InitReport:
+    """Write a modeltool.toml for the model, after checking that it and the data load."""
+    path = check_output(Path(output or CONFIG_NAME), [model, data, calib])
+    if path.exists() and not force:
+        raise InputError(f"'{path}' exists already. Pass --force to replace it.")
+    if not all(is_named(one) for one in (model, data, calib) if one is not None) or any(
+        map(callable, options.values())
+    ):
+        raise InputError("A config can only name files. Pass paths, and code as file.py:name.")
+    settings = parse_settings(options, "data")
+    job = open_job(model, settings, data, calib)
+    if isinstance(job.model, OnnxModel) and job.model.is_quantized:
+        raise InputError(f"'{model}' is quantized already. Name the float model.")
+    if not job.model.inputs.tensors:
+        raise InputError(f"The input shape of '{model}' is not known. Pass --input-shape 1x3x224x224, or --data.")
+    given = {name: value for name, value in options.items() if value is not None}
+    about_model = {"path": model} | {name: given[name] for name in option_names(ModelOptions) if name in given}
+    about_data = {"data": data, "calib": calib} | {
+        name: plain(getattr(settings.data, name)) for name in option_names(DataOptions) if name in given
+    }
+    is_labelled = job.data is not None and job.data.first().targets is not None
+    if job.data is not None and job.calib is None and not is_labelled:
+        about_data |= {"data": None, "calib": data}
+    elif job.data is not None and job.calib is None and (job.data.size or 0) >= 10:
+        about_data["holdout"] = min(_MOST_HELD_OUT, (job.data.size or 0) // 4)
+    calibrates = job.calib is not None or about_data["calib"] is not None or "holdout" in about_data
+    text = _text(job, _lines(about_model, path.parent), _lines(about_data, path.parent), calibrates, is_labelled)
+    write_text(path, text)
+    return InitReport(output=path, text=text)
+
+
+def _text(job: Job, model: list[str], data: list[str], calibrates: bool, is_labelled: bool) -> str:
+    inputs = job.model.inputs
+    facts = [
+        ", ".join(
+            one.name
+            for one in (
+                job.model.manifest if isinstance(job.model, OnnxModel) else job.model.checkpoint.manifest
+            ).architectures
+        ),
+        ", ".join(map(str, inputs.tensors)),
+    ]
+    lines = [
+        "# Run it with: modeltool run. Paths are relative to this file.",
+        f"version = {CONFIG_VERSION}",
+        "",
+        f"[model]  # {' '.join('; '.join(filter(None, facts)).split())}",
+        *model,
+        "",
+        "[data]" + (f"  # {' '.join(str(inputs.preprocess).split())}" if inputs.preprocess else ""),
+        *data,
+        *(() if is_labelled else ['# data = "val"  # labelled samples to score']),
+        *(() if calibrates else ['# calib = "calib"  # 100 to 500 other samples, which need no labels']),
+        "",
+        "[quantize]",
+        *(() if calibrates else ["weights_only = true  # smaller, but no faster; remove this line once calib is set"]),
+        '# effort = "best"  # slower to make, and more faithful',
+        "# min_fidelity = 30  # search for the cheapest mix of precisions that reaches this",
+        "",
+        "[gates]  # any that fails makes the run exit 1",
+        f"{'' if is_labelled else '# '}max_drop = 1.0  # points of accuracy, against the checkpoint",
+        f"{'# ' if is_labelled else ''}min_fidelity = 15  # dB, against the checkpoint",
+        "# min_speedup = 1.2",
+        "# max_size_mb = 25",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _lines(settings: dict[str, Any], folder: Path) -> list[str]:
+    lines = []
+    for key, value in settings.items():
+        if value is not None:
+            is_file = (key in _PATH_KEYS and is_path(os.fspath(value))) or names_python_file(value)
+            value = Path(os.path.relpath(os.path.expanduser(value), folder)).as_posix() if is_file else value
+            lines.append(f"{key} = {_toml(value)}")
+    return lines
+
+
+def _toml(value: Any) -> str:
+    """JSON's strings, numbers and booleans are TOML's too."""
+    if value is None:
+        raise InputError("TOML has no null, so a config cannot hold this --arch-arg. Set it in a factory instead.")
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_toml(str(key))} = {_toml(item)}" for key, item in value.items()) + " }"
+    return (
+        f"[{', '.join(map(_toml, value))}]"
+        if isinstance(value, list | tuple)
+        else json.dumps(value, ensure_ascii=False)
+    )

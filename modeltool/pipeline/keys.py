@@ -1,0 +1,124 @@
+"""Digests of what a stage depends on. They follow content, never a path or a time."""
+
+import functools
+import hashlib
+import inspect
+import json
+import sys
+import sysconfig
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from modeltool.checkpoint.assemble import TorchModel
+from modeltool.commands.opening import Model
+from modeltool.commands.settings import Settings
+from modeltool.core.cpu import this_cpu
+from modeltool.core.files import sha256
+from modeltool.core.report import plain
+from modeltool.core.usercode import import_callable
+from modeltool.core.version import VERSION
+from modeltool.data.dataset import Data
+from modeltool.data.source import Encoded, Source
+from modeltool.onnxfile.read import external_files
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+_LIBRARIES = ("torch", "torchvision", "timm", "transformers", "onnx", "onnx-ir", "onnxscript", "onnxruntime",
+              "onnxruntime-gpu", "openvino", "numpy", "pillow")  # fmt: skip
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(plain(parts), sort_keys=True, default=repr).encode()).hexdigest()
+
+
+def versions() -> dict[str, str]:
+    found = {name: one.version for name in _LIBRARIES for one in metadata.distributions(name=name)}
+    return {"modeltool": VERSION, "python": sys.version.split()[0], **found}
+
+
+@functools.cache
+def environment() -> str:
+    """The CPU counts too, since its kernels decide the last bits."""
+    return digest(versions(), this_cpu().features, [sha256(path) for path in sorted(_PACKAGE.rglob("*.py"))])
+
+
+def user_code(model: Model, settings: Settings, references: Iterable[Any], near: Path) -> str:
+    """The files of the user's functions and layers, and every file that was imported from beside them."""
+    given = [settings.model.arch, settings.data.preprocess, settings.score.metric, *references]
+    named = [
+        one
+        for one in given
+        if isinstance(one, str) and not one.startswith(("timm:", "torchvision:", "transformers:", "hf:"))
+    ]
+    things: list[Any] = [import_callable(one, "the code") for one in named if ":" in one and not Path(one).exists()]
+    roots = {near.resolve(), *(_root(path) for thing in things if (path := _file(thing)))} if things else set()
+    things += {type(part) for part in model.module.modules()} if isinstance(model, TorchModel) else ()
+    imported = (
+        Path(name).resolve()
+        for module in list(sys.modules.values())
+        if isinstance(name := vars(module).get("__file__") if module else None, str)
+    )
+    libraries = [_PACKAGE, *(Path(sysconfig.get_path(kind)).resolve() for kind in ("stdlib", "purelib", "platlib"))]
+    roots = {root for root in roots if root not in libraries}
+    beside = {
+        path
+        for path in imported
+        for root in roots
+        if path.is_relative_to(root)
+        and not any(path.is_relative_to(one) and not root.is_relative_to(one) for one in libraries)
+    }
+    return digest(sorted(sha256(path) for path in {*beside, *filter(None, map(_file, things))} if path.is_file()))
+
+
+def _file(thing: Any) -> Path | None:
+    name = getattr(inspect.getmodule(thing), "__file__", None)
+    return Path(name).resolve() if name else None
+
+
+def _root(path: Path) -> Path:
+    """The folder of the outermost package that holds the file, or the file's own."""
+    folder = path.parent
+    while (folder / "__init__.py").is_file() and (folder.parent / "__init__.py").is_file():
+        folder = folder.parent
+    return folder
+
+
+def model_digest(model: Model) -> str:
+    """Of the loaded weights, so that it follows a hub model's revision and every shard of a checkpoint."""
+    if not isinstance(model, TorchModel):
+        return digest(model.origin, [sha256(path) for path in sorted(external_files(model.proto))], model.manifest)
+    hasher, checkpoint = hashlib.sha256(), model.checkpoint
+    for name, tensor in model.module.state_dict().items():
+        if isinstance(tensor, torch.Tensor):
+            hasher.update(name.encode())
+            hasher.update(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest(hasher.hexdigest(), checkpoint.path and sha256(checkpoint.path), checkpoint.manifest)
+
+
+def data_digest(data: Data | None) -> str | None:
+    """Of the samples and their labels, in their order."""
+    if data is None:
+        return None
+    hasher, source = hashlib.sha256(), data.source
+
+    def add(value: Any) -> None:
+        content = value.data if isinstance(value, Encoded) else np.asarray(value).tobytes()
+        hasher.update(hashlib.sha256(content).digest())
+
+    if isinstance(source, Source) and data.indices is not None:
+        for at in data.indices.tolist():
+            try:
+                values = [*source.inputs(at).values(), *([source.target(at)] if source.target else [])]
+            except OSError:  # reading the data reports or skips it
+                values = []
+            for value in (*values, *([] if source.labels is None else [source.labels[at]])):
+                add(value)
+        return digest(hasher.hexdigest(), source.class_names, source.index_names, source.coco)
+    for batch in data.batches():
+        for value in (*batch.inputs.values(), *(batch.targets or ())):
+            add(value)
+    return hasher.hexdigest()

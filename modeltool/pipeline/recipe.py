@@ -1,0 +1,101 @@
+"""A config turned into everything that a run needs to know, checked as far as that takes no work."""
+
+import glob
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from modeltool.commands.paths import stem
+from modeltool.commands.quantize_options import check_graph_options, precision_tag, with_plan_settings
+from modeltool.commands.settings import GROUPS, Settings, parse_settings
+from modeltool.core.devices import parse_device
+from modeltool.core.errors import InputError
+from modeltool.core.files import PathLike, check_output, existing
+from modeltool.core.options import pick
+from modeltool.core.usercode import names_python_file
+from modeltool.exporter.opsets import chosen_opset
+from modeltool.pipeline.config import Config, Gates, RunOptions, is_path
+from modeltool.runners.backends import parse_backends
+
+DEFAULT_FOLDER, DEFAULT_CACHE = "modeltool-out", ".modeltool-cache"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: Config
+    settings: Settings  # with the filters of [quantize]
+    gates: Gates
+    folder: Path
+    cache: Path | None
+    device: str
+    thumbnails: bool
+
+    @property
+    def data(self) -> str | None:
+        return self.config.options("data").get("data")
+
+    @property
+    def calib(self) -> str | None:
+        return self.config.options("data").get("calib")
+
+    @property
+    def float_name(self) -> str:
+        return f"{stem(self.config.model)}.onnx"
+
+    @property
+    def final_name(self) -> str:
+        tag = f".{precision_tag(self.settings.quantize)}" if self.config.is_enabled("quantize") else ""
+        return f"{stem(self.config.model)}{tag}.onnx"
+
+    @property
+    def required_backends(self) -> list[str]:
+        of_devices = [f"{runtime}:{device}" for device in self.gates.devices for runtime in ("torch", "onnxruntime")]
+        return parse_backends([*self.gates.backends, *of_devices])
+
+
+def settings_for(config: Config, stage: str) -> Settings:
+    options = with_plan_settings(config.options("model", "data", "eval", "export", stage))
+    return parse_settings({k: v for k, v in options.items() if k not in ("data", "calib")}, *GROUPS)
+
+
+def read_recipe(config: Config, output: PathLike | None, device: str | None, use_cache: bool) -> Recipe:
+    own, gates = pick(RunOptions, config.options("run")), pick(Gates, config.options("gates"))
+    recipe = Recipe(
+        config=config,
+        settings=settings_for(config, "quantize"),
+        gates=gates,
+        folder=Path(output or own.output or config.file.parent / DEFAULT_FOLDER),
+        cache=Path(own.cache or config.file.parent / DEFAULT_CACHE) if use_cache else None,
+        device=device or own.device,
+        thumbnails=own.thumbnails,
+    )
+    for name in (recipe.device, *gates.devices):
+        parse_device(name)
+    parse_backends(gates.backends)
+    chosen_opset(recipe.settings.export)
+    data = recipe.settings.data
+    has_calib = bool(recipe.calib or data.holdout or data.calib_split)
+    if config.is_enabled("quantize"):
+        if recipe.settings.quantize.format == "pth":
+            raise InputError(f"A run ends in an ONNX file. Remove format from '{config.file}'.")
+        try:
+            check_graph_options(recipe.settings.quantize, has_calib)
+        except InputError as error:
+            raise InputError(f"In '{config.file}', where each flag is a key: {error}") from error
+    if config.is_enabled("recalibrate") and not has_calib:
+        raise InputError(f"'{config.file}' has nothing to recalibrate on. Add calib = \"...\" under [data].")
+    inputs = {"The model": config.model, "The data": recipe.data, "The calibration data": recipe.calib}
+    for what, source in (*inputs.items(), ("The class list", data.classes)):
+        _require_source(source, what)
+    if names_python_file(recipe.settings.model.arch):
+        _require_source(recipe.settings.model.arch, "The file")
+    for name in (recipe.float_name, recipe.final_name, "plan.json"):
+        check_output(recipe.folder / name, [*inputs.values(), recipe.settings.quantize.plan])
+    return recipe
+
+
+def _require_source(source: Any, what: str) -> None:
+    if names_python_file(source):
+        existing(source.rpartition(":")[0], what)
+    elif source and is_path(source) and not glob.has_magic(source) and "{" not in source:
+        existing(source, what)

@@ -1,0 +1,60 @@
+"""A run as one HTML page that needs no network and no script."""
+
+import base64
+import math
+from importlib import resources
+
+import jinja2
+
+from modeltool.core.text import printable
+from modeltool.core.version import VERSION
+from modeltool.reports.pipeline import headline, summary
+from modeltool.reports.run_report import Distribution, RunReport
+from modeltool.reports.tables import figure, size
+
+_FLIPS_SHOWN = 48
+
+
+def run_html(report: RunReport) -> str:
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters |= {"figure": figure, "size": size, "outline": _outline, "base64": _base64, "share": _share}
+    paired = report.eval.baseline if report.eval else None
+    comparisons = report.quantized_compare.comparisons if report.quantized_compare else ()
+    return environment.from_string(resources.files("modeltool.reports").joinpath("run.html").read_text("utf-8")).render(
+        report=report,
+        headline=headline(report),
+        summary=summary(report),
+        paired=paired,
+        flips=paired.flipped[:_FLIPS_SHOWN] if paired else (),
+        layers=comparisons[0].layers or () if comparisons else (),
+        class_name=lambda label: _class_name(label, report.pictures.classes),
+        version=VERSION,
+    )
+
+
+def _share(value: float | None, whole: float | None) -> str:
+    """The width of a bar, in percent."""
+    share = value / whole if value is not None and whole else 0
+    return f"{100 * min(1, max(0, share)) if math.isfinite(share) else 0:.1f}"
+
+
+def _outline(distribution: Distribution) -> str:
+    """The points of a polygon in a box of 100 × 40. A logarithmic height keeps the outliers visible."""
+    counts, top = distribution.counts, math.log1p(max(distribution.counts)) or 1
+    heights = [40 - 40 * math.log1p(count) / top for count in counts]
+    steps = (f"{100 * (at + side) / len(counts):.1f},{y:.1f}" for at, y in enumerate(heights) for side in (0, 1))
+    return " ".join(["0,40", *steps, "100,40"])
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def _class_name(label: object, classes: tuple[str, ...]) -> str:
+    return classes[label].partition(",")[0] if isinstance(label, int) and 0 <= label < len(classes) else str(label)

@@ -1,0 +1,82 @@
+"""The result of a whole run. Every other file that a run writes is a rendering of it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from modeltool.batchnorm.recalibrate import Drift
+from modeltool.commands.absorb import AbsorbReport
+from modeltool.commands.evaluate import EvalReport
+from modeltool.commands.export import ExportReport
+from modeltool.commands.quantize_check import GraphReport
+from modeltool.commands.recalibrate import RecalibrateReport
+from modeltool.core.errors import DeviceError
+from modeltool.core.report import NOT_IN_JSON, Report
+from modeltool.measure.parity import CompareReport
+from modeltool.measure.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    backend: str
+    accuracy: float | None
+    size_bytes: int
+    latency_ms: float | None  # for one sample
+
+
+@dataclass(frozen=True)
+class Distribution:
+    name: str
+    peak: float
+    counts: tuple[int, ...]  # in equal bins from −peak to peak
+
+
+@dataclass(frozen=True)
+class Pictures:
+    distributions: tuple[Distribution, ...] = ()
+    thumbnails: dict[int, bytes] = field(default_factory=dict)  # PNG files, by the sample's number
+    classes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunReport(Report):
+    passed: bool = False
+    model: str
+    finished: str  # UTC, in ISO 8601
+    folder: Path
+    output: Path  # under the deployable name only if every gate passed
+    gates: tuple[Verdict, ...] = ()
+    metric: str | None  # what `accuracy` and the drop speak of
+    accuracy: float | None
+    fidelity_db: float
+    size_bytes: int
+    data_digest: str | None  # of the samples behind the accuracy and the fidelity
+    cpu: str
+    stages: tuple[Stage, ...]
+    reused: tuple[str, ...]  # the stages that came from the cache
+    drift: tuple[Drift, ...]
+    source: EvalReport | None
+    recalibrate: RecalibrateReport | None
+    absorb: AbsorbReport | None
+    export: ExportReport | None
+    quantize: GraphReport | None
+    eval: EvalReport | None
+    compare: CompareReport  # the float model across backends
+    quantized_compare: CompareReport | None  # the quantized one against the checkpoint
+    pictures: Pictures = field(default_factory=Pictures, metadata=NOT_IN_JSON, repr=False)
+
+    @property
+    def exit_code(self) -> int:
+        """3 where nothing is wrong with the model, and only a required device is missing."""
+        failed = [gate.name for gate in self.gates if not gate.passed]
+        return 0 if not failed else DeviceError.exit_code if all(name.startswith("device") for name in failed) else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunPlan(Report):
+    """What `run` would do."""
+
+    config: Path
+    steps: dict[str, str]
+    gates: tuple[str, ...]
+    output: Path

@@ -1,0 +1,73 @@
+"""Backends by name, such as torch:cuda. torch is imported only for a torch backend."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import onnx_ir as ir
+
+from modeltool.core.devices import parse_device, torch_device
+from modeltool.core.errors import DeviceError, InputError, missing_extra, nearest
+from modeltool.onnxfile.read import OnnxModel
+from modeltool.runners import openvino_runner
+from modeltool.runners.base import Runner
+from modeltool.runners.onnx_runner import OnnxRunner
+from modeltool.runners.ort_session import open_session
+
+USUAL = ("torch:cpu", "torch:cuda", "onnxruntime:cpu", "onnxruntime:cuda")
+_KNOWN = (*USUAL, "openvino:cpu", "onnxruntime:tensorrt")
+
+
+def parse_backends(given: str | Iterable[str] | None) -> list[str]:
+    texts = [given] if isinstance(given, str) else given or ()
+    names = [name.strip() for text in texts for name in text.split(",") if name.strip()]
+    for name in names:
+        if re.sub(r"(?<=cuda):\d+$", "", name) not in _KNOWN:
+            raise InputError(f"Unknown backend '{name}'.{nearest(name, _KNOWN)} Use: {', '.join(_KNOWN)}.")
+    return list(dict.fromkeys(names))
+
+
+def runs_checkpoints(backend: str) -> bool:
+    return backend.startswith("torch:")
+
+
+def native_backend(model: object, device: str = "cpu") -> str:
+    parse_device(device)
+    return f"{'onnxruntime' if isinstance(model, OnnxModel) else 'torch'}:{device}"
+
+
+def require(backend: str) -> None:
+    """Raises a DeviceError, with the remedy, unless the backend really starts."""
+    runtime, _, device = backend.partition(":")
+    if runtime == "torch":
+        torch_device(device)
+    elif runtime == "onnxruntime":
+        open_session(_probe(), "a probe", device)
+    elif not openvino_runner.is_installed():
+        raise missing_extra("OpenVINO", "openvino")
+
+
+def why_absent(backend: str) -> str | None:
+    try:
+        require(backend)
+    except DeviceError as error:
+        return str(error).removeprefix("CUDA was asked for, but ")
+    return None
+
+
+def _probe() -> ir.Model:
+    value = ir.Value(name="x", shape=ir.Shape([4, 4]), type=ir.TensorType(ir.DataType.FLOAT))
+    node = ir.node("MatMul", [value, value])
+    graph = ir.Graph([value], node.outputs, nodes=[node], opset_imports={"": 13}, name="probe")
+    return ir.Model(graph, ir_version=7)
+
+
+def open_runner(model: Any, backend: str, *, tf32: bool = False, threads: int | None = None) -> Runner:
+    runtime, _, device = backend.partition(":")
+    if runtime == "torch":
+        from modeltool.runners.torch_runner import TorchRunner
+
+        return TorchRunner(model, device, tf32=tf32, threads=threads)
+    if runtime == "openvino":
+        return openvino_runner.OpenVinoRunner(model, threads)
+    return OnnxRunner(model, device, tf32=tf32, threads=threads)
