@@ -82,7 +82,7 @@ def _arrays(kind: str, data: Path) -> Iterator[np.ndarray]:
     geometry, statistics, every = {
         "imagenet": ([v2.Resize(235, Image.Resampling.BICUBIC), v2.CenterCrop(224)], IMAGENET, 1),
         "detr": ([v2.Resize((320, 320))], IMAGENET, 10),
-        "vit": ([v2.Resize((224, 224))], {"mean": (0.5,) * 3, "std": (0.5,) * 3}, 5),
+        "vit": ([v2.Resize((224, 224))], {"mean": (0.5,) * 3, "std": (0.5,) * 3}, 10),
         "dinov2": ([v2.Resize(256, Image.Resampling.BICUBIC), v2.CenterCrop(224)], IMAGENET, 5),
     }[kind]
     rows = [line.split(",") for line in (data / "imagenet-val/dataset.txt").read_text().splitlines()][::every]

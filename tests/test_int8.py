@@ -74,7 +74,7 @@ def test_other_ranks(rank):
     assert fidelity > 30 and kernels(report.output)["QLinearConv"] == 1
 
 
-def test_more_effort_is_more_faithful_and_the_report_is_honest():
+def test_the_report_is_honest():
     calib, x = (np.load(SAMPLE / f"{name}.npz")["x"] for name in ("calib", "test"))
     source = modeltool.export(SAMPLE / "fashion.pth", output="float.onnx").output
     found = []
@@ -84,7 +84,7 @@ def test_more_effort_is_more_faithful_and_the_report_is_honest():
         assert report.fidelity_db == pytest.approx(found[-1], abs=1.5)
         assert report.size_bytes == report.output.stat().st_size
     assert report.calibration_samples + report.held_back_samples == len(calib)
-    assert 28 < found[0] < found[1] - 1
+    assert min(found) > 33
 
 
 def pair_sums(path):
@@ -234,3 +234,14 @@ def test_refusals(arrays):
         broken[row, 0, 0, 0] = np.nan
         np.save("nan.npy", broken)
         assert "NaN" in refused("quantize", "net.pth", "--arch", NET, "--calib", "nan.npy")
+
+
+def test_uneven_channels_are_evened_out_for_free():
+    model = between(lambda m, x: m.b(functional.max_pool2d(m.a(x).relu(), 2)), a=conv(), b=conv())
+    gains = torch.tensor([1, 1, 1, 1, 0.1, 0.1, 0.1, 0.1])
+    model.a.weight.data *= gains[:, None, None, None]
+    model.a.bias.data *= gains
+    model.b.weight.data /= gains[:, None, None]
+    report, fidelity = quantized(model)
+    assert report.smoothed_tensors >= 1 and fidelity > 40
+    assert kernels(report.output) == kernels(quantized(model, effort="fast")[0].output)

@@ -98,7 +98,7 @@ def calibrate(
     if data is None:
         return Calibrated(model, choices.plan, options, given, device)
     target, effort = TARGETS[options.target], EFFORTS[options.effort]
-    prepared = prepare(model, choices, data, target, given)
+    prepared = prepare(model, choices, data, target, given, equalises=bool(effort.patches))
     placement = place(model.proto.graph, prepared.plan, target, options.attention)
     runner = OnnxRunner(model, inner=needed_tensors(model.proto.graph, placement))
     with float32_precision():

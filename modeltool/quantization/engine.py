@@ -61,7 +61,8 @@ def calibrated_for(model: OnnxModel, samples: Samples | None, request: Request) 
         proto = at_opset(proto, INT4_AND_INT16_OPSET, model.label)
     widest = wanted
     if request.saved is not None and request.saved.searched:  # calibrate as the search did, before it chose float
-        kept = {name: one for name, one in wanted.plan.layers.items() if one.on_integers}
+        integer = {name: one for name, one in wanted.plan.layers.items() if one.on_integers}
+        kept = {name: replace(one, bits=usual.plan.layers[name].bits or 8) for name, one in integer.items()}
         widest = replace(usual, plan=usual.plan.changed(kept), open_modes=usual.open_modes - kept.keys())
     fit = samples.fit if samples else None
     return calibrate(

@@ -13,7 +13,7 @@ from modeltool.core.options import QuantizeOptions, pick
 
 PLAN_VERSION = 1
 STATIC, DYNAMIC, WEIGHTS_ONLY = "static", "dynamic", "weights-only"
-_SETTINGS = ("target", "effort", "activation_bits", "attention")
+_SETTINGS = ("bits", "target", "effort", "activation_bits", "attention")
 
 
 @dataclass(frozen=True)

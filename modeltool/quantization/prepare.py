@@ -9,10 +9,10 @@ import torch
 from modeltool.data.dataset import Data
 from modeltool.onnxfile.graph import Builder, is_op, tidy
 from modeltool.onnxfile.read import OnnxModel
-from modeltool.quantization import smoothing, stem
+from modeltool.quantization import equalise, smoothing, stem
 from modeltool.quantization.layers import Layer, key, layers_of
 from modeltool.quantization.placement import reaching_outputs
-from modeltool.quantization.plan import DYNAMIC, STATIC, Plan
+from modeltool.quantization.plan import DYNAMIC, STATIC, Plan, Precision
 from modeltool.quantization.policy import Choices
 from modeltool.quantization.ranges import ActivationGrid
 from modeltool.quantization.samples import finite_inputs, set_aside
@@ -32,7 +32,9 @@ class Prepared:
     smoothed: int  # tensors
 
 
-def prepare(model: OnnxModel, choices: Choices, data: Data, target: Target, given: Collection[str]) -> Prepared:
+def prepare(
+    model: OnnxModel, choices: Choices, data: Data, target: Target, given: Collection[str], equalises: bool
+) -> Prepared:
     """Changes the graph in place. The layers named in `given` must keep their weights."""
     proto, grids = model.proto, {}
     builder, heads = Builder(proto.graph), reaching_outputs(proto.graph)
@@ -48,16 +50,22 @@ def prepare(model: OnnxModel, choices: Choices, data: Data, target: Target, give
                 grids[stem.feed_pixels(layer, grid, builder)] = ActivationGrid(1.0, 0)
     tidy(proto)
     sites, plan, zero_points = _sites(proto.graph, choices, given), choices.plan, dict[str, int]()
-    found = _measured(model, sites, data) if sites else []
+    # Coarse weights have no precision to spare for the activations.
+    free = [name for name, one in plan.layers.items() if one == Precision(8, STATIC) and name not in given]
+    links = equalise.links(proto.graph, free) if equalises else []
+    gains = equalise.choose_gains(links, *_two_parts(model, [one.value for one in links], data)) if links else []
+    found = smoothing.choose(sites, *_two_parts(model, [one.value for one in sites], data)) if sites else []
+    for link, gain in zip(links, gains, strict=True):
+        if gain is not None:
+            equalise.apply_gain(link, gain, builder)
     for site, choice in zip(sites, found, strict=True):
         smoothing.apply(site, choice.form, builder)
         zero_points |= {key(layer.node): choice.zero_point for layer in site.layers}
         names = [layer.name for layer in site.layers if layer.name in choices.open_modes]
         plan = plan.changed({name: replace(plan.layers[name], mode=choice.mode) for name in names})
     tidy(proto)
-    return Prepared(
-        plan, grids, zero_points, sum(one.form.gain is not None or one.form.shift is not None for one in found)
-    )
+    smoothed = sum(one.form.gain is not None or one.form.shift is not None for one in found)
+    return Prepared(plan, grids, zero_points, smoothed + sum(gain is not None for gain in gains))
 
 
 def _sites(graph: ir.Graph, choices: Choices, given: Collection[str]) -> list[smoothing.Site]:
@@ -73,12 +81,12 @@ def _sites(graph: ir.Graph, choices: Choices, given: Collection[str]) -> list[sm
     return sites
 
 
-def _measured(model: OnnxModel, sites: list[smoothing.Site], data: Data) -> list[smoothing.Choice]:
-    runner = OnnxRunner(model, inner=[site.value.name or "" for site in sites])
+def _two_parts(model: OnnxModel, values: list[ir.Value], data: Data) -> list[Iterator[smoothing.Tensors]]:
+    """The tensors on a few samples, and on a few others."""
+    runner = OnnxRunner(model, inner=[value.name or "" for value in values])
 
     def tensors(part: Data) -> Iterator[smoothing.Tensors]:
         for _, arrays in in_small_runs(runner, finite_inputs(part)):
             yield {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-    first, second = set_aside(data.at_most(_SMOOTHING_SAMPLES), 1 / 3, _SMOOTHING_SAMPLES // 3)
-    return smoothing.choose(sites, tensors(first), tensors(second))
+    return list(map(tensors, set_aside(data.at_most(_SMOOTHING_SAMPLES), 1 / 3, _SMOOTHING_SAMPLES // 3)))

@@ -39,8 +39,8 @@ TARGETS = {
 }
 
 EFFORTS = {
-    "fast": Effort(patches=0, block=0, descents=0, samples=96),
-    "default": Effort(patches=40_000, block=2304, descents=0),
+    "fast": Effort(patches=0, block=0, descents=0, samples=80),
+    "default": Effort(patches=24_000, block=2304, descents=0),
     "best": Effort(patches=120_000, block=4608, descents=2, spare_time=0.12),
 }
 

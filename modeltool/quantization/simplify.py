@@ -37,6 +37,9 @@ def simplified(model: OnnxModel) -> ir.Model:
         if is_op(node, "ReduceMean"):
             _as_global_pool(node, builder)
     tidy(proto)
+    for value in proto.graph.initializers.values():  # a tensor that is still in its protobuf is copied at each look
+        if isinstance(value.const_value, ir.serde.TensorProtoTensor):
+            value.const_value = ir.Tensor(value.const_value.numpy(), value.const_value.dtype, name=value.name)
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(proto)
     return proto
 

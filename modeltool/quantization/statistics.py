@@ -19,7 +19,7 @@ from modeltool.quantization.settings import Effort
 _VALUES_A_SAMPLE = 2**15  # of each tensor, for its histogram
 _BYTES_A_RUN = 2**27
 # A layer with fewer columns than this gets by on a share of the patches.
-_WIDE, _LEAST_SHARE = 400, 0.06
+_WIDE, _LEAST_SHARE = 240, 0.1
 
 
 @dataclass
