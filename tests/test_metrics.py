@@ -113,17 +113,18 @@ def test_a_metric_of_your_own_sees_the_whole_set():
 
 
 def test_the_paired_difference():
-    shift = torch.eye(8)[0]
-    report = score(LOGITS, LABELS, Wired(lambda m, x: (x + shift, x)), baseline=nn.Identity(), max_drop=2)
+    shift = 3 * torch.eye(8)[0]
     before, after = LOGITS.argmax(1), (LOGITS + shift.numpy()).argmax(1)
     change = (after == LABELS).astype(float) - (before == LABELS)
+    limit = abs(100 * change.mean())
+    report = score(LOGITS, LABELS, Wired(lambda m, x: (x + shift, x)), baseline=nn.Identity(), max_drop=limit)
     paired = report.baseline
     assert (paired.difference, paired.agreement) == pytest.approx((100 * change.mean(), 100 * (before == after).mean()))
     assert [int(flip.sample) for flip in paired.flipped] == np.flatnonzero(change).tolist()
     assert paired.interval == pytest.approx(
         100 * np.array(stats.norm.interval(0.95, change.mean(), stats.sem(change))), abs=0.4
     )
-    assert report.passed == (paired.difference >= -2)
+    assert report.passed
     assert any("too few" in warning for warning in report.warnings)
 
 

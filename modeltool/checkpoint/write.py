@@ -34,7 +34,10 @@ def write_state(
     with staged(output) as scratch:
         try:
             if output.suffix == ".safetensors":
+                scratch.touch()
+                mode = scratch.stat().st_mode  # safetensors would leave the file readable by its owner alone
                 save_file(_unshared(state), scratch, {"format": "pt", MANIFEST_KEY: text})
+                scratch.chmod(mode)
             else:
                 with scratch.open("wb") as file:  # given a path, torch would put its name in the archive
                     torch.save(state, file)

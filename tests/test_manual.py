@@ -1,0 +1,64 @@
+"""The manual's commands run, and its links and its reference are current."""
+
+import os
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, SAMPLE, cli
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```(sh|python|toml)\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def copy_the_sample():
+    for name in ("fashion.pth", "calib.npz", "test.npz", "modeltool.toml"):
+        shutil.copy(SAMPLE / name, name)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_the_examples_run(page):
+    copy_the_sample()
+    for language, text in examples(page):
+        if language == "python":
+            exec(text, {})
+        elif language == "toml":
+            Path("example.toml").write_text(text)
+            cli("run", "example.toml")
+        else:
+            for program, *arguments in map(shlex.split, text.splitlines()):
+                assert program == "modeltool" and cli(*arguments).stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, _, anchor in (link.partition("#") for link in re.findall(r"\]\((.*?)\)", page.read_text())):
+        headings = re.findall(r"^#+ (.*)", (page.parent / file if file else page).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_is_current():
+    assert runpy.run_path(ROOT / "scripts/cli_reference.py")["reference"]() == (ROOT / "docs/cli.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("gate", "status", "summary"), [("max_size_mb = 1", 0, "PASSED"), ("nonsense = 1", 2, "nonsense")]
+)
+def test_the_github_action_writes_the_summary_and_keeps_the_status(gate, status, summary):
+    copy_the_sample()
+    Path("modeltool.toml").write_text(
+        f'[model]\npath = "fashion.pth"\n[quantize]\nweights_only = true\n[gates]\n{gate}\n'
+    )
+    names = {"CONFIG": ".", "OUTPUT": "out", "GITHUB_STEP_SUMMARY": "summary", "GITHUB_OUTPUT": "outputs"}
+    names["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(["bash", ROOT / "scripts/github-step"], env=os.environ | names, capture_output=True)
+    assert done.returncode == status and summary in Path("summary").read_text()
+    assert Path("outputs").read_text() == f"model={'' if status else 'out/fashion.int8.onnx'}\n"
