@@ -36,6 +36,8 @@ def randomised(model: nn.Module, shape: tuple[int, ...]) -> nn.Module:
             layer.weight.uniform_(0.5, 1.2)
             layer.bias.normal_(0, 0.3)
 
+    for weight in (one for one in model.parameters() if one.ndim > 1 and not one.any()):
+        nn.init.normal_(weight, std=0.02)  # a head that starts at zero would hide every error
     hooks = [layer.register_forward_pre_hook(set_statistics) for layer in batch_norms(model)]
     with torch.no_grad():
         model(torch.randn(1, *shape))

@@ -245,3 +245,13 @@ def test_uneven_channels_are_evened_out_for_free():
     (report, fidelity), (plain, before) = quantized(model), quantized(model, effort="fast", output="fast.onnx")
     assert report.smoothed_tensors >= 1 and fidelity > before + 1
     assert kernels(report.output) == kernels(plain.output)
+
+
+def test_evened_out_layers_can_still_be_compared():
+    model = between(lambda m, x: m.b(m.a(x).relu()), a=conv(), b=conv())
+    model.a.weight.data[2:] *= 0.05
+    model.a.bias.data[2:] *= 0.05
+    model.b.weight.data[:, 2:] /= 0.05
+    report, _ = quantized(model)
+    (found,) = modeltool.compare("plain.onnx", report.output, layers=True, device="cpu").comparisons
+    assert report.smoothed_tensors and len(found.layers) == 5 and min(one.fidelity_db for one in found.layers) > 25

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from modeltool.checkpoint.assemble import TorchModel
 from modeltool.checkpoint.example import example_arrays, usable_batch
 from modeltool.commands.contest import Contest, choose_backends
@@ -56,6 +58,8 @@ def expect(reference: Runner, first: Job, second: Job, seed: int, most: int = DE
         size += sum(getattr(array, "nbytes", 0) for arrays in (pair[0], outputs[-1]) for array in arrays.values())
         if size > _MOST_BYTES:
             break
+    if not any(np.any(array) for found in outputs for array in found.values()):
+        warn("The reference gives only zeros or nothing on these inputs, so agreeing with it proves little.")
     described = "seeded random values"
     if first.data is not None:
         described = f"{count} samples of {first.data.label}; {first.data.preprocessing()}"

@@ -13,7 +13,8 @@ from modeltool.checkpoint.edits import batch_norms
 from modeltool.core.examples import Arrays
 from modeltool.measure.difference import EXACT_DB, differences
 from modeltool.measure.parity import LayerDifference
-from modeltool.onnxfile.graph import LAYER_TYPES, is_op
+from modeltool.onnxfile.gains import without_gains
+from modeltool.onnxfile.graph import LAYER_TYPES, is_op, key
 from modeltool.onnxfile.read import OnnxModel, layer_name
 from modeltool.runners.backends import open_runner
 from modeltool.runners.onnx_runner import exposing
@@ -28,11 +29,12 @@ def taps(model: TorchModel | OnnxModel, backend: str, inputs: Arrays) -> Taps:
 
 def _of_graph(model: OnnxModel, backend: str, inputs: Arrays) -> Taps:
     graph = model.proto.graph
-    last = {layer_name(node): node.outputs[0].name or "" for node in graph if is_op(node, node.op_type)}
-    if model.is_quantized:  # smoothing rescales what lies between the layers
-        last = {layer_name(node): last[layer_name(node)] for node in graph if is_op(node, *LAYER_TYPES)}
-    found = open_runner(exposing(model, last.values()), backend)(inputs)
-    return {name: [found[value]] for name, value in last.items() if isinstance(found[value], np.ndarray)}
+    # Smoothing rescales what lies between a quantized model's layers, so only those count there.
+    names = {layer_name(node) for node in graph if is_op(node, *LAYER_TYPES) or not model.is_quantized}
+    last = {layer_name(node): node for node in graph if layer_name(node) in names and key(node)}
+    found = open_runner(exposing(model, map(key, last.values())), backend)(inputs)
+    arrays = {name: node for name, node in last.items() if isinstance(found[key(node)], np.ndarray)}
+    return {name: [without_gains(node, found[key(node)])] for name, node in arrays.items()}
 
 
 def _of_module(model: TorchModel, backend: str, inputs: Arrays) -> Taps:

@@ -144,3 +144,8 @@ def has_integer_weight(node: ir.Node) -> bool:
             return True
         value = producer.inputs[0]
     return value is not None and is_constant(value) and value.dtype is not None and value.dtype.is_integer()
+
+
+def key(node: ir.Node) -> str:
+    """What stays the same in a copy of the graph. A layer's name may stand for several nodes."""
+    return node.outputs[0].name or ""

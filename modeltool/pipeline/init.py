@@ -109,9 +109,14 @@ def _lines(settings: dict[str, Any], folder: Path) -> list[str]:
     for key, value in settings.items():
         if value is not None:
             is_file = (key in _PATH_KEYS and is_path(os.fspath(value))) or names_python_file(value)
-            value = Path(os.path.relpath(os.path.expanduser(value), folder)).as_posix() if is_file else value
+            value = _as_seen_from(folder, Path(value).expanduser()) if is_file else value
             lines.append(f"{key} = {_toml(value)}")
     return lines
+
+
+def _as_seen_from(folder: Path, path: Path) -> str:
+    is_elsewhere = path.is_absolute() and not path.is_relative_to(folder.absolute())
+    return (path if is_elsewhere else Path(os.path.relpath(path, folder))).as_posix()
 
 
 def _toml(value: Any) -> str:

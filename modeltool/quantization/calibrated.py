@@ -11,11 +11,11 @@ from modeltool.core.devices import float32_precision
 from modeltool.core.messages import progress
 from modeltool.core.options import QuantizeOptions
 from modeltool.data.dataset import Data
-from modeltool.onnxfile.graph import Builder, copy_of, is_op, tidy
+from modeltool.onnxfile.graph import Builder, copy_of, is_op, key, tidy
 from modeltool.onnxfile.read import OnnxModel, layer_name
 from modeltool.quantization import embeddings
 from modeltool.quantization.dynamic import usual_zero_point
-from modeltool.quantization.layers import Layer, key
+from modeltool.quantization.layers import Layer
 from modeltool.quantization.placement import Placement, place
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.policy import Choices

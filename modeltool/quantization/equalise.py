@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from modeltool.onnxfile.gains import note_gains
 from modeltool.onnxfile.graph import Builder, is_op, set_operand, sole_consumer
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.ranges import LEVELS
@@ -91,6 +92,7 @@ def apply_gain(link: Link, gain: np.ndarray, builder: Builder) -> None:
         shaped = factors.reshape([-1 if at == axis else 1 for at in range(layer.stored.ndim)])
         set_operand(layer.node, 1, builder.constant(f"{layer.name}.weight", layer.stored * shaped))
 
+    gain = note_gains(link.maker.node, gain)
     scale(link.maker, gain, 0)
     if (bias := link.maker.bias()) is not None:
         set_operand(link.maker.node, 2, builder.constant(f"{link.maker.name}.bias", bias * gain))

@@ -12,9 +12,8 @@ from modeltool.core.examples import Arrays
 from modeltool.core.filters import matches
 from modeltool.core.options import Filter
 from modeltool.onnxfile.describe import node_tensors
-from modeltool.onnxfile.graph import Builder, constant, copy_of, is_op, tidy
+from modeltool.onnxfile.graph import Builder, constant, copy_of, is_op, key, tidy
 from modeltool.onnxfile.read import OnnxModel
-from modeltool.quantization.layers import key
 from modeltool.quantization.statistics import in_small_runs
 from modeltool.runners.onnx_runner import OnnxRunner
 

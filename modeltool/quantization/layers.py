@@ -27,11 +27,6 @@ def obstacle(node: ir.Node) -> str | None:
     return None
 
 
-def key(node: ir.Node) -> str:
-    """What stays the same in a copy of the graph. A layer's name may stand for several nodes."""
-    return node.outputs[0].name or ""
-
-
 def layers_of(graph: ir.Graph) -> list["Layer"]:
     return [Layer(node) for node in graph if is_op(node, *LAYER_TYPES) and obstacle(node) is None]
 

@@ -7,10 +7,10 @@ import onnx_ir as ir
 import torch
 
 from modeltool.data.dataset import Data
-from modeltool.onnxfile.graph import Builder, is_op, tidy
+from modeltool.onnxfile.graph import Builder, is_op, key, tidy
 from modeltool.onnxfile.read import OnnxModel
 from modeltool.quantization import equalise, smoothing, stem
-from modeltool.quantization.layers import Layer, key, layers_of
+from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.placement import reaching_outputs
 from modeltool.quantization.plan import DYNAMIC, STATIC, Plan, Precision
 from modeltool.quantization.policy import Choices

@@ -13,11 +13,11 @@ import onnx_ir as ir
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import progress
 from modeltool.data.dataset import Data
-from modeltool.onnxfile.graph import Builder, set_operand
+from modeltool.onnxfile.graph import Builder, key, set_operand
 from modeltool.onnxfile.read import graph_inputs
 from modeltool.quantization.calibrated import Calibrated
 from modeltool.quantization.dynamic import row_steps
-from modeltool.quantization.layers import Layer, key
+from modeltool.quantization.layers import Layer
 from modeltool.quantization.placement import Placement
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.rewrite import float_bias

@@ -9,9 +9,8 @@ import torch
 
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays
-from modeltool.onnxfile.graph import LAYER_TYPES, is_op
+from modeltool.onnxfile.graph import LAYER_TYPES, is_op, key
 from modeltool.quantization.covariance import Covariance
-from modeltool.quantization.layers import key
 from modeltool.quantization.placement import Placement, relevant_range
 from modeltool.quantization.ranges import Histogram
 from modeltool.quantization.settings import Effort

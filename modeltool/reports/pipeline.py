@@ -16,7 +16,7 @@ def summary(report: RunReport) -> list[tuple[str, str]]:
     quantized, paired = report.quantize, report.eval.baseline if report.eval else None
     precisions = ", ".join(f"{name} ×{count}" for name, count in quantized.precisions.items()) if quantized else ""
     share = (
-        f"; {quantized.integer_share:.1f} % of the compute on integer kernels"
+        f"; {quantized.integer_share:.2f} % of the compute on integer kernels"
         if quantized and quantized.integer_share
         else ""
     )

@@ -86,7 +86,7 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
             table(("tensor", "shape", "max error", "relative", "dB"), errors), facts(("weights", grid), *ending)
         )
     layers = len(report.integer_layers) + len(report.float_layers)
-    share = f", {report.integer_share:.1f} % of the compute" if report.integer_share is not None else ""
+    share = f", {report.integer_share:.2f} % of the compute" if report.integer_share is not None else ""
     samples = f"{report.held_back_samples or 'no'} held-back samples" if report.preprocessing else "random inputs"
     summary = facts(
         ("settings", f"effort {report.effort}, target {report.target}"),

@@ -42,7 +42,10 @@ def require(backend: str) -> None:
     if runtime == "torch":
         torch_device(device)
     elif runtime == "onnxruntime":
-        open_session(_probe(), "a probe", device)
+        try:
+            open_session(_probe(), "a probe", device)
+        except InputError as error:  # the probe itself is sound
+            raise DeviceError(f"{backend} does not start: {error}. See: modeltool doctor") from error
     elif not openvino_runner.is_installed():
         raise missing_extra("OpenVINO", "openvino")
 
