@@ -113,7 +113,7 @@ def test_a_metric_of_your_own_sees_the_whole_set():
 
 
 def test_the_paired_difference():
-    shift = 3 * torch.eye(8)[0]
+    shift = torch.eye(8)[0]
     before, after = LOGITS.argmax(1), (LOGITS + shift.numpy()).argmax(1)
     change = (after == LABELS).astype(float) - (before == LABELS)
     limit = abs(100 * change.mean())

@@ -82,6 +82,8 @@ def test_every_gate_passes_and_fails_at_its_limit():
 def test_a_gate_that_cannot_be_measured_fails():
     Path("modeltool.toml").write_text(BASE.replace('data = "data.npz"\n', "") + "[gates]\nmax_drop = 50\n")
     assert gates(status=1)["max_drop"]["note"].startswith("not measured")
+    report = modeltool.run()
+    assert report.fidelity_db == pytest.approx(report.quantize.fidelity_db, abs=0.01)  # both on held-back samples
 
 
 def test_a_missed_budget_fails_the_run():

@@ -19,11 +19,11 @@ from modeltool.measure.difference import decibels, differences, worst_fidelity
 from modeltool.onnxfile.graph import is_constant
 from modeltool.onnxfile.read import OnnxModel
 from modeltool.quantization.calibrated import Calibrated
-from modeltool.quantization.engine import Request, calibrated_for
+from modeltool.quantization.engine import Request, calibrated_for, samples_for
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.placement import Placement
 from modeltool.quantization.plan import FLOAT
-from modeltool.quantization.samples import divide, finite_inputs
+from modeltool.quantization.samples import finite_inputs
 from modeltool.quantization.sensitivity import Sensitivity, measure_sensitivity
 from modeltool.runners.deployed import runner_as_deployed
 from modeltool.runners.onnx_runner import OnnxRunner
@@ -69,7 +69,7 @@ def analyze(model: Any, calib: Any = None, *, data: Any = None, device: str = "c
     place = torch_device(device)
     job, reference, given = float_graph(open_job(model, settings, data if calib is None else None, calib), settings)
     assert isinstance(job.model, OnnxModel) and job.calib is not None
-    original, samples = OnnxRunner(reference), divide(job.calib, searches=False)
+    original, samples = OnnxRunner(reference), samples_for(job.calib, settings.quantize)
     expected = [original(inputs) for inputs in finite_inputs(samples.held.in_batches_of(4))]
     del original
     calibrated, _ = calibrated_for(job.model, samples, Request(settings.quantize, settings.filter, given, place))

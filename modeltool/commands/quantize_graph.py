@@ -22,11 +22,10 @@ from modeltool.core.options import Filter
 from modeltool.exporter.export import export_model
 from modeltool.exporter.opsets import require_loadable
 from modeltool.onnxfile.read import OnnxModel, layer_name, read_onnx
-from modeltool.quantization.engine import FloatLayer, Quantized, Request, quantize_graph
+from modeltool.quantization.engine import FloatLayer, Quantized, Request, quantize_graph, samples_for
 from modeltool.quantization.half import halve
 from modeltool.quantization.plan import plan_text, read_plan
-from modeltool.quantization.samples import Samples, divide, finite_inputs
-from modeltool.quantization.settings import EFFORTS
+from modeltool.quantization.samples import Samples, finite_inputs
 from modeltool.quantization.simplify import simplified
 from modeltool.quantization.uint8_input import require_image_input, with_uint8_input
 from modeltool.runners.onnx_runner import OnnxRunner
@@ -79,9 +78,7 @@ def quantize_onnx(
     samples = None
     if job.calib is not None:
         original(job.calib.first().inputs)  # data that does not fit is named before any rewriting hides why
-        samples = divide(job.calib, request.searches and options.target != "fp16")
-        if most := EFFORTS[options.effort].samples:
-            samples = samples if samples.held is samples.fit else replace(samples, fit=samples.fit.at_most(most))
+        samples = samples_for(job.calib, options)
     if options.target == "fp16":
         done = _in_half(job.model, samples, settings)
     else:

@@ -15,6 +15,7 @@ from modeltool.measure.parity import QUANTIZED_FIDELITY_DB, Absent, CompareRepor
 from modeltool.measure.timing import SpeedUp, interleaved
 from modeltool.onnxfile.read import OnnxModel
 from modeltool.pipeline.recipe import Recipe
+from modeltool.quantization.engine import samples_for
 from modeltool.runners.backends import USUAL, open_runner, runs_checkpoints, why_absent
 from modeltool.runners.base import Runner
 from modeltool.runners.deployed import runner_as_deployed
@@ -34,6 +35,8 @@ class Checks:
 def check_on_this_machine(recipe: Recipe, job: Job, trained: Model, floating: OnnxModel, final: OnnxModel) -> Checks:
     """`trained` is the checkpoint after any recalibration: the function that the files must compute."""
     data, gates, is_checkpoint = job.data or job.calib, recipe.gates, isinstance(trained, TorchModel)
+    if job.data is None and job.calib is not None and final is not floating:
+        data = samples_for(job.calib, recipe.settings.quantize).held  # the fitted samples would flatter it
     reference = runner_for(trained, "cpu")
     expected = expect(
         reference,

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from modeltool.core.options import Filter, QuantizeOptions
+from modeltool.data.dataset import Data
 from modeltool.onnxfile.read import OnnxModel, layer_name
 from modeltool.quantization.calibrated import Calibrated, calibrate
 from modeltool.quantization.cost import integer_share, layer_macs
-from modeltool.quantization.plan import Plan
+from modeltool.quantization.plan import Plan, read_plan
 from modeltool.quantization.policy import Choices, first_plan, replayed, require_possible
 from modeltool.quantization.recentre import recentre
-from modeltool.quantization.samples import Samples
+from modeltool.quantization.samples import Samples, divide
 from modeltool.quantization.search import within_budget, within_spare_time
 from modeltool.quantization.settings import EFFORTS, INT4_AND_INT16_OPSET, TARGETS
 from modeltool.quantization.simplify import at_opset, simplified
@@ -43,11 +44,14 @@ class Request:
     device: torch.device
     saved: Plan | None = None
 
-    @property
-    def searches(self) -> bool:
-        if self.saved is not None:
-            return self.saved.searched
-        return self.options.has_budget or bool(EFFORTS[self.options.effort].spare_time)
+
+def samples_for(calib: Data, options: QuantizeOptions) -> Samples:
+    """A plan that is replayed divides the data as its search did, so that it gives the same model."""
+    effort = EFFORTS[options.effort]
+    searches = read_plan(options.plan)[0].searched if options.plan else options.has_budget or bool(effort.spare_time)
+    samples = divide(calib, searches and options.target != "fp16")
+    is_capped = effort.samples is not None and samples.held is not samples.fit
+    return replace(samples, fit=samples.fit.at_most(effort.samples or 0)) if is_capped else samples
 
 
 def calibrated_for(model: OnnxModel, samples: Samples | None, request: Request) -> tuple[Calibrated, Choices]:

@@ -43,6 +43,7 @@ def _providers(device: str, tf32: bool) -> list[Any]:
     if len(installed_builds()) > 1 or wanted not in runtime().get_available_providers():
         state = "has both of its builds installed" if len(installed_builds()) > 1 else f"has no {wanted}"
         raise DeviceError(f"CUDA was asked for, but ONNX Runtime {state}. Run: {REINSTALL_FOR_CUDA}")
+    runtime().set_default_logger_severity(4)  # a provider that does not start gets one message of ours
     runtime().preload_dlls()  # finds the CUDA and cuDNN that pip installed with torch
     providers = [(_CUDA, {"device_id": index, "use_tf32": int(tf32)}), _CPU]
     if device == "tensorrt" and not tf32:
