@@ -18,6 +18,8 @@ from modeltool.quantization.search import within_budget, within_spare_time
 from modeltool.quantization.settings import EFFORTS, INT4_AND_INT16_OPSET, TARGETS
 from modeltool.quantization.simplify import at_opset, simplified
 
+_COARSE_CENTRING_SAMPLES = 128  # below 8 bits, the mean is a larger share of the error
+
 
 @dataclass(frozen=True)
 class FloatLayer:
@@ -88,8 +90,9 @@ def quantize_graph(model: OnnxModel, samples: Samples | None, request: Request, 
     placement, graph = calibrated.place(plan), calibrated.model.proto.graph
     result = calibrated.build(plan)
     is_coarse = any(one.bits and one.bits < 8 for one in plan.layers.values())
-    if samples is not None and (is_coarse or request.options.effort == "best"):  # at 8 bits it gains 0.1 dB
-        recentre(result, calibrated.model, samples.fit, request.options.target)
+    count = max(EFFORTS[request.options.effort].centring_samples, _COARSE_CENTRING_SAMPLES * is_coarse)
+    if samples is not None and count:
+        recentre(result, calibrated.model, samples.fit.at_most(count), request.options.target)
     return Quantized(
         model=result,
         float_layers=tuple(FloatLayer(layer_name(node), reason) for node, reason in placement.reasons.items()),

@@ -14,8 +14,6 @@ from modeltool.quantization.samples import finite_inputs
 from modeltool.runners.deployed import runner_as_deployed
 from modeltool.runners.onnx_runner import OnnxRunner, exposing
 
-_SAMPLES = 128
-
 
 def recentre(model: OnnxModel, reference: OnnxModel, data: Data, target: str) -> None:
     """Changes `model` in place."""
@@ -25,7 +23,7 @@ def recentre(model: OnnxModel, reference: OnnxModel, data: Data, target: str) ->
         return
     expected, found = OnnxRunner(reference, inner=slots), runner_as_deployed(exposing(model, slots), target)
     errors: dict[str, list[np.ndarray]] = {name: [] for name in slots}
-    for inputs in finite_inputs(data.at_most(_SAMPLES).in_batches_of(4), "Centring the error"):
+    for inputs in finite_inputs(data.in_batches_of(4), "Centring the error"):
         ours, theirs = expected(inputs), found(inputs)
         for name, (node, _) in slots.items():
             if ours[name].shape == theirs[name].shape:

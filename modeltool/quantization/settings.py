@@ -26,6 +26,7 @@ class Effort:
     block: int  # the widest Hessian that is kept whole; wider ones become block-diagonal
     descents: int  # coordinate-descent passes after the first rounding
     samples: int | None = None  # the most that are fitted on
+    centring_samples: int = 0  # for measuring the mean error of the outputs
     spare_time: float = 0  # the share of the latency that the noisiest layers may spend on computing in float
 
 
@@ -40,8 +41,8 @@ TARGETS = {
 
 EFFORTS = {
     "fast": Effort(patches=0, block=0, descents=0, samples=80),
-    "default": Effort(patches=24_000, block=2304, descents=0),
-    "best": Effort(patches=120_000, block=4608, descents=2, spare_time=0.12),
+    "default": Effort(patches=24_000, block=2304, descents=0, centring_samples=48),
+    "best": Effort(patches=120_000, block=4608, descents=2, centring_samples=128, spare_time=0.12),
 }
 
 PER_CHANNEL_OPSET = 13
