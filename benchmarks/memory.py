@@ -14,7 +14,7 @@ def main() -> None:
 
     def measure(title: str, *arguments: object) -> None:
         done = succeeded(*MODELTOOL, *arguments)
-        rows.append([title, f"{done.peak_bytes / 1e9:.2f}", f"{done.seconds:.0f}"])
+        rows.append([title, f"{done.peak_bytes / 1e9:.2f}"])
 
     large = work / "large.pth"
     torch.save({f"layers.{at}.weight": torch.randn(4096, 8192) for at in range(15)}, large)
@@ -32,10 +32,10 @@ def main() -> None:
             count,
         )
     # Only the amount matters here, so the same images repeat.
-    np.save(work / "tenfold.npy", np.tile(np.load(subject.calib), (10, 1, 1, 1)))
-    for count, calib in ((250, subject.calib), (2500, work / "tenfold.npy")):
+    for repeats in (1, 10):
+        np.save(calib := work / "repeated.npy", np.tile(np.load(subject.calib)[:100], (repeats, 1, 1, 1)))
         measure(
-            f"quantize ResNet-50, {count} images",
+            f"quantize ResNet-50, {100 * repeats} images",
             "quantize",
             subject.model,
             "--calib",
@@ -43,8 +43,8 @@ def main() -> None:
             "-o",
             work / "memory.onnx",
         )
-    (work / "tenfold.npy").unlink()
-    print_table(("command", "peak GB", "seconds"), rows)
+        calib.unlink()
+    print_table(("command", "peak GB"), rows)
 
 
 if __name__ == "__main__":

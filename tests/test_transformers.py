@@ -111,6 +111,8 @@ def test_text_files_are_data(bert):
     for name in ("a.tsv", "a.csv", "a.jsonl"):
         report = cli_json("eval", "bert", "--data", name)
         assert (report["top1"], report["samples"]) == (100, 80)
+    Path("tab.csv").write_text("A title\ntext;label\ngood\tfilm, very;0\n;1\n")
+    assert "Line 4" in refused("eval", "bert", "--data", "tab.csv")
     Path("odd.csv").write_text("a,b\n1,2\n")
     assert "text column" in refused("eval", "bert", "--data", "odd.csv")
 

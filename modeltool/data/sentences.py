@@ -3,7 +3,7 @@
 import csv
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -71,8 +71,8 @@ def _records(path: Path, request: Request) -> Iterator[tuple[int, str, str | Non
     if path.suffix.lower() == ".txt":
         yield from ((number, text, None) for number, text in lines(path))
         return
-    table = _json_rows(path) if path.suffix.lower() == ".jsonl" else _table_rows(path)
     wanted = [plain_name(key) for key in request.input_keys[:1]] or _TEXT_COLUMNS
+    table = _json_rows(path) if path.suffix.lower() == ".jsonl" else _table_rows(path, wanted)
     for _, cells in islice(table, 5):
         if not set(wanted).isdisjoint(header := [plain_name(cell) for cell in cells]):
             break
@@ -84,12 +84,16 @@ def _records(path: Path, request: Request) -> Iterator[tuple[int, str, str | Non
             raise InputError(
                 f"Line {number} of '{path}' has {len(cells)} cells, and the header {len(header)}. Mend it."
             )
+        if not cells[text].strip():
+            raise InputError(f"Line {number} of '{path}' has no text. Fill or remove it.")
         yield number, cells[text], None if label is None else cells[label].strip() or None
 
 
-def _table_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    top = " ".join(line for _, line in islice(lines(path), 2))
-    delimiter = "\t" if "\t" in top or path.suffix.lower() == ".tsv" else ";" if ";" in top.partition(" ")[0] else ","
+def _table_rows(path: Path, wanted: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+    """Texts hold every delimiter, so the header decides: it is the line in which one sets a wanted name apart."""
+    top, marks = [line for _, line in islice(lines(path), 5)], "\t,;" if path.suffix.lower() == ".tsv" else ",\t;"
+    cells = ((mark, cell) for line in top for mark in marks for cell in line.split(mark))
+    delimiter = next((mark for mark, cell in cells if plain_name(cell.strip(' "')) in wanted), marks[0])
     with open_text(path) as file:
         # In a TSV, a quote is part of the text.
         reader = csv.reader(
