@@ -41,9 +41,11 @@ TARGETS = {
 
 EFFORTS = {
     "fast": Effort(patches=0, block=0, descents=0, samples=80),
-    "default": Effort(patches=24_000, block=2304, descents=0, centring_samples=48),
+    "default": Effort(patches=24_000, block=1152, descents=0, centring_samples=48),
     "best": Effort(patches=120_000, block=4608, descents=2, centring_samples=128, spare_time=0.12),
 }
+
+COARSE_BLOCK = 2304  # below 8 bits the weights cause most of the error, and wider Hessians pay
 
 PER_CHANNEL_OPSET = 13
 INT4_AND_INT16_OPSET = 21
