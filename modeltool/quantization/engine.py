@@ -69,7 +69,9 @@ def calibrated_for(model: OnnxModel, samples: Samples | None, request: Request) 
     if request.saved is not None and request.saved.searched:  # calibrate as the search did, before it chose float
         integer = {name: one for name, one in wanted.plan.layers.items() if one.on_integers}
         kept = {name: replace(one, bits=usual.plan.layers[name].bits or 8) for name, one in integer.items()}
-        widest = replace(usual, plan=replace(usual.plan.changed(kept), searched=True), open_modes=usual.open_modes - kept.keys())
+        widest = replace(
+            usual, plan=replace(usual.plan.changed(kept), searched=True), open_modes=usual.open_modes - kept.keys()
+        )
     fit = samples.fit if samples else None
     return calibrate(
         replace(model, proto=proto, path=None), widest, fit, options, request.given, request.device
