@@ -1,10 +1,12 @@
 """The numerics of calibration, against plain formulas."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import torch
 
 from modeltool.quantization.covariance import Covariance
+from modeltool.quantization.layers import Layer
 from modeltool.quantization.ranges import Histogram
 from modeltool.quantization.rounding import Limits, round_nearest, round_with_feedback, smallest_scale
 
@@ -61,3 +63,13 @@ def test_the_range_is_near_the_best_of_a_direct_search(draw):
     grid, low, span = histogram.best_grid(), min(0, values.min()), values.max() - min(0, values.min())
     direct = min(error(share * span / 255, round(-255 * low / span)) for share in np.linspace(0.3, 1, 30))
     assert error(grid.scale, grid.zero_point) <= 1.03 * direct
+
+
+@pytest.mark.parametrize(("groups", "stride", "dilation", "pad"), [(1, 1, 1, 1), (2, 2, 1, 0), (6, 1, 2, 3)])
+def test_patches_are_those_of_unfold(groups, stride, dilation, pad):
+    x, weight = torch.randn(2, 6, 7, 9), ir.tensor(np.zeros((6, 6 // groups, 3, 2), np.float32))
+    settings = {"group": groups, "strides": [stride] * 2, "dilations": [dilation] * 2, "pads": [pad] * 4}
+    layer = Layer(ir.node("Conv", [ir.Value(name="x"), ir.Value(name="w", const_value=weight)], settings))
+    expected = torch.nn.functional.unfold(x, (3, 2), dilation, pad, stride).mT.flatten(0, 1)
+    found = layer.sample_patches(x, 10**6, np.random.default_rng(0))
+    assert torch.equal(found.transpose(0, 1).flatten(1), expected)

@@ -146,8 +146,18 @@ class Layer:
 
     def sample_patches(self, values: torch.Tensor, count: int, random: np.random.Generator) -> torch.Tensor:
         """Up to `count` patches, as groups × rows × columns."""
-        windows = self._windows(values) if self.is_conv else values.reshape(-1, values.shape[-1])
-        places = windows.shape[: values.ndim - 1 if self.is_conv else 1]
-        chosen = np.sort(random.choice(prod(places), min(count, prod(places)), replace=False))
-        patches = windows[tuple(torch.tensor(at, device=values.device) for at in np.unravel_index(chosen, places))]
-        return patches.reshape(len(chosen), self.groups, -1).transpose(0, 1)
+        if not self.is_conv:
+            rows = values.reshape(-1, values.shape[-1])
+            return rows[_some(len(rows), count, random).to(values.device)][None]
+        # Whole pixels are copied far faster than rows of three taps, so each tap looks up its pixel by number.
+        pixels = values.movedim(1, -1).reshape(-1, values.shape[1])
+        numbers = torch.arange(1, len(pixels) + 1, device=values.device).view(len(values), 1, *values.shape[2:])
+        taps = self._windows(numbers).reshape(-1, prod(self.stored.shape[2:]))
+        taps = taps[_some(len(taps), count, random).to(values.device)]
+        patches = pixels.index_select(0, (taps.flatten() - 1).clamp(min=0)).view(*taps.shape, -1)
+        patches[taps == 0] = 0  # the padding
+        return patches.mT.reshape(len(taps), self.groups, -1).transpose(0, 1)
+
+
+def _some(total: int, count: int, random: np.random.Generator) -> torch.Tensor:
+    return torch.from_numpy(np.sort(random.choice(total, min(count, total), replace=False)))
