@@ -3,6 +3,7 @@
 One scale serves the whole tensor, so a channel with a small range gets few levels. ReLU and MaxPool commute with
 a positive gain, so the layer before can multiply each channel by one, and the layers after divide by it. That
 costs their weights some precision. Some samples give the candidates for the gains, and others score them.
+ReLU6 commutes only below its bound, so it is crossed only where the values stay well clear of that.
 """
 
 from collections.abc import Collection, Iterable
@@ -13,14 +14,16 @@ import onnx_ir as ir
 import torch
 
 from modeltool.onnxfile.gains import note_gains
-from modeltool.onnxfile.graph import Builder, is_op, set_operand, sole_consumer
+from modeltool.onnxfile.graph import Builder, constant, is_op, operand, set_operand, sole_consumer
 from modeltool.quantization.layers import Layer, layers_of
+from modeltool.quantization.placement import is_rectifier
 from modeltool.quantization.ranges import LEVELS
 from modeltool.quantization.smoothing import Tensors
 
 _POWERS = (0.25, 0.5, 0.75, 1.0)  # how much of the way to equal ranges
 _LARGEST_GAIN = 16
 _LEAST_BENEFIT = 1.2  # the estimate rests on few samples
+_HEADROOM = 1.25  # below the bound of a Clip
 _WEIGHT_LEVELS = 200  # rounding with error feedback is about as good as plain rounding with these
 
 
@@ -29,6 +32,7 @@ class Link:
     maker: Layer
     value: ir.Value
     readers: list[Layer]
+    bound: float  # of the Clip between them, or infinity
 
 
 def links(graph: ir.Graph, names: Collection[str]) -> list[Link]:
@@ -36,16 +40,19 @@ def links(graph: ir.Graph, names: Collection[str]) -> list[Link]:
     layers = {layer.node: layer for layer in layers_of(graph) if layer.is_conv and layer.name in names}
     found = []
     for maker in layers.values():
-        value = maker.node.outputs[0]
-        while (after := sole_consumer(value)) and is_op(after, "Relu", "MaxPool") and len(after.outputs) == 1:
-            value = after.outputs[0]
+        value, bound = maker.node.outputs[0], np.inf
+        while (after := sole_consumer(value)) and (is_rectifier(after) or is_op(after, "MaxPool")):
+            if len(after.outputs) > 1:
+                break
+            value, top = after.outputs[0], constant(operand(after, 2))
+            bound = bound if top is None else min(bound, float(top))
         readers = [layers.get(use.node) for use in value.uses()]
         if (
             readers
             and not value.is_graph_output()
             and all(one and (one.groups == 1 or one.is_depthwise) for one in readers)
         ):
-            found.append(Link(maker, value, [one for one in readers if one]))
+            found.append(Link(maker, value, [one for one in readers if one], bound))
     return found
 
 
@@ -84,6 +91,8 @@ def _best(link: Link, first: torch.Tensor, second: torch.Tensor) -> np.ndarray |
 
     ratios = (peaks.max() / peaks).clamp(max=_LARGEST_GAIN)
     gain = min((ratios**power for power in _POWERS), key=noise)
+    if _HEADROOM * (high * gain).max() > link.bound:
+        return None
     return gain.numpy() if _LEAST_BENEFIT * noise(gain) < noise(torch.ones_like(gain)) else None
 
 
