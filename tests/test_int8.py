@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from graphs import SHAPE, between, conv, initializers, kernels, quantized
@@ -245,6 +246,35 @@ def test_uneven_channels_are_evened_out_for_free():
     (report, fidelity), (plain, before) = quantized(model), quantized(model, effort="fast", output="fast.onnx")
     assert report.smoothed_tensors >= 1 and fidelity > before + 1
     assert kernels(report.output) == kernels(plain.output)
+
+
+@pytest.mark.parametrize(("peak", "is_evened"), [(3, True), (30, False)])
+def test_relu6_is_crossed_only_below_its_bound(peak, is_evened):
+    model = between(lambda m, x: m.b(functional.relu6(m.a(x))), a=conv(), b=conv())
+    seen = []
+    hook = model.a.register_forward_hook(lambda _layer, _x, y: seen.append(y.max().item()))
+    model(torch.randn(64, *SHAPE))
+    hook.remove()
+    gains = torch.tensor([1, 1, 0.03, 0.03, 0.03, 0.03, 0.03, 0.03]) * peak / seen[0]
+    model.a.weight.data *= gains[:, None, None, None]
+    model.a.bias.data *= gains
+    model.b.weight.data /= gains[:, None, None]
+    (report, fidelity), (_, before) = quantized(model), quantized(model, effort="fast", output="fast.onnx")
+    convs = [node for node in onnx.load(report.output).graph.node if node.op_type == "Conv"]
+    assert any(one.key == "modeltool.gains" for one in convs[1].metadata_props) == is_evened
+    assert fidelity > before + (1 if is_evened else -1)
+
+
+def test_best_spends_spare_time_and_its_plan_replays():
+    calib = np.load(SAMPLE / "calib.npz")["x"][:60]
+    source = modeltool.export(SAMPLE / "fashion.pth", output="float.onnx").output
+    usual = modeltool.quantize(source, calib)
+    best = modeltool.quantize(source, calib, effort="best", save_plan="plan.json", output="best.onnx")
+    assert best.calibration_samples == usual.calibration_samples
+    assert 0 < len(best.integer_layers) < len(usual.integer_layers)
+    again = modeltool.quantize(source, calib, plan="plan.json", output="again.onnx")
+    x = torch.randn(4, 3, 28, 28)
+    assert np.array_equal(run_onnx(best.output, x)[0], run_onnx(again.output, x)[0])
 
 
 def test_evened_out_layers_can_still_be_compared():

@@ -23,7 +23,7 @@ from modeltool.quantization.prepare import prepare
 from modeltool.quantization.ranges import ActivationGrid
 from modeltool.quantization.rewrite import rewrite
 from modeltool.quantization.samples import finite_inputs
-from modeltool.quantization.settings import COARSE_BLOCK, EFFORTS, TARGETS
+from modeltool.quantization.settings import COARSE_BLOCK, COARSE_PATCHES, EFFORTS, TARGETS
 from modeltool.quantization.solve import Solution, limits_for, on_given_grid, solve
 from modeltool.quantization.statistics import Statistics, gather, in_small_runs, needed_tensors
 from modeltool.runners.onnx_runner import OnnxRunner
@@ -98,8 +98,8 @@ def calibrate(
     if data is None:
         return Calibrated(model, choices.plan, options, given, device)
     target, effort = TARGETS[options.target], EFFORTS[options.effort]
-    if effort.patches and (options.weight_bits < 8 or options.has_budget or choices.plan.searched):
-        effort = replace(effort, block=max(effort.block, COARSE_BLOCK))
+    if effort.patches and (options.weight_bits < 8 or options.has_budget or choices.plan.searched_for == "budget"):
+        effort = replace(effort, block=max(effort.block, COARSE_BLOCK), patches=max(effort.patches, COARSE_PATCHES))
     prepared = prepare(model, choices, data, target, given, equalises=bool(effort.patches))
     placement = place(model.proto.graph, prepared.plan, target, options.attention)
     runner = OnnxRunner(model, inner=needed_tensors(model.proto.graph, placement))

@@ -50,7 +50,7 @@ class Request:
 def samples_for(calib: Data, options: QuantizeOptions) -> Samples:
     """A plan that is replayed divides the data as its search did, so that it gives the same model."""
     effort = EFFORTS[options.effort]
-    searches = read_plan(options.plan)[0].searched if options.plan else options.has_budget or bool(effort.spare_time)
+    searches = read_plan(options.plan)[0].searched_for == "budget" if options.plan else options.has_budget
     samples = divide(calib, searches and options.target != "fp16")
     is_capped = effort.samples is not None and samples.held is not samples.fit
     return replace(samples, fit=samples.fit.at_most(effort.samples or 0)) if is_capped else samples
@@ -66,11 +66,13 @@ def calibrated_for(model: OnnxModel, samples: Samples | None, request: Request) 
     if options.activation_bits > 8 or (has_int4 and TARGETS[options.target].is_onnxruntime):
         proto = at_opset(proto, INT4_AND_INT16_OPSET, model.label)
     widest = wanted
-    if request.saved is not None and request.saved.searched:  # calibrate as the search did, before it chose float
+    if request.saved is not None and request.saved.searched_for:  # calibrate as the search did, before it chose float
         integer = {name: one for name, one in wanted.plan.layers.items() if one.on_integers}
         kept = {name: replace(one, bits=usual.plan.layers[name].bits or 8) for name, one in integer.items()}
         widest = replace(
-            usual, plan=replace(usual.plan.changed(kept), searched=True), open_modes=usual.open_modes - kept.keys()
+            usual,
+            plan=replace(usual.plan.changed(kept), searched_for=request.saved.searched_for),
+            open_modes=usual.open_modes - kept.keys(),
         )
     fit = samples.fit if samples else None
     return calibrate(
@@ -83,12 +85,12 @@ def quantize_graph(model: OnnxModel, samples: Samples | None, request: Request, 
     calibrated, wanted = calibrated_for(model, samples, request)
     if request.saved is not None:
         plan = wanted.plan
-    elif samples is None or samples.search is None:
-        plan = calibrated.plan
-    elif request.options.has_budget:
+    elif samples is not None and samples.search is not None:
         plan = within_budget(calibrated, samples.search, wanted.pinned, scored)
+    elif samples is not None and EFFORTS[request.options.effort].spare_time:
+        plan = within_spare_time(calibrated, samples.fit, wanted.pinned)  # it only ranks, and promises no figure
     else:
-        plan = within_spare_time(calibrated, samples.search, wanted.pinned)
+        plan = calibrated.plan
     placement, graph = calibrated.place(plan), calibrated.model.proto.graph
     result = calibrated.build(plan)
     is_coarse = any(one.bits and one.bits < 8 for one in plan.layers.values())

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from math import inf
 
 from modeltool.quantization.calibrated import Calibrated
 from modeltool.quantization.cost import estimated_time, layer_macs, weight_bytes
@@ -26,11 +27,16 @@ class Rung:
 
 
 def climb(
-    calibrated: Calibrated, sensitivity: Sensitivity, start: Plan, pinned: Collection[str], kinds: Collection[str]
+    calibrated: Calibrated,
+    sensitivity: Sensitivity,
+    start: Plan,
+    pinned: Collection[str],
+    kinds: Collection[str],
+    spare_time: float = inf,
 ) -> Iterator[Rung]:
     """The `kinds` of upgrade: `wider` gives weights 8 bits, `unrounded` leaves activations in float, and `float`
     leaves the weights of such a layer in float too. Best is the most noise removed for the share of size and
-    time added.
+    time added. Upgrades that would add more than the share `spare_time` in all are passed over.
     """
     shapes, layers = calibrated.statistics.shapes, calibrated.place(start).layers
     macs, sizes = layer_macs(calibrated.model.proto.graph, shapes), Counter[str]()
@@ -55,13 +61,18 @@ def climb(
     lengths = range(2, _LONGEST_RUN + 1) if "unrounded" in kinds else ()
     moves += [("unrounded", tuple(names[at : at + n])) for n in lengths for at in range(len(names) - n + 1)]
     worths = {move: worth(move) for move in moves}
+    yield current
     while True:
-        yield current
         best = max(worths, key=worths.__getitem__, default=None)
         if best is None or worths[best] <= 0:
             return
         changes = _changes(best, current.plan)
-        current = rung(current.plan.changed(changes, None if best[0] == "wider" else _REASON))
+        after = rung(current.plan.changed(changes, None if best[0] == "wider" else _REASON))
+        if after.time - first.time > spare_time * first.time:
+            worths[best] = 0
+            continue
+        current = after
+        yield current
         reach = 2 if best[0] == "unrounded" else 0  # how far along the layers a change alters other moves' worth
         at = [names.index(name) for name in best[1]]
         near = set(names[max(0, at[0] - reach) : at[-1] + reach + 1])

@@ -45,7 +45,8 @@ def parse_precision(text: object, place: str) -> Precision:
 @dataclass(frozen=True)
 class Plan:
     layers: dict[str, Precision]
-    searched: bool = False  # a search chose it, on calibration samples that the fit must leave out
+    # What a search chose it for: "time", or a "budget", whose calibration samples the fit must leave out.
+    searched_for: str | None = None
     reasons: dict[str, str] = field(default_factory=dict)  # why a layer computes in float
 
     def changed(self, layers: Mapping[str, Precision], reason: str | None = None) -> "Plan":
@@ -57,7 +58,8 @@ def plan_text(plan: Plan, options: QuantizeOptions) -> str:
     settings = {name: getattr(options, name) for name in _SETTINGS}
     layers = {name: str(precision) for name, precision in plan.layers.items()}
     return (
-        json.dumps({"version": PLAN_VERSION, **settings, "searched": plan.searched, "layers": layers}, indent=2) + "\n"
+        json.dumps({"version": PLAN_VERSION, **settings, "searched_for": plan.searched_for, "layers": layers}, indent=2)
+        + "\n"
     )
 
 
@@ -74,4 +76,4 @@ def read_plan(given: PathLike) -> tuple[Plan, dict[str, Any]]:
         raise InputError(f"'{path}' is not a plan ({brief(error, 120)}). Write one with --save-plan.") from error
     settings = {name: document[name] for name in _SETTINGS if name in document}
     pick(QuantizeOptions, settings, f" in '{path}'")
-    return Plan(layers, bool(document.get("searched"))), settings
+    return Plan(layers, document.get("searched_for")), settings

@@ -55,13 +55,9 @@ class _Trials:
 
 def within_spare_time(calibrated: Calibrated, data: Data, pinned: Collection[str]) -> Plan:
     """The most faithful plan whose estimated latency stays within the effort's allowance."""
-    rungs = climb(calibrated, measure_sensitivity(calibrated, data), calibrated.plan, pinned, ["unrounded"])
-    best = first = next(rungs)
-    for rung in rungs:
-        if rung.time > first.time * (1 + EFFORTS[calibrated.options.effort].spare_time):
-            break
-        best = rung
-    return replace(best.plan, searched=True)
+    sensitivity, spare = measure_sensitivity(calibrated, data), EFFORTS[calibrated.options.effort].spare_time
+    *_, best = climb(calibrated, sensitivity, calibrated.plan, pinned, ["unrounded"], spare)
+    return replace(best.plan, searched_for="time")
 
 
 def within_budget(calibrated: Calibrated, data: Data, pinned: Collection[str], scored: int | None) -> Plan:
@@ -89,7 +85,7 @@ def within_budget(calibrated: Calibrated, data: Data, pinned: Collection[str], s
         return wanted is not None and value - _STANDARD_ERRORS * error >= wanted
 
     return replace(
-        plans[-1 if wanted is None else bisect_left(range(len(plans) - 1), True, key=is_enough)], searched=True
+        plans[-1 if wanted is None else bisect_left(range(len(plans) - 1), True, key=is_enough)], searched_for="budget"
     )
 
 

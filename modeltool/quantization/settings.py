@@ -41,11 +41,12 @@ TARGETS = {
 
 EFFORTS = {
     "fast": Effort(patches=0, block=0, descents=0, samples=80),
-    "default": Effort(patches=24_000, block=1152, descents=0, centring_samples=48),
-    "best": Effort(patches=120_000, block=4608, descents=2, centring_samples=128, spare_time=0.12),
+    "default": Effort(patches=12_000, block=1152, descents=0, centring_samples=32),
+    "best": Effort(patches=120_000, block=2304, descents=2, centring_samples=128, spare_time=0.12),
 }
 
-COARSE_BLOCK = 2304  # below 8 bits the weights cause most of the error, and wider Hessians pay
+# Below 8 bits the weights cause most of the error, and wider, better measured Hessians pay.
+COARSE_BLOCK, COARSE_PATCHES = 2304, 24_000
 
 PER_CHANNEL_OPSET = 13
 INT4_AND_INT16_OPSET = 21
