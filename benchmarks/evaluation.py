@@ -2,9 +2,10 @@
 
 import shutil
 import tarfile
-import time
 from pathlib import Path
+from timeit import timeit
 
+import numpy as np
 import timm
 import torch
 from common import parser, print_machine, print_table
@@ -13,6 +14,7 @@ from PIL import Image
 import modeltool
 
 NAME = "timm/resnet18.a1_in1k"
+_TIMED_EVERY, _ROUNDS = 4, 5  # short turns, so that the machine's drift reaches every contender alike
 
 
 class Listed(torch.utils.data.Dataset):
@@ -51,19 +53,22 @@ def main() -> None:
     with tarfile.open(options.work / "wordnet.tar", "w") as archive:
         archive.add(folders, "val")
     print_machine()
-    modeltool.evaluate(f"hf:{NAME}", listing, limit=32)  # so that no contender pays for imports and downloads
+    layouts = {"list": listing, "folders": folders, "tar": options.work / "wordnet.tar"}
+    scores = [[title, f"{modeltool.evaluate(f'hf:{NAME}', data).top1:.2f}"] for title, data in layouts.items()]
+    print_table(("layout", "top-1"), scores)
+    few = samples[::_TIMED_EVERY]
+    (short := options.work / "timed.txt").write_text("".join(f"{path.resolve()},{label}\n" for path, label in few))
     contenders = {
-        "DataLoader, no workers": lambda: plain_loop(samples, 0),
-        "eval, list": lambda: modeltool.evaluate(f"hf:{NAME}", listing).top1,
-        "DataLoader, 2 workers": lambda: plain_loop(samples, 2),
-        "eval, folders": lambda: modeltool.evaluate(f"hf:{NAME}", folders).top1,
-        "eval, tar": lambda: modeltool.evaluate(f"hf:{NAME}", options.work / "wordnet.tar").top1,
+        "eval": lambda: modeltool.evaluate(f"hf:{NAME}", short),
+        "DataLoader, no workers": lambda: plain_loop(few, 0),
+        "DataLoader, 2 workers": lambda: plain_loop(few, 2),
     }
-    rows = []
-    for title, score in contenders.items():
-        start = time.perf_counter()
-        rows.append([title, f"{score():.2f}", f"{time.perf_counter() - start:.1f}"])
-    print_table(("", "top-1", "seconds"), rows)
+    seconds = np.array([[timeit(score, number=1) for score in contenders.values()] for _ in range(_ROUNDS)])
+    rows = [
+        [title, f"{np.median(one):.1f} ({one.min():.1f} to {one.max():.1f})"]
+        for title, one in zip(contenders, seconds.T, strict=True)
+    ]
+    print_table((f"{len(few)} images", "median seconds (range)"), rows)
 
 
 if __name__ == "__main__":
