@@ -259,3 +259,13 @@ def test_levit_folds_every_layer_that_runs():
     report = modeltool.absorb_bn(model, input_shape="1x3x224x224")
     assert (len(report.folded), report.kept) == (52, ())
     assert_same_outputs(model, report.model, torch.randn(1, 3, 224, 224))
+
+
+@pytest.mark.parametrize("has_activation", [True, False])
+def test_of_a_timm_norm_only_its_children_remain(has_activation):
+    norm = BatchNormAct2d(4, apply_act=has_activation)
+    norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2)
+    model, x = Sequential(conv(), norm).eval(), torch.randn(IMAGE)
+    folded = modeltool.absorb_bn(model, input_shape=IMAGE).model
+    assert type(folded[1]) is Sequential and not list(folded[1].buffers())
+    torch.testing.assert_close(folded(x), model(x))

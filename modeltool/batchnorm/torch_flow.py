@@ -117,6 +117,7 @@ def _norm_op(call: Call, name: str, module: Any, inside: list[Call]) -> Op:
 
 def _removal(call: Call, module: nn.Module, inside: list[Call]) -> Any:
     """A subclass that does more must go on doing it."""
+    inside = [other for other in inside if other.name != "_assert"]  # timm's check of the rank computes nothing
     own = [other for other in inside if len(other.modules) == len(call.modules)]
     takes_one_input = module.forward.__code__.co_argcount == 2
     if own != [call] or inside[0] is not call or not takes_one_input:
