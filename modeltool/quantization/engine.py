@@ -15,10 +15,8 @@ from modeltool.quantization.policy import Choices, first_plan, replayed, require
 from modeltool.quantization.recentre import recentre
 from modeltool.quantization.samples import Samples, divide
 from modeltool.quantization.search import within_budget, within_spare_time
-from modeltool.quantization.settings import EFFORTS, INT4_AND_INT16_OPSET, TARGETS
+from modeltool.quantization.settings import COARSE_CENTRING_SAMPLES, EFFORTS, INT4_AND_INT16_OPSET, TARGETS
 from modeltool.quantization.simplify import at_opset, simplified
-
-_COARSE_CENTRING_SAMPLES = 128  # below 8 bits, the mean is a larger share of the error
 
 
 @dataclass(frozen=True)
@@ -94,7 +92,7 @@ def quantize_graph(model: OnnxModel, samples: Samples | None, request: Request, 
     placement, graph = calibrated.place(plan), calibrated.model.proto.graph
     result = calibrated.build(plan)
     is_coarse = any(one.bits and one.bits < 8 for one in plan.layers.values())
-    count = max(EFFORTS[request.options.effort].centring_samples, _COARSE_CENTRING_SAMPLES * is_coarse)
+    count = max(EFFORTS[request.options.effort].centring_samples, COARSE_CENTRING_SAMPLES * is_coarse)
     if samples is not None and count:
         recentre(result, calibrated.model, samples.fit.at_most(count), request.options.target)
     return Quantized(

@@ -41,9 +41,7 @@ def links(graph: ir.Graph, names: Collection[str]) -> list[Link]:
     found = []
     for maker in layers.values():
         value, bound = maker.node.outputs[0], np.inf
-        while (after := sole_consumer(value)) and (is_rectifier(after) or is_op(after, "MaxPool")):
-            if len(after.outputs) > 1:
-                break
+        while (after := sole_consumer(value)) and _passes_gains(after):
             value, top = after.outputs[0], constant(operand(after, 2))
             bound = bound if top is None else min(bound, float(top))
         readers = [layers.get(use.node) for use in value.uses()]
@@ -54,6 +52,10 @@ def links(graph: ir.Graph, names: Collection[str]) -> list[Link]:
         ):
             found.append(Link(maker, value, [one for one in readers if one], bound))
     return found
+
+
+def _passes_gains(node: ir.Node) -> bool:
+    return (is_rectifier(node) or is_op(node, "MaxPool")) and len(node.outputs) == 1
 
 
 def choose_gains(found: list[Link], first: Iterable[Tensors], second: Iterable[Tensors]) -> list[np.ndarray | None]:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modeltool.data.dataset import Data
-from modeltool.onnxfile.graph import LAYER_TYPES, Builder, constant, is_op, operand, set_operand, tidy
+from modeltool.onnxfile.graph import LAYER_TYPES, Builder, constant, is_op, key, operand, set_operand, tidy
 from modeltool.onnxfile.read import OnnxModel
 from modeltool.quantization.samples import finite_inputs
 from modeltool.runners.deployed import runner_as_deployed
@@ -47,7 +47,7 @@ def _last_biases(graph: ir.Graph) -> dict[str, tuple[ir.Node, int]]:
         position = 2 if is_op(node, "Conv", "Gemm") else 1 if is_op(node, "Add") else None
         bias = None if position is None else constant(operand(node, position))
         if not is_blocked and position and bias is not None and bias.ndim == 1 and bias.dtype == np.float32:
-            slots[node.outputs[0].name or ""], is_blocked = (node, position), True
+            slots[key(node)], is_blocked = (node, position), True
         if is_blocked or is_op(node, *LAYER_TYPES):
             blocked.update(node.inputs)
     return slots

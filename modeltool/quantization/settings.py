@@ -47,6 +47,7 @@ EFFORTS = {
 
 # Below 8 bits the weights cause most of the error, and wider, better measured Hessians pay.
 COARSE_BLOCK, COARSE_PATCHES = 2304, 24_000
+COARSE_CENTRING_SAMPLES = 128  # there, the mean is also a larger share of the error
 
 PER_CHANNEL_OPSET = 13
 INT4_AND_INT16_OPSET = 21
