@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from modeltool.batchnorm.flow import Layer, Norm
-from modeltool.batchnorm.plan import UNTOUCHED, Fold, Plan, Rules, Site, has_bias
+from modeltool.batchnorm.flow import FlowLayer, Norm
+from modeltool.batchnorm.plan import UNTOUCHED, Fold, FoldPlan, FoldSite, Rules, has_bias
 
 
 @dataclass
@@ -43,7 +43,7 @@ def scale_and_shift(norm: Norm, tensors: Folded, statistics_only: bool = False) 
     return scale, tensors.get(norm.bias, torch.zeros_like(mean)) - scale * mean
 
 
-def apply_plan(plan: Plan, rules: Rules, read: Callable[[str], torch.Tensor | None]) -> Folded:
+def apply_plan(plan: FoldPlan, rules: Rules, read: Callable[[str], torch.Tensor | None]) -> Folded:
     tensors = Folded(read)
     for fold in plan.folds:
         scale, shift = scale_and_shift(fold.norm, tensors, rules.statistics_only)
@@ -66,10 +66,10 @@ def _grouped(weight: torch.Tensor, groups: int) -> torch.Tensor:
     return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
 
-def _into_output(site: Site, scale: torch.Tensor, shift: torch.Tensor | None, tensors: Folded, fold: Fold) -> None:
+def _into_output(site: FoldSite, scale: torch.Tensor, shift: torch.Tensor | None, tensors: Folded, fold: Fold) -> None:
     target = site.target
     weight = tensors.get(target.weight, torch.ones_like(scale))
-    if isinstance(target, Layer) and target.layout == "in_out":
+    if isinstance(target, FlowLayer) and target.layout == "in_out":
         scaled = _grouped(weight, target.groups) * scale.view(target.groups, 1, -1, 1)
     else:
         scaled = weight.reshape(len(weight), -1) * scale[:, None]
@@ -80,9 +80,9 @@ def _into_output(site: Site, scale: torch.Tensor, shift: torch.Tensor | None, te
         tensors.put(target.bias, bias if shift is None else bias + shift, fold)
 
 
-def _into_input(site: Site, scale: torch.Tensor, shift: torch.Tensor, tensors: Folded, fold: Fold) -> None:
+def _into_input(site: FoldSite, scale: torch.Tensor, shift: torch.Tensor, tensors: Folded, fold: Fold) -> None:
     layer = site.target
-    assert isinstance(layer, Layer)
+    assert isinstance(layer, FlowLayer)
     stored = tensors.get(layer.weight)
     weight = stored.T if layer.layout == "in_out" else stored  # only a matrix folds forward in that layout
     grouped = _grouped(weight, layer.groups)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from modeltool.batchnorm.search import TOLERANCE, Check
+from modeltool.batchnorm.search import TOLERANCE, FoldCheck
 from modeltool.checkpoint.assemble import TorchModel, clone
 from modeltool.checkpoint.example import run
 from modeltool.checkpoint.packed import dense
@@ -33,7 +33,7 @@ def _outputs(module: nn.Module, inputs: Mapping[str, Any]) -> Arrays:
     return {name: tensor.detach().numpy() for name, tensor in run(module, inputs).items()}
 
 
-def checker(original: TorchModel, inputs: list[Arrays]) -> Callable[[TorchModel], Check]:
+def checker(original: TorchModel, inputs: list[Arrays]) -> Callable[[TorchModel], FoldCheck]:
     expected = [_outputs(original.module, one) for one in inputs]
     wide = [{name: a.astype(np.float64) if a.dtype.kind == "f" else a for name, a in one.items()} for one in inputs]
     dtypes = {stored.dtype for stored in original.checkpoint.tensors.values()}
@@ -60,15 +60,15 @@ def checker(original: TorchModel, inputs: list[Arrays]) -> Callable[[TorchModel]
             return error <= TOLERANCE
         return max(error, worst_error(found)) <= 8 * own_noise
 
-    def check(candidate: TorchModel) -> Check:
+    def check(candidate: TorchModel) -> FoldCheck:
         try:
             found = compared(candidate.module, expected, inputs)
             if worst_error(found) > TOLERANCE and not is_only_rounding(candidate.module, found):
-                return Check(worst_error(found), describe_worst(found))
+                return FoldCheck(worst_error(found), describe_worst(found))
             if narrow:
                 found = compared(rounded(candidate).module, expected, inputs)
         except Exception as error:  # the user's code may reach for a tensor that is gone
-            return Check(np.inf, f"the model then fails with {brief(error, 120)}")
-        return Check(worst_error(found), describe_worst(found) if narrow and worst_error(found) > narrow else None)
+            return FoldCheck(np.inf, f"the model then fails with {brief(error, 120)}")
+        return FoldCheck(worst_error(found), describe_worst(found) if narrow and worst_error(found) > narrow else None)
 
     return check

@@ -24,7 +24,7 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Layer:
+class FlowLayer:
     """A convolution or a linear layer."""
 
     name: str
@@ -54,7 +54,7 @@ class Op:
     inputs: list[Value] = field(default_factory=list)
     output: Value | None = None
     norm: Norm | None = None
-    layer: Layer | None = None
+    layer: FlowLayer | None = None
     obstacle: str | None = None  # why this norm or layer must not change
     move: Callable[[torch.Tensor], torch.Tensor] | None = None  # repeats a move on other values
     axes: tuple[int, ...] = ()  # those pooled over, or the one joined along

@@ -8,13 +8,13 @@ import torch
 
 from modeltool.batchnorm.algebra import Folded
 from modeltool.batchnorm.onnx_flow import build_flow, norm_names
-from modeltool.batchnorm.plan import Plan, Rules
-from modeltool.batchnorm.search import TOLERANCE, Check, Outcome, Subject, fold_verified
+from modeltool.batchnorm.plan import FoldPlan, Rules
+from modeltool.batchnorm.search import TOLERANCE, FoldCheck, Outcome, Subject, fold_verified
 from modeltool.core.errors import InputError
 from modeltool.core.examples import seeded_inputs
 from modeltool.measure.difference import describe_worst, differences, worst_error
 from modeltool.onnxfile.graph import Builder, constant, copy_of, is_op, normalise, operand, redirect, set_operand, tidy
-from modeltool.onnxfile.read import OnnxModel
+from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners.onnx_runner import OnnxRunner
 
 
@@ -28,17 +28,17 @@ def _by_output(graph: ir.Graph) -> dict[str | None, ir.Node]:
 
 
 def fold_graph(original: OnnxModel, rules: Rules) -> Outcome[OnnxModel]:
-    proto = copy_of(original.proto)
-    normalise(proto)
-    if not norm_names(proto.graph):
-        return Outcome(original, Plan((), {}), 0.0)
-    model, nodes = replace(original, proto=proto, path=None), _by_output(proto.graph)
+    ir_model = copy_of(original.ir_model)
+    normalise(ir_model)
+    if not norm_names(ir_model.graph):
+        return Outcome(original, FoldPlan((), {}), 0.0)
+    model, nodes = replace(original, ir_model=ir_model, path=None), _by_output(ir_model.graph)
     # With the runtime's own fusion on, both sides would be folded, and the check could not fail.
     reference = OnnxRunner(original, optimise=False)
     batch = reference.fixed_batch or 2
     inputs = [seeded_inputs(model.inputs.tensors, batch, seed) for seed in range(3)]
     expected = [reference(one) for one in inputs[1:]]
-    inner = [value.name for node in proto.graph for value in node.outputs if value.name and value.uses()]
+    inner = [value.name for node in ir_model.graph for value in node.outputs if value.name and value.uses()]
     seen = inputs[0] | reference(inputs[0]) | OnnxRunner(model, inner=inner or None, optimise=False)(inputs[0])
     shapes: dict[str | None, tuple[int, ...]] = {n: a.shape for n, a in seen.items() if isinstance(a, np.ndarray)}
 
@@ -50,25 +50,25 @@ def fold_graph(original: OnnxModel, rules: Rules) -> Outcome[OnnxModel]:
         found = read(slot)
         return dtype_of(f"{slot.rpartition(':')[0]}:1") if found is None else found.dtype
 
-    def build(plan: Plan, tensors: Folded) -> OnnxModel:
+    def build(plan: FoldPlan, tensors: Folded) -> OnnxModel:
         results = {slot: value.to(dtype_of(slot)).numpy() for slot, value in tensors.values.items()}
-        return replace(model, proto=_rewritten(proto, plan, results))
+        return replace(model, ir_model=_rewritten(ir_model, plan, results))
 
-    def check(candidate: OnnxModel) -> Check:
+    def check(candidate: OnnxModel) -> FoldCheck:
         try:
             runner = OnnxRunner(candidate, optimise=False)
             found = differences((want, runner(one)) for want, one in zip(expected, inputs[1:], strict=True))
         except InputError as error:
-            return Check(np.inf, str(error))
+            return FoldCheck(np.inf, str(error))
         limit = 2e-2 if reference.precision == "float16" else TOLERANCE
-        return Check(worst_error(found), describe_worst(found) if worst_error(found) > limit else None)
+        return FoldCheck(worst_error(found), describe_worst(found) if worst_error(found) > limit else None)
 
-    return fold_verified(Subject([build_flow(proto.graph, shapes)], read, dtype_of, build, check), rules)
+    return fold_verified(Subject([build_flow(ir_model.graph, shapes)], read, dtype_of, build, check), rules)
 
 
-def _rewritten(source: ir.Model, plan: Plan, results: dict[str, np.ndarray]) -> ir.Model:
-    proto = copy_of(source)
-    builder, nodes = Builder(proto.graph), _by_output(proto.graph)
+def _rewritten(source: ir.Model, plan: FoldPlan, results: dict[str, np.ndarray]) -> ir.Model:
+    ir_model = copy_of(source)
+    builder, nodes = Builder(ir_model.graph), _by_output(ir_model.graph)
     for slot, array in results.items():
         node, position = _place(nodes, slot)
         old = operand(node, position)
@@ -84,5 +84,5 @@ def _rewritten(source: ir.Model, plan: Plan, results: dict[str, np.ndarray]) -> 
         node, _ = _place(nodes, fold.norm.mean)
         assert node.inputs[0] is not None
         redirect(node.outputs[0], node.inputs[0], builder)
-    tidy(proto)
-    return proto
+    tidy(ir_model)
+    return ir_model

@@ -10,7 +10,7 @@ from torch import nn
 
 from modeltool.batchnorm.algebra import Folded
 from modeltool.batchnorm.check_torch import checker, rounded
-from modeltool.batchnorm.plan import Plan, Rules
+from modeltool.batchnorm.plan import FoldPlan, Rules
 from modeltool.batchnorm.search import Outcome, Subject, fold_verified
 from modeltool.batchnorm.torch_flow import build_flow
 from modeltool.batchnorm.trace import joined, trace
@@ -24,7 +24,7 @@ from modeltool.core.manifest import Edit
 
 def fold_module(model: TorchModel, rules: Rules) -> Outcome[TorchModel]:
     if not batch_norms(model.module):
-        return Outcome(model, Plan((), {}), 0.0)
+        return Outcome(model, FoldPlan((), {}), 0.0)
     runnable = model if model.inputs.tensors else with_guessed_shape(model)
     batch = usable_batch(runnable, 2)
     given = dict(zip(example_arrays(runnable, None, 0), model.example or (), strict=False))
@@ -46,7 +46,7 @@ def fold_module(model: TorchModel, rules: Rules) -> Outcome[TorchModel]:
         )
         return (stored[name] if name in stored else next(relatives)).dtype
 
-    def build(plan: Plan, tensors: Folded) -> TorchModel:
+    def build(plan: FoldPlan, tensors: Folded) -> TorchModel:
         return _build(model, _edits(plan, tensors, rules, baked, set(state)), tensors, dtype_of)
 
     checks = [example_arrays(runnable, batch, 2), _other_values(runnable, batch and 3, 3)]
@@ -78,7 +78,7 @@ def _prepared(module: nn.Module, may_bake: bool) -> tuple[nn.Module, set[str], s
     return probe, baked, {joined(name, "bias") for name in unbiased}
 
 
-def _edits(plan: Plan, tensors: Folded, rules: Rules, baked: set[str], present: set[str]) -> list[Edit]:
+def _edits(plan: FoldPlan, tensors: Folded, rules: Rules, baked: set[str], present: set[str]) -> list[Edit]:
     if rules.keep_layers:
         return []
     gone = {fold.norm.name for fold in plan.folds}
@@ -105,7 +105,7 @@ def _build(model: TorchModel, edits: list[Edit], tensors: Folded, dtype_of: Call
             results[id(state[name])] = tensors.values[name].to(dtype_of(name))
     # A module that is registered under two names has each tensor under two keys.
     after = {name: results.get(id(tensor), before.get(name)) for name, tensor in state.items()}
-    manifest = replace(model.checkpoint.manifest, edits=(*model.checkpoint.manifest.edits, *edits))
+    manifest = replace(model.manifest, edits=(*model.manifest.edits, *edits))
     kept = {name: stored for name, stored in after.items() if stored is not None}
     return replace(model, module=module, checkpoint=replace(model.checkpoint, tensors=kept, manifest=manifest))
 

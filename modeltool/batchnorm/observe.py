@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from modeltool.batchnorm.moments import Moments
 from modeltool.checkpoint.edits import batch_norms
 
-Statistics = tuple[torch.Tensor, torch.Tensor]
+MeanAndVariance = tuple[torch.Tensor, torch.Tensor]
 
 
 def tracking_layers(module: nn.Module) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def restoring_modes(module: nn.Module) -> Iterator[None]:
 class _Intercept(TorchFunctionMode):
     """Sees what batch_norm really gets, which a subclass may have reshaped since its own input."""
 
-    def __init__(self, layers: Mapping[str, Any], visit: Callable[[str, torch.Tensor], Statistics | None]) -> None:
+    def __init__(self, layers: Mapping[str, Any], visit: Callable[[str, torch.Tensor], MeanAndVariance | None]) -> None:
         super().__init__()
         self.names, self.visit = {id(layer.running_mean): name for name, layer in layers.items()}, visit
 
@@ -49,7 +49,7 @@ class _Intercept(TorchFunctionMode):
 def observing(layers: Mapping[str, Any], see: Callable[[str, Moments], None], by_batch: bool) -> Iterator[None]:
     """Report each layer's input. With `by_batch`, the layer also normalises by it, as in training."""
 
-    def visit(name: str, values: torch.Tensor) -> Statistics | None:
+    def visit(name: str, values: torch.Tensor) -> MeanAndVariance | None:
         moments = Moments.of(values)
         see(name, moments)
         # One value a channel has no variance, so that batch goes through the stored statistics.
@@ -57,7 +57,7 @@ def observing(layers: Mapping[str, Any], see: Callable[[str, Moments], None], by
 
     # FrozenBatchNorm reads its buffers itself, so they are swapped for the length of its call.
     frozen = {layer: name for name, layer in layers.items() if not isinstance(layer, nn.modules.batchnorm._BatchNorm)}
-    stored: dict[Any, Statistics] = {}
+    stored: dict[Any, MeanAndVariance] = {}
 
     def enter(layer: Any, arguments: tuple[torch.Tensor, ...]) -> None:
         stored[layer] = layer.running_mean.data, layer.running_var.data

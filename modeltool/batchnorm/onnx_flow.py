@@ -4,9 +4,8 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from modeltool.batchnorm.flow import Flow, Layer, Norm, Op, Value, connect
-from modeltool.onnxfile.graph import attribute, bias_add, constant, is_constant, is_op, operand
-from modeltool.onnxfile.read import layer_name
+from modeltool.batchnorm.flow import Flow, FlowLayer, Norm, Op, Value, connect
+from modeltool.onnxfile.graph import attribute, bias_add, constant, is_constant, is_op, layer_name, operand
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 Shapes = Mapping[str | None, tuple[int, ...]]
@@ -95,7 +94,7 @@ def _is_padded(node: ir.Node) -> bool:
 def _layer_op(node: ir.Node, rank: int, title: str) -> Op:
     weight, bias, holder = constant(node.inputs[1]), operand(node, 2), bias_add(node)
     is_matrix = node.op_type in ("Gemm", "MatMul")
-    layer = Layer(
+    layer = FlowLayer(
         name=layer_name(node),
         weight=slot(node, 1),
         bias=slot(*holder) if holder else slot(node, 2),

@@ -12,7 +12,7 @@ from math import prod
 
 import torch
 
-from modeltool.batchnorm.flow import Flow, Layer, Norm, Op, Value
+from modeltool.batchnorm.flow import Flow, FlowLayer, Norm, Op, Value
 
 UNTOUCHED = -1
 
@@ -22,10 +22,10 @@ class _Blocked(Exception):
 
 
 @dataclass(frozen=True)
-class Site:
+class FoldSite:
     """A layer, or another BN, that takes a fold."""
 
-    target: Layer | Norm
+    target: FlowLayer | Norm
     channels: tuple[int, ...]  # for each of its channels, the BN's channel, or UNTOUCHED
     takes_shift: bool = True  # of two summands, only one does
 
@@ -34,11 +34,11 @@ class Site:
 class Fold:
     norm: Norm
     direction: str  # backward or forward
-    sites: tuple[Site, ...]
+    sites: tuple[FoldSite, ...]
 
 
 @dataclass(frozen=True)
-class Plan:
+class FoldPlan:
     folds: tuple[Fold, ...]  # in the order in which they apply
     kept: dict[str, str]
 
@@ -54,7 +54,7 @@ class Rules:
     not_positive: Collection[str] = ()  # BN layers with a negative scale, which would turn a max into a min
 
 
-def plan_folds(flow: Flow, rules: Rules) -> Plan:
+def plan_folds(flow: Flow, rules: Rules) -> FoldPlan:
     norms = [op for op in flow.ops if op.norm]
     kept = {op.norm.name: op.obstacle for op in norms if op.norm and op.obstacle}
     kept |= {**flow.idle, **rules.excluded}
@@ -87,22 +87,22 @@ def plan_folds(flow: Flow, rules: Rules) -> Plan:
         folds.append(Fold(norm, "forward", sites))
         gone.add(op)
         del kept[norm.name]
-    return Plan(tuple(folds), kept)
+    return FoldPlan(tuple(folds), kept)
 
 
-def _require_chosen(norm: Norm, sites: tuple[Site, ...], rules: Rules) -> None:
+def _require_chosen(norm: Norm, sites: tuple[FoldSite, ...], rules: Rules) -> None:
     targets = [site.target.name for site in sites]
     is_chosen = rules.chosen is None or norm.name in rules.chosen or all(name in rules.chosen for name in targets)
     if not is_chosen or any(name in rules.barred for name in (norm.name, *targets)):
         raise _Blocked("the filters leave it out")
 
 
-def _all_have_bias(sites: tuple[Site, ...]) -> bool:
+def _all_have_bias(sites: tuple[FoldSite, ...]) -> bool:
     return all(has_bias(site.target) for site in sites if site.takes_shift)
 
 
-def has_bias(target: Layer | Norm) -> bool:
-    return target.has_bias if isinstance(target, Layer) else target.has_affine
+def has_bias(target: FlowLayer | Norm) -> bool:
+    return target.has_bias if isinstance(target, FlowLayer) else target.has_affine
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _labels(op: Op) -> torch.Tensor:
     return torch.arange(shape[1]).view(1, -1, *[1] * (len(shape) - 2)).expand(shape)
 
 
-def _backward(value: Value, labels: torch.Tensor, reader: Op, walk: _Walk, shift: bool) -> Iterator[Site]:
+def _backward(value: Value, labels: torch.Tensor, reader: Op, walk: _Walk, shift: bool) -> Iterator[FoldSite]:
     op = value.producer
     if op is None:
         raise _Blocked("no layer comes before it")
@@ -133,7 +133,7 @@ def _backward(value: Value, labels: torch.Tensor, reader: Op, walk: _Walk, shift
         if isinstance(target, Norm) and not target.has_affine and walk.rules.keep_layers:
             raise _Blocked(f"{op.title} before it has no scale to take the fold")
         axis = op.layer.channel_axis if op.layer else 1
-        yield Site(target, _by_channel(labels, axis, op, "the output", skip_untouched=True), shift)
+        yield FoldSite(target, _by_channel(labels, axis, op, "the output", skip_untouched=True), shift)
     elif op.kind == "concat":
         parts = labels.split([part.shape[op.axes[0]] for part in op.inputs], op.axes[0])
         for part, its_labels in zip(op.inputs, parts, strict=True):
@@ -153,7 +153,7 @@ def _backward(value: Value, labels: torch.Tensor, reader: Op, walk: _Walk, shift
         yield from _backward(op.inputs[0], _through_pool(op, labels, op.inputs[0].shape, walk), op, walk, shift)
 
 
-def _forward(value: Value, labels: torch.Tensor, walk: _Walk) -> Iterator[Site]:
+def _forward(value: Value, labels: torch.Tensor, walk: _Walk) -> Iterator[FoldSite]:
     for op in value.uses:
         if op.output is None or value not in op.inputs or op.kind in ("other", "add"):
             raise _Blocked(f"its output feeds {op.title}")
@@ -163,7 +163,7 @@ def _forward(value: Value, labels: torch.Tensor, walk: _Walk) -> Iterator[Site]:
                 raise _Blocked(f"{op.title} after it pads with zeros or is transposed")
             if not op.layer.has_bias and walk.rules.keep_layers:
                 raise _Blocked(f"{op.title} after it has no bias to take the shift")
-            yield Site(op.layer, _by_channel(labels, op.layer.channel_axis, op, "the input", skip_untouched=False))
+            yield FoldSite(op.layer, _by_channel(labels, op.layer.channel_axis, op, "the input", skip_untouched=False))
         elif op.kind == "concat" and op.inputs.count(value) == 1:
             parts = [labels if part is value else torch.full(part.shape, UNTOUCHED) for part in op.inputs]
             yield from _forward(op.output, torch.cat(parts, op.axes[0]), walk)
@@ -175,7 +175,7 @@ def _forward(value: Value, labels: torch.Tensor, walk: _Walk) -> Iterator[Site]:
             raise _Blocked(f"its output feeds {op.title}")
 
 
-def _require_free(op: Op, target: Layer | Norm, walk: _Walk, along_rows: bool) -> None:
+def _require_free(op: Op, target: FlowLayer | Norm, walk: _Walk, along_rows: bool) -> None:
     if obstacle := op.obstacle or (isinstance(target, Norm) and walk.rules.excluded.get(target.name)):
         raise _Blocked(f"{op.title} cannot change: {obstacle}")
     if target.weight in walk.rules.on_grid and not along_rows:
@@ -205,7 +205,7 @@ def _through_pool(op: Op, labels: torch.Tensor, shape: tuple[int, ...], walk: _W
     return first.reshape(shape) if len(shape) < rank else first.expand(shape)
 
 
-def agreed(plans: list[Plan]) -> dict[str, str]:
+def agreed(plans: list[FoldPlan]) -> dict[str, str]:
     """The BN layers that do not fold in the same way on every observed run, with the reason."""
     doubts = {}
     for plan in plans:

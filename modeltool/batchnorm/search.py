@@ -8,7 +8,7 @@ import torch
 
 from modeltool.batchnorm.algebra import Folded, apply_plan, scale_and_shift, unstorable
 from modeltool.batchnorm.flow import Flow
-from modeltool.batchnorm.plan import Plan, Rules, agreed, plan_folds
+from modeltool.batchnorm.plan import FoldPlan, Rules, agreed, plan_folds
 from modeltool.core.errors import VerificationError
 
 Model = TypeVar("Model")
@@ -16,7 +16,7 @@ TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
-class Check:
+class FoldCheck:
     error: float  # the largest difference, as a share of the largest output
     fault: str | None
 
@@ -28,14 +28,14 @@ class Subject(Generic[Model]):
     flows: list[Flow]
     read: Callable[[str], torch.Tensor | None]
     dtype_of: Callable[[str], torch.dtype]
-    build: Callable[[Plan, Folded], Model]
-    check: Callable[[Model], Check]
+    build: Callable[[FoldPlan, Folded], Model]
+    check: Callable[[Model], FoldCheck]
 
 
 @dataclass(frozen=True)
 class Outcome(Generic[Model]):
     model: Model
-    plan: Plan
+    plan: FoldPlan
     error: float
 
 
@@ -67,7 +67,7 @@ def _with_signs(subject: Subject[Model], rules: Rules) -> Rules:
     return replace(rules, not_positive={name for name, scale in scales.items() if (scale < 0).any()})
 
 
-def _settle(subject: Subject[Model], rules: Rules) -> tuple[Plan, Folded, Rules]:
+def _settle(subject: Subject[Model], rules: Rules) -> tuple[FoldPlan, Folded, Rules]:
     """A plan that every observed run supports, and whose results fit the stored types."""
     while True:
         plans = [plan_folds(flow, rules) for flow in subject.flows]
@@ -78,7 +78,7 @@ def _settle(subject: Subject[Model], rules: Rules) -> tuple[Plan, Folded, Rules]
         rules = _excluding(rules, faults)
 
 
-def _first_at_fault(subject: Subject[Model], rules: Rules, plan: Plan, fault: str) -> dict[str, str]:
+def _first_at_fault(subject: Subject[Model], rules: Rules, plan: FoldPlan, fault: str) -> dict[str, str]:
     """Bisect for the shortest run of folds that fails. Its last fold is the one to keep."""
     passing, failing = 0, len(plan.folds)
     while failing - passing > 1:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from modeltool.batchnorm.flow import Flow, Layer, Norm, Op, Value, connect
+from modeltool.batchnorm.flow import Flow, FlowLayer, Norm, Op, Value, connect
 from modeltool.batchnorm.frozen import with_frozen_norms
 from modeltool.batchnorm.torch_ops import classify, is_nonzero
 from modeltool.batchnorm.trace import Call, Seen, Trace, joined
@@ -135,7 +135,7 @@ def _layer_op(call: Call, owner: str, added: set[str]) -> Op:
     is_transposed, rank = bool(match[1]), int(match[2] or 0)
     padding = call.argument(4, "padding", 0) if rank else 0
     is_padded = weight.shape[2:] != (1,) * rank if padding == "same" else is_nonzero(padding)
-    layer = Layer(
+    layer = FlowLayer(
         name=name,
         weight=weight.name or "",
         bias=(bias and bias.name) or "",

@@ -5,7 +5,7 @@ import copy
 from collections import OrderedDict
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -16,9 +16,11 @@ from modeltool.checkpoint.edits import apply_edits
 from modeltool.checkpoint.keys import common_prefixes
 from modeltool.checkpoint.packed import dense
 from modeltool.checkpoint.read import Checkpoint, identity
+from modeltool.checkpoint.roles import describe_tensors
 from modeltool.checkpoint.write import write_state
 from modeltool.core.errors import InputError, some
-from modeltool.core.manifest import Architecture
+from modeltool.core.filters import TensorInfo
+from modeltool.core.manifest import Architecture, Manifest
 from modeltool.core.options import ModelOptions
 from modeltool.core.report import plain
 from modeltool.core.spec import InputSpec
@@ -33,9 +35,33 @@ class TorchModel:
     checkpoint: Checkpoint
     example: tuple[torch.Tensor, ...] | None = None
 
+    runtime: ClassVar[str] = "torch"
+
+    @property
+    def label(self) -> str:
+        return self.checkpoint.label
+
+    @property
+    def path(self) -> Path | None:
+        return self.checkpoint.path
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.checkpoint.manifest
+
     @property
     def inputs(self) -> InputSpec:
-        return self.checkpoint.manifest.inputs
+        return self.manifest.inputs
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.checkpoint.nbytes
+
+    def tensor_infos(self) -> list[TensorInfo]:
+        return describe_tensors(self.checkpoint, self.module)
+
+    def save(self, output: Path) -> None:
+        save(self.checkpoint, output)
 
     def with_inputs(self, inputs: InputSpec) -> "TorchModel":
         manifest = replace(self.checkpoint.manifest, inputs=inputs)

@@ -44,13 +44,13 @@ def run(module: nn.Module, arrays: Mapping[str, Any]) -> dict[str, torch.Tensor]
 def require_shape(model: TorchModel) -> None:
     if not model.inputs.tensors:
         raise InputError(
-            f"The input shape of '{model.checkpoint.label}' is not known. Pass it, as in "
+            f"The input shape of '{model.label}' is not known. Pass it, as in "
             "--input-shape 1x3x224x224 (in Python: input_shape= or example_inputs=)."
         )
 
 
 def does_not_run(model: TorchModel, specs: Sequence[TensorSpec], error: Exception) -> InputError:
-    return InputError(f"'{model.checkpoint.label}' does not run on {some(specs)}: {brief(error)}. Check --input-shape.")
+    return InputError(f"'{model.label}' does not run on {some(specs)}: {brief(error)}. Check --input-shape.")
 
 
 def usable_batch(model: TorchModel, wish: int) -> int | None:

@@ -59,5 +59,5 @@ def possible_models(
 
 
 def labelled_module(model: TorchModel) -> nn.Module:
-    setattr(model.module, MANIFEST_ATTRIBUTE, model.checkpoint.manifest)
+    setattr(model.module, MANIFEST_ATTRIBUTE, model.manifest)
     return model.module

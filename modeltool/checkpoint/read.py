@@ -44,6 +44,10 @@ class Checkpoint:
             return self.label
         return sha256(self.path) if self.path else None
 
+    @property
+    def nbytes(self) -> int:
+        return sum(stored.nbytes for stored in self.distinct().values())
+
     def distinct(self) -> dict[str, Stored]:
         """Each tensor once: of tied tensors, the first name."""
         return {name: self.tensors[name] for name, first in self.first_names().items() if name == first}

@@ -7,26 +7,25 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.commands.light import label_of
-from modeltool.commands.opening import open_job
-from modeltool.commands.quantize_graph import float_graph
-from modeltool.commands.quantize_options import check_graph_options
-from modeltool.commands.settings import parse_settings
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
 from modeltool.core.report import Report, with_warnings
+from modeltool.core.settings import parse_settings
 from modeltool.measure.difference import decibels, differences, worst_fidelity
+from modeltool.models.job import open_job
 from modeltool.onnxfile.graph import is_constant
-from modeltool.onnxfile.read import OnnxModel
+from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.calibrated import Calibrated
-from modeltool.quantization.engine import Request, calibrated_for, samples_for
+from modeltool.quantization.engine import QuantizeRequest, calibrated_for, samples_for
 from modeltool.quantization.layers import Layer
-from modeltool.quantization.placement import Placement
+from modeltool.quantization.options import check_graph_options
 from modeltool.quantization.plan import FLOAT
+from modeltool.quantization.qdq.placement import Placement
 from modeltool.quantization.samples import finite_inputs
-from modeltool.quantization.sensitivity import Sensitivity, measure_sensitivity
+from modeltool.quantization.search.sensitivity import Sensitivity, measure_sensitivity
 from modeltool.runners.deployed import runner_as_deployed
 from modeltool.runners.onnx_runner import OnnxRunner
+from modeltool.steps.quantize_onnx import float_graph
 
 
 @dataclass(frozen=True)
@@ -63,23 +62,27 @@ def analyze(model: Any, calib: Any = None, *, data: Any = None, device: str = "c
     settings = parse_settings(options, "data", "filter", "quantize", "export")
     if calib is None and not (settings.data.holdout or settings.data.calib_split):
         raise InputError("There is no data to analyze on. Pass --calib; it needs no labels.")
-    if settings.quantize.target == "fp16":
+    if not settings.quantize.deployment.is_integer:
         raise InputError("analyze is for integer targets. quantize --target fp16 names the layers that would overflow.")
     check_graph_options(settings.quantize, True)
     place = torch_device(device)
-    job, reference, given = float_graph(open_job(model, settings, data if calib is None else None, calib), settings)
+    job, reference, stored_integers = float_graph(
+        open_job(model, settings, data if calib is None else None, calib), settings
+    )
     assert isinstance(job.model, OnnxModel) and job.calib is not None
     original, samples = OnnxRunner(reference), samples_for(job.calib, settings.quantize)
     expected = [original(inputs) for inputs in finite_inputs(samples.held.in_batches_of(4))]
     del original
-    calibrated, _ = calibrated_for(job.model, samples, Request(settings.quantize, settings.filter, given, place))
+    calibrated, _ = calibrated_for(
+        job.model, samples, QuantizeRequest(settings.quantize, settings.filter, stored_integers, place)
+    )
     sensitivity = measure_sensitivity(calibrated, samples.held)
-    runner = runner_as_deployed(calibrated.build(calibrated.plan), settings.quantize.target)
+    runner = runner_as_deployed(calibrated.build(calibrated.plan), settings.quantize.deployment)
     found = differences(zip(expected, map(runner, finite_inputs(samples.held.in_batches_of(4))), strict=True))
     weights = sum(sensitivity.weights.values())
     activations = sum(sensitivity.tensors.values()) + sum(sensitivity.rows.values())
     return AnalyzeReport(
-        source=label_of(job.model),
+        source=job.model.label,
         preprocessing=job.calib.preprocessing(),
         fidelity_db=worst_fidelity(found),
         predicted_db=decibels(1, weights + activations),

@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from modeltool.commands.light import label_of, open_model
-from modeltool.commands.settings import parse_settings
 from modeltool.core.cpu import this_cpu
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays, seeded_inputs
 from modeltool.core.messages import progress
 from modeltool.core.options import BenchOptions, option_names, pick
 from modeltool.core.report import Report, with_warnings
+from modeltool.core.settings import parse_settings
 from modeltool.measure.memory import peak_memory
 from modeltool.measure.timing import every_run, speed_up
-from modeltool.onnxfile.read import OnnxModel, graph_inputs
+from modeltool.models.opening import open_model
+from modeltool.onnxfile.graph import graph_inputs
+from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners.backends import native_backend, open_runner, parse_backends, require, runs_checkpoints
 from modeltool.runners.graph_runner import fixed_batch
 
@@ -59,14 +60,14 @@ def bench(model: Any, other: Any = None, **options: Any) -> BenchReport:
     for one in models:
         fitting = [backend for backend in named if runs_checkpoints(backend) != isinstance(one, OnnxModel)]
         if named and not fitting:
-            raise InputError(f"'{label_of(one)}' runs on none of {', '.join(named)}. Export it, or change --backends.")
+            raise InputError(f"'{one.label}' runs on none of {', '.join(named)}. Export it, or change --backends.")
         entrants += [(one, backend) for backend in fitting or [native_backend(one, chosen.device)]]
     if unused := set(named) - {backend for _, backend in entrants}:
         raise InputError(f"No model here runs on {min(unused)}. Export the checkpoint first, or change --backends.")
     for _, backend in entrants:
         require(backend)
     fixed = next(
-        filter(None, (fixed_batch(graph_inputs(one.proto)) for one in models if isinstance(one, OnnxModel))), None
+        filter(None, (fixed_batch(graph_inputs(one.ir_model)) for one in models if isinstance(one, OnnxModel))), None
     )
     if fixed and set(chosen.batch_size) - {fixed}:
         raise InputError(f"The model's batch size is fixed at {fixed}. Export it without --static-batch.")
@@ -78,9 +79,7 @@ def bench(model: Any, other: Any = None, **options: Any) -> BenchReport:
 def _inputs(model: Any, entrants: list[tuple[Any, str]], size: int) -> Arrays:
     specs = model.inputs.tensors or next((one.inputs.tensors for one, _ in entrants if one.inputs.tensors), ())
     if not specs:
-        raise InputError(
-            f"The input shape of '{label_of(model)}' is not known. Pass it, as in --input-shape 1x3x224x224."
-        )
+        raise InputError(f"The input shape of '{model.label}' is not known. Pass it, as in --input-shape 1x3x224x224.")
     return seeded_inputs(specs, size, 0)
 
 
@@ -104,6 +103,6 @@ def _case(entrants: list[tuple[Any, str]], size: int, threads: int, options: Ben
         ratio, spread = (speed.ratio, speed.spread) if at else (None, None)
         rate = 1000 * size / float(times.mean())
         rows.append(
-            Timing(label_of(model), backend, size, threads, len(times), p50, p90, p99, rate, *memory[at], ratio, spread)
+            Timing(model.label, backend, size, threads, len(times), p50, p90, p99, rate, *memory[at], ratio, spread)
         )
     return rows

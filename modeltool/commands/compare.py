@@ -3,17 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from modeltool.commands.contest import Contest, choose_backends
-from modeltool.commands.light import label_of, open_model
-from modeltool.commands.recording import read_recording
-from modeltool.commands.settings import Settings, parse_settings
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output
 from modeltool.core.options import CompareOptions, option_names, pick
 from modeltool.core.report import with_warnings
+from modeltool.core.settings import Settings, parse_settings
 from modeltool.measure.parity import CompareReport, judge
-from modeltool.onnxfile.read import OnnxModel
+from modeltool.measure.recording import read_recording
+from modeltool.models.opening import open_model
+from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners.backends import open_runner, runs_checkpoints
+from modeltool.steps.contest import Contest, choose_backends
 
 
 @with_warnings
@@ -39,7 +39,7 @@ def compare(
         if other is not None or layers or save:
             raise InputError("--against checks one model against a recording. Leave out OTHER, --layers and --save.")
         return _against(model, against, settings, contest)
-    from modeltool.commands.compare_models import compare_models
+    from modeltool.steps.compare import compare_models
 
     path = None if save is None else check_output(Path(save), [model, other, data])
     return compare_models(model, other, data, settings, contest, layers, path)
@@ -50,11 +50,11 @@ def _against(source: Any, path: PathLike, settings: Settings, contest: Contest) 
     is_checkpoint = not isinstance(model, OnnxModel)
     backends, absent = choose_backends(contest.options, torch=is_checkpoint, onnx=not is_checkpoint)
     if wrong := [one for one in backends if runs_checkpoints(one) != is_checkpoint]:
-        raise InputError(f"'{label_of(model)}' does not run on {wrong[0]}. Export it first, or change --backends.")
+        raise InputError(f"'{model.label}' does not run on {wrong[0]}. Export it first, or change --backends.")
     found = []
     for backend in backends:
         runner = open_runner(model, backend, tf32=contest.options.tf32)
         outputs = ((expected, runner(inputs)) for inputs, expected in recording.batches)
         limits = contest.limits([recording.precision, runner.precision], backend, recording.tolerance)
-        found.append(judge(f"{recording.source}, as recorded", label_of(model), backend, outputs, limits))
+        found.append(judge(f"{recording.source}, as recorded", model.label, backend, outputs, limits))
     return contest.report(found, recording.described, absent)

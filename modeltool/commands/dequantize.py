@@ -7,20 +7,20 @@ from typing import Any
 from modeltool.checkpoint.health import require_healthy
 from modeltool.checkpoint.open import open_checkpoint
 from modeltool.checkpoint.packed import Packed
-from modeltool.commands.light import open_onnx
-from modeltool.commands.paths import is_file, is_onnx, output_path, require_output
-from modeltool.commands.saving import after_step, save_model, size_of
-from modeltool.commands.settings import parse_settings
 from modeltool.core.errors import InputError, VerificationError
 from modeltool.core.examples import seeded_inputs
 from modeltool.core.files import PathLike
 from modeltool.core.messages import warn
 from modeltool.core.report import Report, with_warnings
+from modeltool.core.settings import parse_settings
 from modeltool.measure.difference import describe_worst, differences
+from modeltool.models.opening import open_onnx
+from modeltool.models.paths import is_file, is_onnx, output_path, require_output
+from modeltool.models.saving import after_step, save_model, size_of
 from modeltool.onnxfile.describe import summarise
-from modeltool.onnxfile.read import OnnxModel
-from modeltool.quantization.dequantize_graph import dequantize_graph
-from modeltool.quantization.weights import dequantize_tensors
+from modeltool.onnxfile.model import OnnxModel
+from modeltool.quantization.checkpoint import dequantize_tensors
+from modeltool.quantization.qdq.dequantize import dequantize_graph
 from modeltool.runners.onnx_runner import OnnxRunner
 
 
@@ -41,7 +41,7 @@ def dequantize(model: PathLike, *, output: PathLike | None = None, **options: An
     path = require_output(output_path(model, output, f".dequantized{suffix}"))
     if is_onnx(model):
         source = open_onnx(model, settings)
-        count = summarise(source.proto).quantized_layers
+        count = summarise(source.ir_model).quantized_layers
         _require_some(count or source.is_quantized, model)
         save_model(_checked(source, dequantize_graph(source)), path)
     else:
@@ -63,6 +63,6 @@ def _require_some(count: int, source: object) -> None:
 def _checked(source: OnnxModel, result: OnnxModel) -> OnnxModel:
     inputs = seeded_inputs(source.inputs.tensors, None, 0)
     found = differences([(OnnxRunner(source, optimise=False)(inputs), OnnxRunner(result)(inputs))])
-    if any(one.fault and "shapes differ" not in one.fault for one in found):
+    if any(one.fault and not one.shapes_differ for one in found):
         raise VerificationError(f"The float model is broken: {describe_worst(found)}.")
     return replace(result, manifest=result.manifest.after("dequantize", source.origin))

@@ -18,7 +18,7 @@ _REINSTALL = "In a fresh environment, in the modeltool clone, run: pip install '
 
 
 @dataclass(frozen=True)
-class Check:
+class Diagnosis:
     name: str
     status: str  # ok, note or fault
     detail: str
@@ -28,7 +28,7 @@ class Check:
 @dataclass(frozen=True, kw_only=True)
 class DoctorReport(Report):
     passed: bool
-    checks: tuple[Check, ...]
+    checks: tuple[Diagnosis, ...]
 
     @property
     def exit_code(self) -> int:
@@ -40,49 +40,51 @@ def doctor(*, device: str = "cpu") -> DoctorReport:
     """Check the installation. A missing GPU is a fault only if `device` asks for one."""
     needs_gpu, cpu = parse_device(device)[0] == "cuda", this_cpu()
     checks = [
-        Check("modeltool", "ok", f"{VERSION}, Python {platform.python_version()}, {platform.platform(terse=True)}")
+        Diagnosis("modeltool", "ok", f"{VERSION}, Python {platform.python_version()}, {platform.platform(terse=True)}")
     ]
     if cpu.may_saturate:
-        checks.append(Check("CPU", "note", f"{cpu}; no VNNI", "Run only models of --target portable or openvino here."))
+        checks.append(
+            Diagnosis("CPU", "note", f"{cpu}; no VNNI", "Run only models of --target portable or openvino here.")
+        )
     else:
-        checks.append(Check("CPU", "ok", str(cpu)))
+        checks.append(Diagnosis("CPU", "ok", str(cpu)))
     checks += map(_library, _CORE)
     if all(one.status != "fault" for one in checks):
         checks += [_runtime(), *(_gpu(runtime, device, needs_gpu) for runtime in ("torch", "onnxruntime"))]
     for name, extra in _EXTRAS.items():
         found = next((one.version for one in metadata.distributions(name=name)), None)
         remedy = None if found else f"If you need it: pip install '.[{extra}]'"
-        checks.append(Check(name, "ok" if found else "note", found or "not installed", remedy))
+        checks.append(Diagnosis(name, "ok" if found else "note", found or "not installed", remedy))
     return DoctorReport(passed=all(one.status != "fault" for one in checks), checks=tuple(checks))
 
 
-def _library(name: str) -> Check:
+def _library(name: str) -> Diagnosis:
     try:
-        return Check(name, "ok", str(importlib.import_module(name).__version__))
+        return Diagnosis(name, "ok", str(importlib.import_module(name).__version__))
     except Exception as error:  # a build for another torch or numpy fails in its own way
         remedy = (
             "Install torch and torchvision in one pip command, so that they match." if "torch" in name else _REINSTALL
         )
-        return Check(name, "fault", f"does not import: {brief(error, 120)}", remedy)
+        return Diagnosis(name, "fault", f"does not import: {brief(error, 120)}", remedy)
 
 
-def _runtime() -> Check:
+def _runtime() -> Diagnosis:
     from modeltool.runners import backends, ort_session
 
     if len(ort_session.installed_builds()) > 1:
         remedy = f"{ort_session.REINSTALL_FOR_CUDA} (for the CPU alone: onnxruntime)"
-        return Check("onnxruntime", "fault", "onnxruntime and onnxruntime-gpu overwrite each other", remedy)
+        return Diagnosis("onnxruntime", "fault", "onnxruntime and onnxruntime-gpu overwrite each other", remedy)
     try:
         backends.require("onnxruntime:cpu")
     except Exception as error:  # half of an uninstalled build may be left
-        return Check("onnxruntime", "fault", f"does not run: {brief(error.__cause__ or error, 120)}", _REINSTALL)
+        return Diagnosis("onnxruntime", "fault", f"does not run: {brief(error.__cause__ or error, 120)}", _REINSTALL)
     library = ort_session.runtime()
-    return Check(
+    return Diagnosis(
         "onnxruntime", "ok", f"{library.__version__}; providers: {', '.join(library.get_available_providers())}"
     )
 
 
-def _gpu(runtime: str, device: str, is_needed: bool) -> Check:
+def _gpu(runtime: str, device: str, is_needed: bool) -> Diagnosis:
     import torch
 
     from modeltool.runners.backends import why_absent
@@ -94,8 +96,10 @@ def _gpu(runtime: str, device: str, is_needed: bool) -> Check:
         reason = brief(error, 120)
     if reason is None:
         names = [torch.cuda.get_device_name(at) for at in range(torch.cuda.device_count())]
-        return Check(backend, "ok", f"{', '.join(names)}; CUDA {torch.version.cuda}" if runtime == "torch" else "runs")
+        return Diagnosis(
+            backend, "ok", f"{', '.join(names)}; CUDA {torch.version.cuda}" if runtime == "torch" else "runs"
+        )
     cause, _, remedy = reason.partition(". ")
     if not is_needed and not shutil.which("nvidia-smi"):
-        return Check(backend, "note", "no NVIDIA driver on this machine")
-    return Check(backend, "fault" if is_needed else "note", cause, remedy or _REINSTALL)
+        return Diagnosis(backend, "note", "no NVIDIA driver on this machine")
+    return Diagnosis(backend, "fault" if is_needed else "note", cause, remedy or _REINSTALL)

@@ -2,46 +2,24 @@
 
 import csv
 import io
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from modeltool.commands.light import label_of
-from modeltool.commands.opening import Model, open_job, open_second, runner_for
-from modeltool.commands.settings import parse_settings
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output, write_text
 from modeltool.core.ranks import join
-from modeltool.core.report import Report, with_warnings
+from modeltool.core.report import with_warnings
+from modeltool.core.settings import parse_settings
 from modeltool.core.text import csv_cell
 from modeltool.measure.evaluate import Evaluation
 from modeltool.measure.evaluate import evaluate as score
-from modeltool.measure.paired import Paired, pair, warn_if_unresolved
+from modeltool.measure.paired import pair
+from modeltool.models.job import open_job, open_second, runner_for
+from modeltool.steps.score import EvalReport, eval_report
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalReport(Report):
-    source: str
-    data: str
-    backend: str
-    preprocessing: str
-    task: str
-    samples: int
-    skipped: tuple[str, ...]
-    top1: float | None
-    top5: float | None
-    loss: float | None
-    metrics: dict[str, float]
-    intervals: dict[str, tuple[float, float]]
-    output_kind: str | None
-    per_class: tuple[dict[str, Any], ...]
-    confusion: list[list[int]] | None
-    baseline: Paired | None = None
-    passed: bool = True  # False only where `max_drop` is exceeded
 
 
 @with_warnings
@@ -81,33 +59,6 @@ def evaluate(
     if table is not None and ranks.writes:
         write_text(table, _predictions(result))
     return eval_report(job.model, runner.backend, result, paired, max_drop)
-
-
-def eval_report(
-    model: Model, backend: str, result: Evaluation, paired: Paired | None = None, max_drop: float | None = None
-) -> EvalReport:
-    scores, data, samples = result.scores, result.context.data, len(result.columns["id"])
-    if paired is not None and max_drop is not None:
-        warn_if_unresolved(paired, max_drop, samples)
-    return EvalReport(
-        source=label_of(model),
-        data=data.label,
-        backend=backend,
-        preprocessing=data.preprocessing(),
-        task=result.task,
-        samples=samples,
-        skipped=result.skipped,
-        top1=scores.metrics.get("top1"),
-        top5=scores.metrics.get("top5"),
-        loss=scores.metrics.get("loss"),
-        metrics=scores.metrics,
-        intervals=scores.intervals,
-        output_kind=scores.output_kind,
-        per_class=scores.per_class,
-        confusion=None if scores.confusion is None else scores.confusion.tolist(),
-        baseline=paired,
-        passed=paired is None or max_drop is None or paired.drop <= max_drop + 1e-9,
-    )
 
 
 def _predictions(result: Evaluation) -> str:

@@ -11,13 +11,14 @@ from modeltool.checkpoint.health import Finding, examine
 from modeltool.checkpoint.open import open_checkpoint, possible_models
 from modeltool.checkpoint.packed import Packed
 from modeltool.checkpoint.roles import describe_tensors
-from modeltool.commands.paths import is_onnx
-from modeltool.commands.settings import parse_settings
 from modeltool.core.files import existing
 from modeltool.core.manifest import Architecture, Manifest
 from modeltool.core.report import Report, with_warnings
+from modeltool.core.settings import parse_settings
+from modeltool.models.paths import is_onnx
 from modeltool.onnxfile.describe import OnnxSummary, summarise
-from modeltool.onnxfile.read import OnnxModel, external_files, read_onnx
+from modeltool.onnxfile.model import OnnxModel
+from modeltool.onnxfile.read import external_files, read_onnx
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,13 +81,13 @@ def inspect(model: Any, **options: Any) -> InspectReport:
 
 def _inspect_onnx(model: OnnxModel) -> InspectReport:
     assert model.path is not None
-    tensors = {name: one.const_value for name, one in model.proto.graph.initializers.items() if one.const_value}
+    tensors = {name: one.const_value for name, one in model.graph.initializers.items() if one.const_value}
     floats = ((name, tensor.numpy()) for name, tensor in tensors.items() if tensor.dtype.is_floating_point())
     health = [Finding(name, "NaN", count) for name, array in floats if (count := int(np.isnan(array).sum()))]
     return InspectReport(
         source=model.label,
         format="onnx",
-        size_bytes=sum(path.stat().st_size for path in (model.path, *external_files(model.proto))),
+        size_bytes=sum(path.stat().st_size for path in (model.path, *external_files(model.ir_model))),
         tensors=len(tensors),
         parameters=sum(tensor.size for tensor in tensors.values()),
         dtypes=dict(Counter(tensor.dtype.numpy().name for tensor in tensors.values())),
@@ -94,5 +95,5 @@ def _inspect_onnx(model: OnnxModel) -> InspectReport:
         manifest=model.manifest if model.manifest.steps else None,
         architectures=model.manifest.architectures,
         evidence="the file's own record" if model.manifest.architectures else None,
-        onnx=summarise(model.proto),
+        onnx=summarise(model.ir_model),
     )

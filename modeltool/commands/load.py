@@ -8,13 +8,13 @@ from modeltool.checkpoint.assemble import TorchModel
 from modeltool.checkpoint.open import labelled_module
 from modeltool.checkpoint.read import from_module
 from modeltool.checkpoint.roles import describe_tensors
-from modeltool.commands.opening import open_job
-from modeltool.commands.paths import is_onnx
-from modeltool.commands.settings import parse_settings
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike
 from modeltool.core.filters import matches
 from modeltool.core.options import Filter, check_names, pick
+from modeltool.core.settings import parse_settings
+from modeltool.models.job import open_job
+from modeltool.models.paths import is_onnx
 
 
 def load(path: PathLike, arch: Any = None, **options: Any) -> nn.Module:

@@ -10,23 +10,23 @@ from modeltool.checkpoint.example import with_example
 from modeltool.checkpoint.open import possible_models
 from modeltool.checkpoint.packed import Packed, dense
 from modeltool.checkpoint.read import Checkpoint
-from modeltool.commands.light import own_manifest
-from modeltool.commands.settings import Settings, parse_settings
-from modeltool.commands.structure import Structure, open_structure
 from modeltool.core.errors import InputError, brief, nearest
 from modeltool.core.examples import seeded_inputs
 from modeltool.core.filters import TensorInfo, matches
 from modeltool.core.messages import progress, warn
 from modeltool.core.report import Report, with_warnings
+from modeltool.core.settings import Settings, parse_settings
 from modeltool.measure.cost import Cost, measure_cost
-from modeltool.measure.tensors import Change, Statistics, change, statistics
+from modeltool.measure.tensors import Change, TensorStatistics, change, statistics
+from modeltool.models.opening import own_manifest
+from modeltool.models.structure import Structure, open_structure
 
 SORT_KEYS = ("name", "count", "bytes", "min", "max", "mean", "std", "l1", "l2", "sparsity", "change")
 _REAL_BUILD_BYTES = 2**29
 
 
 @dataclass(frozen=True)
-class TensorRow(Statistics):
+class TensorRow(TensorStatistics):
     name: str
     kind: str  # parameter or buffer
     module_type: str | None

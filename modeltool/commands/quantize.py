@@ -3,17 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from modeltool.commands.opening import open_job
-from modeltool.commands.paths import is_onnx, output_path, require_output
-from modeltool.commands.quantize_check import GraphReport
-from modeltool.commands.quantize_graph import quantize_job
-from modeltool.commands.quantize_options import check_graph_options, precision_tag, with_plan_settings
-from modeltool.commands.quantize_weights import WeightsReport, quantize_weights
-from modeltool.commands.settings import parse_settings
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output
 from modeltool.core.report import with_warnings
+from modeltool.core.settings import parse_settings
+from modeltool.models.job import open_job
+from modeltool.models.paths import is_onnx, output_path, require_output
+from modeltool.quantization.options import check_graph_options, precision_tag, with_plan_settings
+from modeltool.steps.quantize_checkpoint import WeightsReport, quantize_weights
+from modeltool.steps.quantize_onnx import quantize_job
+from modeltool.steps.verify_quantized import GraphReport
 
 _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".safetensors", ".ckpt")
 
@@ -48,7 +48,7 @@ def quantize(
     if kind == "pth":
         if is_onnx(model):
             raise InputError(f"'{model}' is an ONNX file, so the result must be one too. Leave out --format pth.")
-        if chosen.target == "fp16":
+        if not chosen.deployment.is_integer:
             raise InputError("--target fp16 gives an ONNX file. Leave out --format pth.")
         return quantize_weights(model, data, settings, path, device)
     check_graph_options(chosen, has_calib)

@@ -46,7 +46,7 @@ class PackedLayout:
 
 @dataclass(frozen=True)
 class Manifest:
-    # More than one means doubt: look-alikes that the steps so far did not need to tell apart.
+    # Several entries: the weights fit each of these architectures, and no step had to tell them apart.
     architectures: tuple[Architecture, ...] = ()
     inputs: InputSpec = field(default_factory=InputSpec)
     steps: tuple[Step, ...] = ()
@@ -57,6 +57,12 @@ class Manifest:
     def after(self, step: str, origin: str | None = None, **settings: Any) -> "Manifest":
         origins = (*self.origins, origin) if origin and origin not in self.origins else self.origins
         return replace(self, steps=(*self.steps, Step(step, settings)), origins=origins)
+
+    @property
+    def target(self) -> str | None:
+        """What modeltool quantized the model for, if it did and that was not undone."""
+        steps = [step for step in self.steps if step.name in ("quantize", "dequantize")]
+        return steps[-1].settings.get("target") if steps else None
 
     def to_json(self) -> str:
         return json.dumps({"version": MANIFEST_VERSION, **plain(self)}, separators=(",", ":"))

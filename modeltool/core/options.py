@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from modeltool.core.errors import InputError, nearest
+from modeltool.core.targets import TARGETS, Target
 
 
 def _listed(value: Any) -> Any:
@@ -185,8 +186,12 @@ class QuantizeOptions:
     save_plan: Text | None = None
 
     @property
+    def deployment(self) -> Target:
+        return TARGETS[self.target]
+
+    @property
     def weight_bits(self) -> int:
-        return self.bits or 8
+        return self.deployment.float_bits or self.bits or 8
 
     @property
     def has_budget(self) -> bool:

@@ -8,8 +8,6 @@ from modeltool.core.errors import InputError
 from modeltool.core.report import NOT_IN_JSON
 
 DTYPES = ("float32", "float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
-INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box")
-COLORS = ("rgb", "bgr", "grey")
 FREE = -1
 
 

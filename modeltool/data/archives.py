@@ -13,7 +13,7 @@ from modeltool.data.source import (
     LABEL_NAMES,
     SPLITS,
     Encoded,
-    Request,
+    ReadRequest,
     Source,
     choose_split,
     is_image_name,
@@ -41,7 +41,7 @@ class _Member:
         return self.archive, folder, file.partition(".")[0]
 
 
-def read_archives(paths: list[Path], request: Request) -> Source:
+def read_archives(paths: list[Path], request: ReadRequest) -> Source:
     members = [member for path in paths for member in _index(path)]
     images = sorted((m for m in members if is_image_name(m.name)), key=lambda m: (m.archive, m.name))
     suffixes = [f".{request.label_key}"] if request.label_key else [".cls", ".label", ".json"]
@@ -81,7 +81,7 @@ def _source(images: list[_Member], **labels: Any) -> Source:
     return Source(len(images), lambda at: {"image": Encoded(images[at].read())}, name, **labels)
 
 
-def _web_dataset(images: list[_Member], labels: dict[Any, _Member], request: Request) -> Source:
+def _web_dataset(images: list[_Member], labels: dict[Any, _Member], request: ReadRequest) -> Source:
     for image in images:
         if image.sample not in labels:
             raise InputError(f"'{image.name}' in '{image.archive}' has no label file, and other samples do.")
@@ -97,7 +97,7 @@ def _web_dataset(images: list[_Member], labels: dict[Any, _Member], request: Req
     return _source(images, **parse_labels([list(map(str, cells))], range(1, len(cells) + 1), images[0].archive))
 
 
-def _label_text(member: _Member, request: Request) -> str | None:
+def _label_text(member: _Member, request: ReadRequest) -> str | None:
     text = member.read().decode("utf-8-sig", "replace").strip()
     if not member.name.endswith(".json"):
         return text or None
@@ -110,7 +110,7 @@ def _label_text(member: _Member, request: Request) -> str | None:
     return next((str(record[key]) for key in (request.label_key, *LABEL_NAMES) if key in record), None)
 
 
-def _class_folders(images: list[_Member], request: Request, path: Path, may_split: bool = True) -> Source:
+def _class_folders(images: list[_Member], request: ReadRequest, path: Path, may_split: bool = True) -> Source:
     folders = [image.name.split("/")[:-1] for image in images]
     depth = len(commonprefix(folders))
     names = [parts[depth] for parts in folders if len(parts) > depth]

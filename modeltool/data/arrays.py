@@ -11,13 +11,13 @@ import numpy as np
 from modeltool.core.errors import InputError, brief, nearest, some
 from modeltool.core.messages import warn
 from modeltool.data.npy import DiskArray
-from modeltool.data.source import LABEL_NAMES, SPLITS, Request, Source, choose_split, named_labels, require_no_split
+from modeltool.data.source import LABEL_NAMES, SPLITS, ReadRequest, Source, choose_split, named_labels, require_no_split
 
 INPUT_NAMES = ("x", "image", "images", "img", "imgs", "data", "input", "inputs", "features", "pixel_values")
 _HELD_LABEL_ELEMENTS = 2**24
 
 
-def from_arrays(arrays: Mapping[str, Any], request: Request, source: object) -> Source:
+def from_arrays(arrays: Mapping[str, Any], request: ReadRequest, source: object) -> Source:
     arrays = {name: array for name, array in arrays.items() if array.ndim}
     if not (request.input_keys and all(key in arrays for key in request.input_keys)):
         arrays = _one_split(_name_positional(arrays, request, source), request, source)
@@ -50,7 +50,7 @@ def label_fields(array: Any) -> dict[str, Any]:
     return named_labels(labels.astype(str).tolist()) if labels.dtype.kind in "US" else {"labels": labels}
 
 
-def choose_keys(names: list[str], request: Request, source: object) -> tuple[list[str], str | None]:
+def choose_keys(names: list[str], request: ReadRequest, source: object) -> tuple[list[str], str | None]:
     for key in (*request.input_keys, *([request.label_key] if request.label_key else [])):
         if key not in names:
             raise InputError(f"'{source}' has no '{key}'.{nearest(key, names)} It has: {some(names, 12)}.")
@@ -73,7 +73,7 @@ def choose_keys(names: list[str], request: Request, source: object) -> tuple[lis
     return inputs, label
 
 
-def _name_positional(arrays: dict[str, Any], request: Request, source: object) -> dict[str, Any]:
+def _name_positional(arrays: dict[str, Any], request: ReadRequest, source: object) -> dict[str, Any]:
     """Names for what np.savez(file, a, b, ...) or a tuple leaves unnamed."""
     if request.label_key or list(arrays) != [f"arr_{at}" for at in range(len(arrays))]:
         return arrays
@@ -94,7 +94,7 @@ def _name_positional(arrays: dict[str, Any], request: Request, source: object) -
     return dict(zip(names, listed, strict=True))
 
 
-def _one_split(arrays: dict[str, Any], request: Request, source: object) -> dict[str, Any]:
+def _one_split(arrays: dict[str, Any], request: ReadRequest, source: object) -> dict[str, Any]:
     by_split: dict[str, dict[str, Any]] = {}
     for name, array in arrays.items():
         words = re.split(r"[_./-]", name)

@@ -18,7 +18,7 @@ from modeltool.core.options import DataOptions
 from modeltool.core.ranks import ALONE, Ranks
 from modeltool.core.spec import InputSpec
 from modeltool.data import images
-from modeltool.data.images import Placement
+from modeltool.data.images import Framing
 from modeltool.data.loaders import Loader
 from modeltool.data.prepare import is_image, prepare
 from modeltool.data.selection import balanced
@@ -34,14 +34,14 @@ class Batch:
     inputs: dict[str, np.ndarray]
     ids: np.ndarray  # the samples' numbers in the source
     targets: Sequence[Any] | None
-    placements: Sequence[Placement | None]
+    framings: Sequence[Framing | None]
 
 
 @dataclass(frozen=True)
 class _Sample:
     number: int
     inputs: dict[str, np.ndarray]
-    placement: Placement | None
+    framing: Framing | None
     target: Any
 
 
@@ -152,7 +152,7 @@ class Data:
         if isinstance(self.source, Source) and self.indices is not None:
             value = next(iter(self.source.inputs(int(self.indices[0])).values()))
             return is_image(value, next(iter(self.spec.tensors or self.spec.guessed), None))
-        return self.first().placements[0] is not None
+        return self.first().framings[0] is not None
 
     def preprocessing(self) -> str:
         if self.spec.takes_tokens and self.label.lower().endswith(TEXT_SUFFIXES):
@@ -181,7 +181,7 @@ def _stacked(samples: list[_Sample]) -> list[Batch]:
         inputs = {name: np.stack([sample.inputs[name] for sample in group]) for name in group[0].inputs}
         targets = None if group[0].target is None else [sample.target for sample in group]
         ids = np.array([sample.number for sample in group])
-        batches.append(Batch(inputs, ids, targets, [sample.placement for sample in group]))
+        batches.append(Batch(inputs, ids, targets, [sample.framing for sample in group]))
     return batches
 
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from modeltool.core.errors import InputError
 from modeltool.data.lists import label_column, parse_labels
-from modeltool.data.source import ByteRanges, Request, Source, require_no_split
+from modeltool.data.source import ByteRanges, ReadRequest, Source, require_no_split
 from modeltool.data.text import number, plain_name, rows
 
 
-def read_features(path: Path, request: Request, model_width: int | None) -> Source:
+def read_features(path: Path, request: ReadRequest, model_width: int | None) -> Source:
     require_no_split(request, path)
     table = rows(path)
     top = list(islice(table, 50))
@@ -25,7 +25,7 @@ def read_features(path: Path, request: Request, model_width: int | None) -> Sour
     label = label_column(header, request, path)
     columns = [at for at in range(width) if at != label and header[at : at + 1] not in ([""], ["id"], ["index"])]
     if request.input_keys:
-        named = [label_column(header, Request(label_key=key), path) for key in request.input_keys]
+        named = [label_column(header, ReadRequest(label_key=key), path) for key in request.input_keys]
         columns = [at for at in named if at is not None]
     elif label is None and model_width == len(columns) - 1:
         raise InputError(f"One column of '{path}' must be the label. Name it or its number with --label-key.")

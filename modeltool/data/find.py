@@ -16,13 +16,21 @@ from modeltool.data.coco import read_coco
 from modeltool.data.features import read_features
 from modeltool.data.lists import parse_labels, read_list
 from modeltool.data.parquet import read_parquet
-from modeltool.data.source import SPLITS, Request, Source, choose_split, image_files, is_image_name, require_no_split
+from modeltool.data.source import (
+    SPLITS,
+    ReadRequest,
+    Source,
+    choose_split,
+    image_files,
+    is_image_name,
+    require_no_split,
+)
 from modeltool.data.text import lines, rows
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv")
 
 
-def read_source(reference: str, request: Request, model_width: int | None) -> Source:
+def read_source(reference: str, request: ReadRequest, model_width: int | None) -> Source:
     paths = _expand(reference)
     labels = existing(request.labels_file, "The labels file") if request.labels_file else None
     if paths[0].is_dir():
@@ -42,7 +50,7 @@ def _expand(reference: str) -> list[Path]:
     return [existing(reference, "The data")]
 
 
-def _read_folder(folder: Path, request: Request, labels: Path | None) -> Source:
+def _read_folder(folder: Path, request: ReadRequest, labels: Path | None) -> Source:
     if labels:
         return read_coco(labels, folder) if _is_json(labels) else read_list(labels, request, folder)
     if shards := sorted([*folder.glob("*.parquet"), *folder.glob("*/*.parquet")]) or sorted(folder.glob("*.tar")):
@@ -70,7 +78,7 @@ def _is_json(path: Path) -> bool:
         return file.read(64).removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
 
 
-def _read_files(paths: list[Path], request: Request, model_width: int | None) -> Source:
+def _read_files(paths: list[Path], request: ReadRequest, model_width: int | None) -> Source:
     path = paths[0]
     if all(is_image_name(one.name) for one in paths):
         return image_files(paths)

@@ -14,7 +14,7 @@ LETTERBOX_GREY = 114
 
 
 @dataclass(frozen=True)
-class Placement:
+class Framing:
     """Where the original image lies in the model's input: input = original · scale + offset, as (y, x)."""
 
     original: tuple[int, int]
@@ -45,7 +45,7 @@ def from_pixels(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
 
 
-def fit(image: Image.Image, settings: Preprocess, channels: int | None) -> tuple[np.ndarray, Placement]:
+def fit(image: Image.Image, settings: Preprocess, channels: int | None) -> tuple[np.ndarray, Framing]:
     """Height × width × channels pixels. Sizes round as in torchvision's Resize and CenterCrop."""
     is_grey = settings.color == "grey" or channels == 1
     mode = "L" if is_grey else "RGBA" if channels == 4 else "RGB"
@@ -76,8 +76,8 @@ def fit(image: Image.Image, settings: Preprocess, channels: int | None) -> tuple
     if is_grey and channels:
         pixels = pixels.repeat(channels, axis=2)
     scale = (height / original[0], width / original[1])
-    placement = Placement(original, (rows, columns), scale, (top, left))
-    return pixels[..., ::-1] if settings.color == "bgr" else pixels, placement
+    framing = Framing(original, (rows, columns), scale, (top, left))
+    return pixels[..., ::-1] if settings.color == "bgr" else pixels, framing
 
 
 def normalise(pixels: np.ndarray, settings: Preprocess) -> np.ndarray:

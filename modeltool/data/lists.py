@@ -10,7 +10,7 @@ import numpy as np
 from modeltool.core.errors import InputError, nearest, some
 from modeltool.data.source import (
     LABEL_NAMES,
-    Request,
+    ReadRequest,
     Source,
     choose_split,
     image_files,
@@ -24,7 +24,7 @@ from modeltool.data.text import Row, number, plain_name, rows
 _IGNORED_COLUMNS = ("", "id", "index", "unnamed: 0", "split")
 
 
-def read_list(path: Path, request: Request, images: Path | None = None) -> Source:
+def read_list(path: Path, request: ReadRequest, images: Path | None = None) -> Source:
     table = list(rows(path))
     first = next((at for at, (_, cells) in enumerate(table) if any(map(is_image_name, cells))), None)
     if first is None:
@@ -60,7 +60,7 @@ def _header(above: list[Row], width: int, path: Path) -> list[str]:
     return [plain_name(cell) for cell in cells]
 
 
-def _label_columns(header: list[str], others: list[int], request: Request, path: Path) -> list[int]:
+def _label_columns(header: list[str], others: list[int], request: ReadRequest, path: Path) -> list[int]:
     if request.label_key is not None or (header and len(others) > 1):
         named = label_column(header, request, path)
         if named is not None:
@@ -69,7 +69,7 @@ def _label_columns(header: list[str], others: list[int], request: Request, path:
     return [at for at in others if header[at : at + 1] != ["split"]]
 
 
-def label_column(header: list[str], request: Request, path: Path) -> int | None:
+def label_column(header: list[str], request: ReadRequest, path: Path) -> int | None:
     if request.label_key is None:
         return next((header.index(name) for name in map(plain_name, LABEL_NAMES) if name in header), None)
     key = plain_name(request.label_key)

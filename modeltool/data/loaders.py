@@ -9,7 +9,7 @@ import numpy as np
 from modeltool.core.errors import InputError
 from modeltool.core.usercode import user_code
 from modeltool.data.arrays import choose_keys, to_numpy
-from modeltool.data.source import Request
+from modeltool.data.source import ReadRequest
 
 RawBatch = tuple[dict[str, np.ndarray], Any]
 
@@ -25,7 +25,7 @@ class Loader:
     index_names: tuple[str, ...] | None = None
 
 
-def from_object(given: Any, request: Request, workers: int | None, batch_size: int) -> Loader:
+def from_object(given: Any, request: ReadRequest, workers: int | None, batch_size: int) -> Loader:
     from torch.utils import data
 
     def parsed(batches: Iterable[Any]) -> Iterator[RawBatch]:
@@ -73,7 +73,7 @@ def _collate(samples: list[Any]) -> Any:
     return default_collate([arrays(sample) for sample in samples])
 
 
-def _parse(batch: Any, request: Request) -> RawBatch:
+def _parse(batch: Any, request: ReadRequest) -> RawBatch:
     label = None
     if isinstance(batch, tuple | list):
         nested = isinstance(batch[0], Mapping | tuple | list)

@@ -20,7 +20,7 @@ from modeltool.data.find import read_source
 from modeltool.data.loaders import Loader, from_object
 from modeltool.data.selection import balanced, hold_out
 from modeltool.data.sentences import TEXT_SUFFIXES, read_sentences
-from modeltool.data.source import Request, Source
+from modeltool.data.source import ReadRequest, Source
 
 
 def open_data(given: Any, spec: InputSpec, options: DataOptions) -> Data:
@@ -41,7 +41,7 @@ def open_calibration(calib: Any, data: Any, spec: InputSpec, options: DataOption
 
 
 def _open(given: Any, spec: InputSpec, options: DataOptions, role: str, held_out: bool) -> Data:
-    request = Request(
+    request = ReadRequest(
         role=role,
         split=options.split if role == "data" else options.calib_split,
         input_keys=options.input_key,
@@ -73,7 +73,7 @@ def _is_table(given: Any) -> bool:
     return isinstance(given, str | os.PathLike) and os.fspath(given).lower().endswith((".csv", ".tsv"))
 
 
-def _source(given: Any, label: str, request: Request, spec: InputSpec, options: DataOptions) -> Source | Loader:
+def _source(given: Any, label: str, request: ReadRequest, spec: InputSpec, options: DataOptions) -> Source | Loader:
     if isinstance(given, str | os.PathLike):
         is_module = re.fullmatch(r"[\w.]{2,}:[\w.]+", label) and not os.path.exists(label)
         if spec.takes_tokens and label.lower().endswith(TEXT_SUFFIXES):

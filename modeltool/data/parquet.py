@@ -11,10 +11,10 @@ import numpy as np
 
 from modeltool.core.errors import InputError, brief, missing_extra
 from modeltool.data.arrays import choose_keys, label_fields
-from modeltool.data.source import SPLITS, Encoded, Request, Source, choose_split, require_no_split
+from modeltool.data.source import SPLITS, Encoded, ReadRequest, Source, choose_split, require_no_split
 
 
-def read_parquet(paths: list[Path], request: Request) -> Source:
+def read_parquet(paths: list[Path], request: ReadRequest) -> Source:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -65,7 +65,7 @@ def _declared_names(schema: Any, key: str) -> dict[str, Any]:
         return {}
 
 
-def _one_split(paths: list[Path], request: Request) -> list[Path]:
+def _one_split(paths: list[Path], request: ReadRequest) -> list[Path]:
     by_split: dict[str, list[Path]] = {}
     for path in paths:
         words = [*re.split(r"[_.-]", path.name), path.parent.name]

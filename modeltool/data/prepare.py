@@ -11,7 +11,7 @@ from modeltool.core.spec import FREE, InputSpec, Preprocess, TensorSpec, input_n
 from modeltool.core.usercode import user_code
 from modeltool.data import images
 from modeltool.data.arrays import to_numpy
-from modeltool.data.images import Placement
+from modeltool.data.images import Framing
 from modeltool.data.settings import image_shape, is_channels_last
 from modeltool.data.source import Encoded
 
@@ -20,8 +20,8 @@ _CHANNEL_COUNTS = (1, 3, 4)
 
 def prepare(
     raw: dict[str, Any], spec: InputSpec, function: Callable[..., Any] | None
-) -> tuple[dict[str, np.ndarray], Placement | None]:
-    """The placement is None where no image was preprocessed."""
+) -> tuple[dict[str, np.ndarray], Framing | None]:
+    """The framing is None where no image was preprocessed."""
     if function is not None:
         raw = _apply(function, raw)
     tensors: list[TensorSpec | None] = (
@@ -34,16 +34,16 @@ def prepare(
         )
     by_name = spec.tensors and all(tensor.name in raw for tensor in spec.tensors)
     values = [raw[tensor.name] for tensor in spec.tensors] if by_name else list(raw.values())
-    prepared, placement = {}, None
+    prepared, framing = {}, None
     for position, (tensor, value) in enumerate(zip(tensors, values, strict=True)):
         key = list(raw)[position]
         name = tensor.name if tensor else key if len(raw) > 1 and not key.startswith("arr_") else None
         if function is None and is_image(value, tensor):
-            array, placement = _image(value, tensor, spec.preprocess or Preprocess())
+            array, framing = _image(value, tensor, spec.preprocess or Preprocess())
         else:
             array = _as_it_is(value, tensor)
         prepared[name or input_name(position, len(raw))] = array
-    return prepared, placement
+    return prepared, framing
 
 
 def _apply(function: Callable[..., Any], raw: dict[str, Any]) -> dict[str, Any]:
@@ -66,24 +66,24 @@ def is_image(value: Any, tensor: TensorSpec | None) -> bool:
     return takes_pixels and value.dtype.kind in "iu" and value.min() >= 0 and value.max() <= 255
 
 
-def _image(value: Any, tensor: TensorSpec | None, settings: Preprocess) -> tuple[np.ndarray, Placement]:
+def _image(value: Any, tensor: TensorSpec | None, settings: Preprocess) -> tuple[np.ndarray, Framing]:
     shape = image_shape(tensor)
     channels = shape[0] if shape and shape[0] != FREE else None
     if isinstance(value, Encoded):
-        pixels, placement = images.fit(images.decode(value), settings, channels)
+        pixels, framing = images.fit(images.decode(value), settings, channels)
     else:
         value = _channels_last(value.astype(np.uint8, copy=False), tensor)
         if value.shape[2] in _CHANNEL_COUNTS:
-            pixels, placement = images.fit(images.from_pixels(value), settings, channels or value.shape[2])
+            pixels, framing = images.fit(images.from_pixels(value), settings, channels or value.shape[2])
         else:  # more bands than any image mode has
             bands = [images.fit(images.from_pixels(value[..., [at]]), settings, 1) for at in range(value.shape[2])]
-            pixels, placement = np.concatenate([band for band, _ in bands], axis=2), bands[0][1]
+            pixels, framing = np.concatenate([band for band, _ in bands], axis=2), bands[0][1]
     planes = pixels.transpose(2, 0, 1)
     if tensor is None or tensor.dtype != "uint8":
         planes = images.normalise(planes, settings)
     if tensor is not None and is_channels_last(tensor):
-        return planes.transpose(1, 2, 0), placement
-    return _as_it_is(planes, tensor), placement
+        return planes.transpose(1, 2, 0), framing
+    return _as_it_is(planes, tensor), framing
 
 
 def _channels_last(pixels: np.ndarray, tensor: TensorSpec | None) -> np.ndarray:

@@ -15,7 +15,7 @@ from modeltool.core.files import existing
 from modeltool.core.options import DataOptions
 from modeltool.core.spec import FREE, InputSpec
 from modeltool.data.lists import label_column, parse_labels
-from modeltool.data.source import Request, Source, require_no_split
+from modeltool.data.source import ReadRequest, Source, require_no_split
 from modeltool.data.text import lines, open_text, plain_name
 
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
@@ -23,7 +23,7 @@ _TEXT_COLUMNS = ("text", "sentence", "review", "content", "document", "comment")
 _MOST_TOKENS = 512
 
 
-def read_sentences(path: Path, request: Request, spec: InputSpec, options: DataOptions) -> Source:
+def read_sentences(path: Path, request: ReadRequest, spec: InputSpec, options: DataOptions) -> Source:
     require_no_split(request, path)
     numbers, texts, labels = [], [], []
     for number, text, label in _records(path, request):
@@ -67,7 +67,7 @@ def _tokenizer(spec: InputSpec) -> Any:
     return tokenizer
 
 
-def _records(path: Path, request: Request) -> Iterator[tuple[int, str, str | None]]:
+def _records(path: Path, request: ReadRequest) -> Iterator[tuple[int, str, str | None]]:
     if path.suffix.lower() == ".txt":
         yield from ((number, text, None) for number, text in lines(path))
         return

@@ -25,7 +25,7 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     """What the caller wants from a file that may hold more."""
 
     role: str = "data"  # or calib
@@ -73,7 +73,7 @@ def named_labels(names: Sequence[str], every_name: Iterable[str] = ()) -> dict[s
     return {"labels": np.array([position[name] for name in names], np.int64), "class_names": classes}
 
 
-def choose_split(available: Iterable[str], request: Request, source: object) -> str:
+def choose_split(available: Iterable[str], request: ReadRequest, source: object) -> str:
     """Scoring takes the one held-out split, and calibration the training split, unless told otherwise."""
     names = sorted(set(available))
     if request.split is not None:
@@ -89,7 +89,7 @@ def choose_split(available: Iterable[str], request: Request, source: object) -> 
     return (usual or names)[0]
 
 
-def require_no_split(request: Request, source: object) -> None:
+def require_no_split(request: ReadRequest, source: object) -> None:
     if request.split is not None:
         raise InputError(f"'{source}' has no splits. Leave out {request.split_flag}.")
 

@@ -20,8 +20,9 @@ from modeltool.exporter.capture import Axes, root_cause, with_torch_export, with
 from modeltool.exporter.names import name_layers
 from modeltool.exporter.opsets import chosen_opset, newest_for
 from modeltool.measure.difference import describe_worst, differences, worst_error
-from modeltool.onnxfile.read import OnnxModel, graph_inputs
-from modeltool.onnxfile.write import write_proto
+from modeltool.onnxfile.graph import graph_inputs
+from modeltool.onnxfile.model import OnnxModel
+from modeltool.onnxfile.write import write_ir
 from modeltool.runners.onnx_runner import OnnxRunner
 from modeltool.runners.ort_session import runtime
 from modeltool.runners.torch_runner import TorchRunner
@@ -45,19 +46,19 @@ def export_model(model: TorchModel, options: ExportOptions) -> Exported:
     batch = None if options.static_batch and model.inputs.tensors else usable_batch(model, 2)
     if batch is None and not options.static_batch:
         raise InputError(
-            f"'{model.checkpoint.label}' runs only at the stated batch size, which is probably baked into a "
+            f"'{model.label}' runs only at the stated batch size, which is probably baked into a "
             "reshape. Use x.size(0) or -1 there, or pass --static-batch."
         )
     axes = _free_axes(model.inputs.tensors, options)
     reference, example = TorchRunner(model), example_arrays(model, batch, 0)
     names = _output_names(list(reference(example)), list(example), options)
     checks = [(inputs, reference(inputs)) for inputs in _other_inputs(model, axes, batch)]
-    manifest = model.checkpoint.manifest.after("export", model.checkpoint.origin, opset=opset)
+    manifest = model.manifest.after("export", model.checkpoint.origin, opset=opset)
     failures, is_wrong, may_branch = [], False, False
     for exporter, capture in _EXPORTERS.items():
         logger.info("Exporting with %s", exporter)
         try:
-            proto = capture(model.module, example, names, axes, opset)
+            ir_model = capture(model.module, example, names, axes, opset)
         except Exception as error:  # tracing the user's code may raise anything
             failures.append(f"{exporter}: {root_cause(error)}")
             if "data-dependent" in failures[-1] or "DataDependent" in failures[-1]:
@@ -65,10 +66,10 @@ def export_model(model: TorchModel, options: ExportOptions) -> Exported:
                 may_branch, more = True, (example_arrays(model, batch and 1, seed) for seed in _MORE_SEEDS)
                 checks += [(inputs, reference(inputs)) for inputs in more]
             continue
-        name_layers(proto, {name for name, _ in model.module.named_modules() if name})
+        name_layers(ir_model, {name for name, _ in model.module.named_modules() if name})
         if options.min_runtime:
-            proto.ir_version = min(proto.ir_version, newest_for(options.min_runtime)[1])
-        candidate = OnnxModel(proto, manifest, model.checkpoint.label)
+            ir_model.ir_version = min(ir_model.ir_version, newest_for(options.min_runtime)[1])
+        candidate = OnnxModel(ir_model, manifest, model.label)
         try:
             worst = _verify(candidate, axes, opset, checks)
         except ModeltoolError as error:
@@ -81,7 +82,7 @@ def export_model(model: TorchModel, options: ExportOptions) -> Exported:
                 "Check the file on real inputs: modeltool compare MODEL FILE --data DATA"
             )
         return Exported(candidate, exporter, worst)
-    lines = [f"'{model.checkpoint.label}' cannot be exported.", *(f"  {failure}" for failure in failures)]
+    lines = [f"'{model.label}' cannot be exported.", *(f"  {failure}" for failure in failures)]
     lines += filter(None, [blame(model.module, example, failures)])
     raise (VerificationError if is_wrong else InputError)("\n".join(lines))
 
@@ -129,14 +130,14 @@ def _other_inputs(model: TorchModel, axes: Axes, batch: int | None) -> list[Arra
 
 
 def _verify(candidate: OnnxModel, axes: Axes, opset: int, checks: list[tuple[Arrays, Arrays]]) -> float:
-    proto: ir.Model = candidate.proto
-    if proto.opset_imports.get("") != opset:
-        raise InputError(f"it gave opset {proto.opset_imports.get('')}, not {opset}. Try another --opset.")
-    for spec in graph_inputs(proto):
+    ir_model: ir.Model = candidate.ir_model
+    if ir_model.opset_imports.get("") != opset:
+        raise InputError(f"it gave opset {ir_model.opset_imports.get('')}, not {opset}. Try another --opset.")
+    for spec in graph_inputs(ir_model):
         if fixed := [name for axis, name in axes[spec.name].items() if spec.shape[axis] != FREE]:
             raise InputError(f"the model's code fixes the size '{fixed[0]}'. For the batch, see --static-batch.")
     with tempfile.TemporaryDirectory(prefix="modeltool-") as scratch:
-        write_proto(proto, path := Path(scratch, "model.onnx"))
+        write_ir(ir_model, path := Path(scratch, "model.onnx"))
         try:
             onnx.checker.check_model(path)
         except onnx.checker.ValidationError as error:

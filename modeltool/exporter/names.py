@@ -4,23 +4,22 @@ import ast
 
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import is_op
-from modeltool.onnxfile.read import LAYER_KEY
+from modeltool.onnxfile.graph import LAYER_KEY, is_op
 
 _WRAPPER = "inner."
 
 
-def name_layers(proto: ir.Model, modules: set[str]) -> None:
-    for value in list(proto.graph.initializers.values()):
+def name_layers(ir_model: ir.Model, modules: set[str]) -> None:
+    for value in list(ir_model.graph.initializers.values()):
         name = (value.name or "").removeprefix(_WRAPPER)
-        if name not in proto.graph.initializers and all(name != one.name for one in proto.graph.inputs):
+        if name not in ir_model.graph.initializers and all(name != one.name for one in ir_model.graph.inputs):
             value.name = name
-    for node in proto.graph.all_nodes():
+    for node in ir_model.graph.all_nodes():
         layer = _by_weight(node, modules) or _by_scope(node, modules)
         _clear_notes(node, *node.outputs)
         if layer:
             node.metadata_props[LAYER_KEY] = layer
-    _clear_notes(proto, proto.graph, *proto.graph.inputs, *proto.graph.initializers.values())
+    _clear_notes(ir_model, ir_model.graph, *ir_model.graph.inputs, *ir_model.graph.initializers.values())
 
 
 def _clear_notes(*holders: ir.Model | ir.Graph | ir.Node | ir.Value) -> None:

@@ -51,7 +51,7 @@ def mismatches(model: TorchModel, inputs: Mapping[str, np.ndarray], first_only: 
 
 
 def warn_about_normalisation(model: TorchModel, data: Data) -> None:
-    if model.checkpoint.manifest.edits or not batch_norms(model.module):
+    if model.manifest.edits or not batch_norms(model.module):
         return
     batch = data.first(SAMPLES)
     found = mismatches(model, batch.inputs, first_only=True) if len(batch.ids) >= 8 else []

@@ -22,6 +22,7 @@ class Difference:
     top1_agreement: float | None  # percent; for outputs of the shape samples × classes
     is_float: bool = True
     fault: str | None = None  # why the two cannot be compared at all
+    shapes_differ: bool = False  # that is the fault
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -42,11 +43,13 @@ class _Sums:
     agreeing: int = 0
     is_float: bool = True
     fault: str | None = None
+    shapes_differ: bool = False
 
     def add(self, reference: np.ndarray, output: np.ndarray) -> None:
         self.is_float = reference.dtype.kind == "f"
         if reference.shape != output.shape:
             self.fault = f"the shapes differ: {shape_text(reference.shape)} and {shape_text(output.shape)}"
+            self.shapes_differ = True
             return
         first, second = reference.astype(np.float64), output.astype(np.float64)
         masked = np.isinf(first) & (first == second)  # such as −∞ for a forbidden class
@@ -55,7 +58,7 @@ class _Sums:
             self.agreeing += int((first.argmax(1) == second.argmax(1)).sum())
         first, second = first[~masked], second[~masked]
         if not (np.isfinite(first).all() and np.isfinite(second).all()):
-            self.fault = "it holds NaN or infinity"
+            self.fault, self.shapes_differ = "it holds NaN or infinity", False
             return
         self.error = max(self.error, float(np.abs(first - second).max(initial=0)))
         self.peak = max(self.peak, float(np.abs(first).max(initial=0)))
@@ -65,7 +68,7 @@ class _Sums:
 
     def result(self, name: str) -> Difference:
         if self.fault:
-            return Difference(name, math.nan, math.nan, math.nan, math.nan, None, self.is_float, self.fault)
+            return Difference(name, *(math.nan,) * 4, None, self.is_float, self.fault, self.shapes_differ)
         norms = math.sqrt(self.signal * self.other)
         return Difference(
             name=name,

@@ -14,8 +14,8 @@ from modeltool.core.examples import Arrays
 from modeltool.measure.difference import EXACT_DB, differences
 from modeltool.measure.parity import LayerDifference
 from modeltool.onnxfile.gains import without_gains
-from modeltool.onnxfile.graph import LAYER_TYPES, is_op, key
-from modeltool.onnxfile.read import OnnxModel, layer_name
+from modeltool.onnxfile.graph import LAYER_TYPES, is_op, key, layer_name
+from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners.backends import open_runner
 from modeltool.runners.onnx_runner import exposing
 
@@ -28,7 +28,7 @@ def taps(model: TorchModel | OnnxModel, backend: str, inputs: Arrays) -> Taps:
 
 
 def _of_graph(model: OnnxModel, backend: str, inputs: Arrays) -> Taps:
-    graph = model.proto.graph
+    graph = model.graph
     # Smoothing rescales what lies between a quantized model's layers, so only those count there.
     names = {layer_name(node) for node in graph if is_op(node, *LAYER_TYPES) or not model.is_quantized}
     last = {layer_name(node): node for node in graph if layer_name(node) in names and key(node)}

@@ -17,7 +17,7 @@ _LOOSEST_FLOAT32 = 2e-3
 
 
 @dataclass(frozen=True)
-class Limits:
+class ParityLimits:
     tolerance: float | None = None
     min_fidelity: float | None = None
 
@@ -68,12 +68,12 @@ class CompareReport(Report):
     saved: str | None = None
 
 
-def usual_limits(precisions: Iterable[str], float32_tolerance: float = TOLERANCES["float32"]) -> Limits:
+def usual_limits(precisions: Iterable[str], float32_tolerance: float = TOLERANCES["float32"]) -> ParityLimits:
     """Float models must agree in their largest error. Quantized ones cannot, and are judged by fidelity."""
     kinds = set(precisions)
     if "quantized" in kinds:
-        return Limits(min_fidelity=QUANTIZED_FIDELITY_DB)
-    return Limits(max(float32_tolerance, *(TOLERANCES[kind] for kind in kinds)))
+        return ParityLimits(min_fidelity=QUANTIZED_FIDELITY_DB)
+    return ParityLimits(max(float32_tolerance, *(TOLERANCES[kind] for kind in kinds)))
 
 
 def float32_tolerance(runner: Runner, inputs: Arrays) -> float:
@@ -88,7 +88,7 @@ def float32_tolerance(runner: Runner, inputs: Arrays) -> float:
 
 
 def judge(
-    reference: str, candidate: str, backend: str, outputs: Iterable[tuple[Arrays, Arrays]], limits: Limits
+    reference: str, candidate: str, backend: str, outputs: Iterable[tuple[Arrays, Arrays]], limits: ParityLimits
 ) -> Comparison:
     found = differences(outputs)
     needs, is_broken = limits.needs(worst_error(found), worst_fidelity(found)), any(one.fault for one in found)

@@ -11,7 +11,7 @@ from modeltool.measure.difference import decibels
 
 
 @dataclass(frozen=True)
-class Statistics:
+class TensorStatistics:
     min: float
     max: float
     mean: float
@@ -37,10 +37,10 @@ def _real(values: torch.Tensor) -> torch.Tensor:
     return (values.abs() if values.is_complex() else values).double()
 
 
-def statistics(stored: Stored, channel_norms: bool = False) -> Statistics:
+def statistics(stored: Stored, channel_norms: bool = False) -> TensorStatistics:
     shape, count = stored.shape, stored.shape.numel()
     if not count:
-        return Statistics(math.nan, math.nan, math.nan, math.nan, 0, 0, 0, None, None, None, None)
+        return TensorStatistics(math.nan, math.nan, math.nan, math.nan, 0, 0, 0, None, None, None, None)
     parts, norms = [], []
     zeros = zero_kernels = 0
     live_channels = torch.zeros(shape[1] if len(shape) > 1 else 1, dtype=torch.bool)
@@ -58,7 +58,7 @@ def statistics(stored: Stored, channel_norms: bool = False) -> Statistics:
     sizes, means, variances, lows, highs, sums = torch.tensor(parts, dtype=torch.float64).T
     mean = (sizes * means).sum() / count
     by_row, is_matrix = torch.cat(norms), len(shape) > 1
-    return Statistics(
+    return TensorStatistics(
         min=float(lows.min()),
         max=float(highs.max()),
         mean=float(mean),

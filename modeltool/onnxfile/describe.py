@@ -7,8 +7,7 @@ import onnx_ir as ir
 
 from modeltool.core.filters import TensorInfo
 from modeltool.core.spec import TensorSpec
-from modeltool.onnxfile.graph import LAYER_TYPES, has_integer_weight, is_op
-from modeltool.onnxfile.read import graph_inputs, layer_name, tensor_spec
+from modeltool.onnxfile.graph import LAYER_TYPES, graph_inputs, has_integer_weight, is_op, layer_name, tensor_spec
 
 _INTEGER_LAYERS = ("QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger", "MatMulNBits")
 
@@ -24,15 +23,15 @@ class OnnxSummary:
     quantized_layers: int
 
 
-def summarise(proto: ir.Model) -> OnnxSummary:
-    nodes = list(proto.graph.all_nodes())
+def summarise(ir_model: ir.Model) -> OnnxSummary:
+    nodes = list(ir_model.graph.all_nodes())
     floating = [node for node in nodes if is_op(node, *LAYER_TYPES)]
     integer = sum(node.op_type in _INTEGER_LAYERS for node in nodes)
     return OnnxSummary(
-        inputs=graph_inputs(proto),
-        outputs=tuple(tensor_spec(value) for value in proto.graph.outputs),
-        opset=proto.opset_imports.get(""),
-        producer=f"{proto.producer_name or ''} {proto.producer_version or ''}".strip(),
+        inputs=graph_inputs(ir_model),
+        outputs=tuple(tensor_spec(value) for value in ir_model.graph.outputs),
+        opset=ir_model.opset_imports.get(""),
+        producer=f"{ir_model.producer_name or ''} {ir_model.producer_version or ''}".strip(),
         operators=dict(Counter(node.op_type for node in nodes).most_common()),
         layers=len(floating) + integer,
         quantized_layers=sum(map(has_integer_weight, floating)) + integer,

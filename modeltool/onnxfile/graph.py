@@ -7,6 +7,10 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from modeltool.core.errors import InputError
+from modeltool.core.spec import FREE, TensorSpec
+
+LAYER_KEY = "modeltool.layer"
 LAYER_TYPES = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
@@ -109,31 +113,31 @@ def redirect(old: ir.Value, new: ir.Value, builder: Builder, spare: ir.Node | No
                 graph.outputs[position] = new
 
 
-def tidy(proto: ir.Model) -> None:
-    proto.graph.sort()
-    passes.RemoveUnusedNodesPass()(proto)
+def tidy(ir_model: ir.Model) -> None:
+    ir_model.graph.sort()
+    passes.RemoveUnusedNodesPass()(ir_model)
 
 
-def normalise(proto: ir.Model) -> None:
+def normalise(ir_model: ir.Model) -> None:
     """Make every weight a plain initializer, however the exporter wrote it."""
-    passes.RemoveInitializersFromInputsPass()(proto)
-    proto.ir_version = max(proto.ir_version, 4)  # before 4, initializers had to be inputs too
-    if proto.functions:
-        passes.InlinePass()(proto)
-    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(proto)
-    builder = Builder(proto.graph)
-    for node in list(proto.graph):  # TorchScript shares weights through Identity, and turns them with Transpose
+    passes.RemoveInitializersFromInputsPass()(ir_model)
+    ir_model.ir_version = max(ir_model.ir_version, 4)  # before 4, initializers had to be inputs too
+    if ir_model.functions:
+        passes.InlinePass()(ir_model)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(ir_model)
+    builder = Builder(ir_model.graph)
+    for node in list(ir_model.graph):  # TorchScript shares weights through Identity, and turns them with Transpose
         if is_op(node, "Identity") and is_constant(node.inputs[0]) and not node.outputs[0].is_graph_output():
             node.outputs[0].replace_all_uses_with(node.inputs[0])  # type: ignore[arg-type]
         elif is_op(node, "Transpose") and (array := constant(node.inputs[0])) is not None:
             turned = np.ascontiguousarray(array.transpose(attribute(node, "perm")))
             redirect(node.outputs[0], builder.constant(f"{node.outputs[0].name}_turned", turned), builder)
-    tidy(proto)
+    tidy(ir_model)
 
 
-def copy_of(proto: ir.Model) -> ir.Model:
+def copy_of(ir_model: ir.Model) -> ir.Model:
     """A graph to edit. The weights' memory is shared, and replaced rather than written to."""
-    return proto.clone()
+    return ir_model.clone()
 
 
 def has_integer_weight(node: ir.Node) -> bool:
@@ -147,5 +151,26 @@ def has_integer_weight(node: ir.Node) -> bool:
 
 
 def key(node: ir.Node) -> str:
-    """What stays the same in a copy of the graph. A layer's name may stand for several nodes."""
+    """A node id that survives cloning: its first output's name. A layer's name may stand for several nodes."""
     return node.outputs[0].name or ""
+
+
+def graph_inputs(ir_model: ir.Model) -> tuple[TensorSpec, ...]:
+    specs = []
+    for value in ir_model.graph.inputs:
+        if value.is_initializer():
+            continue
+        if not isinstance(value.type, ir.TensorType):
+            raise InputError(f"The input '{value.name}' is not a tensor. Export the model with tensor inputs.")
+        specs.append(tensor_spec(value))
+    return tuple(specs)
+
+
+def tensor_spec(value: ir.Value) -> TensorSpec:
+    shape = tuple(size if isinstance(size, int) and size > 0 else FREE for size in value.shape or ())
+    return TensorSpec(value.name or "", shape, np.dtype(value.dtype.numpy()).name if value.dtype else "float32")
+
+
+def layer_name(node: ir.Node) -> str:
+    """The module that the node came from, or in a foreign file the node's own name."""
+    return node.metadata_props.get(LAYER_KEY) or node.name or node.outputs[0].name or node.op_type

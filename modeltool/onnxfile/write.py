@@ -12,25 +12,25 @@ from modeltool.core.version import VERSION
 SINGLE_FILE_BYTES = 2**31 - 2**25
 
 
-def weight_bytes(proto: ir.Model) -> int:
-    return sum(value.const_value.nbytes for value in proto.graph.initializers.values() if value.const_value)
+def weight_bytes(ir_model: ir.Model) -> int:
+    return sum(value.const_value.nbytes for value in ir_model.graph.initializers.values() if value.const_value)
 
 
-def write_proto(proto: ir.Model, path: Path) -> str | None:
+def write_ir(ir_model: ir.Model, path: Path) -> str | None:
     """Returns the name of the external data file, where the weights need one."""
-    if weight_bytes(proto) > SINGLE_FILE_BYTES:
-        ir.save(proto, path, format="protobuf", external_data=f"{path.name}.data")
+    if weight_bytes(ir_model) > SINGLE_FILE_BYTES:
+        ir.save(ir_model, path, format="protobuf", external_data=f"{path.name}.data")
         return f"{path.name}.data"
-    ir.save(ir.external_data.load_to_model(proto), path, format="protobuf")
+    ir.save(ir.external_data.load_to_model(ir_model), path, format="protobuf")
     return None
 
 
-def write_onnx(proto: ir.Model, manifest: Manifest, path: Path) -> str | None:
-    proto.metadata_props[MANIFEST_KEY] = replace(manifest, edits=(), packed={}).to_json()
-    proto.producer_name, proto.producer_version = "modeltool", VERSION
-    return write_proto(proto, path)
+def write_onnx(ir_model: ir.Model, manifest: Manifest, path: Path) -> str | None:
+    ir_model.metadata_props[MANIFEST_KEY] = replace(manifest, edits=(), packed={}).to_json()
+    ir_model.producer_name, ir_model.producer_version = "modeltool", VERSION
+    return write_ir(ir_model, path)
 
 
-def file_bytes(proto: ir.Model) -> int:
-    size = weight_bytes(proto)
-    return size if size > SINGLE_FILE_BYTES else ir.to_proto(ir.external_data.load_to_model(proto)).ByteSize()
+def file_bytes(ir_model: ir.Model) -> int:
+    size = weight_bytes(ir_model)
+    return size if size > SINGLE_FILE_BYTES else ir.to_proto(ir.external_data.load_to_model(ir_model)).ByteSize()

@@ -6,19 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from modeltool.checkpoint.assemble import TorchModel
-from modeltool.commands.compare_models import expect, with_layers
-from modeltool.commands.light import label_of
-from modeltool.commands.opening import Job, Model, runner_for
-from modeltool.commands.quantize_check import as_taken_by, measure_speed
 from modeltool.core.examples import Arrays
-from modeltool.measure.parity import QUANTIZED_FIDELITY_DB, Absent, CompareReport, Comparison, Limits
+from modeltool.measure.parity import QUANTIZED_FIDELITY_DB, Absent, CompareReport, Comparison, ParityLimits
 from modeltool.measure.timing import SpeedUp, interleaved
-from modeltool.onnxfile.read import OnnxModel
+from modeltool.models.job import Job, Model, runner_for
+from modeltool.onnxfile.model import OnnxModel
 from modeltool.pipeline.recipe import Recipe
 from modeltool.quantization.engine import samples_for
 from modeltool.runners.backends import USUAL, open_runner, runs_checkpoints, why_absent
 from modeltool.runners.base import Runner
 from modeltool.runners.deployed import runner_as_deployed
+from modeltool.steps.compare import expect, with_layers
+from modeltool.steps.verify_quantized import as_taken_by, measure_speed
 
 _LATENCY_SECONDS, _SPEED_UP_SECONDS, _GATED_SPEED_UP_SECONDS = 0.1, 0.5, 3
 
@@ -49,14 +48,14 @@ def check_on_this_machine(recipe: Recipe, job: Job, trained: Model, floating: On
     )
     absent = {one: reason for one in dict.fromkeys(named) if (reason := why_absent(one))}
     present = [one for one in dict.fromkeys(named) if one not in absent and one != "torch:cpu"]
-    limits, floats, runners = Limits(gates.max_parity_error or expected.tolerance), [], {}
+    limits, floats, runners = ParityLimits(gates.max_parity_error or expected.tolerance), [], {}
     for backend in (one for one in present if is_checkpoint or not runs_checkpoints(one)):
         model = trained if runs_checkpoints(backend) else floating
         runners[backend] = open_runner(model, backend)
-        floats.append(expected.judge(runners[backend], label_of(model), limits, side=0))
+        floats.append(expected.judge(runners[backend], model.label, limits, side=0))
     quantized = []
     if final is not floating:
-        limits = Limits(min_fidelity=QUANTIZED_FIDELITY_DB if gates.min_fidelity is None else gates.min_fidelity)
+        limits = ParityLimits(min_fidelity=QUANTIZED_FIDELITY_DB if gates.min_fidelity is None else gates.min_fidelity)
         shipped = expected.judge(runner_as_deployed(final), final.label, limits)
         quantized = [with_layers(shipped, floating, final, expected.inputs[0])]
         others = [

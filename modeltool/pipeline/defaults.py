@@ -41,7 +41,7 @@ def with_config(model: str | None, flags: dict[str, Any], sections: tuple[str, .
 
 
 def _relation(model: str, config: Config) -> str:
-    from modeltool.commands.light import own_manifest
+    from modeltool.models.opening import own_manifest
 
     own = Path(config.model)
     if model == config.model or (own.exists() and Path(model).exists() and own.samefile(model)):

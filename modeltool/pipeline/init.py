@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modeltool.commands.opening import Job, open_job
-from modeltool.commands.paths import is_named
-from modeltool.commands.settings import parse_settings
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output, write_text
 from modeltool.core.options import DataOptions, ModelOptions, option_names
 from modeltool.core.report import Report, plain, with_warnings
+from modeltool.core.settings import parse_settings
 from modeltool.core.usercode import names_python_file
-from modeltool.onnxfile.read import OnnxModel
+from modeltool.models.job import Job, open_job
+from modeltool.models.paths import is_named
+from modeltool.onnxfile.model import OnnxModel
 from modeltool.pipeline.config import CONFIG_NAME, CONFIG_VERSION, is_path
 
 _PATH_KEYS = ("path", "data", "calib", "classes", "labels", "tokenizer")
@@ -70,12 +70,7 @@ def init(
 def _text(job: Job, model: list[str], data: list[str], calibrates: bool, is_labelled: bool) -> str:
     inputs = job.model.inputs
     facts = [
-        ", ".join(
-            one.name
-            for one in (
-                job.model.manifest if isinstance(job.model, OnnxModel) else job.model.checkpoint.manifest
-            ).architectures
-        ),
+        ", ".join(one.name for one in job.model.manifest.architectures),
         ", ".join(map(str, inputs.tensors)),
     ]
     lines = [

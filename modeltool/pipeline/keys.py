@@ -15,15 +15,15 @@ import numpy as np
 import torch
 
 from modeltool.checkpoint.assemble import TorchModel
-from modeltool.commands.opening import Model
-from modeltool.commands.settings import Settings
 from modeltool.core.cpu import this_cpu
 from modeltool.core.files import sha256
 from modeltool.core.report import plain
+from modeltool.core.settings import Settings
 from modeltool.core.usercode import import_callable
 from modeltool.core.version import VERSION
 from modeltool.data.dataset import Data
 from modeltool.data.source import Encoded, Source
+from modeltool.models.job import Model
 from modeltool.onnxfile.read import external_files
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -90,7 +90,7 @@ def _root(path: Path) -> Path:
 def model_digest(model: Model) -> str:
     """Of the loaded weights, so that it follows a hub model's revision and every shard of a checkpoint."""
     if not isinstance(model, TorchModel):
-        return digest(model.origin, [sha256(path) for path in sorted(external_files(model.proto))], model.manifest)
+        return digest(model.origin, [sha256(path) for path in sorted(external_files(model.ir_model))], model.manifest)
     hasher, checkpoint = hashlib.sha256(), model.checkpoint
     for name, tensor in model.module.state_dict().items():
         if isinstance(tensor, torch.Tensor):

@@ -9,7 +9,7 @@ from PIL import Image
 
 from modeltool.data.dataset import Data
 from modeltool.measure.paired import Flip
-from modeltool.onnxfile.read import OnnxModel
+from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.layers import layers_of
 from modeltool.reports.run_report import Distribution
 
@@ -19,7 +19,7 @@ _THUMBNAILS, _SIDE = 48, 96
 
 def distributions(model: OnnxModel) -> tuple[Distribution, ...]:
     found = []
-    for layer in layers_of(model.proto.graph)[:_MOST_LAYERS]:
+    for layer in layers_of(model.graph)[:_MOST_LAYERS]:
         values = layer.stored.ravel()
         peak = max(float(values.max()), -float(values.min())) or 1.0
         counts = np.histogram(values[:: 1 + 2 * (values.size // _MOST_VALUES)], _BINS, (-peak, peak))[0]

@@ -7,9 +7,10 @@ from typing import Any
 
 from filelock import FileLock
 
-from modeltool.commands.saving import save_model
 from modeltool.core.files import move_into_place, sha256, write_text
-from modeltool.onnxfile.read import OnnxModel, external_files
+from modeltool.models.saving import save_model
+from modeltool.onnxfile.model import OnnxModel
+from modeltool.onnxfile.read import external_files
 from modeltool.pipeline.recipe import Recipe
 from modeltool.reports.history import with_row
 from modeltool.reports.html import run_html
@@ -18,7 +19,6 @@ from modeltool.reports.pipeline import run_markdown
 from modeltool.reports.run_report import RunReport
 
 RUN_MANIFEST_VERSION = 1
-REPORTS = ("report.json", "report.html", "report.md", "junit.xml", "history.csv", "manifest.json")
 
 
 def publish(
@@ -32,7 +32,7 @@ def publish(
     folder, names = recipe.folder, {model.label: _name(model.label, report.passed) for model in (floating, final)}
     for model in {floating, final}:
         assert model.path is not None
-        if external_files(model.proto):  # the file refers to its data by name
+        if external_files(model.ir_model):  # the file refers to its data by name
             save_model(model, draft / names[model.label])
         else:
             model.path.replace(draft / names[model.label])

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modeltool.commands.paths import stem
-from modeltool.commands.quantize_options import check_graph_options, precision_tag, with_plan_settings
-from modeltool.commands.settings import GROUPS, Settings, parse_settings
 from modeltool.core.devices import parse_device
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output, existing
 from modeltool.core.options import pick
+from modeltool.core.settings import GROUPS, Settings, parse_settings
 from modeltool.core.usercode import names_python_file
 from modeltool.exporter.opsets import chosen_opset
+from modeltool.models.paths import stem
 from modeltool.pipeline.config import Config, Gates, RunOptions, is_path
+from modeltool.quantization.options import check_graph_options, precision_tag, with_plan_settings
 from modeltool.runners.backends import parse_backends
 
 DEFAULT_FOLDER, DEFAULT_CACHE = "modeltool-out", ".modeltool-cache"

@@ -6,9 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from modeltool.checkpoint.assemble import TorchModel
-from modeltool.commands.evaluate import eval_report
-from modeltool.commands.opening import Job, open_job
-from modeltool.commands.saving import size_of
 from modeltool.core.cpu import this_cpu
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
@@ -16,7 +13,9 @@ from modeltool.core.files import PathLike, cannot_write, scratch_folder, sha256
 from modeltool.core.messages import collect_warnings, logger, warn
 from modeltool.measure.difference import worst_fidelity
 from modeltool.measure.paired import pair
-from modeltool.onnxfile.read import OnnxModel
+from modeltool.models.job import Job, open_job
+from modeltool.models.saving import size_of
+from modeltool.onnxfile.model import OnnxModel
 from modeltool.pipeline import keys, pictures
 from modeltool.pipeline.cache import Cache
 from modeltool.pipeline.checks import check_on_this_machine
@@ -27,6 +26,7 @@ from modeltool.pipeline.recipe import Recipe, read_recipe
 from modeltool.pipeline.stages import Scored, Stages
 from modeltool.reports.run_report import Pictures, RunPlan, RunReport, Stage
 from modeltool.runners.backends import require
+from modeltool.steps.score import eval_report
 
 
 def run(

@@ -9,26 +9,27 @@ from modeltool.batchnorm.observe import tracking_layers
 from modeltool.batchnorm.recalibrate import Drift
 from modeltool.checkpoint.assemble import TorchModel, clone, load_tensors
 from modeltool.checkpoint.open import open_checkpoint
-from modeltool.commands.absorb import AbsorbReport, absorb
-from modeltool.commands.evaluate import EvalReport, eval_report
-from modeltool.commands.export import ExportReport, save_export
-from modeltool.commands.opening import Job, Model, runner_for
-from modeltool.commands.quantize_check import GraphReport, as_taken_by
-from modeltool.commands.quantize_graph import integer_weights, quantize_onnx
-from modeltool.commands.recalibrate import RecalibrateReport, recalibrate_job
-from modeltool.commands.saving import save_model
-from modeltool.commands.settings import Settings
 from modeltool.core.errors import InputError
 from modeltool.core.files import sha256
 from modeltool.core.options import ModelOptions
+from modeltool.core.settings import Settings
 from modeltool.exporter.export import export_model
 from modeltool.measure.evaluate import Evaluation, evaluate
 from modeltool.measure.tasks.base import Context, Scores
-from modeltool.onnxfile.read import OnnxModel, read_onnx
+from modeltool.models.job import Job, Model, runner_for
+from modeltool.models.saving import save_model
+from modeltool.onnxfile.model import OnnxModel
+from modeltool.onnxfile.read import read_onnx
 from modeltool.pipeline import keys
 from modeltool.pipeline.cache import Cache
 from modeltool.pipeline.recipe import Recipe, settings_for
 from modeltool.runners.deployed import runner_as_deployed
+from modeltool.steps.export import ExportReport, save_export
+from modeltool.steps.fold import AbsorbReport, fold_batch_norms
+from modeltool.steps.quantize_onnx import integer_weights, quantize_onnx
+from modeltool.steps.recalibrate import RecalibrateReport, recalibrate_job
+from modeltool.steps.score import EvalReport, eval_report
+from modeltool.steps.verify_quantized import GraphReport, as_taken_by
 
 _DRIFT_SAMPLES = 64
 
@@ -79,7 +80,7 @@ class Stages:
         report, files = self.cache.stage("recalibrate", key, RecalibrateReport, compute)
         assert isinstance(self.job.model, TorchModel)
         checkpoint = replace(
-            open_checkpoint(files / "model.pth", ModelOptions()), label=self.job.model.checkpoint.label, path=None
+            open_checkpoint(files / "model.pth", ModelOptions()), label=self.job.model.label, path=None
         )
         model = replace(self.job.model, module=clone(self.job.model.module), checkpoint=checkpoint)
         load_tensors(model.module, checkpoint)
@@ -106,7 +107,7 @@ class Stages:
         chosen = settings_for(config, "absorb").filter if config.is_enabled("absorb") else None
 
         def compute(files: Path) -> Floated:
-            folded, report = (model, None) if chosen is None else absorb(model, chosen)
+            folded, report = (model, None) if chosen is None else fold_batch_norms(model, chosen)
             if isinstance(folded, TorchModel):
                 return Floated(report, save_export(export_model(folded, settings.export), files / name))
             save_model(folded, files / name)
@@ -124,12 +125,14 @@ class Stages:
         key = keys.digest(self._common, keys.model_digest(floating), self.calib_digest, self._reading, *depends)
 
         def compute(files: Path) -> GraphReport:
-            given = integer_weights(trained) if isinstance(trained, TorchModel) else {}
-            if given and self.recipe.config.is_enabled("absorb"):  # folding flips the signs of some channels
-                given = integer_weights(absorb(trained, settings_for(self.recipe.config, "absorb").filter)[0])  # type: ignore[arg-type]
+            stored_integers = {}
+            if isinstance(trained, TorchModel) and integer_weights(trained):
+                folded = fold_batch_norms(trained, settings_for(self.recipe.config, "absorb").filter)[0]
+                is_folded = self.recipe.config.is_enabled("absorb") and isinstance(folded, TorchModel)
+                stored_integers = integer_weights(folded if is_folded else trained)  # type: ignore[arg-type]
             own = replace(settings, quantize=replace(options, save_plan=str(files / "plan.json")))
             job = Job(floating, scored, self.job.calib)
-            report = quantize_onnx(job, floating, given, own, files / name, self.recipe.device, timed=False)
+            report = quantize_onnx(job, floating, stored_integers, own, files / name, self.recipe.device, timed=False)
             if report.output and not report.passed:  # the gates decide its name
                 rejected = read_onnx(report.output)
                 save_model(rejected, files / name)

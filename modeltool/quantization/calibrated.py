@@ -11,21 +11,21 @@ from modeltool.core.devices import float32_precision
 from modeltool.core.messages import progress
 from modeltool.core.options import QuantizeOptions
 from modeltool.data.dataset import Data
-from modeltool.onnxfile.graph import Builder, copy_of, is_op, key, tidy
-from modeltool.onnxfile.read import OnnxModel, layer_name
-from modeltool.quantization import embeddings
-from modeltool.quantization.dynamic import usual_zero_point
+from modeltool.onnxfile.graph import Builder, copy_of, is_op, key, layer_name, tidy
+from modeltool.onnxfile.model import OnnxModel
+from modeltool.quantization.efforts import COARSE_BLOCK, COARSE_PATCHES, EFFORTS
 from modeltool.quantization.layers import Layer
-from modeltool.quantization.placement import Placement, place
+from modeltool.quantization.numerics.ranges import ActivationGrid
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.policy import Choices
-from modeltool.quantization.prepare import prepare
-from modeltool.quantization.ranges import ActivationGrid
-from modeltool.quantization.rewrite import rewrite
+from modeltool.quantization.qdq import embeddings
+from modeltool.quantization.qdq.dynamic import usual_zero_point
+from modeltool.quantization.qdq.emit import rewrite
+from modeltool.quantization.qdq.placement import Placement, place
+from modeltool.quantization.qdq.solve import Solution, limits_for, on_stored_grid, solve
+from modeltool.quantization.qdq.statistics import CalibrationStatistics, gather, in_small_runs, needed_tensors
+from modeltool.quantization.rewrites.prepare import prepare
 from modeltool.quantization.samples import finite_inputs
-from modeltool.quantization.settings import COARSE_BLOCK, COARSE_PATCHES, EFFORTS, TARGETS
-from modeltool.quantization.solve import Solution, limits_for, on_given_grid, solve
-from modeltool.quantization.statistics import Statistics, gather, in_small_runs, needed_tensors
 from modeltool.runners.onnx_runner import OnnxRunner
 
 _STREAM_GUESS = 256  # samples, for spreading the patches over a stream of unknown length
@@ -38,17 +38,17 @@ class Calibrated:
     model: OnnxModel
     plan: Plan
     options: QuantizeOptions
-    given: Mapping[str, torch.Tensor]  # the integers of an integer checkpoint, by layer; they keep their grid
+    stored_integers: Mapping[str, torch.Tensor]  # the integers of an integer checkpoint, by layer; they keep their grid
     device: torch.device
-    statistics: Statistics = field(default_factory=Statistics)
+    statistics: CalibrationStatistics = field(default_factory=CalibrationStatistics)
     grids: dict[str, ActivationGrid] = field(default_factory=dict)
     zero_points: dict[str, int] = field(default_factory=dict)
     smoothed: int = 0
     _solved: dict[tuple[str, int, bool], Solution] = field(default_factory=dict, init=False)
 
     def place(self, plan: Plan, graph: ir.Graph | None = None) -> Placement:
-        graph = self.model.proto.graph if graph is None else graph
-        return place(graph, plan, TARGETS[self.options.target], self.options.attention)
+        graph = self.model.graph if graph is None else graph
+        return place(graph, plan, self.options.deployment, self.options.attention)
 
     def zero_point(self, layer: Layer) -> int:
         return self.zero_points.get(key(layer.node)) or usual_zero_point(layer.input)
@@ -58,10 +58,10 @@ class Calibrated:
             grid = self.grids.get(layer.input.name or "") if on_integers else None
             # With 16-bit activations the runtime has no integer kernel that could saturate.
             may_saturate = on_integers and self.options.activation_bits == 8
-            limits = limits_for(layer, bits, TARGETS[self.options.target], may_saturate, self.device)
-            scale, given = grid.scale if grid else None, self.given.get(layer.name)
+            limits = limits_for(layer, bits, self.options.deployment, may_saturate, self.device)
+            scale, stored_integers = grid.scale if grid else None, self.stored_integers.get(layer.name)
             on_cpu = replace(limits, partners=None if limits.partners is None else limits.partners.cpu())
-            kept = None if given is None else on_given_grid(layer, given, scale or np.inf, on_cpu)
+            kept = None if stored_integers is None else on_stored_grid(layer, stored_integers, scale or np.inf, on_cpu)
             if kept is not None and np.abs(kept.integers).max() > limits.largest:
                 kept = None
             with float32_precision():
@@ -70,20 +70,20 @@ class Calibrated:
         return self._solved[case]
 
     def build(self, plan: Plan) -> OnnxModel:
-        proto = copy_of(self.model.proto)
-        placement, builder = self.place(plan, proto.graph), Builder(proto.graph)
+        ir_model = copy_of(self.model.ir_model)
+        placement, builder = self.place(plan, ir_model.graph), Builder(ir_model.graph)
         solutions = {
             layer.node: self.solution(layer, plan.layers[layer.name].bits or 8, layer.node in placement.on_integers)
             for layer in progress(placement.layers, "Rounding")
         }
         grids = {value: self.grids[value.name or ""] for value in placement.grids}
         zero_points = {layer.node: self.zero_point(layer) for layer in placement.dynamic}
-        rewrite(placement, grids, zero_points, solutions, TARGETS[self.options.target], builder)
-        for node in embeddings.lookups(proto.graph):
+        rewrite(placement, grids, zero_points, solutions, self.options.deployment, builder)
+        for node in embeddings.lookups(ir_model.graph):
             if bits := plan.layers[layer_name(node)].bits:
                 embeddings.quantize_lookup(node, bits, builder)
-        tidy(proto)
-        return replace(self.model, proto=proto, path=None)
+        tidy(ir_model)
+        return replace(self.model, ir_model=ir_model, path=None)
 
 
 def calibrate(
@@ -91,18 +91,18 @@ def calibrate(
     choices: Choices,
     data: Data | None,
     options: QuantizeOptions,
-    given: Mapping[str, torch.Tensor],
+    stored_integers: Mapping[str, torch.Tensor],
     device: torch.device,
 ) -> Calibrated:
     """`model` is simplified, and is changed in place."""
     if data is None:
-        return Calibrated(model, choices.plan, options, given, device)
-    target, effort = TARGETS[options.target], EFFORTS[options.effort]
+        return Calibrated(model, choices.plan, options, stored_integers, device)
+    target, effort = options.deployment, EFFORTS[options.effort]
     if effort.patches and (options.weight_bits < 8 or options.has_budget or choices.plan.searched_for == "budget"):
         effort = replace(effort, block=max(effort.block, COARSE_BLOCK), patches=max(effort.patches, COARSE_PATCHES))
-    prepared = prepare(model, choices, data, target, given, equalises=bool(effort.patches))
-    placement = place(model.proto.graph, prepared.plan, target, options.attention)
-    runner = OnnxRunner(model, inner=needed_tensors(model.proto.graph, placement))
+    prepared = prepare(model, choices, data, target, stored_integers, equalises=bool(effort.patches))
+    placement = place(model.graph, prepared.plan, target, options.attention)
+    runner = OnnxRunner(model, inner=needed_tensors(model.graph, placement))
     with float32_precision():
         runs = in_small_runs(runner, finite_inputs(data, "Calibrating"))
         statistics = gather(
@@ -120,5 +120,13 @@ def calibrate(
     }
     grids = {name: by_owner[owner] for name, owner in owners.items()}
     return Calibrated(
-        model, prepared.plan, options, given, device, statistics, grids, prepared.zero_points, prepared.smoothed
+        model,
+        prepared.plan,
+        options,
+        stored_integers,
+        device,
+        statistics,
+        grids,
+        prepared.zero_points,
+        prepared.smoothed,
     )

@@ -7,16 +7,17 @@ import torch
 
 from modeltool.core.options import Filter, QuantizeOptions
 from modeltool.data.dataset import Data
-from modeltool.onnxfile.read import OnnxModel, layer_name
+from modeltool.onnxfile.graph import layer_name
+from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.calibrated import Calibrated, calibrate
-from modeltool.quantization.cost import integer_share, layer_macs
+from modeltool.quantization.efforts import COARSE_CENTRING_SAMPLES, EFFORTS, INT4_AND_INT16_OPSET
 from modeltool.quantization.plan import Plan, read_plan
 from modeltool.quantization.policy import Choices, first_plan, replayed, require_possible
-from modeltool.quantization.recentre import recentre
+from modeltool.quantization.qdq.recentre import recentre
+from modeltool.quantization.rewrites.simplify import at_opset, simplified
 from modeltool.quantization.samples import Samples, divide
-from modeltool.quantization.search import within_budget, within_spare_time
-from modeltool.quantization.settings import COARSE_CENTRING_SAMPLES, EFFORTS, INT4_AND_INT16_OPSET, TARGETS
-from modeltool.quantization.simplify import at_opset, simplified
+from modeltool.quantization.search.budget import within_budget, within_spare_time
+from modeltool.quantization.search.cost import integer_share, layer_macs
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,10 @@ class Quantized:
 
 
 @dataclass(frozen=True)
-class Request:
+class QuantizeRequest:
     options: QuantizeOptions
     chosen: Filter
-    given: Mapping[str, torch.Tensor]
+    stored_integers: Mapping[str, torch.Tensor]
     device: torch.device
     saved: Plan | None = None
 
@@ -49,20 +50,20 @@ def samples_for(calib: Data, options: QuantizeOptions) -> Samples:
     """A plan that is replayed divides the data as its search did, so that it gives the same model."""
     effort = EFFORTS[options.effort]
     searches = read_plan(options.plan)[0].searched_for == "budget" if options.plan else options.has_budget
-    samples = divide(calib, searches and options.target != "fp16")
+    samples = divide(calib, searches and options.deployment.is_integer)
     is_capped = effort.samples is not None and samples.held is not samples.fit
     return replace(samples, fit=samples.fit.at_most(effort.samples or 0)) if is_capped else samples
 
 
-def calibrated_for(model: OnnxModel, samples: Samples | None, request: Request) -> tuple[Calibrated, Choices]:
-    options, proto, has_data = request.options, simplified(model), samples is not None
-    usual = first_plan(proto.graph, options, request.chosen, request.given, has_data)
+def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeRequest) -> tuple[Calibrated, Choices]:
+    options, ir_model, has_data = request.options, simplified(model), samples is not None
+    usual = first_plan(ir_model.graph, options, request.chosen, request.stored_integers, has_data)
     wanted = usual if request.saved is None else replayed(request.saved, usual)
-    require_possible(wanted.plan, proto.graph, options, has_data)
+    require_possible(wanted.plan, ir_model.graph, options, has_data)
     has_int4 = any(one.bits and one.bits <= 4 for one in wanted.plan.layers.values())
     has_int4 = has_int4 or (options.has_budget and options.bits is None and request.saved is None)
-    if options.activation_bits > 8 or (has_int4 and TARGETS[options.target].is_onnxruntime):
-        proto = at_opset(proto, INT4_AND_INT16_OPSET, model.label)
+    if options.activation_bits > 8 or (has_int4 and options.deployment.is_onnxruntime):
+        ir_model = at_opset(ir_model, INT4_AND_INT16_OPSET, model.label)
     widest = wanted
     if request.saved is not None and request.saved.searched_for:  # calibrate as the search did, before it chose float
         integer = {name: one for name, one in wanted.plan.layers.items() if one.on_integers}
@@ -74,11 +75,13 @@ def calibrated_for(model: OnnxModel, samples: Samples | None, request: Request) 
         )
     fit = samples.fit if samples else None
     return calibrate(
-        replace(model, proto=proto, path=None), widest, fit, options, request.given, request.device
+        replace(model, ir_model=ir_model, path=None), widest, fit, options, request.stored_integers, request.device
     ), wanted
 
 
-def quantize_graph(model: OnnxModel, samples: Samples | None, request: Request, scored: int | None) -> Quantized:
+def quantize_graph(
+    model: OnnxModel, samples: Samples | None, request: QuantizeRequest, scored: int | None
+) -> Quantized:
     """`scored` counts the samples on which a drop in accuracy will be judged."""
     calibrated, wanted = calibrated_for(model, samples, request)
     if request.saved is not None:
@@ -89,12 +92,12 @@ def quantize_graph(model: OnnxModel, samples: Samples | None, request: Request, 
         plan = within_spare_time(calibrated, samples.fit, wanted.pinned)  # it only ranks, and promises no figure
     else:
         plan = calibrated.plan
-    placement, graph = calibrated.place(plan), calibrated.model.proto.graph
+    placement, graph = calibrated.place(plan), calibrated.model.graph
     result = calibrated.build(plan)
     is_coarse = any(one.bits and one.bits < 8 for one in plan.layers.values())
     count = max(EFFORTS[request.options.effort].centring_samples, COARSE_CENTRING_SAMPLES * is_coarse)
     if samples is not None and count:
-        recentre(result, calibrated.model, samples.fit.at_most(count), request.options.target)
+        recentre(result, calibrated.model, samples.fit.at_most(count), request.options.deployment)
     return Quantized(
         model=result,
         float_layers=tuple(FloatLayer(layer_name(node), reason) for node, reason in placement.reasons.items()),

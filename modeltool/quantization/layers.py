@@ -7,8 +7,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from modeltool.onnxfile.graph import LAYER_TYPES, attribute, bias_add, constant, is_constant, is_op, operand
-from modeltool.onnxfile.read import layer_name
+from modeltool.onnxfile.graph import LAYER_TYPES, attribute, bias_add, constant, is_constant, is_op, layer_name, operand
 
 
 def obstacle(node: ir.Node) -> str | None:

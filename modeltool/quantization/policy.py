@@ -11,14 +11,12 @@ from modeltool.core.errors import InputError, nearest, some
 from modeltool.core.filters import TensorInfo, matches
 from modeltool.core.options import Filter, QuantizeOptions, check_names, pick
 from modeltool.onnxfile.describe import node_tensors
-from modeltool.onnxfile.graph import is_op
-from modeltool.onnxfile.read import layer_name
-from modeltool.quantization import embeddings
+from modeltool.onnxfile.graph import is_op, layer_name
 from modeltool.quantization.layers import Layer, layers_of
+from modeltool.quantization.numerics.rounding import WeightLimits
 from modeltool.quantization.plan import DYNAMIC, FLOAT, STATIC, WEIGHTS_ONLY, Plan, Precision, parse_precision
-from modeltool.quantization.rounding import Limits
-from modeltool.quantization.settings import TARGETS
-from modeltool.quantization.solve import on_given_grid
+from modeltool.quantization.qdq import embeddings
+from modeltool.quantization.qdq.solve import on_stored_grid
 
 # Below 8 bits, the smallest layers stay at 8, up to this share of all weights: they cost the most noise a byte.
 _SMALL_LAYERS_SHARE = 0.04
@@ -32,7 +30,11 @@ class Choices:
 
 
 def first_plan(
-    graph: ir.Graph, options: QuantizeOptions, chosen: Filter, given: Mapping[str, torch.Tensor], has_data: bool
+    graph: ir.Graph,
+    options: QuantizeOptions,
+    chosen: Filter,
+    stored_integers: Mapping[str, torch.Tensor],
+    has_data: bool,
 ) -> Choices:
     layers = layers_of(graph)
     infos = {layer.name: node_tensors(layer.node)[0][0] for layer in layers}
@@ -51,19 +53,19 @@ def first_plan(
             {head: Precision(8)}, "it reads pooled features, where float is more faithful and costs little"
         )
     pinned: set[str] = set()
-    for layer in (layer for layer in layers if layer.name in given):
+    for layer in (layer for layer in layers if layer.name in stored_integers):
         pinned.add(layer.name)
-        if on_given_grid(layer, given[layer.name], np.inf, Limits(127)) is None:
+        if on_stored_grid(layer, stored_integers[layer.name], np.inf, WeightLimits(127)) is None:
             plan = plan.changed({layer.name: FLOAT}, "its integer weights have a grid that no integer kernel takes")
         else:
-            bits = max(2, int(given[layer.name].abs().max()).bit_length() + 1)
+            bits = max(2, int(stored_integers[layer.name].abs().max()).bit_length() + 1)
             plan = plan.changed({layer.name: replace(plan.layers[layer.name], bits=bits)})
     left_out = {name: FLOAT for name, info in infos.items() if not matches(chosen, info)}
     plan, pinned = plan.changed(left_out, "the filters leave it out"), pinned | left_out.keys()
     for text in options.override:
         overridden = _override(text, infos)
         plan, pinned = plan.changed(overridden, "an override"), pinned | overridden.keys()
-    is_open = options.dynamic is None and options.activation_bits == 8 and TARGETS[options.target].is_onnxruntime
+    is_open = options.dynamic is None and options.activation_bits == 8 and options.deployment.is_onnxruntime
     open_modes = {one.name for one in layers if is_open and one.is_dense and plan.layers[one.name].mode == STATIC}
     return Choices(plan, frozenset(pinned), frozenset(open_modes - pinned))
 
@@ -130,7 +132,7 @@ def require_possible(plan: Plan, graph: ir.Graph, options: QuantizeOptions, has_
         mode = plan.layers[layer.name].mode
         if mode == STATIC and not has_data:
             raise InputError(f"'{layer.name}' is to have calibrated activations. Pass --calib; it needs no labels.")
-        if mode == DYNAMIC and not (layer.is_dense and TARGETS[options.target].is_onnxruntime):
+        if mode == DYNAMIC and not (layer.is_dense and options.deployment.is_onnxruntime):
             raise InputError(
                 f"'{layer.name}' cannot be dynamic. That is for Linear layers, with --target portable, x86-vnni or arm."
             )

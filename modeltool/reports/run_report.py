@@ -4,15 +4,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modeltool.batchnorm.recalibrate import Drift
-from modeltool.commands.absorb import AbsorbReport
-from modeltool.commands.evaluate import EvalReport
-from modeltool.commands.export import ExportReport
-from modeltool.commands.quantize_check import GraphReport
-from modeltool.commands.recalibrate import RecalibrateReport
 from modeltool.core.errors import DeviceError
 from modeltool.core.report import NOT_IN_JSON, Report
 from modeltool.measure.parity import CompareReport
 from modeltool.measure.verdict import Verdict
+from modeltool.steps.export import ExportReport
+from modeltool.steps.fold import AbsorbReport
+from modeltool.steps.recalibrate import RecalibrateReport
+from modeltool.steps.score import EvalReport
+from modeltool.steps.verify_quantized import GraphReport
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable
 
-from modeltool.commands.absorb import AbsorbReport
 from modeltool.commands.dequantize import DequantizeReport
-from modeltool.commands.export import ExportReport
-from modeltool.commands.quantize_check import GraphReport
-from modeltool.commands.quantize_weights import WeightsReport
-from modeltool.commands.recalibrate import RecalibrateReport
 from modeltool.core.errors import some
 from modeltool.core.spec import shape_text
 from modeltool.measure.timing import SpeedUp
 from modeltool.measure.verdict import Verdict
 from modeltool.reports.measurements import change_text
 from modeltool.reports.tables import blocks, facts, size, table
+from modeltool.steps.export import ExportReport
+from modeltool.steps.fold import AbsorbReport
+from modeltool.steps.quantize_checkpoint import WeightsReport
+from modeltool.steps.recalibrate import RecalibrateReport
+from modeltool.steps.verify_quantized import GraphReport
 
 _NOT_WRITTEN = "nothing: FAILED, the drop is larger than --max-drop"
 

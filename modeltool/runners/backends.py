@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from modeltool.core.devices import parse_device, torch_device
 from modeltool.core.errors import DeviceError, InputError, missing_extra, nearest
-from modeltool.onnxfile.read import OnnxModel
+from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners import openvino_runner
 from modeltool.runners.base import Runner
 from modeltool.runners.onnx_runner import OnnxRunner

@@ -1,18 +1,19 @@
 """Running a quantized model so that it gives the outputs that it will give on its target."""
 
 from modeltool.core.cpu import this_cpu
-from modeltool.onnxfile.read import OnnxModel
+from modeltool.core.targets import TARGETS, USUAL_TARGET, Target
+from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners import openvino_runner
 from modeltool.runners.base import Runner
 from modeltool.runners.graph_runner import GraphRunner
-from modeltool.runners.onnx_runner import OnnxRunner, target_of, would_saturate
+from modeltool.runners.onnx_runner import OnnxRunner, would_saturate
 
 
-def runner_as_deployed(model: OnnxModel, target: str | None = None) -> Runner:
-    target = target or target_of(model)
-    if target == "openvino" and openvino_runner.is_installed():
+def runner_as_deployed(model: OnnxModel, target: Target | None = None) -> Runner:
+    target = target or model.target or TARGETS[USUAL_TARGET]
+    if target.runtime == "openvino" and openvino_runner.is_installed():
         return openvino_runner.OpenVinoRunner(model)
-    if target == "tensorrt":
+    if target.runtime == "tensorrt":
         runner = OnnxRunner(model, optimise=False)
         runner.backend += ", Q/DQ simulated in float"
     elif would_saturate(target):  # the runtime then converts the weights to uint8, whose kernels add in 32 bits
@@ -30,12 +31,12 @@ def runners_to_time(
 
     Of the `opened` runners of the two, those that suit are used again.
     """
-    target = target_of(model)
-    if target == "openvino" and openvino_runner.is_installed():
+    target = model.target or TARGETS[USUAL_TARGET]
+    if target.runtime == "openvino" and openvino_runner.is_installed():
         return openvino_runner.OpenVinoRunner(reference), openvino_runner.OpenVinoRunner(model)
-    if target == "fp16" and device != "cpu":
+    if not target.is_integer and device != "cpu":
         return OnnxRunner(reference, device), OnnxRunner(model, device)
-    if target in ("fp16", "tensorrt", "openvino") or (target == "arm" and this_cpu().is_x86):
+    if not target.is_onnxruntime or target.processor == "gpu" or (target.processor == "arm" and this_cpu().is_x86):
         return None
     first, second = (
         runner if isinstance(runner, OnnxRunner) and runner.backend == "onnxruntime:cpu" else OnnxRunner(one)

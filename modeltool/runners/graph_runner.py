@@ -8,14 +8,15 @@ import onnx_ir as ir
 from modeltool.core.errors import InputError, brief, some
 from modeltool.core.examples import Arrays
 from modeltool.core.spec import FREE, TensorSpec, shape_text
-from modeltool.onnxfile.read import OnnxModel, graph_inputs
+from modeltool.onnxfile.graph import graph_inputs
+from modeltool.onnxfile.model import OnnxModel
 
 
 class GraphRunner:
     def __init__(self, model: OnnxModel, backend: str) -> None:
-        self._label, self._specs = model.label, graph_inputs(model.proto)
+        self._label, self._specs = model.label, graph_inputs(model.ir_model)
         self.backend, self.fixed_batch = backend, fixed_batch(self._specs)
-        is_half = any(value.dtype == ir.DataType.FLOAT16 for value in model.proto.graph.initializers.values())
+        is_half = any(value.dtype == ir.DataType.FLOAT16 for value in model.graph.initializers.values())
         self.precision = "quantized" if model.is_quantized else "float16" if is_half else "float32"
 
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -13,8 +13,9 @@ import onnx_ir as ir
 from modeltool.core.cpu import this_cpu
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
+from modeltool.core.targets import Target
 from modeltool.onnxfile.graph import copy_of
-from modeltool.onnxfile.read import OnnxModel
+from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners.graph_runner import GraphRunner
 from modeltool.runners.ort_session import open_session
 
@@ -24,43 +25,37 @@ class OnnxRunner(GraphRunner):
 
     def __init__(self, model: OnnxModel, device: str = "cpu", inner: Iterable[str] | None = None, **session: Any):
         super().__init__(model, f"onnxruntime:{device}")
-        source = (model.path or model.proto) if inner is None else exposing(model, inner).proto
+        source = (model.path or model.ir_model) if inner is None else exposing(model, inner).ir_model
         self._session = open_session(source, model.label, device, **session)
         self._outputs = [output.name for output in self._session.get_outputs()]
-        if would_saturate(target_of(model)) and device == "cpu" and not (session.keys() & {"settings", "optimise"}):
+        if would_saturate(model.target) and device == "cpu" and not (session.keys() & {"settings", "optimise"}):
             warn(
-                f"This model was quantized for {target_of(model)}, and this CPU shows no VNNI: its integer sums can "
-                "saturate and give wrong outputs. Quantize with --target portable for this machine."
+                f"This model was quantized for {model.manifest.target}, and this CPU shows no VNNI: its integer "
+                "sums can saturate and give wrong outputs. Quantize with --target portable for this machine."
             )
 
     def _compute(self, feeds: Arrays) -> Arrays:
         return dict(zip(self._outputs, self._session.run(None, feeds), strict=True))
 
 
-def target_of(model: OnnxModel) -> str | None:
-    """What modeltool quantized the model for, if it did and that was not undone."""
-    steps = [step for step in model.manifest.steps if step.name in ("quantize", "dequantize")]
-    return steps[-1].settings.get("target") if steps else None
-
-
-def would_saturate(target: str | None) -> bool:
+def would_saturate(target: Target | None) -> bool:
     """Whether the target's weights use the full range, which this CPU cannot take."""
-    return target in ("x86-vnni", "arm", "tensorrt") and this_cpu().may_saturate
+    return target is not None and target.has_full_range and this_cpu().may_saturate
 
 
 def exposing(model: OnnxModel, names: Iterable[str]) -> OnnxModel:
     """A copy whose outputs are the named tensors."""
-    proto = copy_of(model.proto)
-    values = ir.convenience.create_value_mapping(proto.graph)
-    proto.graph.outputs.clear()
-    proto.graph.outputs.extend(values[name] for name in dict.fromkeys(names))
-    return replace(model, proto=proto, path=None)
+    ir_model = copy_of(model.ir_model)
+    values = ir.convenience.create_value_mapping(ir_model.graph)
+    ir_model.graph.outputs.clear()
+    ir_model.graph.outputs.extend(values[name] for name in dict.fromkeys(names))
+    return replace(model, ir_model=ir_model, path=None)
 
 
 def kernels(model: OnnxModel) -> dict[str, int]:
     """The operators that ONNX Runtime really runs on this CPU, after its own fusions."""
     with tempfile.TemporaryDirectory(prefix="modeltool-") as scratch:
         optimised = Path(scratch, "optimised.onnx")
-        open_session(model.path or model.proto, model.label, save_optimised=optimised)
+        open_session(model.path or model.ir_model, model.label, save_optimised=optimised)
         nodes = onnx.load(optimised, load_external_data=False).graph.node
     return dict(Counter(node.op_type for node in nodes).most_common())

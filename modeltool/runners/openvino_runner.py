@@ -10,8 +10,8 @@ from unittest import mock
 
 from modeltool.core.errors import InputError, brief, missing_extra
 from modeltool.core.examples import Arrays
-from modeltool.onnxfile.read import OnnxModel
-from modeltool.onnxfile.write import write_proto
+from modeltool.onnxfile.model import OnnxModel
+from modeltool.onnxfile.write import write_ir
 from modeltool.runners.graph_runner import GraphRunner
 
 
@@ -36,12 +36,12 @@ class OpenVinoRunner(GraphRunner):
         settings |= {"INFERENCE_NUM_THREADS": threads} if threads else {}
         with tempfile.TemporaryDirectory(prefix="modeltool-") as scratch:
             if model.path is None:
-                write_proto(model.proto, Path(scratch, "model.onnx"))
+                write_ir(model.ir_model, Path(scratch, "model.onnx"))
             try:
                 self._compiled = core.compile_model(str(model.path or Path(scratch, "model.onnx")), "CPU", settings)
             except RuntimeError as error:
                 raise InputError(f"OpenVINO cannot load '{model.label}': {brief(error)}") from error
-        self._outputs = [value.name or "" for value in model.proto.graph.outputs]
+        self._outputs = [value.name or "" for value in model.graph.outputs]
 
     def _compute(self, feeds: Arrays) -> Arrays:
         used = {name for port in self._compiled.inputs for name in port.get_names()}

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from modeltool.core.cpu import this_cpu
 from modeltool.core.devices import parse_device
 from modeltool.core.errors import DeviceError, InputError, brief
-from modeltool.onnxfile.write import write_proto
+from modeltool.onnxfile.write import write_ir
 
 _CPU, _CUDA, _TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 
@@ -93,7 +93,7 @@ def open_session(
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     with tempfile.TemporaryDirectory(prefix="modeltool-") as scratch:
         if isinstance(source, ir.Model):
-            write_proto(source, Path(scratch, "model.onnx"))
+            write_ir(source, Path(scratch, "model.onnx"))
             source = Path(scratch, "model.onnx")
         try:
             session = ort.InferenceSession(str(source), options, providers=providers, enable_fallback=False)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from modeltool.core.examples import Arrays
 from modeltool.onnxfile.graph import copy_of, tidy
-from modeltool.onnxfile.read import OnnxModel
+from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners.ort_session import open_session
 
 _SEGMENTS = 16
@@ -21,7 +21,7 @@ _SEGMENTS = 16
 
 class Segments:
     def __init__(self, model: OnnxModel, batches: Iterable[Arrays]) -> None:
-        self._model, graph = model, model.proto.graph
+        self._model, graph = model, model.graph
         self._position = {
             inner: at
             for at, node in enumerate(graph)
@@ -35,7 +35,7 @@ class Segments:
             for at, value in made
         }
         self._cuts = self._choose_cuts(len(graph))
-        self._sessions = [self._open(copy_of(model.proto), *bounds) for bounds in pairwise(self._cuts)]
+        self._sessions = [self._open(copy_of(model.ir_model), *bounds) for bounds in pairwise(self._cuts)]
         self._tensors = [_run(self._sessions, batch) for batch in batches]
         self.outputs = self._outputs(self._tensors)
 
@@ -50,35 +50,35 @@ class Segments:
         cuts = [int(one[crossing[one].argmin()]) for one in stretches]
         return [0, *(at for at in cuts if np.isfinite(crossing[at])), count]
 
-    def _open(self, proto: ir.Model, start: int, end: int) -> Any:
-        values = ir.convenience.create_value_mapping(proto.graph)
+    def _open(self, ir_model: ir.Model, start: int, end: int) -> Any:
+        values = ir.convenience.create_value_mapping(ir_model.graph)
         inputs, outputs = [], []
         for value, (made, reads) in self._spans.items():
             if made < start and any(start <= at < end for at in reads):
                 inputs.append(values[value.name or ""])
             elif start <= made < end and any(at >= end for at in reads):
                 outputs.append(values[value.name or ""])
-        proto.graph.outputs.clear()
-        proto.graph.outputs.extend(outputs)
+        ir_model.graph.outputs.clear()
+        ir_model.graph.outputs.extend(outputs)
         fresh = [ir.Value(name=value.name, type=value.type, shape=value.shape) for value in inputs]
         for old, new in zip(inputs, fresh, strict=True):
             old.name = f"{old.name}/before"
             old.replace_all_uses_with(new)
-        tidy(proto)
-        proto.graph.inputs.clear()
-        proto.graph.inputs.extend(fresh)
-        return open_session(proto, self._model.label, arena=False)
+        tidy(ir_model)
+        ir_model.graph.inputs.clear()
+        ir_model.graph.inputs.extend(fresh)
+        return open_session(ir_model, self._model.label, arena=False)
 
     def _outputs(self, tensors: list[Arrays]) -> list[Arrays]:
-        names = [value.name or "" for value in self._model.proto.graph.outputs]
+        names = [value.name or "" for value in self._model.graph.outputs]
         return [{name: found[name] for name in names if name in found} for found in tensors]
 
     def variant(self, changed: Iterable[ir.Node], edit: Callable[[ir.Graph], None]) -> list[Arrays]:
         """The outputs after `edit` has given the `changed` nodes other inputs, in a copy of the graph."""
         segments = [int(np.searchsorted(self._cuts, self._position[node], "right")) for node in changed]
-        proto = copy_of(self._model.proto)
-        edit(proto.graph)
-        session = self._open(proto, self._cuts[min(segments) - 1], self._cuts[max(segments)])
+        ir_model = copy_of(self._model.ir_model)
+        edit(ir_model.graph)
+        session = self._open(ir_model, self._cuts[min(segments) - 1], self._cuts[max(segments)])
         return self._outputs([_run([session, *self._sessions[max(segments) :]], known) for known in self._tensors])
 
 

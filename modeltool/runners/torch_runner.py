@@ -23,7 +23,7 @@ class TorchRunner:
         threads: int | None = None,
     ):
         self._threads = threads
-        self._device, self._tf32, self._label = torch_device(device), tf32, model.checkpoint.label
+        self._device, self._tf32, self._label = torch_device(device), tf32, model.label
         self.module = model.module
         own = next((p.dtype for p in model.module.parameters() if p.is_floating_point()), torch.float32)
         self._dtype = own if dtype == "float32" else getattr(torch, dtype)

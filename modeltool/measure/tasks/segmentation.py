@@ -6,7 +6,7 @@ import numpy as np
 
 from modeltool.core.errors import InputError
 from modeltool.data.dataset import Batch
-from modeltool.data.images import Placement
+from modeltool.data.images import Framing
 from modeltool.measure.tasks.base import Context, Records, Scores, ratio
 from modeltool.measure.tasks.classification import confusion_matrix
 
@@ -22,9 +22,9 @@ def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) ->
     if ignored is None and 1 < maps.shape[1] <= _USUAL_VOID:
         ignored = _USUAL_VOID
     total, accuracies = np.zeros((classes, classes), np.int64), []
-    for values, mask, placement, number in zip(maps, batch.targets, batch.placements, batch.ids, strict=True):
+    for values, mask, framing, number in zip(maps, batch.targets, batch.framings, batch.ids, strict=True):
         mask = np.asarray(mask).reshape(np.shape(mask)[-2:])
-        resized, seen = _at_mask(values, mask.shape, placement)
+        resized, seen = _at_mask(values, mask.shape, framing)
         seen &= mask != ignored
         truth = mask[seen]
         if len(values) == 1:
@@ -40,7 +40,7 @@ def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) ->
     return Records({"id": batch.ids, "score": np.array(accuracies)}, total)
 
 
-def _at_mask(values: np.ndarray, shape: tuple[int, ...], where: Placement | None) -> tuple[np.ndarray, np.ndarray]:
+def _at_mask(values: np.ndarray, shape: tuple[int, ...], where: Framing | None) -> tuple[np.ndarray, np.ndarray]:
     """The outputs at each mask pixel's centre, and which pixels the model saw: a crop hides some."""
     import torch
 

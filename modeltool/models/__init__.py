@@ -1,0 +1,1 @@
+"""Opening a model with its data, choosing where a result goes, and saving it."""

@@ -1,0 +1,1 @@
+"""From a float graph and a plan to Q/DQ nodes, and back."""

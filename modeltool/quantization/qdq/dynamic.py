@@ -1,0 +1,42 @@
+"""Activations that are scaled at run time, each row (token) by itself.
+
+x = step · u, where the row's step is the smallest that fits u into 0..255 around a fixed zero point. The layer
+multiplies u on integers, and its result is scaled by the step again. No row depends on its batch.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from modeltool.onnxfile.graph import Builder, is_op, operand, redirect
+from modeltool.quantization.layers import Layer
+from modeltool.quantization.numerics.ranges import LEVELS
+
+_AXES_AS_INPUT_OPSET = 18
+
+
+def usual_zero_point(value: ir.Value) -> int:
+    """Without data, only the operator before it tells whether a tensor has negative values."""
+    return 1 if is_op(value.producer(), "Relu", "Softmax", "Sigmoid") else 128
+
+
+def row_steps(value: ir.Value, zero_point: int, builder: Builder) -> ir.Value:
+    name, needs = f"{value.name}_step", []
+    for op_type, room in (("ReduceMax", LEVELS - zero_point), ("ReduceMin", -zero_point)):
+        if builder.graph.opset_imports[""] >= _AXES_AS_INPUT_OPSET:
+            extreme = builder.node(op_type, [value, builder.constant(f"{name}.axes", np.array([-1], np.int64))], name)
+        else:
+            extreme = builder.node(op_type, [value], name, axes=[-1])
+        needs.append(builder.node("Mul", [extreme, builder.constant(f"{name}.share", np.float32(1 / room))], name))
+    return builder.node("Max", [*needs, builder.constant(f"{name}.least", np.float32(1e-20))], name)
+
+
+def scale_result(layer: Layer, steps: ir.Value, builder: Builder) -> None:
+    """A Gemm's bias moves behind the scaling. A MatMul's is there already."""
+    node, name = layer.node, f"{layer.name}_rescaled"
+    product = builder.node(
+        node.op_type, node.inputs[:2], f"{layer.name}_product", node, **{n: a.value for n, a in node.attributes.items()}
+    )
+    result = builder.node("Mul", [product, steps], name, node)
+    if (bias := operand(node, 2)) is not None:
+        result = builder.node("Add", [result, bias], name, node)
+    redirect(node.outputs[0], result, builder)

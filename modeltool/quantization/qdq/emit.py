@@ -1,0 +1,112 @@
+"""Writing Q/DQ nodes in the patterns that a runtime turns into integer kernels."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from modeltool.core.targets import Target
+from modeltool.onnxfile.graph import LAYER_TYPES, Builder, is_op, set_operand
+from modeltool.quantization.layers import Layer
+from modeltool.quantization.numerics.ranges import LEVELS, ActivationGrid
+from modeltool.quantization.qdq.dynamic import row_steps, scale_result
+from modeltool.quantization.qdq.placement import Placement
+from modeltool.quantization.qdq.solve import Solution
+
+_INT32 = np.iinfo(np.int32)
+
+
+def rewrite(
+    placement: Placement,
+    grids: Mapping[ir.Value, ActivationGrid],
+    zero_points: Mapping[ir.Node, int],
+    solutions: Mapping[ir.Node, Solution],
+    target: Target,
+    builder: Builder,
+) -> None:
+    """`grids` holds the grid of every statically quantized tensor, and `zero_points` those of the dynamic ones."""
+    for layer in placement.layers:
+        solution = solutions[layer.node]
+        if layer.node in placement.integer and target.integer_bias and not is_op(layer.node, "MatMul"):
+            _integer_bias(layer, solution, grids[layer.input].scale, builder)
+        else:
+            float_bias(layer, solution, builder)
+        integers = _integers(layer, solution, target, builder)
+        runs_on_integers = layer.node in placement.on_integers
+        set_operand(layer.node, 1, (_dequantized if runs_on_integers else _folded)(layer, solution, integers, builder))
+    constants: dict[ActivationGrid, list[ir.Value]] = {}
+
+    def operands(value: ir.Value, grid: ActivationGrid) -> list[ir.Value]:
+        if grid not in constants:
+            dtype = np.dtype(f"{'' if target.signed else 'u'}int{grid.levels.bit_length()}")
+            zero_point = np.array(grid.zero_point + np.iinfo(dtype).min, dtype)
+            parts = {"scale": np.float32(grid.scale), "zero_point": zero_point}
+            constants[grid] = [builder.constant(f"{value.name}.{role}", one) for role, one in parts.items()]
+        return constants[grid]
+
+    for value, grid in grids.items():
+        uses = placement.rounded_uses(value)
+        quantized = builder.node("QuantizeLinear", [value, *operands(value, grid)], f"{value.name}_q")
+        for use in uses:
+            restored = builder.node("DequantizeLinear", [quantized, *constants[grid]], f"{value.name}_dq")
+            if is_op(use.node, *LAYER_TYPES) and use.node not in placement.on_integers:
+                # Straight after a DequantizeLinear, the runtime would quantize this layer itself, coarsely.
+                restored = builder.node("Sum", [restored], f"{value.name}_float")
+            use.node.replace_input_with(use.idx, restored)
+    scaled: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
+    for layer in placement.dynamic:
+        value, grid = layer.input, ActivationGrid(1.0, zero_points[layer.node], LEVELS)
+        if value not in scaled:
+            steps = row_steps(value, grid.zero_point, builder)
+            units = builder.node("Div", [value, steps], f"{value.name}_units")
+            scaled[value] = steps, builder.node("QuantizeLinear", [units, *operands(value, grid)], f"{value.name}_q")
+        steps, quantized = scaled[value]
+        set_operand(layer.node, 0, builder.node("DequantizeLinear", [quantized, *constants[grid]], f"{value.name}_dq"))
+        scale_result(layer, steps, builder)
+
+
+def _weight_name(layer: Layer) -> str:
+    return getattr(layer.node.inputs[1], "name", None) or "weight"
+
+
+def _integers(layer: Layer, solution: Solution, target: Target, builder: Builder) -> ir.Value:
+    name, integers = f"{_weight_name(layer)}.integers", solution.integers
+    if solution.bits <= 4 and target.is_onnxruntime:  # the runtime folds the Cast, and keeps its int8 kernels
+        packed = builder.constant(name, integers.astype(ir.DataType.INT4.numpy()))
+        return builder.node("Cast", [packed], f"{name}_int8", to=int(ir.DataType.INT8))
+    return builder.constant(
+        name, (integers.astype(np.int16) + 128).astype(np.uint8) if solution.as_unsigned else integers
+    )
+
+
+def _dequantized(layer: Layer, solution: Solution, integers: ir.Value, builder: Builder) -> ir.Value:
+    name, count = _weight_name(layer), len(solution.scale)
+    zero_point = np.full(count, 128, np.uint8) if solution.as_unsigned else np.zeros(count, np.int8)
+    inputs = [
+        integers,
+        builder.constant(f"{name}.scale", solution.scale),
+        builder.constant(f"{name}.zero_point", zero_point),
+    ]
+    return builder.node("DequantizeLinear", inputs, f"{name}_dq", axis=layer.output_axis)
+
+
+def _folded(layer: Layer, solution: Solution, integers: ir.Value, builder: Builder) -> ir.Value:
+    """The runtime folds Cast and Mul when it loads the file. A DequantizeLinear would run on every call."""
+    name = _weight_name(layer)
+    floats = builder.node("Cast", [integers], f"{name}_cast", to=int(ir.DataType.FLOAT))
+    return builder.node(
+        "Mul", [floats, builder.constant(f"{name}.scale", solution.broadcast_scale(layer))], f"{name}_dq"
+    )
+
+
+def _integer_bias(layer: Layer, solution: Solution, input_scale: float, builder: Builder) -> None:
+    if solution.bias is not None:
+        name, scale = _weight_name(layer), np.float32(input_scale) * solution.scale
+        bias = (solution.bias.astype(np.float64) / scale).round().clip(_INT32.min, _INT32.max).astype(np.int32)
+        inputs = [builder.constant(f"{name}.bias", bias), builder.constant(f"{name}.bias_scale", scale)]
+        set_operand(layer.node, 2, builder.node("DequantizeLinear", inputs, f"{name}.bias_dq", axis=0))
+
+
+def float_bias(layer: Layer, solution: Solution, builder: Builder) -> None:
+    if solution.bias is not None and layer.bias_slot is not None:
+        set_operand(*layer.bias_slot, builder.constant(f"{_weight_name(layer)}.bias", solution.bias.astype(np.float32)))

@@ -1,0 +1,206 @@
+"""Deciding which nodes run on integers, and which tensors share a grid."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from modeltool.core.targets import Target
+from modeltool.onnxfile.graph import LAYER_TYPES, attribute, constant, is_constant, is_op, operand, sole_consumer
+from modeltool.quantization.layers import Layer, layers_of, obstacle
+from modeltool.quantization.plan import DYNAMIC, Plan
+
+# These only pick or rearrange values, so their output stays on their input's grid.
+MOVES = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split", "Pad", "Resize",
+         "DepthToSpace", "SpaceToDepth")  # fmt: skip
+_ARITHMETIC = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Relu", "Clip")
+
+
+@dataclass(frozen=True)
+class Placement:
+    layers: list[Layer]  # all whose weights become integers
+    integer: dict[ir.Node, ir.Value | None]  # nodes on integer kernels, each with the end of its fused activation
+    dynamic: list[Layer]  # on integer kernels too, but with float input and output
+    reasons: dict[ir.Node, str]  # why a layer computes in float
+    grids: dict[ir.Value, ir.Value]  # each quantized tensor, and the one whose values choose its grid
+    skips: dict[ir.Node, ir.Value] = field(default_factory=dict)  # residual Adds with one quantized input
+
+    @functools.cached_property
+    def on_integers(self) -> set[ir.Node]:
+        return {*self.integer, *(layer.node for layer in self.dynamic)}
+
+    @functools.cached_property
+    def made_by_integers(self) -> set[ir.Value]:
+        return {value for node, end in self.integer.items() for value in (end, *node.outputs[1:]) if value}
+
+    def rounded_uses(self, value: ir.Value) -> list[Any]:
+        """After a float node, only the integer readers pay for the rounding."""
+        return [
+            use
+            for use in value.uses()
+            if value in self.made_by_integers
+            or self.skips.get(use.node) is value
+            or (use.node in self.integer and value in activations(use.node))
+        ]
+
+
+def activations(node: ir.Node) -> list[ir.Value]:
+    """The inputs that must be on a grid for the node to run on integers."""
+    takes_all = is_op(node, "Add", "Mul", "Concat") or is_product(node)
+    return [value for value in (node.inputs if takes_all else node.inputs[:1]) if value]
+
+
+def is_product(node: ir.Node) -> bool:
+    """A MatMul of two activations, as in attention."""
+    return is_op(node, "MatMul") and not any(map(is_constant, node.inputs))
+
+
+def is_rectifier(node: ir.Node | None) -> bool:
+    """A ReLU, or a Clip from 0: the range of the quantizer after it does its work."""
+    if node is not None and is_op(node, "Clip"):
+        low, high = operand(node, 1), operand(node, 2)
+        return constant(low) == 0 and (high is None or is_constant(high))
+    return is_op(node, "Relu")
+
+
+def _fused_end(node: ir.Node) -> ir.Value:
+    after = sole_consumer(node.outputs[0])
+    is_fused = after is not None and is_rectifier(after) and not is_op(node, *MOVES, "Relu", "Clip")
+    return after.outputs[0] if after is not None and is_fused else node.outputs[0]
+
+
+def _has_kernel(node: ir.Node) -> bool:
+    if not is_op(node, *MOVES, *_ARITHMETIC) or any(map(is_constant, activations(node))):
+        return False
+    if is_op(node, "Pad"):
+        value = operand(node, 2)
+        return value is None or constant(value) == 0
+    if is_op(node, "Resize"):
+        return attribute(node, "mode", "nearest") != "cubic"
+    if is_op(node, "Clip"):
+        return is_rectifier(node)
+    is_dilated = any(step != 1 for step in attribute(node, "dilations", ()))
+    return not (is_op(node, "MaxPool") and len(node.outputs) > 1) and not (is_op(node, "AveragePool") and is_dilated)
+
+
+def place(graph: ir.Graph, plan: Plan, target: Target, attention: bool) -> Placement:
+    reasons = {}
+    for node in graph.all_nodes():
+        if is_op(node, *LAYER_TYPES) and (reason := obstacle(node) if node.graph is graph else "it is in a subgraph"):
+            reasons[node] = reason
+    layers, static, dynamic, heads = [], [], [], reaching_outputs(graph)
+    for layer in layers_of(graph):
+        node, precision = layer.node, plan.layers[layer.name]
+        layers += [layer] if precision.bits else []
+        if not precision.on_integers:
+            reasons[node] = plan.reasons.get(layer.name, "the plan says so")
+        elif precision.mode == DYNAMIC:
+            dynamic.append(layer)
+        elif not target.quantizes_outputs:
+            static.append(node)
+        elif not layer.is_dense and node.outputs[0] in heads:
+            reasons[node] = "it gives the model's output, which stays float"
+        elif is_op(node, "ConvTranspose"):
+            reasons[node] = "no integer kernel takes a transposed convolution of this form"
+        else:
+            static.append(node)
+    for node in graph if attention else ():
+        if is_product(node) and node.outputs[0].dtype in (None, ir.DataType.FLOAT):
+            static.append(node)
+            del reasons[node]
+    if target.quantizes_outputs:
+        integer, grids = _regions(graph, static, heads)
+        return Placement(layers, integer, dynamic, reasons, grids)
+    skips = _skips(graph, static)
+    tensors = [*(value for node in static for value in activations(node)), *skips.values()]
+    return Placement(layers, dict.fromkeys(static), dynamic, reasons, {value: value for value in tensors}, skips)
+
+
+def _skips(graph: ir.Graph, static: list[ir.Node]) -> dict[ir.Node, ir.Value]:
+    """For each Add of a convolution's output, its other input. The runtime fuses such an Add into the Conv."""
+    skips = {}
+    for node in graph:
+        summands = activations(node) if is_op(node, "Add") else []
+        fusing = [
+            one for one in summands if is_op(one.producer(), "Conv") and one.producer() in static and sole_consumer(one)
+        ]
+        if fusing and not is_constant(other := summands[summands[0] is fusing[0]]):
+            skips[node] = other
+    return skips
+
+
+def _regions(
+    graph: ir.Graph, static: list[ir.Node], heads: set[ir.Value]
+) -> tuple[dict[ir.Node, ir.Value | None], dict[ir.Value, ir.Value]]:
+    """The layers, and the operators between them that can stay on integers."""
+    # Forward: what could run on integers, since all its inputs are on a grid anyway.
+    integer = {node: _fused_end(node) for node in static}
+    wanted = {value for node in static for value in activations(node)}
+    on_grid = wanted | {end for node, end in integer.items() if is_op(node, "Conv")}
+    possible = []
+    for node in graph:
+        fused = node.outputs[0] in on_grid and is_rectifier(node) and node.inputs[0] not in on_grid
+        if not fused and _has_kernel(node) and all(value in on_grid for value in activations(node)):
+            possible.append(node)
+            on_grid.update([_fused_end(node), *node.outputs[1:]])
+    # Backward: of those, only what leads to an integer layer. Anywhere else, rounding would buy nothing.
+    for node in reversed(possible):
+        ends = [_fused_end(node), *node.outputs[1:]]
+        if not wanted.isdisjoint(ends) and not any(end.is_graph_output() or end in heads for end in ends):
+            integer[node] = ends[0]
+            wanted.update(activations(node))
+    # Gemm and MatMul have kernels with a float output.
+    ends_of = {
+        n: None if is_op(n, "Gemm", "MatMul") and (end not in wanted or end in heads) else end
+        for n, end in integer.items()
+    }
+    tensors = [
+        value for node in graph if node in integer for value in (*activations(node), ends_of[node], *node.outputs[1:])
+    ]
+    return ends_of, {value: _grid_owner(value, ends_of) for value in tensors if value}
+
+
+def reaching_outputs(graph: ir.Graph) -> set[ir.Value]:
+    """The tensors whose rounding error would reach an output with no layer or pooling to average it."""
+    found = set(graph.outputs)
+    for node in reversed(graph):
+        if not found.isdisjoint(node.outputs) and not is_op(node, *LAYER_TYPES, "GlobalAveragePool", "Shape"):
+            found.update(value for value in node.inputs if value)
+    return found
+
+
+def _grid_owner(value: ir.Value, integer: Mapping[ir.Node, ir.Value | None]) -> ir.Value:
+    """Only the values that survive a chain of moves and joins need a place on its grid."""
+    while (producer := value.producer()) in integer and is_op(producer, *MOVES):
+        value = activations(producer)[0]  # type: ignore[arg-type]
+    while (after := sole_consumer(value)) in integer and is_op(after, *MOVES, "Concat"):
+        assert after is not None
+        if len(after.outputs) > 1 or attribute(after, "mode") == "linear":
+            break
+        value = integer[after] or value
+    return value
+
+
+def relevant_range(value: ir.Value) -> tuple[ir.Value | None, float, float]:
+    """Beyond these bounds, what follows no longer tells values apart. The tensor, if any, is added first."""
+    readers = [use.node for use in value.uses()]
+    types = sorted(node.op_type for node in readers)
+    if types == ["Add"] and is_rectifier(sole_consumer(readers[0].outputs[0])):
+        return next(other for other in readers[0].inputs if other is not value), 0, np.inf
+    is_gate = len(readers) == 2 and any(sole_consumer(node.outputs[0]) in readers for node in readers)
+    if types == ["HardSwish"] or (types == ["HardSigmoid", "Mul"] and is_gate):
+        return None, _hard_bounds(readers)[0], np.inf
+    if types == ["HardSigmoid"]:
+        return None, *_hard_bounds(readers)
+    if types == ["Mul", "Sigmoid"] and is_gate:
+        return None, -8, np.inf  # SiLU(−8) is −0.003
+    return (None, -8, 8) if types == ["Sigmoid"] else (None, -np.inf, np.inf)
+
+
+def _hard_bounds(readers: list[ir.Node]) -> tuple[float, float]:
+    gate = next((node for node in readers if is_op(node, "HardSigmoid")), None)
+    alpha, beta = (attribute(gate, "alpha", 0.2), attribute(gate, "beta", 0.5)) if gate else (1 / 6, 0.5)
+    return (-beta / alpha, (1 - beta) / alpha) if alpha > 0 else (-np.inf, np.inf)

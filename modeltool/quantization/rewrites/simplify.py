@@ -1,0 +1,83 @@
+"""Bringing a float graph into the few forms that have integer kernels. The function stays the same."""
+
+import logging
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from modeltool.core.errors import InputError, brief
+from modeltool.onnxfile.graph import Builder, attribute, constant, copy_of, is_op, normalise, operand, redirect, tidy
+from modeltool.onnxfile.model import OnnxModel
+from modeltool.quantization.efforts import PER_CHANNEL_OPSET
+
+_CONVERTS_IN_PLACE = 18  # from this opset on, without the 2 GB limit of protobuf
+
+
+def simplified(model: OnnxModel) -> ir.Model:
+    import onnxscript.optimizer
+
+    ir_model = copy_of(model.ir_model)
+    normalise(ir_model)
+    ir_model = at_opset(ir_model, PER_CHANNEL_OPSET, model.label)
+    labels = {node.outputs[0].name: dict(node.metadata_props) for node in ir_model.graph}
+    logging.getLogger("onnxscript").setLevel(logging.ERROR)
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
+    passes.ShapeInferencePass(check_type=False, strict_mode=False)(ir_model)
+    # Folds constants, BN and Pad into Conv, and MatMul with its Add into Gemm.
+    onnxscript.optimizer.optimize(ir_model, input_size_limit=2**28, output_size_limit=2**24)
+    for node in ir_model.graph:  # a fused node must not lose the layer's name, nor gain the rewriter's notes
+        kept = labels.get(node.outputs[0].name, {}) | {k: v for k, v in node.metadata_props.items() if "modeltool" in k}
+        node.metadata_props.clear()
+        node.metadata_props.update(kept)
+    normalise(ir_model)
+    builder = Builder(ir_model.graph)
+    for node in list(ir_model.graph):
+        if is_op(node, "ReduceMean"):
+            _as_global_pool(node, builder)
+    tidy(ir_model)
+    for value in ir_model.graph.initializers.values():  # a tensor that is still in its protobuf is copied at each look
+        if isinstance(value.const_value, ir.serde.TensorProtoTensor):
+            value.const_value = ir.Tensor(value.const_value.numpy(), value.const_value.dtype, name=value.name)
+    passes.ShapeInferencePass(check_type=False, strict_mode=False)(ir_model)
+    return ir_model
+
+
+def at_opset(ir_model: ir.Model, least: int, label: str) -> ir.Model:
+    import onnxscript.version_converter
+
+    own = ir_model.opset_imports.get("", least)
+    if own >= least:
+        return ir_model
+    labels = {node.outputs[0].name: dict(node.metadata_props) for node in ir_model.graph}
+    try:
+        if own >= _CONVERTS_IN_PLACE:
+            onnxscript.version_converter.convert_version(ir_model, least)
+        else:
+            ir_model = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(ir_model), least))
+    except Exception as error:  # the converters have no common base for a missing adapter
+        raise InputError(
+            f"'{label}' has opset {own} and cannot be raised to {least} ({brief(error, 160)}). "
+            f"Export it again with opset {least}."
+        ) from error
+    ir_model.ir_version = max(
+        ir_model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", least)])
+    )
+    normalise(ir_model)
+    for node in ir_model.graph:
+        node.metadata_props.update(labels.get(node.outputs[0].name, {}))
+    return ir_model
+
+
+def _as_global_pool(node: ir.Node, builder: Builder) -> None:
+    """torch exports pooling as ReduceMean, which has no integer kernel."""
+    source, name = node.inputs[0], node.outputs[0].name or "pool"
+    axes = attribute(node, "axes", constant(operand(node, 1)))
+    if source is None or source.shape is None or axes is None or len(source.shape) != 4:
+        return
+    if sorted(np.asarray(axes) % 4) == [2, 3] and source.dtype == ir.DataType.FLOAT:
+        pooled = builder.node("GlobalAveragePool", [source], f"{name}_pooled", like=node)
+        if not attribute(node, "keepdims", 1):
+            pooled = builder.node("Flatten", [pooled], f"{name}_flat", like=node)
+        redirect(node.outputs[0], pooled, builder)

@@ -1,0 +1,91 @@
+"""Plans from the cheapest to the most faithful, each the one before with its best next upgrade."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from math import inf
+
+from modeltool.quantization.calibrated import Calibrated
+from modeltool.quantization.plan import FLOAT, WEIGHTS_ONLY, Plan, Precision
+from modeltool.quantization.search.cost import estimated_time, layer_macs, weight_bytes
+from modeltool.quantization.search.sensitivity import Sensitivity
+
+_REASON = "the search found that it buys the most fidelity in float"
+# A tensor stays float only if the layers on both sides do, so runs of neighbours go to float together.
+_LONGEST_RUN = 4
+
+Move = tuple[str, tuple[str, ...]]  # wider, unrounded or float; and the layers
+
+
+@dataclass(frozen=True)
+class Rung:
+    plan: Plan
+    noise: float
+    bytes: float
+    time: float
+
+
+def climb(
+    calibrated: Calibrated,
+    sensitivity: Sensitivity,
+    start: Plan,
+    pinned: Collection[str],
+    kinds: Collection[str],
+    spare_time: float = inf,
+) -> Iterator[Rung]:
+    """The `kinds` of upgrade: `wider` gives weights 8 bits, `unrounded` leaves activations in float, and `float`
+    leaves the weights of such a layer in float too. Best is the most noise removed for the share of size and
+    time added. Upgrades that would add more than the share `spare_time` in all are passed over.
+    """
+    shapes, layers = calibrated.statistics.shapes, calibrated.place(start).layers
+    macs, sizes = layer_macs(calibrated.model.graph, shapes), Counter[str]()
+    for layer in layers:
+        sizes[layer.name] += layer.stored.size
+    names = [name for name in sizes if name not in pinned]
+
+    def rung(plan: Plan) -> Rung:
+        placement = calibrated.place(plan)
+        size = weight_bytes(plan, sizes, calibrated.options.deployment.is_onnxruntime)
+        return Rung(plan, sensitivity.of_plan(plan, placement), size, estimated_time(placement, macs, shapes))
+
+    def worth(move: Move) -> float:
+        if not (changes := _changes(move, current.plan)):
+            return 0
+        after = rung(current.plan.changed(changes))
+        price = (after.bytes - current.bytes) / sizes.total() + max(0, after.time - current.time) / first.time
+        return (current.noise - after.noise) / (price + 1e-4)
+
+    first = current = rung(start)
+    moves: list[Move] = [(kind, (name,)) for kind in kinds for name in names]
+    lengths = range(2, _LONGEST_RUN + 1) if "unrounded" in kinds else ()
+    moves += [("unrounded", tuple(names[at : at + n])) for n in lengths for at in range(len(names) - n + 1)]
+    worths = {move: worth(move) for move in moves}
+    yield current
+    while True:
+        best = max(worths, key=worths.__getitem__, default=None)
+        if best is None or worths[best] <= 0:
+            return
+        changes = _changes(best, current.plan)
+        after = rung(current.plan.changed(changes, None if best[0] == "wider" else _REASON))
+        if after.time - first.time > spare_time * first.time:
+            worths[best] = 0
+            continue
+        current = after
+        yield current
+        reach = 2 if best[0] == "unrounded" else 0  # how far along the layers a change alters other moves' worth
+        at = [names.index(name) for name in best[1]]
+        near = set(names[max(0, at[0] - reach) : at[-1] + reach + 1])
+        stale = [move for move in moves if not near.isdisjoint(move[1]) and (reach or move[0] != "unrounded")]
+        worths |= {move: worth(move) for move in stale}
+
+
+def _changes(move: Move, plan: Plan) -> dict[str, Precision]:
+    kind, changes = move[0], {}
+    for name, old in ((name, plan.layers[name]) for name in move[1]):
+        if kind == "wider" and old.bits is not None and old.bits < 8:
+            changes[name] = replace(old, bits=8)
+        elif kind == "unrounded" and old.on_integers:
+            changes[name] = replace(old, mode=WEIGHTS_ONLY)
+        elif kind == "float" and old == Precision(8):
+            changes[name] = FLOAT
+    return changes

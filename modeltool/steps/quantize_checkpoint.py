@@ -1,0 +1,126 @@
+"""Making an integer checkpoint."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from modeltool.checkpoint.assemble import TorchModel, clone, load_tensors
+from modeltool.checkpoint.health import require_healthy
+from modeltool.checkpoint.open import labelled_module
+from modeltool.checkpoint.packed import Packed
+from modeltool.checkpoint.read import Checkpoint
+from modeltool.core.devices import torch_device
+from modeltool.core.errors import InputError
+from modeltool.core.filters import matches
+from modeltool.core.options import QuantizeOptions
+from modeltool.core.report import NOT_IN_JSON, Report
+from modeltool.core.settings import Settings
+from modeltool.measure.evaluate import evaluate
+from modeltool.measure.paired import pair
+from modeltool.measure.tensors import Change, change
+from modeltool.models.job import open_job
+from modeltool.models.paths import is_named
+from modeltool.models.saving import after_step, save_model, size_of
+from modeltool.models.structure import Structure, open_structure
+from modeltool.quantization.checkpoint import granularity, is_weight, quantize_tensors
+from modeltool.runners.torch_runner import TorchRunner
+from modeltool.steps.score import EvalReport, eval_report
+
+_ONNX_ONLY = ("uint8_input", "activation_bits", "dynamic", "attention", "override", "min_fidelity", "max_size", "plan",
+              "save_plan")  # fmt: skip
+
+
+@dataclass(frozen=True)
+class TensorError(Change):
+    name: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightsReport(Report):
+    output: Path | None
+    format: str = "pth"
+    passed: bool
+    bits: int
+    granularity: str
+    symmetric: bool
+    source_bytes: int  # of the tensors, without whatever else the source file holds
+    size_bytes: int
+    tensors: tuple[TensorError, ...]
+    evaluation: EvalReport | None
+    model: nn.Module | None = field(default=None, metadata=NOT_IN_JSON, repr=False)
+
+
+def quantize_weights(source: Any, data: Any, settings: Settings, path: Path | None, device: str) -> WeightsReport:
+    options, structure = settings.quantize, open_structure(source, settings)
+    before = structure.checkpoint
+    if options.group_size and granularity(options) != "group":
+        raise InputError(f"--group-size does not go with --granularity {options.granularity}. Leave one out.")
+    usual = QuantizeOptions()
+    for name in _ONNX_ONLY:
+        if getattr(options, name) != getattr(usual, name):
+            raise InputError(f"--{name.replace('_', '-')} is for ONNX models. Pass --calib, or leave it out.")
+    require_healthy(before)
+    names = _chosen_names(structure, settings)
+    after = quantize_tensors(before, names, options, torch_device(device))
+    errors = [
+        TensorError(**vars(change(before.tensors[n], after.tensors[n])), name=n, shape=tuple(after.tensors[n].shape))
+        for n in names
+    ]
+    after = after_step(after, before, "quantize", bits=options.weight_bits, granularity=granularity(options))
+
+    evaluation = module = None
+    if data is not None or not is_named(source):
+        job = open_job(source, settings, data)
+        assert isinstance(job.model, TorchModel)
+        result = TorchModel(clone(job.model.module), after)
+        load_tensors(result.module, after)
+        module = labelled_module(result)
+        if job.data is not None:
+            scores = [evaluate(TorchRunner(one, device), job.data, settings.score) for one in (job.model, result)]
+            evaluation = eval_report(result, f"torch:{device}", scores[1], pair(*scores), options.max_drop)
+    passed = evaluation is None or evaluation.passed
+    path = path if passed else None
+    save_model(after if structure.model else _with_own_prefix(after), path)
+    return WeightsReport(
+        output=path,
+        passed=passed,
+        bits=options.weight_bits,
+        granularity=granularity(options),
+        symmetric=not options.asymmetric,
+        source_bytes=_bytes(before),
+        size_bytes=size_of(path) if path else _bytes(after),
+        tensors=tuple(errors),
+        evaluation=evaluation,
+        model=module,
+    )
+
+
+def _chosen_names(structure: Structure, settings: Settings) -> list[str]:
+    checkpoint = structure.checkpoint
+    first = checkpoint.first_names()
+    # Tied tensors stay tied, so a filter that leaves out one name leaves out all of them.
+    left_out = {first[info.name] for info in structure.infos if not matches(settings.filter, info)}
+    names = [i.name for i in structure.infos if is_weight(i) and first[i.name] == i.name and i.name not in left_out]
+    if not names:
+        raise InputError(
+            f"'{checkpoint.label}' has no float weight matrix{' that passes the filters' * bool(settings.filter)}."
+        )
+    if not (names := [name for name in names if not isinstance(checkpoint.tensors[name], Packed)]):
+        raise InputError(
+            f"'{checkpoint.label}' is quantized already. Start from the float checkpoint, or pass --calib to add "
+            "integer activations."
+        )
+    return names
+
+
+def _bytes(checkpoint: Checkpoint) -> int:
+    return sum(stored.nbytes for stored in checkpoint.distinct().values())
+
+
+def _with_own_prefix(checkpoint: Checkpoint) -> Checkpoint:
+    """In a bare state dict of an unknown class, `model.` is most likely a real attribute of that class."""
+    own = checkpoint.prefix.removeprefix("module.")
+    return replace(checkpoint.renamed("", own), prefix="") if own == "model." and not checkpoint.key else checkpoint
