@@ -14,7 +14,8 @@ import numpy as np
 import torch
 import torchvision
 
-from modeltool.checkpoint.write import write_state
+from modeltool.checkpoint.read import from_module
+from modeltool.checkpoint.write import save
 from modeltool.core.manifest import Architecture, Manifest
 from modeltool.core.spec import InputSpec, Preprocess, TensorSpec
 
@@ -78,7 +79,7 @@ def main():
         architectures=(Architecture("torchvision:mobilenet_v2", ARGS),),
         inputs=InputSpec((TensorSpec("input", (1, 3, 28, 28)),), preprocess, CLASSES),
     )
-    write_state(model.state_dict(), manifest, HERE / "fashion.pth")
+    save(from_module(model, manifest), HERE / "fashion.pth")
     save_subset("calib.npz", *train_set, per_class=50)
     save_subset("test.npz", *test_set, per_class=200)
 

@@ -62,7 +62,7 @@ def apply_plan(plan: FoldPlan, rules: Rules, read: Callable[[str], torch.Tensor 
 
 
 def _grouped(weight: torch.Tensor, groups: int) -> torch.Tensor:
-    """As groups × first axis × second axis × taps."""
+    """Reshape a weight to groups × first axis × second axis × taps."""
     return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
 

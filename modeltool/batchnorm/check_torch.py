@@ -14,14 +14,14 @@ from modeltool.checkpoint.example import run
 from modeltool.checkpoint.packed import dense
 from modeltool.core.errors import brief
 from modeltool.core.examples import Arrays
-from modeltool.measure.difference import describe_worst, differences, worst_error
+from modeltool.measure.difference import differences, worst_error
 
 # Rounding the folded weights to a narrow stored type moves the outputs, whatever the fold.
 _NARROW_TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
 
 
 def rounded(model: TorchModel) -> TorchModel:
-    """Give the module the values that its checkpoint stores."""
+    """Round the module's tensors, in place, to the 16-bit values that its checkpoint stores."""
     state = model.module.state_dict()
     for name, stored in model.checkpoint.tensors.items():
         if stored.dtype in _NARROW_TOLERANCE:
@@ -48,7 +48,7 @@ def checker(original: TorchModel, inputs: list[Arrays]) -> Callable[[TorchModel]
         return exact, worst_error(differences(zip(exact, expected, strict=True)))
 
     def is_only_rounding(module: nn.Module, found: Any) -> bool:
-        """Some models amplify float32 rounding, or sort by it. Their fold must be right in float64."""
+        """Whether the fold is right in float64. Some models amplify float32 rounding, or sort by it."""
         if worst_error(compared(original.module, expected, inputs)) > TOLERANCE:
             return False  # the model is random, which must not pass for rounding
         try:
@@ -64,11 +64,11 @@ def checker(original: TorchModel, inputs: list[Arrays]) -> Callable[[TorchModel]
         try:
             found = compared(candidate.module, expected, inputs)
             if worst_error(found) > TOLERANCE and not is_only_rounding(candidate.module, found):
-                return FoldCheck(worst_error(found), describe_worst(found))
+                return FoldCheck.of(found, TOLERANCE)
             if narrow:
                 found = compared(rounded(candidate).module, expected, inputs)
         except Exception as error:  # the user's code may reach for a tensor that is gone
             return FoldCheck(np.inf, f"the model then fails with {brief(error, 120)}")
-        return FoldCheck(worst_error(found), describe_worst(found) if narrow and worst_error(found) > narrow else None)
+        return FoldCheck.of(found, narrow or np.inf)
 
     return check

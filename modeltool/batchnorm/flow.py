@@ -11,7 +11,7 @@ Kind = Literal["norm", "layer", "move", "average", "maximum", "concat", "add", "
 
 @dataclass(frozen=True)
 class Norm:
-    """y = weight · (x − mean) / √(var + eps) + bias along axis 1. The strings name tensors."""
+    """A BN layer: y = weight · (x − mean) / √(var + eps) + bias along axis 1. The strings name its tensors."""
 
     name: str
     mean: str
@@ -47,7 +47,7 @@ class Value:
 
 @dataclass(eq=False)
 class Op:
-    """Only `inputs` are followed. Any other tensor that an operator reads lists it in `uses` all the same."""
+    """One operator. Folds may pass through its `inputs`; every tensor that it reads has it in `uses`."""
 
     kind: Kind
     title: str

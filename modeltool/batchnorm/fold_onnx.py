@@ -12,7 +12,7 @@ from modeltool.batchnorm.plan import FoldPlan, Rules
 from modeltool.batchnorm.search import TOLERANCE, FoldCheck, Outcome, Subject, fold_verified
 from modeltool.core.errors import InputError
 from modeltool.core.examples import seeded_inputs
-from modeltool.measure.difference import describe_worst, differences, worst_error
+from modeltool.measure.difference import differences
 from modeltool.onnxfile.graph import Builder, constant, copy_of, is_op, normalise, operand, redirect, set_operand, tidy
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners.onnx_runner import OnnxRunner
@@ -60,8 +60,7 @@ def fold_graph(original: OnnxModel, rules: Rules) -> Outcome[OnnxModel]:
             found = differences((want, runner(one)) for want, one in zip(expected, inputs[1:], strict=True))
         except InputError as error:
             return FoldCheck(np.inf, str(error))
-        limit = 2e-2 if reference.precision == "float16" else TOLERANCE
-        return FoldCheck(worst_error(found), describe_worst(found) if worst_error(found) > limit else None)
+        return FoldCheck.of(found, 2e-2 if reference.precision == "float16" else TOLERANCE)
 
     return fold_verified(Subject([build_flow(ir_model.graph, shapes)], read, dtype_of, build, check), rules)
 

@@ -13,8 +13,9 @@ from modeltool.batchnorm.check_torch import checker, rounded
 from modeltool.batchnorm.plan import FoldPlan, Rules
 from modeltool.batchnorm.search import Outcome, Subject, fold_verified
 from modeltool.batchnorm.torch_flow import build_flow
-from modeltool.batchnorm.trace import joined, trace
+from modeltool.batchnorm.trace import trace
 from modeltool.checkpoint.assemble import TorchModel, clone
+from modeltool.checkpoint.calling import joined
 from modeltool.checkpoint.edits import apply_edits, batch_norms, is_reparametrised
 from modeltool.checkpoint.example import example_arrays, run, usable_batch, with_guessed_shape
 from modeltool.checkpoint.packed import Packed, Stored
@@ -57,7 +58,7 @@ def fold_module(model: TorchModel, rules: Rules) -> Outcome[TorchModel]:
 
 
 def _other_values(model: TorchModel, batch: int | None, seed: int) -> Arrays:
-    """Another batch size and another distribution, to meet branches that depend on either."""
+    """Make inputs of another batch size and distribution, to reach branches that depend on either."""
     arrays = example_arrays(model, batch, seed)
     if not model.example:
         arrays = {name: np.abs(array) / 2 if array.dtype.kind == "f" else array for name, array in arrays.items()}
@@ -69,7 +70,7 @@ def _other_values(model: TorchModel, batch: int | None, seed: int) -> Arrays:
 
 
 def _prepared(module: nn.Module, may_bake: bool) -> tuple[nn.Module, set[str], set[str]]:
-    """A copy with plain weights and a bias in every layer: the trace then shows whether each would be used."""
+    """Copy the module with plain weights and a bias in every layer, so a trace shows which biases are used."""
     probe = clone(module)
     layers = {n: m for n, m in probe.named_modules() if isinstance(m, nn.modules.conv._ConvNd | nn.Linear)}
     baked = {name for name, layer in layers.items() if may_bake and is_reparametrised(layer)}
@@ -91,7 +92,7 @@ def _edits(plan: FoldPlan, tensors: Folded, rules: Rules, baked: set[str], prese
 
 
 def _build(model: TorchModel, edits: list[Edit], tensors: Folded, dtype_of: Callable[[str], torch.dtype]) -> TorchModel:
-    """The module holds the unrounded results, and the checkpoint those in their stored types."""
+    """Build the folded model. Its module holds the unrounded results; its checkpoint has the stored types."""
     module, before = clone(model.module), model.checkpoint.tensors
     apply_edits(module, edits)
     state: Any = module.state_dict(keep_vars=True)
@@ -111,7 +112,7 @@ def _build(model: TorchModel, edits: list[Edit], tensors: Folded, dtype_of: Call
 
 
 def _rescaled(packed: Packed, factors: torch.Tensor) -> Packed:
-    """Scaling a row changes its scale, and leaves its codes as they are."""
+    """Multiply each row of an integer tensor by its factor. Only the scales change, never the codes."""
     scale = (packed.scale * factors[:, None]).float()
     zero_point = None if packed.zero_point is None else packed.zero_point.expand_as(scale).contiguous()
     return replace(packed, scale=scale, zero_point=zero_point)

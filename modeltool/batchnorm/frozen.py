@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from modeltool.batchnorm.trace import Call, Seen, Trace, joined
+from modeltool.batchnorm.trace import Call, Seen, Trace
+from modeltool.checkpoint.calling import joined
 
 _ARITHMETIC = re.compile(r"_*r?(add|sub|mul|div|truediv|pow|sqrt|neg|reshape|view|unsqueeze|getitem|to)_*")
 _FROZEN_EPS = 1e-5  # DETR's frozen BN keeps it in a local variable; `_is_affine` checks the guess
 
 
 def with_frozen_norms(trace: Trace, norms: dict[str, Any]) -> list[Call]:
-    """FrozenBatchNorm spells the formula out. Where its calls amount to that formula, they become one."""
+    """Replace the arithmetic of each FrozenBatchNorm by one batch_norm call, where the two are equal."""
     own = defaultdict(list)
     for call in trace.calls:
         if call.modules and call.modules[-1][0] in norms:

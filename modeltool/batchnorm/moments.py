@@ -19,11 +19,11 @@ class Moments:
 
     @property
     def variance(self) -> torch.Tensor:
-        """Unbiased, as torch's running variance is."""
+        """The unbiased variance, as torch stores it."""
         return self.squares / max(1, self.count - 1)
 
     def __add__(self, other: "Moments") -> "Moments":
-        """The spread between the two means counts too; a mean of variances would lose it."""
+        """Pool two sets of values. The spread between their means counts too."""
         count, gap = self.count + other.count, other.mean - self.mean
         squares = self.squares + other.squares + gap**2 * (self.count * other.count / count)
         return Moments(count, self.mean + gap * (other.count / count), squares)

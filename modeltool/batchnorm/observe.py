@@ -12,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from modeltool.batchnorm.moments import Moments
+from modeltool.checkpoint.calling import hooked
 from modeltool.checkpoint.edits import batch_norms
 
 MeanAndVariance = tuple[torch.Tensor, torch.Tensor]
@@ -32,7 +33,7 @@ def restoring_modes(module: nn.Module) -> Iterator[None]:
 
 
 class _Intercept(TorchFunctionMode):
-    """Sees what batch_norm really gets, which a subclass may have reshaped since its own input."""
+    """Shows `visit` the tensor that reaches batch_norm. A hook would miss what a subclass does to it first."""
 
     def __init__(self, layers: Mapping[str, Any], visit: Callable[[str, torch.Tensor], MeanAndVariance | None]) -> None:
         super().__init__()
@@ -67,14 +68,11 @@ def observing(layers: Mapping[str, Any], see: Callable[[str, Moments], None], by
     def leave(layer: Any, *_: Any) -> None:
         layer.running_mean.data, layer.running_var.data = stored.pop(layer)
 
-    hooks = [layer.register_forward_pre_hook(enter) for layer in frozen]
-    hooks += [layer.register_forward_hook(leave, always_call=True) for layer in frozen]
+    others = {name: layer for name, layer in layers.items() if layer not in frozen}
     try:
-        with torch.no_grad(), _Intercept({n: m for n, m in layers.items() if m not in frozen}, visit):
+        with hooked(frozen, enter, leave), torch.no_grad(), _Intercept(others, visit):
             yield
-    finally:
-        for hook in hooks:
-            hook.remove()
+    finally:  # torch skips `leave` when a pass is interrupted
         for layer in list(stored):
             leave(layer)
 
@@ -91,6 +89,13 @@ def store(layer: Any, mean: torch.Tensor, variance: torch.Tensor) -> None:
     layer.running_var.data.copy_(variance)
 
 
+def store_all(layers: Mapping[str, Any], pooled: Mapping[str, Moments]) -> set[str]:
+    usable = {name for name, moments in pooled.items() if moments.count > 1}
+    for name in usable:
+        store(layers[name], pooled[name].mean, pooled[name].variance)
+    return usable
+
+
 @contextmanager
 def recalibrating_bn(module: nn.Module) -> Iterator[nn.Module]:
     """Re-estimate the module's BN statistics, in place, from the batches that run inside the block.
@@ -100,9 +105,7 @@ def recalibrating_bn(module: nn.Module) -> Iterator[nn.Module]:
     layers, pooled = tracking_layers(module), dict[str, Moments]()
     with restoring_modes(module), observing(layers, pooling_into(pooled), by_batch=True):
         yield module.eval()
-    for name, moments in pooled.items():
-        if moments.count > 1:
-            store(layers[name], moments.mean, moments.variance)
+    store_all(layers, pooled)
 
 
 @contextmanager
@@ -116,12 +119,8 @@ def frozen_bn(module: nn.Module) -> Iterator[nn.Module]:
     def freeze(layer: nn.Module, _: Any) -> None:
         layer.training = False
 
-    hooks = [layer.register_forward_pre_hook(freeze) for layer in tracking_layers(module).values()]
-    try:
-        with restoring_modes(module):
-            for layer in tracking_layers(module).values():
-                layer.training = False
-            yield module
-    finally:
-        for hook in hooks:
-            hook.remove()
+    layers = tracking_layers(module).values()
+    with restoring_modes(module), hooked(layers, freeze):
+        for layer in layers:
+            layer.training = False
+        yield module

@@ -12,7 +12,7 @@ Shapes = Mapping[str | None, tuple[int, ...]]
 
 
 def slot(node: ir.Node, position: int) -> str:
-    """Tensors go by where they are used, so a shared initializer is simply copied for the node that changes."""
+    """Name a tensor by the node that reads it, so that a fold changes a shared initializer for that node only."""
     return f"{node.outputs[0].name}:{position}"
 
 
@@ -53,7 +53,7 @@ def build_flow(graph: ir.Graph, shapes: Shapes) -> Flow:
 
 
 def _classify(node: ir.Node, shapes: Shapes, norms: dict[ir.Node, str]) -> tuple[Op, int]:
-    """The op, and how many of the node's inputs a fold may follow."""
+    """Describe a node as an op, with the number of its inputs that a fold may follow."""
     title = f"{node.op_type} '{layer_name(node)}'"
     first, output = operand(node, 0), node.outputs[0]
     if node in norms:

@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from modeltool.batchnorm.moments import Moments
-from modeltool.batchnorm.observe import observing, pooling_into, store, tracking_layers
-from modeltool.batchnorm.trace import joined, trace
+from modeltool.batchnorm.observe import observing, pooling_into, store, store_all, tracking_layers
+from modeltool.batchnorm.trace import trace
 from modeltool.checkpoint.assemble import TorchModel, clone
+from modeltool.checkpoint.calling import joined
 from modeltool.core.errors import InputError, some
 from modeltool.core.messages import progress, warn
 from modeltool.core.options import RecalibrateOptions
@@ -118,23 +119,16 @@ def _drift(name: str, old: Any, new: Any) -> Drift:
     return Drift(name, float(shift.square().mean().sqrt()), float(ratio.exp()))
 
 
-def _store_all(layers: Mapping[str, Any], pooled: Mapping[str, Moments]) -> set[str]:
-    usable = {name for name, moments in pooled.items() if moments.count > 1}
-    for name in usable:
-        store(layers[name], pooled[name].mean, pooled[name].variance)
-    return usable
-
-
 def _one_pass(job: _Job, layers: Mapping[str, Any]) -> set[str]:
     found: dict[str, Moments] = {}
     with observing(layers, pooling_into(found), by_batch=True):
         for _ in job.sweep():
             pass
-    return _store_all(layers, job.pooled(found))
+    return store_all(layers, job.pooled(found))
 
 
 def _with_momentum(job: _Job, layers: Mapping[str, Any]) -> set[str]:
-    """torch's own update, from the old statistics, with a short batch counting for less."""
+    """Update the old statistics batch by batch, as training does. A short batch counts for less."""
     history: list[list[tuple[str, Moments]]] = []
     with observing(layers, lambda name, moments: history[-1].append((name, moments)), by_batch=True):
         for _ in job.sweep():
@@ -154,7 +148,7 @@ def _with_momentum(job: _Job, layers: Mapping[str, Any]) -> set[str]:
 
 
 def _stages(module: nn.Module, layers: Collection[str], data: Data) -> list[list[str]]:
-    """BN layers in groups, each depending only on earlier groups. A layer that runs twice forms a cycle."""
+    """Group the BN layers so that each group depends only on earlier ones. With a cycle, one group repeats."""
     found = trace(module, data.first(2).inputs)
     depths: dict[int, int] = {}  # by storage, so that views and writes in place carry it too
     stage_of: dict[str, int] = {}
@@ -175,7 +169,7 @@ def _stages(module: nn.Module, layers: Collection[str], data: Data) -> list[list
 
 
 def _exact(job: _Job, layers: Mapping[str, Any], stages: list[list[str]]) -> set[str]:
-    """Each stage is measured in eval mode, after all before it are final. A cycle repeats until it settles."""
+    """Measure each group in eval mode, once the earlier ones are final. A cycle repeats until it settles."""
     updated: set[str] = set()
     repeats = len(stages) > len(layers)
     for stage in stages:
@@ -187,7 +181,7 @@ def _exact(job: _Job, layers: Mapping[str, Any], stages: list[list[str]]) -> set
                 waiting.update(stage)
         pooled = job.pooled(found)
         moved = max((_distance(layers[name], moments) for name, moments in pooled.items()), default=0)
-        updated |= _store_all(layers, pooled)
+        updated |= store_all(layers, pooled)
         if repeats and moved < _SETTLED:
             return updated
     if repeats:

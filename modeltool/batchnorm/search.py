@@ -1,6 +1,6 @@
 """Folding as much as survives a check of the outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
@@ -10,6 +10,7 @@ from modeltool.batchnorm.algebra import Folded, apply_plan, scale_and_shift, uns
 from modeltool.batchnorm.flow import Flow
 from modeltool.batchnorm.plan import FoldPlan, Rules, agreed, plan_folds
 from modeltool.core.errors import VerificationError
+from modeltool.measure.difference import Difference, describe_worst, worst_error
 
 Model = TypeVar("Model")
 TOLERANCE = 1e-4
@@ -19,6 +20,10 @@ TOLERANCE = 1e-4
 class FoldCheck:
     error: float  # the largest difference, as a share of the largest output
     fault: str | None
+
+    @classmethod
+    def of(cls, found: Sequence[Difference], limit: float) -> "FoldCheck":
+        return cls(worst_error(found), describe_worst(found) if worst_error(found) > limit else None)
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ def _with_signs(subject: Subject[Model], rules: Rules) -> Rules:
 
 
 def _settle(subject: Subject[Model], rules: Rules) -> tuple[FoldPlan, Folded, Rules]:
-    """A plan that every observed run supports, and whose results fit the stored types."""
+    """Find a plan that every observed run supports, and whose results fit the stored types."""
     while True:
         plans = [plan_folds(flow, rules) for flow in subject.flows]
         if not (faults := agreed(plans)):

@@ -10,14 +10,15 @@ from torch import nn
 from modeltool.batchnorm.flow import Flow, FlowLayer, Norm, Op, Value, connect
 from modeltool.batchnorm.frozen import with_frozen_norms
 from modeltool.batchnorm.torch_ops import classify, is_nonzero
-from modeltool.batchnorm.trace import Call, Seen, Trace, joined
+from modeltool.batchnorm.trace import Call, Seen, Trace
+from modeltool.checkpoint.calling import joined
 from modeltool.checkpoint.edits import batch_norms
 
 _LAYER = re.compile(r"linear|conv(_transpose)?([123])d")
 
 
 def build_flow(root: nn.Module, trace: Trace, added: set[str]) -> Flow:
-    """`added` names the zero biases that were put in to see whether each layer would use one."""
+    """Turn a trace into dataflow. `added` names the zero biases that were put in only for the trace."""
     norms = batch_norms(root)
     calls = with_frozen_norms(trace, norms)
     obstacles = _obstacles(root, calls)
@@ -58,7 +59,7 @@ def build_flow(root: nn.Module, trace: Trace, added: set[str]) -> Flow:
 
 
 def _obstacles(root: nn.Module, calls: list[Call]) -> dict[str | None, str]:
-    """Why a parameter or buffer must keep its value."""
+    """Find the parameters and buffers that must keep their values, each with the reason."""
     found: dict[str | None, str] = {}
     holders = defaultdict(list)
     for path, module in root.named_modules():
@@ -83,7 +84,7 @@ def _obstacles(root: nn.Module, calls: list[Call]) -> dict[str | None, str]:
 
 
 def _aliasing_matters(calls: list[Call], position: int) -> bool:
-    """Without the BN, its input and output are one tensor. Is that written to while the output is in use?"""
+    """Whether a BN's input is overwritten while its output is in use. Without the BN, they are one tensor."""
     source, result = calls[position].reads[0].storage, calls[position].results[0]
     views, is_overwritten = {result}, False
     for call in calls[position + 1 :]:
@@ -116,7 +117,7 @@ def _norm_op(call: Call, name: str, module: Any, inside: list[Call]) -> Op:
 
 
 def _removal(call: Call, module: nn.Module, inside: list[Call]) -> Any:
-    """A subclass that does more must go on doing it."""
+    """Choose the edit that removes the normalisation, and keeps whatever else a subclass does."""
     inside = [other for other in inside if other.name != "_assert"]  # timm's check of the rank computes nothing
     own = [other for other in inside if len(other.modules) == len(call.modules)]
     takes_one_input = module.forward.__code__.co_argcount == 2

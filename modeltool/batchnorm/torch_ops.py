@@ -16,7 +16,7 @@ _POOL = re.compile(r"(adaptive_)?(avg|max)_pool([123])d")
 
 
 def classify(call: Call, title: str) -> tuple[Op, list[Seen]]:
-    """The op, and the tensors that a fold may follow through it."""
+    """Describe a call as an op, with the tensors that a fold may follow through it."""
     other: tuple[Op, list[Seen]] = Op("other", title), []
     if len(call.results) != 1 or not call.reads or "out" in call.kwargs:
         return other

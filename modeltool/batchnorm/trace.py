@@ -1,7 +1,7 @@
 """Recording which operator reads which tensor during one real forward pass."""
 
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from modeltool.checkpoint.calling import hooked
 from modeltool.checkpoint.example import run
 
 # These read a tensor's description and never its values.
@@ -93,10 +94,6 @@ class Trace:
     retained: list[Seen] = field(default_factory=list)  # still referenced after the pass, as by a hook
 
 
-def joined(module: str, name: str) -> str:
-    return f"{module}.{name}" if module else name
-
-
 def _storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
 
@@ -170,13 +167,8 @@ class _Hidden(TorchDispatchMode):
 def trace(module: nn.Module, inputs: Mapping[str, Any]) -> Trace:
     named = [*module.named_parameters(), *module.named_buffers()]
     recorder = _Recorder({id(tensor): name for name, tensor in named})
-    hooks = list(_watch_modules(module, recorder))
-    try:
-        with recorder, _Hidden(recorder):
-            outputs = run(module, inputs)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with _watching_modules(module, recorder), recorder, _Hidden(recorder):
+        outputs = run(module, inputs)
     recorder.trace.returned = [recorder.seen(tensor) for tensor in outputs.values()]
     del outputs  # whatever is alive now, the model has stored somewhere
     gc.collect(0)
@@ -184,7 +176,7 @@ def trace(module: nn.Module, inputs: Mapping[str, Any]) -> Trace:
     return recorder.trace
 
 
-def _watch_modules(root: nn.Module, recorder: _Recorder) -> Iterator[Any]:
+def _watching_modules(root: nn.Module, recorder: _Recorder) -> Any:
     names = {part: name for name, part in root.named_modules() if not isinstance(part, torch.jit.ScriptModule)}
 
     def enter(part: nn.Module, arguments: tuple[Any, ...]) -> None:
@@ -197,6 +189,4 @@ def _watch_modules(root: nn.Module, recorder: _Recorder) -> Iterator[Any]:
     def leave(*_: Any) -> None:
         recorder.modules.pop()
 
-    for part in names:  # the user's own hooks stay outside of ours
-        yield part.register_forward_pre_hook(enter)
-        yield part.register_forward_hook(leave, prepend=True, always_call=True)
+    return hooked(names, enter, leave)

@@ -23,7 +23,7 @@ _INITIALISERS = re.compile(r"(\w*(normal|uniform|fill|zero|erfinv|clamp|constant
 
 
 def build(architecture: Architecture, factory: Any = None) -> nn.Module:
-    """A module with fresh weights. `factory` is the user's own --arch; a file's record is never imported."""
+    """Build the module with fresh weights. Only `factory`, the user's own --arch, is ever imported."""
     library, _, name = architecture.name.partition(":")
     args = dict(architecture.args)
     with user_code(f"Building {architecture.name}"), warnings.catch_warnings(), torch.random.fork_rng([]):
@@ -49,7 +49,7 @@ def _build_own(factory: Any, args: dict[str, Any]) -> Any:
 
 
 def check_recorded(architecture: Architecture, source: str) -> None:
-    """Arguments that come from a file may describe shapes, and nothing that is fetched or run."""
+    """Refuse recorded arguments that could fetch or run something. A file may only describe shapes."""
 
     def is_plain(value: Any) -> bool:
         if isinstance(value, list | tuple):
@@ -107,7 +107,7 @@ class _SkipInitialisers(TorchFunctionMode):
 
 @contextmanager
 def without_memory() -> Iterator[None]:
-    """Modules built in here have shapes but no values."""
+    """Build modules with shapes but no values inside this block."""
     with torch.device("meta"), _SkipInitialisers():
         yield
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-from collections import OrderedDict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,11 +12,10 @@ from torch import nn
 from modeltool.checkpoint import architectures, index
 from modeltool.checkpoint.detect import is_library
 from modeltool.checkpoint.edits import apply_edits
-from modeltool.checkpoint.keys import common_prefixes
 from modeltool.checkpoint.packed import dense
 from modeltool.checkpoint.read import Checkpoint, identity
 from modeltool.checkpoint.roles import describe_tensors
-from modeltool.checkpoint.write import write_state
+from modeltool.checkpoint.write import save
 from modeltool.core.errors import InputError, some
 from modeltool.core.filters import TensorInfo
 from modeltool.core.manifest import Architecture, Manifest
@@ -29,7 +27,7 @@ from modeltool.core.usercode import user_code
 
 @dataclass(frozen=True, eq=False)
 class TorchModel:
-    """A module that is ours to change, and the tensors that it was loaded from, under the module's names."""
+    """A module with the checkpoint that it was loaded from. Both use the same names, and the module is our own."""
 
     module: nn.Module
     checkpoint: Checkpoint
@@ -69,7 +67,7 @@ class TorchModel:
 
 
 def clone(module: nn.Module) -> nn.Module:
-    """A deep copy. The old weight_norm keeps a computed tensor on its module, which deepcopy refuses."""
+    """Copy a module deeply. Computed tensors, as the old weight_norm keeps, are detached, or deepcopy fails."""
     attributes = [value for part in module.modules() for value in vars(part).values()]
     computed = {id(v): v.detach().clone() for v in attributes if isinstance(v, torch.Tensor) and not v.is_leaf}
     with user_code(f"Copying {type(module).__name__}"):
@@ -117,9 +115,9 @@ def load_tensors(module: nn.Module, checkpoint: Checkpoint) -> None:
 
 
 def _fit(checkpoint: Checkpoint, module: nn.Module, name: str) -> Checkpoint:
-    """The checkpoint under the module's names. Any key that is missing, surplus or misshapen is an error."""
+    """Rename the checkpoint's keys to the module's. A missing, surplus or misshapen key is an error."""
     wanted = {k: v for k, v in module.state_dict(keep_vars=True).items() if isinstance(v, torch.Tensor)}
-    views = [checkpoint.renamed(prefix) for prefix in common_prefixes(checkpoint.tensors)[:4]]
+    views = checkpoint.without_prefixes()
     stripped = checkpoint.prefix.split(".")[:-1]
     views += [checkpoint.renamed("", ".".join(stripped[start:]) + ".") for start in range(len(stripped))]
     checkpoint = max(views, key=lambda view: len(view.tensors.keys() & wanted.keys()))
@@ -139,7 +137,7 @@ def _fit(checkpoint: Checkpoint, module: nn.Module, name: str) -> Checkpoint:
     if missing or surplus or misshapen:
         faults = (("Missing", missing), ("Surplus", surplus), ("Other shape", misshapen))
         lines = [f"  {title} ({len(keys)}): {some(keys, 4)}" for title, keys in faults if keys]
-        fitting = [entry.name for entry, _ in index.matches({k: tuple(v.shape) for k, v in given.items()})]
+        fitting = [entry.name for entry, _ in index.matches(checkpoint.shapes)]
         fix = "Check --arch and --arch-arg, or mend the keys with --rename OLD=NEW and --drop GLOB."
         if fitting and name not in fitting:
             fix = f"It fits {some(dict.fromkeys(fitting))}; pass that as --arch."
@@ -155,10 +153,3 @@ def _require_ties_agree(checkpoint: Checkpoint, wanted: dict[str, torch.Tensor],
         twin = checkpoint.tensors[other]
         if identity(twin) != identity(stored) and not torch.equal(dense(twin), dense(stored)):
             raise InputError(f"{name} ties '{other}' to '{key}', but they differ in '{checkpoint.label}'.")
-
-
-def save(checkpoint: Checkpoint, output: Path) -> None:
-    state: Any = OrderedDict(checkpoint.tensors)
-    if output.suffix != ".safetensors":
-        state.update(checkpoint.extra_state)
-    write_state(state, checkpoint.manifest, output, checkpoint.module_metadata)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,15 +11,29 @@ from torch import nn
 
 
 def call(module: nn.Module, names: Sequence[str], inputs: Sequence[Any]) -> dict[str, torch.Tensor]:
-    """Inputs go by keyword where their names are those of `forward`, and by position otherwise."""
+    """Run the module. Inputs go by keyword if `forward` has all their names, and otherwise by position."""
     parameters = inspect.signature(module.forward).parameters
     if len(inputs) > 1 and len(names) == len(inputs) and all(name in parameters for name in names):
         return named_outputs(module(**dict(zip(names, inputs, strict=True))))
     return named_outputs(module(*inputs))
 
 
+@contextmanager
+def hooked(modules: Collection[nn.Module], enter: Callable, leave: Callable = lambda *_: None) -> Iterator[None]:
+    """Call `enter` before and `leave` after each module's forward, inside any hooks of the user's own."""
+    with ExitStack() as hooks:
+        for part in modules:
+            hooks.enter_context(part.register_forward_pre_hook(enter))
+            hooks.enter_context(part.register_forward_hook(leave, prepend=True, always_call=True))
+        yield
+
+
+def joined(module: str, name: str) -> str:
+    return f"{module}.{name}" if module else name
+
+
 def named_outputs(result: Any) -> dict[str, torch.Tensor]:
-    """A lone tensor is 'output', a tuple gives 'output_0' and so on, and a dict keeps its keys."""
+    """Name a result's tensors: 'output' for a lone one, 'output_0' and on for a tuple, and a dict's own keys."""
     named = {}
     for path, tensor in _leaves(result, ()):
         named["_".join(path if path and not path[0].isdigit() else ("output", *path))] = tensor

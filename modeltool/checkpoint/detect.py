@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from modeltool.checkpoint import index
-from modeltool.checkpoint.keys import common_prefixes
 from modeltool.checkpoint.read import Checkpoint
 from modeltool.core.errors import InputError, some
 from modeltool.core.manifest import Architecture
@@ -29,7 +28,7 @@ def detect(checkpoint: Checkpoint) -> Detection:
         return Detection(checkpoint.manifest.architectures, "the file's own record")
     checkpoint, found = _matches(checkpoint)
     if not found:
-        return Detection((), "no match", tuple(index.nearest_names(_shapes(checkpoint))))
+        return Detection((), "no match", tuple(index.nearest_names(checkpoint.shapes)))
     evidence = "keys and shapes"
     # state_dict() also lists the modules that hold no tensors, which is where most look-alikes differ.
     modules = index.digest(sorted(checkpoint.module_metadata))
@@ -41,20 +40,15 @@ def detect(checkpoint: Checkpoint) -> Detection:
     return Detection(tuple(Architecture(entry.name, args) for entry, args in found), evidence)
 
 
-def _shapes(checkpoint: Checkpoint) -> index.Shapes:
-    return {name: tuple(stored.shape) for name, stored in checkpoint.tensors.items()}
-
-
 def _matches(checkpoint: Checkpoint) -> tuple[Checkpoint, list[tuple[index.Entry, dict]]]:
-    views = [checkpoint.renamed(prefix) for prefix in common_prefixes(checkpoint.tensors)[:4]]
-    for view in views:
-        if found := index.matches(_shapes(view)):
+    for view in checkpoint.without_prefixes():
+        if found := index.matches(view.shapes):
             return view, found
     return checkpoint, []
 
 
 def candidates(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Architecture, ...]:
-    """What to build: the user's choice, or else everything that fits."""
+    """List the architectures to build: the user's choice, or else every one that fits."""
     if options.arch is not None:
         name = options.arch if is_library(options.arch) else label(options.arch)
         recorded = [one.args for one in checkpoint.manifest.architectures if one.name == name]

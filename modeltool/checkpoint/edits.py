@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
 
 from modeltool.core.errors import InputError, brief
 from modeltool.core.manifest import Edit
 
 NORM_TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+_HOOK_REMOVERS = {WeightNorm: nn.utils.remove_weight_norm, SpectralNorm: nn.utils.remove_spectral_norm}
 
 
 def apply_edits(root: nn.Module, edits: Iterable[Edit]) -> None:
@@ -34,8 +37,7 @@ def is_reparametrised(module: nn.Module) -> bool:
 
 
 def _weight_hooks(module: nn.Module) -> list[Any]:
-    hooks = module._forward_pre_hooks.values()
-    return [hook for hook in hooks if type(hook).__name__ in ("WeightNorm", "SpectralNorm")]
+    return [hook for hook in module._forward_pre_hooks.values() if type(hook) in _HOOK_REMOVERS]
 
 
 def _bake(module: nn.Module) -> None:
@@ -47,8 +49,7 @@ def _bake(module: nn.Module) -> None:
         module.__class__ = type(shared.__name__, shared.__bases__, dict(vars(shared)))
         parametrize.remove_parametrizations(module, "weight")
     for hook in _weight_hooks(module):
-        remove = nn.utils.remove_weight_norm if "Weight" in type(hook).__name__ else nn.utils.remove_spectral_norm
-        remove(module, hook.name)
+        _HOOK_REMOVERS[type(hook)](module, hook.name)
     module._load_state_dict_pre_hooks.clear()
     module._state_dict_hooks.clear()
     weight: Any = module.weight
@@ -64,14 +65,6 @@ def _per_channel(module: Any, value: float) -> nn.Parameter:
     transposed = getattr(module, "transposed", False)
     channels = module.weight.shape[1] * module.groups if transposed else module.weight.shape[0]
     return nn.Parameter(module.weight.new_full((channels,), value))
-
-
-def _add_weight(module: nn.Module) -> None:
-    module.weight = _per_channel(module, 1)
-
-
-def _add_bias(module: nn.Module) -> None:
-    module.bias = _per_channel(module, 0)
 
 
 def _strip(module: nn.Module, replacement: type[nn.Module]) -> None:
@@ -93,7 +86,7 @@ class _SkipBatchNorm(TorchFunctionMode):
 
 
 def _bypass_norm(module: Any) -> None:
-    """For a subclass with its own code around the normalisation: run that code, and skip the batch_norm."""
+    """Make a BN subclass skip its batch_norm call, and still run its own code around that."""
     base = type(module)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -110,8 +103,8 @@ def _bypass_norm(module: Any) -> None:
 
 _ACTIONS = {
     "bake": _bake,
-    "add_weight": _add_weight,
-    "add_bias": _add_bias,
+    "add_weight": lambda module: setattr(module, "weight", _per_channel(module, 1)),
+    "add_bias": lambda module: setattr(module, "bias", _per_channel(module, 0)),
     "drop_norm": lambda module: _strip(module, nn.Identity),
     "keep_children": lambda module: _strip(module, nn.Sequential),
     "bypass_norm": _bypass_norm,
@@ -119,7 +112,7 @@ _ACTIONS = {
 
 
 def is_batch_norm(module: nn.Module) -> bool:
-    """BatchNorm in any guise, FrozenBatchNorm included."""
+    """Whether the module is a BatchNorm of any class, FrozenBatchNorm included."""
     if isinstance(module, nn.modules.instancenorm._InstanceNorm) or getattr(module, "is_folded", False):
         return False
     has_statistics = {"running_mean", "running_var"} <= {*module._buffers, *module._parameters}

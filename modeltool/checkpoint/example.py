@@ -1,6 +1,6 @@
 """Example inputs for a torch model: the caller's own, seeded ones, or a guess from its first layer."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -36,26 +36,18 @@ def example_arrays(model: TorchModel, batch: int | None, seed: int) -> Arrays:
 
 
 def run(module: nn.Module, arrays: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """The inputs are copied, since a model may change them in place."""
+    """Run the module without gradients, on copies of the inputs, since it may change them in place."""
     with torch.no_grad():
         return call(module, list(arrays), [torch.as_tensor(array).clone() for array in arrays.values()])
 
 
-def require_shape(model: TorchModel) -> None:
+def usable_batch(model: TorchModel, wish: int) -> int | None:
+    """Return `wish` if the model runs at that batch size, or None if it runs only on the stated shapes."""
     if not model.inputs.tensors:
         raise InputError(
             f"The input shape of '{model.label}' is not known. Pass it, as in "
             "--input-shape 1x3x224x224 (in Python: input_shape= or example_inputs=)."
         )
-
-
-def does_not_run(model: TorchModel, specs: Sequence[TensorSpec], error: Exception) -> InputError:
-    return InputError(f"'{model.label}' does not run on {some(specs)}: {brief(error)}. Check --input-shape.")
-
-
-def usable_batch(model: TorchModel, wish: int) -> int | None:
-    """`wish` if the model takes that batch size, or None for the stated shapes as they are."""
-    require_shape(model)
     for batch in (wish, None):
         arrays = example_arrays(model, batch, 0)
         try:
@@ -64,11 +56,12 @@ def usable_batch(model: TorchModel, wish: int) -> int | None:
             failure = error
         else:
             return batch
-    raise does_not_run(model, model.inputs.tensors, failure) from failure
+    specs = some(model.inputs.tensors)
+    raise InputError(f"'{model.label}' does not run on {specs}: {brief(failure)}. Check --input-shape.") from failure
 
 
 def first_layer_spec(module: nn.Module) -> tuple[TensorSpec, ...]:
-    """What the first convolution says about the input: its rank and channels."""
+    """Infer the input's rank and channels from the first layer, if that is a convolution."""
     first = next((m for m in module.modules() if isinstance(m, nn.modules.conv._ConvNd | nn.Linear)), None)
     if not isinstance(first, nn.modules.conv._ConvNd):
         return ()
@@ -76,7 +69,7 @@ def first_layer_spec(module: nn.Module) -> tuple[TensorSpec, ...]:
 
 
 def with_guessed_shape(model: TorchModel) -> TorchModel:
-    """Some shape on which the model runs. Good enough to observe dataflow, never to export."""
+    """Give the model some input shape on which it runs, if one is found. It serves a trace, never an export."""
     for shape in _plausible_shapes(model.module):
         specs = (TensorSpec("input", shape),)
         try:
@@ -84,7 +77,6 @@ def with_guessed_shape(model: TorchModel) -> TorchModel:
         except Exception:  # a wrong guess may fail in any way
             continue
         return model.with_inputs(replace(model.inputs, tensors=specs))
-    require_shape(model)
     return model
 
 

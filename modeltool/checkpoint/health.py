@@ -1,7 +1,8 @@
 """Faults in the numbers of a checkpoint."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -9,9 +10,9 @@ from modeltool.checkpoint.packed import Stored, row_chunks, rows_of
 from modeltool.checkpoint.paging import release
 from modeltool.checkpoint.read import Checkpoint
 from modeltool.core.errors import InputError, some
+from modeltool.core.report import NOT_IN_JSON
 
 COLLAPSED_VARIANCE = 1e-10
-_FATAL = ("NaN", "infinity", "negative variance")
 
 
 @dataclass(frozen=True)
@@ -19,25 +20,22 @@ class Finding:
     name: str
     problem: str
     count: int
-
-    @property
-    def fatal(self) -> bool:
-        return self.problem in _FATAL
+    fatal: bool = field(default=True, metadata=NOT_IN_JSON)
 
 
 def examine(checkpoint: Checkpoint) -> tuple[Finding, ...]:
     findings = []
     for name, stored in checkpoint.distinct().items():
         if stored.dtype.is_floating_point and stored.shape.numel():
-            totals: dict[str, int] = {}
-            for problem, count in _problems(name, stored, checkpoint):
-                totals[problem] = totals.get(problem, 0) + int(count)
-            findings += [Finding(name, problem, count) for problem, count in totals.items() if count]
+            totals: Counter[tuple[str, bool]] = Counter()
+            for problem, fatal, count in _problems(name, stored, checkpoint):
+                totals[problem, fatal] += int(count)
+            findings += [Finding(name, problem, count, fatal) for (problem, fatal), count in totals.items() if count]
             release(stored)
     return tuple(findings)
 
 
-def _problems(name: str, stored: Stored, checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
+def _problems(name: str, stored: Stored, checkpoint: Checkpoint) -> Iterator[tuple[str, bool, torch.Tensor]]:
     layer, _, leaf = name.rpartition(".")
     has_channels = leaf == "weight" and (len(stored.shape) > 1 or f"{layer}.running_var" in checkpoint.tensors)
     for rows in row_chunks(stored.shape):
@@ -45,14 +43,14 @@ def _problems(name: str, stored: Stored, checkpoint: Checkpoint) -> Iterator[tup
         values = values if values.dtype == torch.float64 else values.float()
         peaks = values.abs().amax(1)
         if not peaks.isfinite().all():
-            yield "NaN", values.isnan().sum()
+            yield "NaN", True, values.isnan().sum()
             # An additive attention mask holds −∞ on purpose.
-            yield "infinity", (values.isposinf() if "mask" in leaf else values.isinf()).sum()
+            yield "infinity", True, (values.isposinf() if "mask" in leaf else values.isinf()).sum()
         if leaf == "running_var":
-            yield "negative variance", (values < 0).sum()
-            yield "collapsed variance", ((values >= 0) & (values < COLLAPSED_VARIANCE)).sum()
+            yield "negative variance", True, (values < 0).sum()
+            yield "collapsed variance", False, ((values >= 0) & (values < COLLAPSED_VARIANCE)).sum()
         if has_channels:
-            yield "dead channel", (peaks == 0).sum()
+            yield "dead channel", False, (peaks == 0).sum()
 
 
 def require_healthy(checkpoint: Checkpoint) -> None:

@@ -19,13 +19,13 @@ def unwrapped(name: str) -> str:
 
 
 def common_prefixes(names: Iterable[str]) -> list[str]:
-    """'', 'a.', 'a.b.' for names that all start with 'a.b.'."""
+    """List the prefixes that all names share: '', 'a.' and 'a.b.' if they start with 'a.b.'."""
     shared = commonprefix([name.split(".")[:-1] for name in names])
     return ["".join(f"{part}." for part in shared[:count]) for count in range(len(shared) + 1)]
 
 
 def wrapper_prefix(names: Iterable[str]) -> tuple[str, list[str]]:
-    """The prefix that DDP or a training framework added, and its own bookkeeping keys outside of it."""
+    """Find the prefix that DDP or a training framework added, and the bookkeeping keys that lie outside it."""
     listed = list(names)
     outside = [name for name in listed if _NOT_THE_MODEL.fullmatch(name)]
     shared = common_prefixes(set(listed) - set(outside))
@@ -36,7 +36,7 @@ def wrapper_prefix(names: Iterable[str]) -> tuple[str, list[str]]:
 def mend(names: Mapping[str, str], rename: Mapping[str, str], drop: tuple[str, ...]) -> dict[str, str]:
     """Apply --drop, then --rename, to the values of a map from the file's names to ours."""
     for pattern in drop:
-        kept = {old: new for old, new in names.items() if not _either(old, new, pattern)}
+        kept = {old: new for old, new in names.items() if not any(names_match(key, (pattern,)) for key in (old, new))}
         if len(kept) == len(names):
             raise InputError(f"--drop '{pattern}' matches no key. See the keys with: modeltool params")
         names = kept
@@ -50,10 +50,6 @@ def mend(names: Mapping[str, str], rename: Mapping[str, str], drop: tuple[str, .
         if seen.setdefault(new, old) != old:
             raise InputError(f"The keys '{seen[new]}' and '{old}' would both be '{new}'. Use --drop on one.")
     return dict(names)
-
-
-def _either(old: str, new: str, pattern: str) -> bool:
-    return names_match(new, (pattern,)) or names_match(old, (pattern,))
 
 
 def renamed_key(name: str, before: str, after: str) -> str:

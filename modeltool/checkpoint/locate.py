@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from modeltool.checkpoint.calling import joined
 from modeltool.checkpoint.unpickle import Placeholder
 from modeltool.core.errors import InputError, nearest, some
 from modeltool.core.limits import MAX_NESTING, MAX_TENSORS, check_limit
@@ -57,11 +58,7 @@ def _walk(value: Any, key: str, depth: int, seen: set[int], source: object) -> I
     for name, item in entries.items():
         is_extra = str(name).endswith("_extra_state")
         if not isinstance(item, torch.Tensor) and not is_extra and not _TRAINING_STATE.fullmatch(str(name)):
-            yield from _walk(item, _joined(key, str(name)), depth + 1, seen, source)
-
-
-def _joined(key: str, name: str) -> str:
-    return f"{key}.{name}" if key else name
+            yield from _walk(item, joined(key, str(name)), depth + 1, seen, source)
 
 
 def _looks_like_weights(state: Any) -> bool:
@@ -72,14 +69,14 @@ def _looks_like_weights(state: Any) -> bool:
 
 
 def _split_averaged(key: str, state: Any) -> dict[str, Any]:
-    """Lightning modules often hold the model and its moving average side by side, in one state dict."""
+    """Split a state dict that holds both a model and its moving average, as Lightning modules often do."""
     if isinstance(state, Mapping):
         heads = dict.fromkeys(str(name).partition(".")[0] for name in state if "." in str(name))
         parts = {head: subtree(state, head) for head in heads} if len(heads) <= 8 else {}
         averaged = [head for head in parts if _AVERAGE.search(head)]
         raw = [h for h in parts if h not in averaged and any(_mirrors(parts[a], parts[h]) for a in averaged)]
         if raw:
-            return {_joined(key, head): parts[head] for head in raw + averaged}
+            return {joined(key, head): parts[head] for head in raw + averaged}
     return {key: state}
 
 
@@ -112,7 +109,7 @@ def choose_state(states: Mapping[str, Any], root: Any, key: str | None, source: 
 
 
 def _follow(states: Mapping[str, Any], root: Any, key: str, source: object) -> Any:
-    """A key may name what the search passed over, or a prefix inside a state dict."""
+    """Look up a --key that the search did not offer: an entry that it skipped, or a prefix in a state dict."""
     value, rest = root, key
     while rest and (entries := as_mapping(value)) is not None:
         head = next((n for n in entries if isinstance(n, str) and f"{rest}.".startswith(f"{n}.")), None)

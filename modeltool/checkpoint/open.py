@@ -45,7 +45,7 @@ def _on_cpu(checkpoint: Checkpoint) -> dict:
 def possible_models(
     checkpoint: Checkpoint, options: ModelOptions, *, shapes_only: bool = False
 ) -> Iterator[TorchModel]:
-    """The checkpoint in each architecture that it could belong to, built one at a time."""
+    """Load the checkpoint into each architecture that it could belong to, one at a time."""
     if checkpoint.module is not None:
         module = checkpoint.module if checkpoint.path or shapes_only else clone(checkpoint.module)
         if not shapes_only:

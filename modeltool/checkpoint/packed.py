@@ -55,7 +55,7 @@ class Packed:
         )
 
     def integers(self, rows: slice = slice(None)) -> torch.Tensor:
-        """code − zero_point, as a float matrix."""
+        """Return code − zero_point for these rows, as a float matrix."""
         codes = unpack(self.codes[rows], self.layout.bits, prod(self.shape[1:])).float()
         middle = 2 ** (self.layout.bits - 1)
         return codes - (middle if self.zero_point is None else self._spread(self.zero_point, rows))

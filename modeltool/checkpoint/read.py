@@ -48,13 +48,20 @@ class Checkpoint:
     def nbytes(self) -> int:
         return sum(stored.nbytes for stored in self.distinct().values())
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(stored.shape) for name, stored in self.tensors.items()}
+
     def distinct(self) -> dict[str, Stored]:
-        """Each tensor once: of tied tensors, the first name."""
+        """The tensors without repeats. Tied tensors go by their first name."""
         return {name: self.tensors[name] for name, first in self.first_names().items() if name == first}
 
     def first_names(self) -> dict[str, str]:
         first: dict[object, str] = {}
         return {name: first.setdefault(identity(stored), name) for name, stored in self.tensors.items()}
+
+    def without_prefixes(self) -> list["Checkpoint"]:
+        return [self.renamed(prefix) for prefix in keys.common_prefixes(self.tensors)[:4]]
 
     def renamed(self, strip: str, add: str = "") -> "Checkpoint":
         def moved(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,7 +78,7 @@ class Checkpoint:
 
 
 def identity(stored: Stored) -> object:
-    """Equal for tied tensors."""
+    """A key that is equal for tied tensors, and for no others."""
     tensor = stored.codes if isinstance(stored, Packed) else stored
     if tensor.is_meta or not tensor.numel():
         return id(tensor)
@@ -106,8 +113,7 @@ def read_checkpoint(path: Path, options: ModelOptions, *, choose_first: bool = F
             checkpoint = _from_state(unwrap(state).state_dict(), path, options)
     else:
         checkpoint = _from_state(state, path, options)
-    size = sum(stored.nbytes for stored in checkpoint.distinct().values())
-    check_limit(size, MAX_MODEL_BYTES, "bytes of tensors", path)
+    check_limit(checkpoint.nbytes, MAX_MODEL_BYTES, "bytes of tensors", path)
     found = {"path": path, "format": kind, "key": key, "candidate_keys": tuple(states)}
     return replace(checkpoint, label=str(path), notes=read_notes(root), **found)  # type: ignore[arg-type]
 

@@ -96,7 +96,7 @@ def _load_with_placeholders(path: Path, mmap: bool) -> Any:
 
 
 def _rewrite(file: IO[bytes], allow: Callable[[str], bytes]) -> bytes:
-    """One pickle from `file`, in the opcodes and globals that the restricted unpickler takes."""
+    """Translate one pickle from `file` into the opcodes and globals that the restricted unpickler takes."""
     out: list[bytes] = []
     # Strings are held back and never memoised in the output, since STACK_GLOBAL may take the last two.
     held: list[str] = []

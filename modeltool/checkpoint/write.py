@@ -11,25 +11,26 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from modeltool.checkpoint.packed import Packed, Stored
+from modeltool.checkpoint.packed import Packed
+from modeltool.checkpoint.read import Checkpoint
 from modeltool.core.errors import brief
 from modeltool.core.files import staged
-from modeltool.core.manifest import MANIFEST_KEY, Manifest
+from modeltool.core.manifest import MANIFEST_KEY
 
 
-def write_state(
-    tensors: Mapping[str, Stored], manifest: Manifest, output: Path, module_metadata: Mapping[str, Any] | None = None
-) -> None:
+def save(checkpoint: Checkpoint, output: Path) -> None:
     state: Any = OrderedDict()
-    for name, stored in tensors.items():
+    for name, stored in checkpoint.tensors.items():
         # Codes get keys of their own, so a plain load_state_dict fails instead of taking them as weights.
         if isinstance(stored, Packed):
             state.update({f"{name}.{part}": tensor for part, tensor in stored.parts.items()})
         else:
             state[name] = stored
-    layouts = {name: stored.layout for name, stored in tensors.items() if isinstance(stored, Packed)}
-    text = replace(manifest, packed=layouts).to_json()
-    state._metadata = OrderedDict(module_metadata or getattr(tensors, "_metadata", {}))
+    if output.suffix != ".safetensors":
+        state.update(checkpoint.extra_state)
+    layouts = {name: stored.layout for name, stored in checkpoint.tensors.items() if isinstance(stored, Packed)}
+    text = replace(checkpoint.manifest, packed=layouts).to_json()
+    state._metadata = OrderedDict(checkpoint.module_metadata)
     state._metadata[""] = {**state._metadata.get("", {}), MANIFEST_KEY: text}
     with staged(output) as scratch:
         try:
@@ -47,7 +48,7 @@ def write_state(
 
 
 def _unshared(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """safetensors has no way to say that two names share memory."""
+    """Copy the tensors that share memory with an earlier one, which safetensors cannot express."""
     seen: set[int] = set()
     result = {}
     for name, tensor in state.items():

@@ -49,7 +49,7 @@ def absorb_bn(
 def _absorb_in_every_candidate(
     checkpoint: Checkpoint, settings: Settings, keep_bn: bool, keep_affine: bool
 ) -> tuple[Model, AbsorbReport]:
-    """Look-alikes need not be told apart if each of them folds to the same tensors."""
+    """Fold the checkpoint as each look-alike. They need not be told apart if all give the same tensors."""
     first: Any = None
     architectures, agree = list[Architecture](), True
     for candidate in torch_candidates(checkpoint, settings):

@@ -50,7 +50,7 @@ class ModuleRow:
 
 @dataclass(frozen=True)
 class NormRow:
-    """Each figure is the lowest, the mean and the highest value over the layer's channels."""
+    """One BN layer. Each figure is the lowest, the mean and the highest value over its channels."""
 
     name: str
     channels: int
@@ -136,7 +136,7 @@ def _open_other(source: Any, settings: Settings) -> Structure:
 
 
 def _ties(structure: Structure) -> dict[str, str]:
-    """For each name, the first that holds the same tensor: in the file, or in the architecture."""
+    """Map each name to the first that holds the same tensor, in the file or in the architecture."""
     ties, first = structure.checkpoint.first_names(), dict[int, str]()
     for name, tensor in structure.model.module.named_parameters(remove_duplicate=False) if structure.model else ():
         if name in ties:
@@ -164,7 +164,7 @@ def _row(
 
 
 def _sort_key(row: TensorRow, key: str) -> Any:
-    """Names ascend and figures descend."""
+    """Sort names in ascending order, and figures in descending order."""
     if key == "change":
         return -row.change.relative_error if row.change else 1
     return row.name if key == "name" else -getattr(row, key)
@@ -181,7 +181,7 @@ def _cost(structure: Structure, settings: Settings, is_wanted: bool) -> tuple[Co
     specs = model.inputs.tensors
     arrays = seeded_inputs(specs, None, 0)
     is_meta = any(tensor.is_meta for tensor in model.module.parameters())
-    is_small = sum(stored.nbytes for stored in structure.checkpoint.tensors.values()) < _REAL_BUILD_BYTES
+    is_small = structure.checkpoint.nbytes < _REAL_BUILD_BYTES
     # A run on shapes alone is free, but code that reads values needs the real thing.
     for device in (["meta"] if is_meta else []) + (["cpu"] if is_small or is_wanted or not is_meta else []):
         source = replace(structure.checkpoint, module=None if is_meta else model.module, path=None)

@@ -38,7 +38,7 @@ def torch_device(device: object) -> "torch.device":
 
 @contextmanager
 def float32_precision(tf32: bool = False) -> Iterator[None]:
-    """cuDNN rounds float32 to TF32's 10 bits by default, which would hide or fake a difference."""
+    """Switch TF32 off, or on, inside the block. cuDNN's default of 10 bits would hide or fake a difference."""
     import torch
 
     backends: Any = torch.backends

@@ -23,7 +23,7 @@ def concrete_shape(spec: TensorSpec, batch: int | None = None) -> tuple[int, ...
 def seeded_inputs(
     specs: Sequence[TensorSpec], batch: int | None, seed: int, like: Sequence[np.ndarray] | None = None
 ) -> Arrays:
-    """`batch=None` keeps the stated shapes. With `like`, floats get its scale and other types its values."""
+    """Make random inputs; `batch=None` keeps the stated shapes. Floats take the scale of `like`, others its values."""
     random = np.random.default_rng(seed)
     arrays = {}
     for position, spec in enumerate(specs):

@@ -17,7 +17,7 @@ def cut_off(path: Path) -> InputError:
 
 
 def sniff(path: Path) -> str:
-    """One of: folder, torch-zip, torch-legacy, safetensors, shard-index, torchscript, pt2, onnx."""
+    """Name the format: folder, torch-zip, torch-legacy, safetensors, shard-index, torchscript, pt2, onnx."""
     if path.is_dir():
         return "folder"
     explain_impostor(path)

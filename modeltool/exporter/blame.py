@@ -8,6 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from modeltool.checkpoint.calling import hooked
 from modeltool.checkpoint.example import run
 from modeltool.core.examples import Arrays
 
@@ -15,7 +16,7 @@ _OPERATOR = re.compile(r"(?:op='|operator '?)(\w+)(?:\.|::)(\w+)")
 
 
 def blame(module: nn.Module, inputs: Arrays, failures: list[str]) -> str | None:
-    """A sentence on the first of the failures' operators that the module runs."""
+    """Say which module runs an operator that the exporters complained of. None if they named no such operator."""
     operators = [match for text in failures for match in _OPERATOR.findall(text)]
     users = _first_users(module, inputs) if operators else {}
     for space, name in operators:
@@ -42,12 +43,7 @@ def _first_users(module: nn.Module, inputs: Arrays) -> dict[str, str]:
     # An exporter may name the function that was called, or one of the operators that it is made of.
     called = type("Called", (TorchFunctionMode,), {"__torch_function__": note})
     dispatched = type("Dispatched", (TorchDispatchMode,), {"__torch_dispatch__": note})
-    hooks = [part.register_forward_pre_hook(lambda part, _: running.append(names[part])) for part in names]
-    hooks += [part.register_forward_hook(leave) for part in names]
-    try:
-        with contextlib.suppress(Exception), called(), dispatched():  # the export's own error must still be shown
-            run(module, inputs)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    watching = hooked(names, lambda part, _: running.append(names[part]), leave)
+    with watching, contextlib.suppress(Exception), called(), dispatched():  # the export's error must still be shown
+        run(module, inputs)
     return users

@@ -10,18 +10,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from modeltool.checkpoint.calling import call
+from modeltool.core.examples import Arrays
 
 Axes = Mapping[str, Mapping[int, str]]  # input name → axis → the name of its size
 
 
 class _Flat(nn.Module):
-    """Tensors in, a tuple of tensors out."""
+    """Wraps a module so that it takes tensors and returns a tuple of tensors."""
 
     def __init__(self, inner: nn.Module, names: Sequence[str]) -> None:
         super().__init__()
@@ -33,7 +35,7 @@ class _Flat(nn.Module):
 
 @contextlib.contextmanager
 def _silence() -> Iterator[None]:
-    """The exporters log, warn and print whole graphs, most of all when the other one would succeed."""
+    """Hide what the exporters log, warn and print, which includes whole graphs when one fails."""
     level, sink = logging.root.manager.disable, io.StringIO()
     logging.disable(logging.CRITICAL)
     try:
@@ -44,47 +46,39 @@ def _silence() -> Iterator[None]:
         logging.disable(level)
 
 
-def with_torch_export(
-    module: nn.Module, inputs: Mapping[str, np.ndarray], outputs: Sequence[str], axes: Axes, opset: int
-) -> ir.Model:
-    shapes = tuple(dict(axes[key]) for key in inputs)
+def _export(module: nn.Module, inputs: Arrays, outputs: Sequence[str], opset: int, **options: Any) -> Any:
+    flat, example = _Flat(module, list(inputs)).eval(), tuple(map(torch.tensor, inputs.values()))
     with _silence():
-        program = torch.onnx.export(
-            _Flat(module, list(inputs)).eval(),
-            tuple(map(torch.tensor, inputs.values())),
-            dynamo=True,
-            verbose=False,
-            input_names=list(inputs),
-            output_names=list(outputs),
-            opset_version=opset,
-            dynamic_shapes=(shapes,) if any(shapes) else None,
+        return torch.onnx.export(
+            flat, example, input_names=list(inputs), output_names=list(outputs), opset_version=opset, **options
         )
-    assert program is not None
-    return program.model
 
 
-def with_torchscript(
-    module: nn.Module, inputs: Mapping[str, np.ndarray], outputs: Sequence[str], axes: Axes, opset: int
-) -> ir.Model:
-    with _silence(), tempfile.TemporaryDirectory(prefix="modeltool-") as scratch:
+def with_torch_export(module: nn.Module, inputs: Arrays, outputs: Sequence[str], axes: Axes, opset: int) -> ir.Model:
+    shapes = tuple(dict(axes[key]) for key in inputs)
+    free = (shapes,) if any(shapes) else None
+    return _export(module, inputs, outputs, opset, dynamo=True, verbose=False, dynamic_shapes=free).model
+
+
+def with_torchscript(module: nn.Module, inputs: Arrays, outputs: Sequence[str], axes: Axes, opset: int) -> ir.Model:
+    free = {name: dict(sizes) for name, sizes in axes.items()}
+    with tempfile.TemporaryDirectory(prefix="modeltool-") as scratch:
         path = Path(scratch, "model.onnx")
-        torch.onnx.export(
-            _Flat(module, list(inputs)).eval(),
-            tuple(map(torch.tensor, inputs.values())),
-            str(path),
-            dynamo=False,
-            input_names=list(inputs),
-            output_names=list(outputs),
-            opset_version=opset,
-            dynamic_axes={name: dict(free) for name, free in axes.items()},
-        )
+        _export(module, inputs, outputs, opset, f=str(path), dynamo=False, dynamic_axes=free)
         return ir.external_data.load_to_model(ir.load(path))
 
 
+def _causes(error: BaseException | None) -> list[BaseException]:
+    return [] if error is None else [error, *_causes(error.__cause__)]
+
+
 def root_cause(error: BaseException) -> str:
-    """The exporters wrap an error in pages of advice. This is the innermost message."""
-    chain: list[Any] = [error]
-    while chain[-1].__cause__ is not None:
-        chain.append(chain[-1].__cause__)
-    text = re.sub(r"\x1b\[\d+m", "", str(chain[-1])).strip().partition("\n")[0][:240]
-    return f"{type(chain[-1]).__name__}: {text}"
+    """Return the innermost message of an exporter's error, without the pages of advice around it."""
+    cause = _causes(error)[-1]
+    text = re.sub(r"\x1b\[\d+m", "", str(cause)).strip().partition("\n")[0][:240]
+    return f"{type(cause).__name__}: {text}"
+
+
+def reads_values(error: BaseException) -> bool:
+    """Whether the export failed because the model's code needs a tensor's value."""
+    return any(isinstance(one, GuardOnDataDependentSymNode | DataDependentOutputException) for one in _causes(error))

@@ -16,7 +16,7 @@ from modeltool.core.messages import logger, warn
 from modeltool.core.options import ExportOptions
 from modeltool.core.spec import FREE, TensorSpec
 from modeltool.exporter.blame import blame
-from modeltool.exporter.capture import Axes, root_cause, with_torch_export, with_torchscript
+from modeltool.exporter.capture import Axes, reads_values, root_cause, with_torch_export, with_torchscript
 from modeltool.exporter.names import name_layers
 from modeltool.exporter.opsets import chosen_opset, newest_for
 from modeltool.measure.difference import describe_worst, differences, worst_error
@@ -61,7 +61,7 @@ def export_model(model: TorchModel, options: ExportOptions) -> Exported:
             ir_model = capture(model.module, example, names, axes, opset)
         except Exception as error:  # tracing the user's code may raise anything
             failures.append(f"{exporter}: {root_cause(error)}")
-            if "data-dependent" in failures[-1] or "DataDependent" in failures[-1]:
+            if reads_values(error):
                 # A trace would record one branch without complaint, so more inputs get the chance to take another.
                 may_branch, more = True, (example_arrays(model, batch and 1, seed) for seed in _MORE_SEEDS)
                 checks += [(inputs, reference(inputs)) for inputs in more]
@@ -118,7 +118,7 @@ def _free_axes(tensors: tuple[TensorSpec, ...], options: ExportOptions) -> dict[
 
 
 def _other_inputs(model: TorchModel, axes: Axes, batch: int | None) -> list[Arrays]:
-    """Values, and sizes along every free axis, that the exporter did not see."""
+    """Make inputs that the exporter did not see: other values, and another size along every free axis."""
     grown = [
         replace(
             spec, shape=tuple(n + min(n, 32) * (at in axes[spec.name]) for at, n in enumerate(concrete_shape(spec)))

@@ -29,7 +29,7 @@ def _clear_notes(*holders: ir.Model | ir.Graph | ir.Node | ir.Value) -> None:
 
 
 def _by_weight(node: ir.Node, modules: set[str]) -> str | None:
-    """The exporter names a node that it fused with a BN after the BN. The weight keeps the layer's name."""
+    """Find a layer's module from its weight's name. The node's own scope is the BN's, where the two were fused."""
     if is_op(node, "Conv", "ConvTranspose", "Gemm") and (weight := node.inputs[1]) and weight.is_initializer():
         owner = (weight.name or "").rpartition(".")[0]
         return owner if owner in modules else None

@@ -21,7 +21,7 @@ _GOOD_FIT, _MARGIN = 0.15, 1.5
 
 
 def choose(models: Iterable[TorchModel], open_data: Callable[[TorchModel], Data] | None) -> TorchModel:
-    """`open_data` gives the user's data as each candidate would preprocess it."""
+    """Pick the model that the weights belong to, or refuse. `open_data` preprocesses the data for a candidate."""
     families: list[TorchModel] = []
     architectures: list[Architecture] = []
     for model in models:

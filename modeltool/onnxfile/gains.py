@@ -9,13 +9,10 @@ import onnx_ir as ir
 _KEY, _STEPS_AN_OCTAVE, _FIRST = "modeltool.gains", 8, ord("0")
 
 
-def _steps(gains: np.ndarray) -> np.ndarray:
-    return (np.log2(gains) * _STEPS_AN_OCTAVE).round().astype(np.uint8)
-
-
 def note_gains(node: ir.Node, gains: np.ndarray) -> np.ndarray:
-    """Takes gains from 1 to 256, and returns the nearest that the note can hold."""
-    node.metadata_props[_KEY] = (_steps(gains) + _FIRST).tobytes().decode()
+    """Record gains of 1 to 256 on the node, and return them as the note rounds them."""
+    steps = (np.log2(gains) * _STEPS_AN_OCTAVE).round().astype(np.uint8)
+    node.metadata_props[_KEY] = (steps + _FIRST).tobytes().decode()
     return _gains(node).astype(np.float32)
 
 

@@ -1,4 +1,4 @@
-"""Small questions to, and changes of, an ONNX graph."""
+"""Helpers that query and edit an ONNX graph."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,9 +16,7 @@ LAYER_TYPES = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 def constant(value: ir.Value | None) -> np.ndarray | None:
     """The value's array, if it is an initializer that a caller cannot override."""
-    if value is None or value.const_value is None or value.is_graph_input():
-        return None
-    return value.const_value.numpy()
+    return value.const_value.numpy() if is_constant(value) else None  # type: ignore[union-attr]
 
 
 def is_constant(value: ir.Value | None) -> bool:
@@ -136,7 +134,7 @@ def normalise(ir_model: ir.Model) -> None:
 
 
 def copy_of(ir_model: ir.Model) -> ir.Model:
-    """A graph to edit. The weights' memory is shared, and replaced rather than written to."""
+    """Copy a graph for editing. The copy shares the weights' memory, so replace them and never write to them."""
     return ir_model.clone()
 
 

@@ -17,7 +17,7 @@ def weight_bytes(ir_model: ir.Model) -> int:
 
 
 def write_ir(ir_model: ir.Model, path: Path) -> str | None:
-    """Returns the name of the external data file, where the weights need one."""
+    """Write the graph, and return the name of its external data file if the weights need one."""
     if weight_bytes(ir_model) > SINGLE_FILE_BYTES:
         ir.save(ir_model, path, format="protobuf", external_data=f"{path.name}.data")
         return f"{path.name}.data"

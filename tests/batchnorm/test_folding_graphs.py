@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from folding_cases import FOLDED, KEPT
 from support import assert_same_outputs, cli_json, plain_export, randomised, run_onnx
-from test_folding import FOLDED, KEPT
 from torch import nn
 
 import modeltool

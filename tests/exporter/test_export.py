@@ -68,9 +68,15 @@ def test_an_opset_out_of_reach_is_an_error(net, flags, message):
     assert message in refused("export", "net.pth", "--arch", NET, "--input-shape", "1x3x8x8", *flags)
 
 
-@pytest.mark.parametrize("wiring", [lambda m, x: m.fc(x.view(1, -1)), lambda m, x: m.fc(x.reshape(2, -1)[:, :4])])
-def test_a_batch_size_baked_into_a_reshape_is_found(wiring):
-    with pytest.raises(modeltool.ModeltoolError):
+@pytest.mark.parametrize(
+    ("wiring", "message"),
+    [
+        (lambda m, x: m.fc(x.view(1, -1)), "baked into a reshape.*--static-batch"),
+        (lambda m, x: m.fc(x.reshape(2, -1)[:, :4]), "does not run on inputs of 1x4"),
+    ],
+)
+def test_a_batch_size_baked_into_a_reshape_is_found(wiring, message):
+    with pytest.raises(modeltool.InputError, match=message):
         modeltool.export(Wired(wiring, fc=nn.Linear(4, 2)), output="m.onnx", input_shape="1x4")
     assert not Path("m.onnx").exists()
 
@@ -83,7 +89,7 @@ def test_a_static_batch_allows_it():
 
 def test_a_branch_on_values_does_not_export_silently():
     model = Wired(lambda m, x: m.fc(x) if float(x.flatten()[0]) > 0.15 else -m.fc(x), fc=nn.Linear(4, 2))
-    with pytest.raises(modeltool.ModeltoolError, match="cannot be exported"):
+    with pytest.raises(modeltool.VerificationError, match="TorchScript: on new inputs it does not match torch"):
         modeltool.export(model, output="m.onnx", input_shape="1x4")
 
 
