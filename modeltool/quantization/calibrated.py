@@ -20,11 +20,12 @@ from modeltool.quantization.plan import Plan
 from modeltool.quantization.policy import Choices
 from modeltool.quantization.qdq import embeddings
 from modeltool.quantization.qdq.dynamic import usual_zero_point
-from modeltool.quantization.qdq.emit import rewrite
+from modeltool.quantization.qdq.emit import write_qdq
 from modeltool.quantization.qdq.placement import Placement, place
 from modeltool.quantization.qdq.solve import Solution, limits_for, on_stored_grid, solve
 from modeltool.quantization.qdq.statistics import CalibrationStatistics, gather, in_small_runs, needed_tensors
-from modeltool.quantization.rewrites.prepare import prepare
+from modeltool.quantization.rewrites.prepare import REWRITES, run_rewrite
+from modeltool.quantization.rewrites.rewrite import Draft, RewriteRecord
 from modeltool.quantization.samples import finite_inputs
 from modeltool.runners.onnx_runner import OnnxRunner
 
@@ -33,7 +34,7 @@ _STREAM_GUESS = 256  # samples, for spreading the patches over a stream of unkno
 
 @dataclass(frozen=True, eq=False)
 class Calibrated:
-    """`plan` is the one that was calibrated. Others may differ in bits, and may leave more in float."""
+    """Builds the model of `plan`, or of any plan that differs from it in bits or leaves more in float."""
 
     model: OnnxModel
     plan: Plan
@@ -44,6 +45,7 @@ class Calibrated:
     grids: dict[str, ActivationGrid] = field(default_factory=dict)
     zero_points: dict[str, int] = field(default_factory=dict)
     smoothed: int = 0
+    rewrites: tuple[RewriteRecord, ...] = ()
     _solved: dict[tuple[str, int, bool], Solution] = field(default_factory=dict, init=False)
 
     def place(self, plan: Plan, graph: ir.Graph | None = None) -> Placement:
@@ -78,7 +80,7 @@ class Calibrated:
         }
         grids = {value: self.grids[value.name or ""] for value in placement.grids}
         zero_points = {layer.node: self.zero_point(layer) for layer in placement.dynamic}
-        rewrite(placement, grids, zero_points, solutions, self.options.deployment, builder)
+        write_qdq(placement, grids, zero_points, solutions, self.options.deployment, builder)
         for node in embeddings.lookups(ir_model.graph):
             if bits := plan.layers[layer_name(node)].bits:
                 embeddings.quantize_lookup(node, bits, builder)
@@ -94,21 +96,20 @@ def calibrate(
     stored_integers: Mapping[str, torch.Tensor],
     device: torch.device,
 ) -> Calibrated:
-    """`model` is simplified, and is changed in place."""
+    """Rewrite the simplified `model` in place, and gather its statistics and grids on `data`."""
     if data is None:
         return Calibrated(model, choices.plan, options, stored_integers, device)
     target, effort = options.deployment, EFFORTS[options.effort]
     if effort.patches and (options.weight_bits < 8 or options.has_budget or choices.plan.searched_for == "budget"):
         effort = replace(effort, block=max(effort.block, COARSE_BLOCK), patches=max(effort.patches, COARSE_PATCHES))
-    prepared = prepare(model, choices, data, target, stored_integers, equalises=bool(effort.patches))
-    placement = place(model.graph, prepared.plan, target, options.attention)
+    draft = Draft(model, Builder(model.graph), choices.plan, choices.open_modes, stored_integers, data, options)
+    records = tuple(run_rewrite(rewrite, draft) for rewrite in REWRITES)
+    placement = place(model.graph, draft.plan, target, options.attention)
     runner = OnnxRunner(model, inner=needed_tensors(model.graph, placement))
+    runs, count = in_small_runs(runner, finite_inputs(data, "Calibrating")), data.size or data.limit or _STREAM_GUESS
     with float32_precision():
-        runs = in_small_runs(runner, finite_inputs(data, "Calibrating"))
-        statistics = gather(
-            runs, data.size or data.limit or _STREAM_GUESS, placement, effort, device, data.options.seed
-        )
-    known = prepared.grids if options.activation_bits == 8 else {}
+        statistics = gather(runs, count, placement, effort, device, data.options.seed)
+    known = draft.grids if options.activation_bits == 8 else {}
     owners = {value.name or "": owner.name or "" for value, owner in placement.grids.items()}
     statistics.shapes = {name: statistics.shapes[owner] for name, owner in owners.items()} | statistics.shapes
     # A grid that reached past the bound of a Clip would keep the runtime from fusing it.
@@ -119,14 +120,5 @@ def calibrate(
         for name in set(owners.values())
     }
     grids = {name: by_owner[owner] for name, owner in owners.items()}
-    return Calibrated(
-        model,
-        prepared.plan,
-        options,
-        stored_integers,
-        device,
-        statistics,
-        grids,
-        prepared.zero_points,
-        prepared.smoothed,
-    )
+    found = statistics, grids, draft.zero_points, draft.smoothed, tuple(r for r in records if r.applied or r.skipped)
+    return Calibrated(model, draft.plan, options, stored_integers, device, *found)

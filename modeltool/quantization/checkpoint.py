@@ -30,9 +30,7 @@ def quantize_tensors(
 ) -> Checkpoint:
     first = checkpoint.first_names()
     chosen = list(dict.fromkeys(first[name] for name in names))
-    packed = {
-        name: quantize_tensor(checkpoint.tensors[name], options, device) for name in progress(chosen, "Quantizing")
-    }
+    packed = {one: quantize_tensor(checkpoint.tensors[one], options, device) for one in progress(chosen, "Quantizing")}
     return replace(checkpoint, tensors={name: packed.get(first[name], old) for name, old in checkpoint.tensors.items()})
 
 

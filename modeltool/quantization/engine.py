@@ -14,6 +14,7 @@ from modeltool.quantization.efforts import COARSE_CENTRING_SAMPLES, EFFORTS, INT
 from modeltool.quantization.plan import Plan, read_plan
 from modeltool.quantization.policy import Choices, first_plan, replayed, require_possible
 from modeltool.quantization.qdq.recentre import recentre
+from modeltool.quantization.rewrites.rewrite import RewriteRecord
 from modeltool.quantization.rewrites.simplify import at_opset, simplified
 from modeltool.quantization.samples import Samples, divide
 from modeltool.quantization.search.budget import within_budget, within_spare_time
@@ -33,6 +34,7 @@ class Quantized:
     integer_layers: tuple[str, ...] = ()
     integer_share: float | None = None
     smoothed: int = 0
+    rewrites: tuple[RewriteRecord, ...] = ()  # those that had a candidate, in the order in which they ran
     plan: Plan | None = None
     stand_in: OnnxModel | None = None  # what to measure on a CPU, where that is not the model itself
 
@@ -47,7 +49,7 @@ class QuantizeRequest:
 
 
 def samples_for(calib: Data, options: QuantizeOptions) -> Samples:
-    """A plan that is replayed divides the data as its search did, so that it gives the same model."""
+    """Divide the calibration data. A replayed plan divides it as its search did, and so gives the same model."""
     effort = EFFORTS[options.effort]
     searches = read_plan(options.plan)[0].searched_for == "budget" if options.plan else options.has_budget
     samples = divide(calib, searches and options.deployment.is_integer)
@@ -68,21 +70,16 @@ def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeR
     if request.saved is not None and request.saved.searched_for:  # calibrate as the search did, before it chose float
         integer = {name: one for name, one in wanted.plan.layers.items() if one.on_integers}
         kept = {name: replace(one, bits=usual.plan.layers[name].bits or 8) for name, one in integer.items()}
-        widest = replace(
-            usual,
-            plan=replace(usual.plan.changed(kept), searched_for=request.saved.searched_for),
-            open_modes=usual.open_modes - kept.keys(),
-        )
-    fit = samples.fit if samples else None
-    return calibrate(
-        replace(model, ir_model=ir_model, path=None), widest, fit, options, request.stored_integers, request.device
-    ), wanted
+        plan = replace(usual.plan.changed(kept), searched_for=request.saved.searched_for)
+        widest = replace(usual, plan=plan, open_modes=usual.open_modes - kept.keys())
+    simple, fit = replace(model, ir_model=ir_model, path=None), samples.fit if samples else None
+    return calibrate(simple, widest, fit, options, request.stored_integers, request.device), wanted
 
 
 def quantize_graph(
     model: OnnxModel, samples: Samples | None, request: QuantizeRequest, scored: int | None
 ) -> Quantized:
-    """`scored` counts the samples on which a drop in accuracy will be judged."""
+    """Calibrate, choose a plan and build it. `scored` counts the samples on which a drop in accuracy will be judged."""
     calibrated, wanted = calibrated_for(model, samples, request)
     if request.saved is not None:
         plan = wanted.plan
@@ -104,5 +101,6 @@ def quantize_graph(
         integer_layers=tuple(layer.name for layer in placement.layers if layer.node in placement.on_integers),
         integer_share=integer_share(placement, layer_macs(graph, calibrated.statistics.shapes)),
         smoothed=calibrated.smoothed,
+        rewrites=calibrated.rewrites,
         plan=plan,
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
+from typing import cast
 
 import numpy as np
 import onnx_ir as ir
@@ -44,14 +45,11 @@ class Layer:
 
     @property
     def input(self) -> ir.Value:
-        assert self.node.inputs[0] is not None
-        return self.node.inputs[0]
+        return cast(ir.Value, self.node.inputs[0])
 
     @property
     def stored(self) -> np.ndarray:
-        weight = constant(self.node.inputs[1])
-        assert weight is not None
-        return weight
+        return np.asarray(constant(self.node.inputs[1]))
 
     @property
     def is_conv(self) -> bool:
@@ -82,6 +80,9 @@ class Layer:
     def bias(self) -> np.ndarray | None:
         return None if self.bias_slot is None else constant(operand(*self.bias_slot))
 
+    def bias_or_zeros(self) -> np.ndarray:
+        return np.zeros(self.stored.shape[self.output_axis], np.float32) if (bias := self.bias()) is None else bias
+
     def matrix(self) -> torch.Tensor:
         weight = torch.tensor(np.moveaxis(self.stored, self.output_axis, 0))
         return weight.reshape(self.groups, len(weight) // self.groups, -1)
@@ -108,10 +109,8 @@ class Layer:
         mode, rank = attribute(self.node, "auto_pad", "NOTSET"), len(sizes)
         if not mode.startswith("SAME"):
             return list(attribute(self.node, "pads", [0] * 2 * rank))
-        totals = [
-            max(0, (-(-n // step) - 1) * step + reach - n)
-            for n, (reach, step, _) in zip(sizes, self._axes(), strict=True)
-        ]
+        axes = zip(sizes, self._axes(), strict=True)
+        totals = [max(0, (-(-n // step) - 1) * step + reach - n) for n, (reach, step, _) in axes]
         halves = [total // 2 for total in totals], [total - total // 2 for total in totals]
         return halves[0] + halves[1] if mode == "SAME_UPPER" else halves[1] + halves[0]
 
@@ -124,10 +123,8 @@ class Layer:
     def _windows(self, values: torch.Tensor) -> torch.Tensor:
         """A view of samples × positions… × channels × taps…"""
         rank, pads = values.ndim - 2, self.pads(tuple(values.shape[2:]))
-        if any(pads):
-            values = torch.nn.functional.pad(
-                values, [pads[at + side] for at in range(rank)[::-1] for side in (0, rank)]
-            )
+        last_axis_first = [pads[at + side] for at in range(rank)[::-1] for side in (0, rank)]
+        values = torch.nn.functional.pad(values, last_axis_first) if any(pads) else values
         for axis, (reach, step, gap) in enumerate(self._axes()):
             values = values.unfold(2 + axis, reach, step)[..., ::gap]
         return values.movedim(1, 1 + rank)
@@ -139,9 +136,8 @@ class Layer:
             return rows.sum(0, keepdim=True).double(), len(rows)
         windows = self._windows(values.sum(0, keepdim=True))
         positions = list(range(values.ndim - 1))
-        return windows.sum(positions).reshape(self.groups, -1).double(), len(values) * prod(
-            windows.shape[: len(positions)]
-        )
+        count = len(values) * prod(windows.shape[: len(positions)])
+        return windows.sum(positions).reshape(self.groups, -1).double(), count
 
     def sample_patches(self, values: torch.Tensor, count: int, random: np.random.Generator) -> torch.Tensor:
         """Up to `count` patches, as groups × rows × columns."""

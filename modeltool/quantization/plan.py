@@ -57,10 +57,8 @@ class Plan:
 def plan_text(plan: Plan, options: QuantizeOptions) -> str:
     settings = {name: getattr(options, name) for name in _SETTINGS}
     layers = {name: str(precision) for name, precision in plan.layers.items()}
-    return (
-        json.dumps({"version": PLAN_VERSION, **settings, "searched_for": plan.searched_for, "layers": layers}, indent=2)
-        + "\n"
-    )
+    document = {"version": PLAN_VERSION, **settings, "searched_for": plan.searched_for, "layers": layers}
+    return json.dumps(document, indent=2) + "\n"
 
 
 def read_plan(given: PathLike) -> tuple[Plan, dict[str, Any]]:

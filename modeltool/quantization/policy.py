@@ -49,9 +49,8 @@ def first_plan(
         reason = "--weights-only" if options.weights_only else "without --calib, its activations have no range"
         plan = replace(plan, reasons=dict.fromkeys(infos, reason))
     elif head := _classifier_of_pooled_features(layers):
-        plan = plan.changed(
-            {head: Precision(8)}, "it reads pooled features, where float is more faithful and costs little"
-        )
+        reason = "it reads pooled features, where float is more faithful and costs little"
+        plan = plan.changed({head: Precision(8)}, reason)
     pinned: set[str] = set()
     for layer in (layer for layer in layers if layer.name in stored_integers):
         pinned.add(layer.name)
@@ -77,10 +76,8 @@ def _mode(layer: Layer, options: QuantizeOptions, has_data: bool) -> str:
 
 
 def _kept_at_8_bits(layers: list[Layer]) -> set[str]:
-    kept, room = (
-        {layer.name for layer in layers[:1] + layers[-1:]},
-        _SMALL_LAYERS_SHARE * sum(one.stored.size for one in layers),
-    )
+    kept = {layer.name for layer in layers[:1] + layers[-1:]}
+    room = _SMALL_LAYERS_SHARE * sum(one.stored.size for one in layers)
     for layer in sorted(layers, key=lambda layer: layer.stored.size):
         room -= layer.stored.size
         if room >= 0 or layer.is_depthwise:
@@ -89,7 +86,7 @@ def _kept_at_8_bits(layers: list[Layer]) -> set[str]:
 
 
 def _classifier_of_pooled_features(layers: list[Layer]) -> str | None:
-    """Pooling averages the rounding noise away, and rounding the pooled vector would put it back."""
+    """The last layer's name, if it reads a pooled vector. Rounding that would put back noise that pooling removed."""
     if not layers or not layers[-1].is_dense:
         return None
     producer = layers[-1].input.producer()
@@ -99,7 +96,7 @@ def _classifier_of_pooled_features(layers: list[Layer]) -> str | None:
 
 
 def parse_override(text: str) -> tuple[Filter, Precision]:
-    """GLOB=PRECISION, or FILTER:VALUE;FILTER:VALUE=PRECISION."""
+    """Read GLOB=PRECISION, or FILTER:VALUE;FILTER:VALUE=PRECISION."""
     subject, _, precision = text.rpartition("=")
     place = f"--override '{text}'"
     if not subject:

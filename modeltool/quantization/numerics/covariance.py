@@ -21,7 +21,7 @@ class Covariance:
         self.rows = 0
 
     def add(self, patches: torch.Tensor) -> None:
-        """`patches` is groups × rows × columns."""
+        """Count patches, given as groups × rows × columns."""
         self._waiting.append(patches)
         if len(patches) > 1 or sum(part.shape[1] for part in self._waiting) >= _ROWS_A_PRODUCT:
             self._flush()
@@ -43,9 +43,8 @@ class Covariance:
                 block.baddbmm_(part.mT, part)
                 continue
             for at in range(0, end - start, _STRIP):
-                block[0, at : at + _STRIP, : at + _STRIP].addmm_(
-                    part[0, :, at : at + _STRIP].T, part[0, :, : at + _STRIP]
-                )
+                upto = at + _STRIP
+                block[0, at:upto, :upto].addmm_(part[0, :, at:upto].T, part[0, :, :upto])
 
     def damped(self, centred: bool) -> list[torch.Tensor]:
         """Positive definite blocks. `centred` leaves out the mean, for a layer whose bias absorbs its error."""

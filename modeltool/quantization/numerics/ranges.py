@@ -73,7 +73,7 @@ class Histogram:
 
 
 def _tail(values: np.ndarray, counts: np.ndarray) -> float:
-    """As many new values hold about one past the largest seen. This is how far, if the tail is exponential."""
+    """Estimate how far unseen values exceed the observed maximum, assuming an exponential tail."""
     largest = np.sort(np.repeat(values, counts))[-_TAIL_VALUES:]
     return 1.5 * float((largest - largest[0]).mean())
 
@@ -82,6 +82,5 @@ def _spanning(low: float, high: float, levels: int, symmetric: bool) -> Activati
     step = max(-low, high) / (levels // 2) if symmetric else (high - low) / levels
     # Rounded down, so that the top of the grid never passes the bound of a Clip: only then is it fused.
     scale = float(np.nextafter(np.float32(step), np.float32(0)))
-    return ActivationGrid(
-        scale, (levels + 1) // 2 if symmetric else int(np.clip(round(-low / scale), 0, levels)), levels
-    )
+    zero_point = (levels + 1) // 2 if symmetric else int(np.clip(round(-low / scale), 0, levels))
+    return ActivationGrid(scale, zero_point, levels)

@@ -23,7 +23,7 @@ class WeightLimits:
 
     @property
     def lowest(self) -> int:
-        """With few bits, the one more code that two's complement has below zero is worth having."""
+        """The lowest code. With few bits, it is the extra one that two's complement has below zero."""
         return -self.largest - (self.largest < 63)
 
 
@@ -76,7 +76,7 @@ class _Columns:
 def round_with_feedback(
     weights: torch.Tensor, covariances: list[torch.Tensor], limits: WeightLimits, descents: int
 ) -> torch.Tensor:
-    """`covariances` are the positive definite diagonal blocks of H, each groups × width × width."""
+    """Round so that each column makes up for those before. `covariances` are the diagonal blocks of H."""
     columns, start, blocks = _Columns(weights, limits), 0, []
     for covariance in covariances:
         # The columns with the most variance go first, while many others can still absorb their error.

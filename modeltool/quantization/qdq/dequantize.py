@@ -25,9 +25,7 @@ def dequantize_graph(model: OnnxModel) -> OnnxModel:
     tidy(ir_model)
     result = replace(model, ir_model=ir_model, path=None)
     if result.is_quantized:
-        left = {
-            node.op_type for node in ir_model.graph.all_nodes() if "Linear" in node.op_type or "Integer" in node.op_type
-        }
+        left = {op for op in (node.op_type for node in ir_model.graph.all_nodes()) if "Linear" in op or "Integer" in op}
         raise InputError(
             f"'{model.label}' computes on integers outside of Q/DQ pairs ({some(sorted(left))}), which cannot be "
             "undone. Start from the float model."
@@ -47,10 +45,8 @@ def _before_quantizing(node: ir.Node, builder: Builder) -> ir.Value | None:
     limits = np.iinfo(zero_point.dtype)
     if zero_point.item() != limits.min or not is_op(producer, "Conv", "ConvTranspose", "Gemm", "MatMul", "Add"):
         return source
-    bounds = [
-        builder.constant(f"{source.name}.bound", np.asarray(level * scale.item(), scale.dtype))
-        for level in (0, limits.max - limits.min)
-    ]
+    ends = np.array([0, (limits.max - limits.min) * scale.item()], scale.dtype)
+    bounds = [builder.constant(f"{source.name}.bound", end) for end in ends]
     return builder.node("Clip", [source, *bounds], f"{source.name}_clipped")
 
 

@@ -15,7 +15,7 @@ _AXES_AS_INPUT_OPSET = 18
 
 
 def usual_zero_point(value: ir.Value) -> int:
-    """Without data, only the operator before it tells whether a tensor has negative values."""
+    """A zero point chosen without data: low where the operator before gives no negative values."""
     return 1 if is_op(value.producer(), "Relu", "Softmax", "Sigmoid") else 128
 
 
@@ -31,11 +31,10 @@ def row_steps(value: ir.Value, zero_point: int, builder: Builder) -> ir.Value:
 
 
 def scale_result(layer: Layer, steps: ir.Value, builder: Builder) -> None:
-    """A Gemm's bias moves behind the scaling. A MatMul's is there already."""
+    """Multiply the layer's product by each row's step, and only then add a Gemm's bias."""
     node, name = layer.node, f"{layer.name}_rescaled"
-    product = builder.node(
-        node.op_type, node.inputs[:2], f"{layer.name}_product", node, **{n: a.value for n, a in node.attributes.items()}
-    )
+    attributes = {one.name: one.value for one in node.attributes.values()}
+    product = builder.node(node.op_type, node.inputs[:2], f"{layer.name}_product", node, **attributes)
     result = builder.node("Mul", [product, steps], name, node)
     if (bias := operand(node, 2)) is not None:
         result = builder.node("Add", [result, bias], name, node)

@@ -31,26 +31,19 @@ def describe(node: ir.Node) -> TensorInfo:
 def quantize_lookup(node: ir.Node, bits: int, builder: Builder) -> None:
     table, name = table_of(node), layer_name(node)
     scale = (np.abs(table).max(1, keepdims=True) / (2 ** (bits - 1) - 1)).clip(min=np.finfo(np.float32).tiny)
-    parts = {"integers": (table / scale).round().astype(np.int8), "scale": scale}
-    rows, scales = (
-        builder.node(
-            "Gather", [builder.constant(f"{name}.weight.{role}", array), node.inputs[1]], f"{name}_{role}", node
-        )
-        for role, array in parts.items()
-    )
+    integers = builder.constant(f"{name}.weight.integers", (table / scale).round().astype(np.int8))
+    rows = builder.node("Gather", [integers, node.inputs[1]], f"{name}_integers", node)
+    steps = builder.constant(f"{name}.weight.scale", scale)
+    scales = builder.node("Gather", [steps, node.inputs[1]], f"{name}_scale", node)
     floats = builder.node("Cast", [rows], f"{name}_cast", node, to=int(ir.DataType.FLOAT))
     redirect(node.outputs[0], builder.node("Mul", [floats, scales], f"{name}_rows", node), builder)
 
 
 def float_lookup(node: ir.Node, builder: Builder) -> ir.Value | None:
     """If the node ends a quantized lookup, the same rows from a float table."""
-    cast, scales = (
-        (value.producer() if value else None for value in node.inputs) if is_op(node, "Mul") else (None, None)
-    )
+    cast, scales = (value and value.producer() for value in node.inputs) if is_op(node, "Mul") else (None, None)
     rows = cast.inputs[0].producer() if cast and is_op(cast, "Cast") and cast.inputs[0] else None
-    if not (
-        rows and scales and is_op(rows, "Gather") and is_op(scales, "Gather") and rows.inputs[1] is scales.inputs[1]
-    ):
+    if not (rows and scales and rows.op_type == scales.op_type == "Gather" and rows.inputs[1] is scales.inputs[1]):
         return None
     integers, scale, name = constant(rows.inputs[0]), constant(scales.inputs[0]), layer_name(rows)
     if integers is None or scale is None or integers.dtype != np.int8 or attribute(rows, "axis", 0):

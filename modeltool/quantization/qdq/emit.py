@@ -16,7 +16,7 @@ from modeltool.quantization.qdq.solve import Solution
 _INT32 = np.iinfo(np.int32)
 
 
-def rewrite(
+def write_qdq(
     placement: Placement,
     grids: Mapping[ir.Value, ActivationGrid],
     zero_points: Mapping[ir.Node, int],
@@ -24,7 +24,7 @@ def rewrite(
     target: Target,
     builder: Builder,
 ) -> None:
-    """`grids` holds the grid of every statically quantized tensor, and `zero_points` those of the dynamic ones."""
+    """Put integer weights into the graph, and round each tensor: on its grid, or by row around a zero point."""
     for layer in placement.layers:
         solution = solutions[layer.node]
         if layer.node in placement.integer and target.integer_bias and not is_op(layer.node, "MatMul"):
@@ -74,29 +74,24 @@ def _integers(layer: Layer, solution: Solution, target: Target, builder: Builder
     if solution.bits <= 4 and target.is_onnxruntime:  # the runtime folds the Cast, and keeps its int8 kernels
         packed = builder.constant(name, integers.astype(ir.DataType.INT4.numpy()))
         return builder.node("Cast", [packed], f"{name}_int8", to=int(ir.DataType.INT8))
-    return builder.constant(
-        name, (integers.astype(np.int16) + 128).astype(np.uint8) if solution.as_unsigned else integers
-    )
+    unsigned = (integers.astype(np.int16) + 128).astype(np.uint8)
+    return builder.constant(name, unsigned if solution.as_unsigned else integers)
 
 
 def _dequantized(layer: Layer, solution: Solution, integers: ir.Value, builder: Builder) -> ir.Value:
     name, count = _weight_name(layer), len(solution.scale)
     zero_point = np.full(count, 128, np.uint8) if solution.as_unsigned else np.zeros(count, np.int8)
-    inputs = [
-        integers,
-        builder.constant(f"{name}.scale", solution.scale),
-        builder.constant(f"{name}.zero_point", zero_point),
-    ]
+    scale = builder.constant(f"{name}.scale", solution.scale)
+    inputs = [integers, scale, builder.constant(f"{name}.zero_point", zero_point)]
     return builder.node("DequantizeLinear", inputs, f"{name}_dq", axis=layer.output_axis)
 
 
 def _folded(layer: Layer, solution: Solution, integers: ir.Value, builder: Builder) -> ir.Value:
-    """The runtime folds Cast and Mul when it loads the file. A DequantizeLinear would run on every call."""
+    """Float weights from Cast and Mul, which the runtime folds once. A DequantizeLinear would run on every call."""
     name = _weight_name(layer)
     floats = builder.node("Cast", [integers], f"{name}_cast", to=int(ir.DataType.FLOAT))
-    return builder.node(
-        "Mul", [floats, builder.constant(f"{name}.scale", solution.broadcast_scale(layer))], f"{name}_dq"
-    )
+    scale = builder.constant(f"{name}.scale", solution.broadcast_scale(layer))
+    return builder.node("Mul", [floats, scale], f"{name}_dq")
 
 
 def _integer_bias(layer: Layer, solution: Solution, input_scale: float, builder: Builder) -> None:

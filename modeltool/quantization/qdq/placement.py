@@ -37,14 +37,11 @@ class Placement:
         return {value for node, end in self.integer.items() for value in (end, *node.outputs[1:]) if value}
 
     def rounded_uses(self, value: ir.Value) -> list[Any]:
-        """After a float node, only the integer readers pay for the rounding."""
-        return [
-            use
-            for use in value.uses()
-            if value in self.made_by_integers
-            or self.skips.get(use.node) is value
-            or (use.node in self.integer and value in activations(use.node))
-        ]
+        """The uses that read the rounded tensor: all after an integer node, and else only the integer ones."""
+        if value in self.made_by_integers:
+            return list(value.uses())
+        readers = {node for node in value.consumers() if node in self.integer and value in activations(node)}
+        return [use for use in value.uses() if use.node in readers or self.skips.get(use.node) is value]
 
 
 def activations(node: ir.Node) -> list[ir.Value]:
@@ -121,12 +118,10 @@ def place(graph: ir.Graph, plan: Plan, target: Target, attention: bool) -> Place
 
 def _skips(graph: ir.Graph, static: list[ir.Node]) -> dict[ir.Node, ir.Value]:
     """For each Add of a convolution's output, its other input. The runtime fuses such an Add into the Conv."""
-    skips = {}
+    skips, convolutions = {}, {node for node in static if is_op(node, "Conv")}
     for node in graph:
         summands = activations(node) if is_op(node, "Add") else []
-        fusing = [
-            one for one in summands if is_op(one.producer(), "Conv") and one.producer() in static and sole_consumer(one)
-        ]
+        fusing = [one for one in summands if one.producer() in convolutions and sole_consumer(one)]
         if fusing and not is_constant(other := summands[summands[0] is fusing[0]]):
             skips[node] = other
     return skips
@@ -153,13 +148,9 @@ def _regions(
             integer[node] = ends[0]
             wanted.update(activations(node))
     # Gemm and MatMul have kernels with a float output.
-    ends_of = {
-        n: None if is_op(n, "Gemm", "MatMul") and (end not in wanted or end in heads) else end
-        for n, end in integer.items()
-    }
-    tensors = [
-        value for node in graph if node in integer for value in (*activations(node), ends_of[node], *node.outputs[1:])
-    ]
+    in_float = {n for n, end in integer.items() if is_op(n, "Gemm", "MatMul") and (end not in wanted or end in heads)}
+    ends_of = {node: None if node in in_float else end for node, end in integer.items()}
+    tensors = [value for n in graph if n in integer for value in (*activations(n), ends_of[n], *n.outputs[1:])]
     return ends_of, {value: _grid_owner(value, ends_of) for value in tensors if value}
 
 
@@ -173,7 +164,7 @@ def reaching_outputs(graph: ir.Graph) -> set[ir.Value]:
 
 
 def _grid_owner(value: ir.Value, integer: Mapping[ir.Node, ir.Value | None]) -> ir.Value:
-    """Only the values that survive a chain of moves and joins need a place on its grid."""
+    """The tensor whose values choose this one's grid: the end of its chain of moves and joins."""
     while (producer := value.producer()) in integer and is_op(producer, *MOVES):
         value = activations(producer)[0]  # type: ignore[arg-type]
     while (after := sole_consumer(value)) in integer and is_op(after, *MOVES, "Concat"):
@@ -185,7 +176,7 @@ def _grid_owner(value: ir.Value, integer: Mapping[ir.Node, ir.Value | None]) -> 
 
 
 def relevant_range(value: ir.Value) -> tuple[ir.Value | None, float, float]:
-    """Beyond these bounds, what follows no longer tells values apart. The tensor, if any, is added first."""
+    """The bounds beyond which the tensor's readers tell no values apart, after any tensor that they add first."""
     readers = [use.node for use in value.uses()]
     types = sorted(node.op_type for node in readers)
     if types == ["Add"] and is_rectifier(sole_consumer(readers[0].outputs[0])):

@@ -17,7 +17,7 @@ from modeltool.runners.onnx_runner import OnnxRunner, exposing
 
 
 def recentre(model: OnnxModel, reference: OnnxModel, data: Data, target: Target) -> None:
-    """Changes `model` in place."""
+    """Shift the last biases of `model`, in place, by its mean difference from `reference`."""
     known = ir.convenience.create_value_mapping(reference.graph)
     slots = {name: slot for name, slot in _last_biases(model.graph).items() if name in known}
     if not slots:

@@ -35,7 +35,7 @@ class Solution:
 
 
 def limits_for(layer: Layer, bits: int, target: Target, runs_on_integers: bool, device: torch.device) -> WeightLimits:
-    """The depthwise kernel multiplies in 16 bits and adds in 32, so it has no pairs."""
+    """The integers that the layer's kernel takes. The depthwise kernel adds in 32 bits, so it has no pair limit."""
     largest = 2 ** (bits - 1) - 1
     if layer.is_depthwise or not runs_on_integers:
         return WeightLimits(largest)
@@ -52,7 +52,7 @@ def solve(
     effort: Effort,
     device: torch.device,
 ) -> Solution:
-    """`input_scale` is None where the layer computes in float."""
+    """Round the weights and correct the bias. `input_scale` is None where the layer computes in float."""
     weights, bias = layer.matrix().to(device), layer.bias()
     can_shift = layer.bias_slot is not None and seen is not None
     blocks = seen.covariance.damped(can_shift) if seen is not None and seen.covariance is not None else []
@@ -82,10 +82,8 @@ def on_stored_grid(layer: Layer, integers: torch.Tensor, input_scale: float, lim
         return None
     integers = integers.reshape(weights.shape)
     scale = (weights * integers).sum(-1, keepdim=True) / integers.square().sum(-1, keepdim=True).clamp(min=1)
-    integers, scale = (
-        integers * scale.sign(),
-        torch.where(scale == 0, scale.abs().max().clamp(min=1e-20), scale.abs()),
-    )
+    integers = integers * scale.sign()
+    scale = torch.where(scale == 0, scale.abs().max().clamp(min=1e-20), scale.abs())
     fits = ((weights / scale - integers).abs() <= 0.01 + integers.abs() / 128).all() and integers.abs().max() <= 127
     overflows = bias is not None and (np.abs(bias) > _LARGEST_BIAS * input_scale * scale.flatten().numpy()).any()
     if not fits or overflows:

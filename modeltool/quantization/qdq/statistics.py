@@ -34,7 +34,7 @@ class LayerInput:
 
 @dataclass
 class CalibrationStatistics:
-    """By the names of tensors and the keys of layers."""
+    """What calibration saw, by the names of tensors and the keys of layers."""
 
     histograms: dict[str, Histogram] = field(default_factory=dict)
     inputs: dict[str, LayerInput] = field(default_factory=dict)
@@ -84,7 +84,7 @@ def gather(
 
 
 def in_small_runs(run: Callable[[Arrays], Arrays], batches: Iterable[Arrays]) -> Iterator[tuple[int, Arrays]]:
-    """Every inner tensor is alive at once here, so the first sample's size decides how many run together."""
+    """Run the batches in pieces whose outputs fit a memory budget. Yields each piece's size and outputs."""
     size = 1
     for batch in batches:
         start, total = 0, len(next(iter(batch.values())))

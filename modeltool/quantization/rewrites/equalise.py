@@ -6,7 +6,7 @@ costs their weights some precision. Some samples give the candidates for the gai
 ReLU6 commutes only below its bound, so it is crossed only where the values stay well clear of that.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,11 +14,13 @@ import onnx_ir as ir
 import torch
 
 from modeltool.onnxfile.gains import note_gains
-from modeltool.onnxfile.graph import Builder, constant, is_op, operand, set_operand, sole_consumer
+from modeltool.onnxfile.graph import constant, is_op, operand, set_operand, sole_consumer
+from modeltool.quantization.efforts import EFFORTS
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.numerics.ranges import LEVELS
+from modeltool.quantization.plan import STATIC, Precision
 from modeltool.quantization.qdq.placement import is_rectifier
-from modeltool.quantization.rewrites.smoothing import Tensors
+from modeltool.quantization.rewrites.rewrite import Draft, Skipped, Tensors
 
 _POWERS = (0.25, 0.5, 0.75, 1.0)  # how much of the way to equal ranges
 _LARGEST_GAIN = 16
@@ -35,31 +37,28 @@ class Link:
     bound: float  # of the Clip between them, or infinity
 
 
-def links(graph: ir.Graph, names: Collection[str]) -> list[Link]:
-    """Among the convolutions of these names."""
+def _links(graph: ir.Graph, names: Collection[str]) -> list[Link]:
+    """The tensors that one of the named convolutions makes, and that only such convolutions read."""
     layers = {layer.node: layer for layer in layers_of(graph) if layer.is_conv and layer.name in names}
     found = []
     for maker in layers.values():
         value, bound = maker.node.outputs[0], np.inf
-        while (after := sole_consumer(value)) and _passes_gains(after):
-            value, top = after.outputs[0], constant(operand(after, 2))
+        while (op := sole_consumer(value)) and (is_rectifier(op) or is_op(op, "MaxPool")) and not op.outputs[1:]:
+            value, top = op.outputs[0], constant(operand(op, 2))
             bound = bound if top is None else min(bound, float(top))
         readers = [layers.get(use.node) for use in value.uses()]
-        if (
-            readers
-            and not value.is_graph_output()
-            and all(one and (one.groups == 1 or one.is_depthwise) for one in readers)
-        ):
+        can_divide = all(one and (one.groups == 1 or one.is_depthwise) for one in readers)
+        if readers and can_divide and not value.is_graph_output():
             found.append(Link(maker, value, [one for one in readers if one], bound))
     return found
 
 
-def _passes_gains(node: ir.Node) -> bool:
-    return (is_rectifier(node) or is_op(node, "MaxPool")) and len(node.outputs) == 1
-
-
-def choose_gains(found: list[Link], first: Iterable[Tensors], second: Iterable[Tensors]) -> list[np.ndarray | None]:
-    return [_best(*case) for case in zip(found, _summaries(found, first), _summaries(found, second), strict=True)]
+def find(draft: Draft) -> Iterator[tuple[Link, np.ndarray] | Skipped]:
+    # Coarse weights have no precision to spare for the activations.
+    free = {name for name, one in draft.plan.layers.items() if one == Precision(8, STATIC)} - {*draft.stored_integers}
+    if EFFORTS[draft.options.effort].patches and (links := _links(draft.model.graph, free)):
+        parts = (_summaries(links, part) for part in draft.two_parts([link.value for link in links]))
+        yield from [_best(*case) for case in zip(links, *parts, strict=True)]
 
 
 def _summaries(found: list[Link], batches: Iterable[Tensors]) -> list[torch.Tensor]:
@@ -72,10 +71,10 @@ def _summaries(found: list[Link], batches: Iterable[Tensors]) -> list[torch.Tens
     return [torch.stack(part) for part in parts]
 
 
-def _best(link: Link, first: torch.Tensor, second: torch.Tensor) -> np.ndarray | None:
+def _best(link: Link, first: torch.Tensor, second: torch.Tensor) -> tuple[Link, np.ndarray] | Skipped:
     peaks = first[:, :2].abs().amax((0, 1))
     if not peaks.max() > 0:
-        return None
+        return Skipped(link.maker.name, "its output is always zero")
     both = torch.cat([first, second])
     low, high, (variance, active) = both[:, 0].amin(0), both[:, 1].amax(0), both[:, 2:].mean(0)
     weights = [torch.tensor(reader.stored).flatten(2) for reader in link.readers]
@@ -86,19 +85,22 @@ def _best(link: Link, first: torch.Tensor, second: torch.Tensor) -> np.ndarray |
         for reader, (energy, peak, taps) in zip(link.readers, sizes, strict=True):
             total += float(step**2 * (energy.sum(int(reader.is_depthwise)) * active / gain**2).sum())
             if not reader.is_depthwise:  # whose scale for each channel takes up the gain
-                total += float(
-                    ((peak / gain).amax(1) / _WEIGHT_LEVELS).square().sum() * taps * (variance * gain**2).sum()
-                )
+                rounding = ((peak / gain).amax(1) / _WEIGHT_LEVELS).square().sum()
+                total += float(rounding * taps * (variance * gain**2).sum())
         return total
 
     ratios = (peaks.max() / peaks).clamp(max=_LARGEST_GAIN)
     gain = min((ratios**power for power in _POWERS), key=noise)
     if _HEADROOM * (high * gain).max() > link.bound:
-        return None
-    return gain.numpy() if _LEAST_BENEFIT * noise(gain) < noise(torch.ones_like(gain)) else None
+        return Skipped(link.maker.name, "its values come near the bound of a Clip")
+    pays = _LEAST_BENEFIT * noise(gain) < noise(torch.ones_like(gain))
+    return (link, gain.numpy()) if pays else Skipped(link.maker.name, "it would remove too little noise")
 
 
-def apply_gain(link: Link, gain: np.ndarray, builder: Builder) -> None:
+def apply(match: tuple[Link, np.ndarray], draft: Draft) -> None:
+    (link, gain), builder = match, draft.builder
+    draft.smoothed += 1
+
     def scale(layer: Layer, factors: np.ndarray, axis: int) -> None:
         shaped = factors.reshape([-1 if at == axis else 1 for at in range(layer.stored.ndim)])
         set_operand(layer.node, 1, builder.constant(f"{layer.name}.weight", layer.stored * shaped))

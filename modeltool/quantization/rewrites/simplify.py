@@ -61,9 +61,8 @@ def at_opset(ir_model: ir.Model, least: int, label: str) -> ir.Model:
             f"'{label}' has opset {own} and cannot be raised to {least} ({brief(error, 160)}). "
             f"Export it again with opset {least}."
         ) from error
-    ir_model.ir_version = max(
-        ir_model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", least)])
-    )
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", least)])
+    ir_model.ir_version = max(ir_model.ir_version, needed)
     normalise(ir_model)
     for node in ir_model.graph:
         node.metadata_props.update(labels.get(node.outputs[0].name, {}))
@@ -71,7 +70,7 @@ def at_opset(ir_model: ir.Model, least: int, label: str) -> ir.Model:
 
 
 def _as_global_pool(node: ir.Node, builder: Builder) -> None:
-    """torch exports pooling as ReduceMean, which has no integer kernel."""
+    """Turn a mean over height and width, as torch exports pooling, into the operator that has an integer kernel."""
     source, name = node.inputs[0], node.outputs[0].name or "pool"
     axes = attribute(node, "axes", constant(operand(node, 1)))
     if source is None or source.shape is None or axes is None or len(source.shape) != 4:

@@ -5,19 +5,18 @@ the candidates for the shift and the gain. On other samples, each is scored by t
 the layers' outputs:  step² · ‖W · gain‖²  from the input, and  Σ scale² · Σ variance / gain²  from the weights.
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
-from modeltool.onnxfile.graph import Builder, constant, is_constant, is_op, operand, set_operand
-from modeltool.quantization.layers import Layer
+from modeltool.onnxfile.graph import constant, is_constant, is_op, key, operand, set_operand
+from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.numerics.ranges import LEVELS
 from modeltool.quantization.plan import DYNAMIC, STATIC
-
-Tensors = Mapping[str, torch.Tensor]
+from modeltool.quantization.rewrites.rewrite import Draft, Tensors
 
 _POWERS = ((0.25, 0.25), (0.5, 0.5), (0.75, 0.25))  # of the input's spread, and of the weights' peak
 _ZERO_POINTS = torch.tensor([1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224])
@@ -61,63 +60,70 @@ class SharedInput:
         return node if all(one is None or is_constant(one) for one in node.inputs[1:]) else None
 
 
-def choose(sites: list[SharedInput], first: Iterable[Tensors], second: Iterable[Tensors]) -> list[Choice]:
-    moments: list[list[torch.Tensor]] = [[] for _ in sites]
+def find(draft: Draft) -> Iterator[tuple[SharedInput, Choice]]:
+    readers: dict[ir.Value, list[Layer]] = {}
+    for layer in layers_of(draft.model.graph):
+        if layer.is_dense and draft.plan.layers[layer.name].on_integers:
+            readers.setdefault(layer.input, []).append(layer)
+    if not readers:
+        return
+    inputs, (first, second) = [], draft.two_parts(list(readers))
+    for value, layers in readers.items():
+        is_open = all(layer.name in draft.open_modes for layer in layers)
+        modes = (STATIC, DYNAMIC) if is_open else (draft.plan.layers[layers[0].name].mode,)
+        inputs.append(SharedInput(value, layers, modes, all(one.name not in draft.stored_integers for one in layers)))
+    moments: list[list[torch.Tensor]] = [[] for _ in inputs]
     for tensors in first:
-        for site, found in zip(sites, moments, strict=True):
-            rows = site.rows(tensors)
+        for shared, found in zip(inputs, moments, strict=True):
+            rows = shared.rows(tensors)
             found.append(torch.stack([rows.mean(0), rows.square().mean(0), *rows.aminmax(dim=0)]))
-    trials = [_Trial(site, torch.stack(found)) for site, found in zip(sites, moments, strict=True)]
+    trials = [_Trial(shared, torch.stack(found)) for shared, found in zip(inputs, moments, strict=True)]
     for tensors in second:
         for trial in trials:
-            trial.add(trial.site.rows(tensors))
-    return [trial.best() for trial in trials]
+            trial.add(trial.shared.rows(tensors))
+    yield from [(trial.shared, trial.best()) for trial in trials]
 
 
 class _Trial:
-    def __init__(self, site: SharedInput, moments: torch.Tensor) -> None:
-        self.site, (mean, square) = site, moments[:, :2].mean(0)
+    def __init__(self, shared: SharedInput, moments: torch.Tensor) -> None:
+        self.shared, (mean, square) = shared, moments[:, :2].mean(0)
         low, high = moments[:, 2].amin(0), moments[:, 3].amax(0)
         self.variance = (square - mean**2).clamp(min=0)
         self.extremes = torch.stack([low, high])
         peaks = _floored(self._weights().abs().amax(0))
         self.forms = []
-        for shift in (None, mean) if site.may_change_weights and all(one.bias_slot for one in site.layers) else (None,):
+        can_shift = shared.may_change_weights and all(one.bias_slot for one in shared.layers)
+        for shift in (None, mean) if can_shift else (None,):
             centre = 0 if shift is None else shift
             spreads = torch.maximum(high - centre, centre - low), (square if shift is None else self.variance).sqrt()
-            gains = [
-                _floored(spread) ** a / peaks**b for spread in spreads for a, b in _POWERS if site.may_change_weights
-            ]
+            gains = [_floored(one) ** a / peaks**b for one in spreads for a, b in _POWERS if shared.may_change_weights]
             self.forms += [Form(None, shift), *(Form(gain / gain.median(), shift) for gain in gains)]
         self.steps, self.count = torch.zeros(len(self.forms), len(_ZERO_POINTS)), 0
 
     def _weights(self) -> torch.Tensor:
-        return torch.cat([layer.matrix()[0] for layer in self.site.layers])
+        return torch.cat([layer.matrix()[0] for layer in self.shared.layers])
 
     def add(self, rows: torch.Tensor) -> None:
         self.extremes = torch.stack(torch.cat([self.extremes, rows]).aminmax(dim=0))
         self.count += len(rows)
-        for form, total in zip(self.forms if DYNAMIC in self.site.modes else (), self.steps, strict=False):
+        for form, total in zip(self.forms if DYNAMIC in self.shared.modes else (), self.steps, strict=False):
             changed = _applied(form, rows)
             low, high = changed.amin(1, keepdim=True), changed.amax(1, keepdim=True)
             total += torch.maximum(high / (LEVELS - _ZERO_POINTS), -low / _ZERO_POINTS).square().sum(0)
 
     def best(self) -> Choice:
         weights, options = self._weights().abs(), []
-        energy, price = weights.square().sum(0), _FOLDED_PRICE if self.site.norm() else _PASS_PRICE
+        energy, price = weights.square().sum(0), _FOLDED_PRICE if self.shared.norm() else _PASS_PRICE
         for form, steps in zip(self.forms, self.steps, strict=True):
             gain = torch.ones_like(energy) if form.gain is None else form.gain
             of_weights = ((weights * gain).amax(1) / _WEIGHT_LEVELS).square().sum() * (self.variance / gain**2).sum()
             low, high = _applied(form, self.extremes).aminmax()
-            squares = {
-                STATIC: ((high.clamp(min=0) - low.clamp(max=0)) / LEVELS) ** 2,
-                DYNAMIC: steps.min() / max(1, self.count),
-            }
-            for mode in self.site.modes:
+            static_step = (high.clamp(min=0) - low.clamp(max=0)) / LEVELS
+            squares = {STATIC: static_step**2, DYNAMIC: steps.min() / max(1, self.count)}
+            passes = (form.gain is not None) + (form.shift is not None)
+            for mode in self.shared.modes:
                 noise = float(squares[mode] * (energy * gain**2).sum() + of_weights)
-                noise *= price ** ((form.gain is not None) + (form.shift is not None)) * _DYNAMIC_PRICE ** (
-                    mode == DYNAMIC
-                )
+                noise *= price**passes * _DYNAMIC_PRICE ** (mode == DYNAMIC)
                 options.append((noise, Choice(form, mode, int(_ZERO_POINTS[steps.argmin()]))))
         return min(options, key=lambda option: option[0])[1]
 
@@ -132,13 +138,18 @@ def _applied(form: Form, rows: torch.Tensor) -> torch.Tensor:
     return rows if form.gain is None else rows / form.gain
 
 
-def apply(site: SharedInput, form: Form, builder: Builder) -> None:
+def apply(match: tuple[SharedInput, Choice], draft: Draft) -> None:
+    (shared, choice), form, builder = match, match[1].form, draft.builder
+    draft.zero_points |= {key(layer.node): choice.zero_point for layer in shared.layers}
+    names = [layer.name for layer in shared.layers if layer.name in draft.open_modes]
+    draft.plan = draft.plan.changed({name: replace(draft.plan.layers[name], mode=choice.mode) for name in names})
     if form.gain is None and form.shift is None:
         return
-    value, name = site.value, f"{site.value.name}_smooth"
+    draft.smoothed += 1
+    value, name = shared.value, f"{shared.value.name}_smooth"
     gain = np.float32(1) if form.gain is None else form.gain.numpy()
     shift = np.float32(0) if form.shift is None else form.shift.numpy()
-    if (norm := site.norm()) is not None:
+    if (norm := shared.norm()) is not None:
         scale, bias = np.asarray(constant(norm.inputs[1])), constant(operand(norm, 2))
         set_operand(norm, 1, builder.constant(f"{name}.scale", scale / gain))
         set_operand(norm, 2, builder.constant(f"{name}.bias", ((0 * scale if bias is None else bias) - shift) / gain))
@@ -146,11 +157,11 @@ def apply(site: SharedInput, form: Form, builder: Builder) -> None:
         for op_type, numbers in (("Add", -shift), ("Mul", 1 / gain)):
             if np.ndim(numbers):
                 value = builder.node(op_type, [value, builder.constant(f"{name}.numbers", numbers)], name)
-                value.type = site.value.type
-    for layer in site.layers:
-        matrix, bias, slot = layer.matrix()[0].numpy(), layer.bias(), layer.bias_slot
+                value.type = shared.value.type
+    for layer in shared.layers:
+        matrix, slot = layer.matrix()[0].numpy(), layer.bias_slot
         if form.shift is not None and slot is not None:
-            bias = (0 if bias is None else bias) + matrix.astype(np.float64) @ shift
+            bias = layer.bias_or_zeros() + matrix.astype(np.float64) @ shift
             set_operand(*slot, builder.constant(f"{layer.name}.bias", bias.astype(np.float32)))
         set_operand(layer.node, 1, builder.constant(f"{layer.name}.weight", layer.as_stored(matrix * gain)))
         set_operand(layer.node, 0, value)

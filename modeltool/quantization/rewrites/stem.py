@@ -5,27 +5,27 @@ the whole tensor cannot hold those three grids, and rounds every pixel. So the g
 convolution takes over the normalisation:  W x + c  =  (W·step) u + (c − W·step·offset).
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import Builder, attribute, is_op, set_operand
-from modeltool.quantization.layers import Layer
-from modeltool.quantization.numerics.ranges import LEVELS
+from modeltool.onnxfile.graph import attribute, set_operand
+from modeltool.quantization.layers import Layer, layers_of
+from modeltool.quantization.numerics.ranges import LEVELS, ActivationGrid
+from modeltool.quantization.plan import STATIC
+from modeltool.quantization.qdq.placement import reaching_outputs
+from modeltool.quantization.rewrites.rewrite import Draft, Skipped
+from modeltool.quantization.samples import finite_inputs
 
 _CHANNEL_MULTIPLE = 4  # ONNX Runtime's direct convolution kernel takes only these; others go through im2col
-_LEAST_LEVELS = 32
+_LEAST_LEVELS, _SAMPLES = 32, 32
 
 
-@dataclass(frozen=True)
-class PixelGrid:
-    step: np.ndarray
-    offset: np.ndarray
+PixelGrid = tuple[np.ndarray, np.ndarray]  # the step and the offset of each channel
 
 
-def find_pixel_grid(batches: Iterable[np.ndarray]) -> PixelGrid | None:
+def _pixel_grid(batches: Iterable[np.ndarray]) -> PixelGrid | None:
     """The grid that every value of each channel lies on, if there is one."""
     seen: list[np.ndarray] = []
     for batch in batches:
@@ -49,21 +49,32 @@ def find_pixel_grid(batches: Iterable[np.ndarray]) -> PixelGrid | None:
             return None
         steps.append(step)
         offsets.append(offset)
-    return PixelGrid(np.array(steps), np.array(offsets))
+    return np.array(steps), np.array(offsets)
 
 
-def is_stem(layer: Layer) -> bool:
-    is_plain = is_op(layer.node, "Conv") and not attribute(layer.node, "auto_pad", "NOTSET").startswith("SAME")
-    return is_plain and layer.input.is_graph_input() and layer.groups == 1 and layer.stored.ndim == 4
+def find(draft: Draft) -> Iterator[tuple[Layer, PixelGrid] | Skipped]:
+    graph, heads = draft.model.graph, reaching_outputs(draft.model.graph)
+    for layer in layers_of(graph):
+        is_first = layer.is_conv and layer.input.is_graph_input() and layer.node.outputs[0] not in heads
+        if not is_first or draft.plan.layers[layer.name].mode != STATIC or draft.options.deployment.symmetric:
+            continue
+        position, few = list(graph.inputs).index(layer.input), finite_inputs(draft.data.at_most(_SAMPLES))
+        if layer.name in draft.stored_integers:
+            yield Skipped(layer.name, "its integer weights keep their grid")
+        elif layer.groups > 1 or attribute(layer.node, "auto_pad", "NOTSET").startswith("SAME"):
+            yield Skipped(layer.name, "it has groups or automatic padding")
+        elif grid := _pixel_grid(list(inputs.values())[position] for inputs in few):
+            yield layer, grid
+        else:
+            yield Skipped(layer.name, "its input is not an image of 8-bit pixels")
 
 
-def feed_pixels(layer: Layer, grid: PixelGrid, builder: Builder) -> str:
-    """Rewrites the stem, and returns the name of the tensor that holds the pixels."""
+def apply(match: tuple[Layer, PixelGrid], draft: Draft) -> None:
+    (layer, (step, offset)), builder = match, draft.builder
     node, name = layer.node, f"{layer.input.name}_pixels"
-    extra = -len(grid.step) % _CHANNEL_MULTIPLE
-    weight = layer.stored.astype(np.float64) * grid.step[:, None, None]
-    bias = layer.bias()
-    bias = (0 if bias is None else bias) - (weight * grid.offset[:, None, None]).sum((1, 2, 3))
+    extra = -len(step) % _CHANNEL_MULTIPLE
+    weight = layer.stored.astype(np.float64) * step[:, None, None]
+    bias = layer.bias_or_zeros() - (weight * offset[:, None, None]).sum((1, 2, 3))
 
     def per_channel(values: np.ndarray, role: str) -> ir.Value:
         return builder.constant(f"{name}.{role}", np.pad(values, (0, extra)).astype(np.float32)[:, None, None])
@@ -72,12 +83,12 @@ def feed_pixels(layer: Layer, grid: PixelGrid, builder: Builder) -> str:
     top, left, bottom, right = layer.pads((0, 0))
     pads = builder.constant(f"{name}.pads", np.array([0, 0, top, left, 0, extra, bottom, right], np.int64))
     padded = builder.node("Pad", [layer.input, pads], f"{name}_padded")
-    scaled = builder.node("Mul", [padded, per_channel(1 / grid.step, "scale")], f"{name}_scaled")
-    pixels = builder.node("Add", [scaled, per_channel(grid.offset, "offset")], name)
+    scaled = builder.node("Mul", [padded, per_channel(1 / step, "scale")], f"{name}_scaled")
+    pixels = builder.node("Add", [scaled, per_channel(offset, "offset")], name)
     weight = np.pad(weight, ((0, 0), (0, extra), (0, 0), (0, 0))).astype(np.float32)
     node.attributes.pop("pads", None)
     set_operand(node, 0, pixels)
     set_operand(node, 1, builder.constant(f"{name}.weight", weight))
     set_operand(node, 2, builder.constant(f"{name}.bias", bias.astype(np.float32)))
     pixels.type = padded.type = scaled.type = ir.TensorType(ir.DataType.FLOAT)
-    return pixels.name or name
+    draft.grids[pixels.name or name] = ActivationGrid(1.0, 0)

@@ -57,8 +57,6 @@ def estimated_time(placement: Placement, macs: Mapping[ir.Node, float], shapes: 
 
 
 def weight_bytes(plan: Plan, sizes: Mapping[str, int], has_int4: bool) -> float:
-    """`sizes` holds the number of weights under each layer's name."""
-    widths = {
-        name: 4 if one.bits is None else 0.5 if one.bits <= 4 and has_int4 else 1 for name, one in plan.layers.items()
-    }
-    return sum(count * widths[name] for name, count in sizes.items())
+    """The stored size of the plan's weights. `sizes` holds the number of weights under each layer's name."""
+    bits = {name: 32 if p.bits is None else 4 if p.bits <= 4 and has_int4 else 8 for name, p in plan.layers.items()}
+    return sum(count * bits[name] / 8 for name, count in sizes.items())

@@ -33,7 +33,9 @@ def climb(
     kinds: Collection[str],
     spare_time: float = inf,
 ) -> Iterator[Rung]:
-    """The `kinds` of upgrade: `wider` gives weights 8 bits, `unrounded` leaves activations in float, and `float`
+    """Yield `start`, and then the plan after each best upgrade.
+
+    The `kinds` of upgrade: `wider` gives weights 8 bits, `unrounded` leaves activations in float, and `float`
     leaves the weights of such a layer in float too. Best is the most noise removed for the share of size and
     time added. Upgrades that would add more than the share `spare_time` in all are passed over.
     """
