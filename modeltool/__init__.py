@@ -9,31 +9,32 @@ from typing import TYPE_CHECKING, Any
 from modeltool.core.errors import DeviceError, InputError, ModeltoolError, VerificationError
 from modeltool.core.version import VERSION
 
-if TYPE_CHECKING:
-    from modeltool.batchnorm.observe import frozen_bn, recalibrating_bn
-    from modeltool.commands.absorb import absorb_bn
-    from modeltool.commands.analyze import analyze
-    from modeltool.commands.bench import bench
-    from modeltool.commands.compare import compare
-    from modeltool.commands.data_stats import data_stats
-    from modeltool.commands.dequantize import dequantize
-    from modeltool.commands.doctor import doctor
-    from modeltool.commands.evaluate import evaluate
-    from modeltool.commands.export import export
-    from modeltool.commands.inspect import inspect
-    from modeltool.commands.load import load, param_groups
-    from modeltool.commands.params import params
-    from modeltool.commands.quantize import quantize
-    from modeltool.commands.recalibrate import recalibrate_bn
-    from modeltool.pipeline.init import init
-    from modeltool.pipeline.run import run
-
 __version__ = VERSION
 __all__ = [
+    "AbsorbReport",
+    "AnalyzeReport",
+    "BenchReport",
+    "CompareReport",
+    "DataSource",
+    "DataStatsReport",
+    "DequantizeReport",
     "DeviceError",
+    "DoctorReport",
+    "EvalReport",
+    "ExportReport",
+    "GraphReport",
+    "InitReport",
     "InputError",
+    "InspectReport",
+    "ModelSource",
     "ModeltoolError",
+    "ParamsReport",
+    "RecalibrateReport",
+    "Report",
+    "RunPlan",
+    "RunReport",
     "VerificationError",
+    "WeightsReport",
     "absorb_bn",
     "analyze",
     "bench",
@@ -55,21 +56,70 @@ __all__ = [
     "run",
 ]
 
-_HOMES = {
-    "absorb_bn": "commands.absorb",
-    "frozen_bn": "batchnorm.observe",
-    "init": "pipeline.init",
-    "param_groups": "commands.load",
-    "recalibrate_bn": "commands.recalibrate",
-    "recalibrating_bn": "batchnorm.observe",
-    "run": "pipeline.run",
-}
+if TYPE_CHECKING:
+    from modeltool.batchnorm.observe import frozen_bn, recalibrating_bn
+    from modeltool.commands.absorb import absorb_bn
+    from modeltool.commands.analyze import AnalyzeReport, analyze
+    from modeltool.commands.bench import BenchReport, bench
+    from modeltool.commands.compare import compare
+    from modeltool.commands.data_stats import DataStatsReport, data_stats
+    from modeltool.commands.dequantize import DequantizeReport, dequantize
+    from modeltool.commands.doctor import DoctorReport, doctor
+    from modeltool.commands.evaluate import evaluate
+    from modeltool.commands.export import export
+    from modeltool.commands.inspect import InspectReport, inspect
+    from modeltool.commands.load import load, param_groups
+    from modeltool.commands.params import ParamsReport, params
+    from modeltool.commands.quantize import quantize
+    from modeltool.commands.recalibrate import recalibrate_bn
+    from modeltool.core.keywords import DataSource, ModelSource
+    from modeltool.core.report import Report
+    from modeltool.measure.parity import CompareReport
+    from modeltool.pipeline.init import InitReport, init
+    from modeltool.pipeline.run import run
+    from modeltool.reports.run_report import RunPlan, RunReport
+    from modeltool.steps.export import ExportReport
+    from modeltool.steps.fold import AbsorbReport
+    from modeltool.steps.quantize_checkpoint import WeightsReport
+    from modeltool.steps.recalibrate import RecalibrateReport
+    from modeltool.steps.score import EvalReport
+    from modeltool.steps.verify_quantized import GraphReport
+else:  # a type checker that saw `__getattr__` would accept any name
+    _HOMES = {
+        "batchnorm.observe": ("frozen_bn", "recalibrating_bn"),
+        "commands.absorb": ("absorb_bn",),
+        "commands.analyze": ("AnalyzeReport", "analyze"),
+        "commands.bench": ("BenchReport", "bench"),
+        "commands.compare": ("compare",),
+        "commands.data_stats": ("DataStatsReport", "data_stats"),
+        "commands.dequantize": ("DequantizeReport", "dequantize"),
+        "commands.doctor": ("DoctorReport", "doctor"),
+        "commands.evaluate": ("evaluate",),
+        "commands.export": ("export",),
+        "commands.inspect": ("InspectReport", "inspect"),
+        "commands.load": ("load", "param_groups"),
+        "commands.params": ("ParamsReport", "params"),
+        "commands.quantize": ("quantize",),
+        "commands.recalibrate": ("recalibrate_bn",),
+        "core.keywords": ("DataSource", "ModelSource"),
+        "core.report": ("Report",),
+        "measure.parity": ("CompareReport",),
+        "pipeline.init": ("InitReport", "init"),
+        "pipeline.run": ("run",),
+        "reports.run_report": ("RunPlan", "RunReport"),
+        "steps.export": ("ExportReport",),
+        "steps.fold": ("AbsorbReport",),
+        "steps.quantize_checkpoint": ("WeightsReport",),
+        "steps.recalibrate": ("RecalibrateReport",),
+        "steps.score": ("EvalReport",),
+        "steps.verify_quantized": ("GraphReport",),
+    }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"modeltool.{home}"), name)
         raise AttributeError(f"module 'modeltool' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"modeltool.{_HOMES.get(name, f'commands.{name}')}"), name)
 
 
 def __dir__() -> list[str]:

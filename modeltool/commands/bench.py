@@ -3,13 +3,14 @@
 import functools
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from modeltool.core.cpu import this_cpu
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays, seeded_inputs
+from modeltool.core.keywords import BenchKeywords, ModelSource
 from modeltool.core.messages import progress
 from modeltool.core.options import BenchOptions, option_names, pick
 from modeltool.core.report import Report, with_warnings
@@ -44,13 +45,15 @@ class Timing:
 
 @dataclass(frozen=True, kw_only=True)
 class BenchReport(Report):
+    """A timing for each model, backend, batch size and thread count."""
+
     cpu: str
     tf32: bool
     results: tuple[Timing, ...]
 
 
 @with_warnings
-def bench(model: Any, other: Any = None, **options: Any) -> BenchReport:
+def bench(model: ModelSource, other: ModelSource | None = None, **options: Unpack[BenchKeywords]) -> BenchReport:
     """Latency, throughput and memory on seeded inputs, for each batch size and thread count."""
     chosen, own = pick(BenchOptions, options), option_names(BenchOptions)
     settings = parse_settings({name: value for name, value in options.items() if name not in own})
@@ -58,7 +61,7 @@ def bench(model: Any, other: Any = None, **options: Any) -> BenchReport:
     models = [open_model(one, settings) for one in (model, other) if one is not None]
     entrants = []
     for one in models:
-        fitting = [backend for backend in named if runs_checkpoints(backend) != isinstance(one, OnnxModel)]
+        fitting = [backend for backend in named if runs_checkpoints(backend) == (one.runtime == "torch")]
         if named and not fitting:
             raise InputError(f"'{one.label}' runs on none of {', '.join(named)}. Export it, or change --backends.")
         entrants += [(one, backend) for backend in fitting or [native_backend(one, chosen.device)]]

@@ -3,12 +3,13 @@
 import csv
 import io
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output, write_text
+from modeltool.core.keywords import DataSource, EvaluateKeywords, ModelSource
 from modeltool.core.ranks import join
 from modeltool.core.report import with_warnings
 from modeltool.core.settings import parse_settings
@@ -24,15 +25,15 @@ DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 @with_warnings
 def evaluate(
-    model: Any,
-    data: Any = None,
+    model: ModelSource,
+    data: DataSource | None = None,
     *,
-    baseline: Any = None,
+    baseline: ModelSource | None = None,
     max_drop: float | None = None,
     predictions: PathLike | None = None,
     device: str = "cpu",
     dtype: str = "fp32",
-    **options: Any,
+    **options: Unpack[EvaluateKeywords],
 ) -> EvalReport:
     """Score a model on labelled data: a path, arrays, a Dataset or a DataLoader.
 

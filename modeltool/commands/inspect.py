@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from modeltool.checkpoint.open import open_checkpoint, possible_models
 from modeltool.checkpoint.packed import Packed
 from modeltool.checkpoint.roles import describe_tensors
 from modeltool.core.files import existing
+from modeltool.core.keywords import ModelKeywords, ModelSource
 from modeltool.core.manifest import Architecture, Manifest
 from modeltool.core.report import Report, with_warnings
 from modeltool.core.settings import parse_settings
@@ -43,11 +44,11 @@ class InspectReport(Report):
 
 
 @with_warnings
-def inspect(model: Any, **options: Any) -> InspectReport:
+def inspect(model: ModelSource, **options: Unpack[ModelKeywords]) -> InspectReport:
     """What a model file holds, which architecture it matches, and what was done to it."""
     settings = parse_settings(options)
     if is_onnx(model):
-        return _inspect_onnx(read_onnx(existing(model, "The model")))
+        return _inspect_onnx(read_onnx(existing(str(model), "The model")))
     checkpoint = open_checkpoint(model, settings.model, choose_first=True)
     detection = detect(checkpoint)
     architectures, evidence = detection.candidates, detection.evidence

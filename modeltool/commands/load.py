@@ -1,6 +1,6 @@
 """`modeltool.load` and `modeltool.param_groups`."""
 
-from typing import Any
+from typing import Any, Unpack
 
 from torch import nn
 
@@ -11,13 +11,14 @@ from modeltool.checkpoint.roles import describe_tensors
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike
 from modeltool.core.filters import matches
+from modeltool.core.keywords import Code, FilterKeywords, LoadKeywords
 from modeltool.core.options import Filter, check_names, pick
 from modeltool.core.settings import parse_settings
 from modeltool.models.job import open_job
 from modeltool.models.paths import is_onnx
 
 
-def load(path: PathLike, arch: Any = None, **options: Any) -> nn.Module:
+def load(path: PathLike, arch: Code | None = None, **options: Unpack[LoadKeywords]) -> nn.Module:
     """The model in a checkpoint, a folder or `hf:owner/name`, on the CPU and in eval mode.
 
     `options` are the model options. Folded and integer checkpoints load too; integer and 16-bit weights
@@ -30,7 +31,9 @@ def load(path: PathLike, arch: Any = None, **options: Any) -> nn.Module:
     return labelled_module(model)
 
 
-def param_groups(module: nn.Module, weight_decay: float | None = None, **filters: Any) -> list[dict[str, Any]]:
+def param_groups(
+    module: nn.Module, weight_decay: float | None = None, **filters: Unpack[FilterKeywords]
+) -> list[dict[str, Any]]:
     """The module's own trainable parameters that pass the filters, as groups for a torch optimizer.
 
     With `weight_decay`, biases, norm scales and position embeddings get a second group with no decay.

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
@@ -13,12 +13,13 @@ from modeltool.checkpoint.read import Checkpoint
 from modeltool.core.errors import InputError, brief, nearest
 from modeltool.core.examples import seeded_inputs
 from modeltool.core.filters import TensorInfo, matches
+from modeltool.core.keywords import ModelSource, ParamsKeywords
 from modeltool.core.messages import progress, warn
 from modeltool.core.report import Report, with_warnings
 from modeltool.core.settings import Settings, parse_settings
 from modeltool.measure.cost import Cost, measure_cost
 from modeltool.measure.tensors import Change, TensorStatistics, change, statistics
-from modeltool.models.opening import own_manifest
+from modeltool.models.onnx import own_manifest
 from modeltool.models.structure import Structure, open_structure
 
 SORT_KEYS = ("name", "count", "bytes", "min", "max", "mean", "std", "l1", "l2", "sparsity", "change")
@@ -85,14 +86,14 @@ class ParamsReport(Report):
 
 @with_warnings
 def params(
-    model: Any,
+    model: ModelSource,
     *,
     sort: str | None = None,
     depth: int | None = None,
     bn_view: bool = False,
     channel_norms: bool = False,
-    diff: Any = None,
-    **options: Any,
+    diff: ModelSource | None = None,
+    **options: Unpack[ParamsKeywords],
 ) -> ParamsReport:
     """Counts and statistics of the tensors that pass the filters. Needs no architecture.
 

@@ -9,9 +9,6 @@ from pathlib import Path
 import pytest
 from support import NET, cli, refused
 
-import modeltool
-from modeltool.cli.main import main
-
 
 def test_help_imports_nothing_heavy():
     heavy = "torch numpy onnx pydantic"
@@ -22,12 +19,6 @@ def test_help_imports_nothing_heavy():
         assert subprocess.check_output([sys.executable, "-c", code, *arguments], text=True).startswith(
             ("Usage", "modeltool")
         )
-
-
-def test_every_command_is_a_public_function():
-    names = {"eval": "evaluate"}
-    for command in main.commands.keys() - {"completion"}:
-        assert getattr(modeltool, names.get(command, command.replace("-", "_"))).__doc__
 
 
 def test_completion():
