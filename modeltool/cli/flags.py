@@ -19,8 +19,13 @@ def several(name: str, metavar: str, text: str, *target: str, **more: Any) -> De
     return click.option(name, *target, metavar=metavar, help=f"{text} Repeatable.", multiple=True, **more)
 
 
-def switch(name: str, text: str, *target: str) -> Decorator:
-    return click.option(name, *target, is_flag=True, default=None, help=text)
+def switch(name: str, text: str) -> Decorator:
+    return click.option(name, is_flag=True, default=None, help=text)
+
+
+def setting(name: str, text: str) -> Decorator:
+    """A switch that the config can set too, so it has a --no- form."""
+    return switch(f"{name}/--no-{name.removeprefix('--')}", text)
 
 
 def choice(name: str, choices: str, text: str, *target: str) -> Decorator:
@@ -51,12 +56,12 @@ MODEL = [
     value("--key", "KEY", "Where the weights are in a training checkpoint."),
     several("--rename", "OLD=NEW", "Replace whole components of the keys."),
     several("--drop", "GLOB", "Leave out these keys."),
-    switch("--trust-pickle", "Let the file run its own code, as a pickled module must."),
+    setting("--trust-pickle", "Let the file run its own code, as a pickled module must."),
 ]
 PREPROCESS = [
     value("--resize", "SIZE", "The shorter side, or HEIGHTxWIDTH."),
     value("--crop", "SIZE", "Centre crop: a side, or HEIGHTxWIDTH."),
-    switch("--letterbox", "Keep the aspect ratio, and pad with grey."),
+    setting("--letterbox", "Keep the aspect ratio, and pad with grey."),
     choice("--interpolation", "nearest bilinear bicubic lanczos box", "How to resize."),
     choice("--color", "rgb bgr grey", "The channel order."),
     value("--pixel-max", "N", "Scale pixels to 0..N before --mean and --std. Default: 1.", type=float),
@@ -74,7 +79,7 @@ SAMPLES = [
     value("--label-key", "NAME", "The array, column or batch key of the labels."),
     value("--holdout", "N", "Set N samples of --data aside to calibrate on, never to score.", type=int),
     value("--limit", "N", "Use N samples: seeded and class-balanced.", type=int),
-    switch("--skip-unreadable", "Count undecodable images and go on."),
+    setting("--skip-unreadable", "Count undecodable images and go on."),
     value("--batch-size", "N", "Default: 32.", type=int),
     value("--workers", "N", "Decoding threads. Default: one a core, up to 8.", type=int),
     value("--seed", "N", "Default: 0.", type=int),
@@ -113,12 +118,12 @@ SCORE = [
     value("--ignore-index", "N", "A label to leave out. Default for masks: 255.", type=int),
     value("--threshold", "P", "The probability above which a binary output says yes. Default: 0.5.", type=float),
     value("--metric", "FILE.py:NAME", "Your own function of (outputs, targets)."),
-    switch("--per-class", "Add per-class figures and the confusion matrix."),
+    setting("--per-class", "Add per-class figures and the confusion matrix."),
 ]
 EXPORT = [
     value("--opset", "N", "Default: 18.", type=int),
     value("--min-runtime", "VERSION", "The oldest ONNX Runtime that must load the file, as 1.16."),
-    switch("--static-batch", "Fix the batch size to that of the input shape."),
+    setting("--static-batch", "Fix the batch size to that of the input shape."),
     several("--dynamic-axis", "[NAME:]AXIS", "Leave another axis of an input free."),
     several("--output-name", "NAME", "Name the outputs, in order."),
 ]
@@ -127,13 +132,13 @@ PRECISION = [
     choice("--effort", "fast default best", "Time against fidelity."),
     choice("--target", "portable x86-vnni arm openvino tensorrt fp16", "Where it will run. Default: portable."),
     value("--activation-bits", "8|16", "Default: 8. No CPU kernel takes 16.", type=int),
-    switch("--weights-only", "Store integer weights, and compute in float."),
+    setting("--weights-only", "Store integer weights, and compute in float."),
     click.option(
         "--dynamic/--static",
         default=None,
         help="Scale the inputs of Linear layers at run time, or never. Default: where it measures better.",
     ),
-    switch("--attention", "Also run products of two activations on integers."),
+    setting("--attention", "Also run products of two activations on integers."),
     several("--override", "FILTER=PRECISION", "As 'layer4.*=int4' or 'module-type:Linear=float'."),
 ]
 

@@ -1,7 +1,7 @@
 """`modeltool absorb-bn`."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
@@ -12,20 +12,25 @@ from modeltool.checkpoint.packed import dense
 from modeltool.checkpoint.read import Checkpoint
 from modeltool.core.errors import InputError, some
 from modeltool.core.files import PathLike
+from modeltool.core.keywords import AbsorbKeywords, ModelSource
 from modeltool.core.manifest import Architecture
 from modeltool.core.messages import warn
 from modeltool.core.report import with_warnings
 from modeltool.core.settings import Settings, parse_settings
 from modeltool.models.job import Model, torch_candidates
-from modeltool.models.opening import open_onnx
+from modeltool.models.onnx import open_onnx
 from modeltool.models.paths import is_onnx, output_path
-from modeltool.models.saving import save_model
 from modeltool.steps.fold import AbsorbReport, fold_batch_norms
 
 
 @with_warnings
 def absorb_bn(
-    model: Any, *, output: PathLike | None = None, keep_bn: bool = False, keep_affine: bool = False, **options: Any
+    model: ModelSource,
+    *,
+    output: PathLike | None = None,
+    keep_bn: bool = False,
+    keep_affine: bool = False,
+    **options: Unpack[AbsorbKeywords],
 ) -> AbsorbReport:
     """Fold BN layers into their neighbours, check the outputs, and write the result.
 
@@ -41,7 +46,8 @@ def absorb_bn(
     else:
         checkpoint = open_checkpoint(model, settings.model)
         result, report = _absorb_in_every_candidate(checkpoint, settings, keep_bn, keep_affine)
-    save_model(result, path)
+    if path:
+        result.save(path)
     is_one_module = isinstance(result, TorchModel) and len(report.architectures) <= 1
     return replace(report, output=path, model=labelled_module(result) if is_one_module else None)  # type: ignore[arg-type]
 

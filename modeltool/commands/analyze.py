@@ -2,30 +2,31 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import onnx_ir as ir
 
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
+from modeltool.core.keywords import DataSource, ModelSource, QuantizeKeywords
+from modeltool.core.options import Filter
 from modeltool.core.report import Report, with_warnings
 from modeltool.core.settings import parse_settings
-from modeltool.measure.difference import decibels, differences, worst_fidelity
+from modeltool.measure.difference import decibels, worst_fidelity
+from modeltool.measure.parity import ParityLimits
 from modeltool.models.job import open_job
 from modeltool.onnxfile.graph import is_constant
-from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.calibrated import Calibrated
 from modeltool.quantization.engine import QuantizeRequest, calibrated_for, samples_for
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.options import check_graph_options
 from modeltool.quantization.plan import FLOAT
 from modeltool.quantization.qdq.placement import Placement
-from modeltool.quantization.samples import finite_inputs
 from modeltool.quantization.search.sensitivity import Sensitivity, measure_sensitivity
 from modeltool.runners.deployed import runner_as_deployed
-from modeltool.runners.onnx_runner import OnnxRunner
-from modeltool.steps.quantize_onnx import float_graph
+from modeltool.steps.expect import expect_of
+from modeltool.steps.export import to_float_graph
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class LayerError:
 
 @dataclass(frozen=True, kw_only=True)
 class AnalyzeReport(Report):
+    """How much of the quantization noise each layer causes."""
+
     source: str
     preprocessing: str
     fidelity_db: float  # measured, with everything rounded
@@ -54,31 +57,34 @@ class AnalyzeReport(Report):
 
 
 @with_warnings
-def analyze(model: Any, calib: Any = None, *, data: Any = None, device: str = "cpu", **options: Any) -> AnalyzeReport:
-    """Rank the layers by the output error that quantizing each causes. Takes the options of `quantize`.
+def analyze(
+    model: ModelSource,
+    calib: DataSource | None = None,
+    *,
+    data: DataSource | None = None,
+    device: str = "cpu",
+    **options: Unpack[QuantizeKeywords],
+) -> AnalyzeReport:
+    """Rank the layers by the output error that quantizing each causes. It takes the options of `quantize`.
 
     `data` only serves as the source of `holdout` or `calib_split`.
     """
-    settings = parse_settings(options, "data", "filter", "quantize", "export")
+    settings = parse_settings(options, "data", "filter", "quantize", "export", "score")
     if calib is None and not (settings.data.holdout or settings.data.calib_split):
         raise InputError("There is no data to analyze on. Pass --calib; it needs no labels.")
     if not settings.quantize.deployment.is_integer:
         raise InputError("analyze is for integer targets. quantize --target fp16 names the layers that would overflow.")
     check_graph_options(settings.quantize, True)
     place = torch_device(device)
-    job, reference, stored_integers = float_graph(
-        open_job(model, settings, data if calib is None else None, calib), settings
-    )
-    assert isinstance(job.model, OnnxModel) and job.calib is not None
-    original, samples = OnnxRunner(reference), samples_for(job.calib, settings.quantize)
-    expected = [original(inputs) for inputs in finite_inputs(samples.held.in_batches_of(4))]
-    del original
-    calibrated, _ = calibrated_for(
-        job.model, samples, QuantizeRequest(settings.quantize, settings.filter, stored_integers, place)
-    )
+    job = open_job(model, settings, data if calib is None else None, calib)
+    assert job.calib is not None
+    source, samples = to_float_graph(job.model, Filter(), settings.export)[0], samples_for(job.calib, settings.quantize)
+    expected = expect_of(job.model, samples.held, source.model, settings.data.seed)
+    request = QuantizeRequest(settings.quantize, settings.filter, source.stored_integers, place)
+    calibrated, _ = calibrated_for(source.model, samples, request)
     sensitivity = measure_sensitivity(calibrated, samples.held)
     runner = runner_as_deployed(calibrated.build(calibrated.plan), settings.quantize.deployment)
-    found = differences(zip(expected, map(runner, finite_inputs(samples.held.in_batches_of(4))), strict=True))
+    found = expected.judge(runner, job.model.label, ParityLimits()).outputs
     weights = sum(sensitivity.weights.values())
     activations = sum(sensitivity.tensors.values()) + sum(sensitivity.rows.values())
     return AnalyzeReport(
@@ -124,7 +130,7 @@ def _rows(calibrated: Calibrated, sensitivity: Sensitivity, total: float) -> lis
 
 
 def _owner(value: ir.Value, placement: Placement) -> str:
-    """A tensor belongs to the integer layer that makes it, or else to the next layer that reads it."""
+    """The layer that a tensor's noise is charged to: the integer layer that makes it, or else its next reader."""
     layers = {layer.node: layer.name for layer in placement.layers}
     maker = value.producer()
     while maker is not None and maker not in layers and sum(not is_constant(one) for one in maker.inputs if one) == 1:

@@ -1,31 +1,32 @@
 """`modeltool compare`. Checking an ONNX file against a recording imports no torch."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output
+from modeltool.core.keywords import CompareKeywords, DataSource, ModelSource
 from modeltool.core.options import CompareOptions, option_names, pick
 from modeltool.core.report import with_warnings
 from modeltool.core.settings import Settings, parse_settings
 from modeltool.measure.parity import CompareReport, judge
-from modeltool.measure.recording import read_recording
+from modeltool.measure.recording import read_recording, write_recording
 from modeltool.models.opening import open_model
-from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners.backends import open_runner, runs_checkpoints
 from modeltool.steps.contest import Contest, choose_backends
 
 
 @with_warnings
 def compare(
-    model: Any,
-    other: Any = None,
+    model: ModelSource,
+    other: ModelSource | None = None,
     *,
-    data: Any = None,
+    data: DataSource | None = None,
     layers: bool = False,
     save: PathLike | None = None,
     against: PathLike | None = None,
-    **options: Any,
+    **options: Unpack[CompareKeywords],
 ) -> CompareReport:
     """Compare outputs, on `data` or on seeded inputs. The reference is `model` on the CPU.
 
@@ -42,12 +43,15 @@ def compare(
     from modeltool.steps.compare import compare_models
 
     path = None if save is None else check_output(Path(save), [model, other, data])
-    return compare_models(model, other, data, settings, contest, layers, path)
+    report, recording = compare_models(model, other, data, settings, contest, layers, records=path is not None)
+    if path is not None:
+        write_recording(recording, path)
+    return replace(report, saved=str(path) if path else None)
 
 
 def _against(source: Any, path: PathLike, settings: Settings, contest: Contest) -> CompareReport:
     recording, model = read_recording(path), open_model(source, settings)
-    is_checkpoint = not isinstance(model, OnnxModel)
+    is_checkpoint = model.runtime == "torch"
     backends, absent = choose_backends(contest.options, torch=is_checkpoint, onnx=not is_checkpoint)
     if wrong := [one for one in backends if runs_checkpoints(one) != is_checkpoint]:
         raise InputError(f"'{model.label}' does not run on {wrong[0]}. Export it first, or change --backends.")

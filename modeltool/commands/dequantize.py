@@ -2,21 +2,23 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
+from modeltool.checkpoint.assemble import save
 from modeltool.checkpoint.health import require_healthy
 from modeltool.checkpoint.open import open_checkpoint
 from modeltool.checkpoint.packed import Packed
 from modeltool.core.errors import InputError, VerificationError
 from modeltool.core.examples import seeded_inputs
 from modeltool.core.files import PathLike
+from modeltool.core.keywords import ModelKeywords
 from modeltool.core.messages import warn
 from modeltool.core.report import Report, with_warnings
 from modeltool.core.settings import parse_settings
 from modeltool.measure.difference import describe_worst, differences
-from modeltool.models.opening import open_onnx
+from modeltool.models.onnx import open_onnx
 from modeltool.models.paths import is_file, is_onnx, output_path, require_output
-from modeltool.models.saving import after_step, save_model, size_of
+from modeltool.models.saving import after_step, size_of
 from modeltool.onnxfile.describe import summarise
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.checkpoint import dequantize_tensors
@@ -26,13 +28,17 @@ from modeltool.runners.onnx_runner import OnnxRunner
 
 @dataclass(frozen=True, kw_only=True)
 class DequantizeReport(Report):
+    """What `dequantize` wrote."""
+
     output: Path
     tensors: int
     size_bytes: int
 
 
 @with_warnings
-def dequantize(model: PathLike, *, output: PathLike | None = None, **options: Any) -> DequantizeReport:
+def dequantize(
+    model: PathLike, *, output: PathLike | None = None, **options: Unpack[ModelKeywords]
+) -> DequantizeReport:
     """Turn an integer checkpoint into a plain state dict, or a QDQ ONNX file into a float one."""
     settings = parse_settings(options)
     if not is_file(model):
@@ -43,7 +49,7 @@ def dequantize(model: PathLike, *, output: PathLike | None = None, **options: An
         source = open_onnx(model, settings)
         count = summarise(source.ir_model).quantized_layers
         _require_some(count or source.is_quantized, model)
-        save_model(_checked(source, dequantize_graph(source)), path)
+        _checked(source, dequantize_graph(source)).save(path)
     else:
         checkpoint = open_checkpoint(model, settings.model)
         count = sum(isinstance(stored, Packed) for stored in checkpoint.distinct().values())
@@ -51,7 +57,7 @@ def dequantize(model: PathLike, *, output: PathLike | None = None, **options: An
         require_healthy(checkpoint)
         if checkpoint.manifest.edits:
             warn("This model's BN layers were folded away, so it loads with modeltool.load, not into its own class.")
-        save_model(after_step(dequantize_tensors(checkpoint), checkpoint, "dequantize"), path)
+        save(after_step(dequantize_tensors(checkpoint), checkpoint, "dequantize"), path)
     return DequantizeReport(output=path, tensors=count, size_bytes=size_of(path))
 
 

@@ -1,20 +1,26 @@
 """`modeltool export`."""
 
-from typing import Any
+from typing import Unpack
 
 from modeltool.checkpoint.assemble import TorchModel
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike
+from modeltool.core.keywords import DataSource, ModelExportKeywords, ModelSource
 from modeltool.core.report import with_warnings
 from modeltool.core.settings import parse_settings
-from modeltool.exporter.export import export_model
 from modeltool.models.job import open_job
 from modeltool.models.paths import is_onnx, output_path, require_output
-from modeltool.steps.export import ExportReport, save_export
+from modeltool.steps.export import ExportReport, export_onnx
 
 
 @with_warnings
-def export(model: Any, *, output: PathLike | None = None, data: Any = None, **options: Any) -> ExportReport:
+def export(
+    model: ModelSource,
+    *,
+    output: PathLike | None = None,
+    data: DataSource | None = None,
+    **options: Unpack[ModelExportKeywords],
+) -> ExportReport:
     """Export to ONNX, and write the file only if it matches torch on new inputs and other batch sizes.
 
     `data` only serves to find the input shape, and to tell look-alike architectures apart.
@@ -25,4 +31,6 @@ def export(model: Any, *, output: PathLike | None = None, data: Any = None, **op
     path = require_output(output_path(model, output, ".onnx", [data]))
     source = open_job(model, settings, data).model
     assert isinstance(source, TorchModel)
-    return save_export(export_model(source, settings.export), path)
+    exported, report = export_onnx(source, settings.export)
+    exported.save(path)
+    return report.saved_as(path)

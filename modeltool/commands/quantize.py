@@ -1,32 +1,88 @@
 """`modeltool quantize`: to an integer checkpoint, or with calibration data to QDQ ONNX."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Literal, Unpack, overload
 
+from modeltool.checkpoint.assemble import save
 from modeltool.core.devices import torch_device
-from modeltool.core.errors import InputError
-from modeltool.core.files import PathLike, check_output
+from modeltool.core.errors import InputError, VerificationError
+from modeltool.core.files import PathLike, check_output, write_text
+from modeltool.core.keywords import DataSource, ModelSource, QuantizeKeywords
+from modeltool.core.options import Filter
 from modeltool.core.report import with_warnings
-from modeltool.core.settings import parse_settings
-from modeltool.models.job import open_job
-from modeltool.models.paths import is_onnx, output_path, require_output
+from modeltool.core.settings import Settings, parse_settings
+from modeltool.core.targets import USUAL_TARGET
+from modeltool.measure.difference import describe_worst
+from modeltool.measure.parity import ParityLimits
+from modeltool.models.job import Job, open_job
+from modeltool.models.paths import format_of, is_onnx, output_path, require_output
+from modeltool.models.saving import as_written, size_of
+from modeltool.quantization.engine import samples_for
 from modeltool.quantization.options import check_graph_options, precision_tag, with_plan_settings
-from modeltool.steps.quantize_checkpoint import WeightsReport, quantize_weights
-from modeltool.steps.quantize_onnx import quantize_job
-from modeltool.steps.verify_quantized import GraphReport
+from modeltool.runners.deployed import runner_as_deployed
+from modeltool.steps.expect import expect_of
+from modeltool.steps.export import to_float_graph
+from modeltool.steps.quantize_checkpoint import WeightsReport, quantize_checkpoint
+from modeltool.steps.quantize_onnx import quantize_onnx
+from modeltool.steps.score import score_against
+from modeltool.steps.verify_quantized import GraphReport, measure_speed, verify_quantized, with_budgets
 
-_CHECKPOINT_SUFFIXES = (".pth", ".pt", ".safetensors", ".ckpt")
 
-
-@with_warnings
+@overload
 def quantize(
-    model: Any,
-    calib: Any = None,
+    model: ModelSource,
+    calib: DataSource | None = None,
     *,
-    data: Any = None,
+    format: Literal["pth"],
+    data: DataSource | None = None,
     output: PathLike | None = None,
     device: str = "cpu",
-    **options: Any,
+    **options: Unpack[QuantizeKeywords],
+) -> WeightsReport: ...
+@overload
+def quantize(
+    model: ModelSource,
+    calib: DataSource | None = None,
+    *,
+    format: Literal["onnx"],
+    data: DataSource | None = None,
+    output: PathLike | None = None,
+    device: str = "cpu",
+    **options: Unpack[QuantizeKeywords],
+) -> GraphReport: ...
+@overload
+def quantize(
+    model: ModelSource,
+    calib: DataSource,
+    *,
+    format: None = None,
+    data: DataSource | None = None,
+    output: PathLike | None = None,
+    device: str = "cpu",
+    **options: Unpack[QuantizeKeywords],
+) -> GraphReport: ...
+@overload
+def quantize(
+    model: ModelSource,
+    calib: DataSource | None = None,
+    *,
+    format: str | None = None,
+    data: DataSource | None = None,
+    output: PathLike | None = None,
+    device: str = "cpu",
+    **options: Unpack[QuantizeKeywords],
+) -> WeightsReport | GraphReport: ...
+@with_warnings
+def quantize(
+    model: ModelSource,
+    calib: DataSource | None = None,
+    *,
+    format: str | None = None,
+    data: DataSource | None = None,
+    output: PathLike | None = None,
+    device: str = "cpu",
+    **options: Unpack[QuantizeKeywords],
 ) -> WeightsReport | GraphReport:
     """Quantize a model's weights, and with `calib` its activations too.
 
@@ -34,13 +90,14 @@ def quantize(
     result is an ONNX model that runs on integer kernels. With `data`, the result is scored against the source.
     A result that misses a budget never gets the output's name, and the report's `passed` is False.
     """
-    settings = parse_settings(with_plan_settings(options), "data", "filter", "quantize", "export", "score")
-    chosen, suffix = settings.quantize, Path(output or "").suffix
+    settings = parse_settings(
+        with_plan_settings({**options, "format": format}), "data", "filter", "quantize", "export", "score"
+    )
+    chosen = settings.quantize
     torch_device(device)
     has_calib = calib is not None or bool(settings.data.holdout or settings.data.calib_split)
-    by_suffix = "onnx" if suffix == ".onnx" else "pth" if suffix in _CHECKPOINT_SUFFIXES else None
-    needs_graph = chosen.weights_only or chosen.dynamic or chosen.plan or chosen.target != "portable"
-    kind = chosen.format or by_suffix or ("onnx" if has_calib or needs_graph or is_onnx(model) else "pth")
+    needs_graph = chosen.weights_only or chosen.dynamic or chosen.plan or chosen.target != USUAL_TARGET
+    kind = chosen.format or format_of(output) or ("onnx" if has_calib or needs_graph or is_onnx(model) else "pth")
     if chosen.max_drop is not None and data is None:
         raise InputError("--max-drop needs labelled data to measure the drop on. Pass --data.")
     inputs = [model, calib, data, chosen.plan]
@@ -50,8 +107,36 @@ def quantize(
             raise InputError(f"'{model}' is an ONNX file, so the result must be one too. Leave out --format pth.")
         if not chosen.deployment.is_integer:
             raise InputError("--target fp16 gives an ONNX file. Leave out --format pth.")
-        return quantize_weights(model, data, settings, path, device)
+        checkpoint, report = quantize_checkpoint(model, data, settings, device)
+        if path is None or not report.passed:
+            return report
+        save(checkpoint, path)
+        return replace(report, output=path, size_bytes=size_of(path))
     check_graph_options(chosen, has_calib)
     if chosen.save_plan:
         check_output(Path(chosen.save_plan), inputs)
-    return quantize_job(open_job(model, settings, data, calib), settings, require_output(path), device)
+    return _to_onnx(open_job(model, settings, data, calib), settings, require_output(path), device)
+
+
+def _to_onnx(job: Job, settings: Settings, path: Path, device: str) -> GraphReport:
+    options = settings.quantize
+    source, _ = to_float_graph(job.model, Filter(), settings.export)
+    samples = samples_for(job.calib, options) if job.calib else None
+    result, made, plan = quantize_onnx(source, samples, settings, device, job.data)
+    with as_written(result, path) as written:
+        runner = runner_as_deployed(written, device=device)
+        expected = expect_of(job.model, samples.held if samples else None, written, settings.data.seed)
+        found = expected.judge(runner, written.label, ParityLimits())
+        if any(one.fault and not one.shapes_differ for one in found.outputs):
+            cause = describe_worst(found.outputs)
+            raise VerificationError(f"The quantized model is broken: {cause}. Check the calibration data.")
+        evaluation = score_against(job, written, runner, settings, device)
+        report = verify_quantized(written, source.model, made, samples, runner, found)
+        report = with_budgets(report, options, found, evaluation)
+        speed = measure_speed(source.model, written, expected, device)
+    output = path if report.passed else path.with_suffix(".rejected.onnx")
+    result.save(output)
+    plan_file = None
+    if plan and (options.save_plan or (options.has_budget and not options.plan)):
+        write_text(plan_file := Path(options.save_plan or output.with_suffix(".plan.json")), plan)
+    return replace(report, output=output, plan=plan_file, speed=speed)

@@ -1,29 +1,29 @@
 """`modeltool recalibrate-bn`."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Unpack
 
 from modeltool.checkpoint.open import labelled_module
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike
+from modeltool.core.keywords import DataSource, ModelSource, RecalibrateKeywords
 from modeltool.core.ranks import join
 from modeltool.core.report import with_warnings
 from modeltool.core.settings import parse_settings
 from modeltool.models.job import open_job
 from modeltool.models.paths import is_onnx, output_path
-from modeltool.models.saving import save_model
 from modeltool.steps.recalibrate import NO_DATA, RecalibrateReport, recalibrate_job
 
 
 @with_warnings
 def recalibrate_bn(
-    model: Any,
-    calib: Any = None,
+    model: ModelSource,
+    calib: DataSource | None = None,
     *,
-    data: Any = None,
+    data: DataSource | None = None,
     output: PathLike | None = None,
     device: str = "cpu",
-    **options: Any,
+    **options: Unpack[RecalibrateKeywords],
 ) -> RecalibrateReport:
     """Re-estimate the BN statistics on `calib`. With `data`, also score the model before and after.
 
@@ -38,5 +38,6 @@ def recalibrate_bn(
     path = output_path(model, output, ".recalibrated.pth", [calib, data])
     ranks, device = join(device)
     result, report = recalibrate_job(open_job(model, settings, data, calib), settings, device, ranks)
-    save_model(result, path if ranks.writes else None)
+    if path and ranks.writes:
+        result.save(path)
     return replace(report, output=path, model=labelled_module(result))

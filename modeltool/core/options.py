@@ -195,7 +195,16 @@ class QuantizeOptions:
 
     @property
     def has_budget(self) -> bool:
-        return any(limit is not None for limit in (self.max_drop, self.min_fidelity, self.max_size))
+        return any(getattr(self, name) is not None for name in BUDGETS)
+
+
+BUDGETS = ("max_drop", "min_fidelity", "max_size")
+PLAN_SETTINGS = ("bits", "target", "effort", "activation_bits", "attention")
+INTEGER_ONLY = ("bits", "weights_only", "dynamic", "attention", "override", "plan", "save_plan")
+ONNX_ONLY = ("uint8_input", "activation_bits", "dynamic", "attention", "override", "min_fidelity", "max_size", "plan",
+             "save_plan")  # fmt: skip
+CLASHES = (("dynamic", "weights_only"), ("attention", "weights_only"), ("plan", "override"), ("plan", "weights_only"),
+           ("plan", "dynamic"))  # fmt: skip
 
 
 Group = TypeVar("Group")

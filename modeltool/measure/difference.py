@@ -82,7 +82,7 @@ class _Sums:
 
 
 def differences(pairs: Iterable[tuple[Outputs, Outputs]]) -> tuple[Difference, ...]:
-    """Outputs pair by name, or by position where the two models name them differently."""
+    """Measure each output against the reference's. They pair by name, or by position where the names differ."""
     sums: dict[str, _Sums] = {}
     for reference, outputs in pairs:
         if len(reference) == len(outputs) and reference.keys() != outputs.keys():

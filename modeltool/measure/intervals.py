@@ -8,7 +8,7 @@ Z = 1.959963984540054
 
 
 def wilson(hits: np.ndarray) -> tuple[float, float]:
-    """For a share of samples, in percent."""
+    """The interval of the share of hits, in percent."""
     count, share = len(hits), float(hits.mean())
     centre = (share + Z**2 / (2 * count)) / (1 + Z**2 / count)
     reach = Z * math.sqrt(share * (1 - share) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
@@ -16,7 +16,7 @@ def wilson(hits: np.ndarray) -> tuple[float, float]:
 
 
 def paired_shares(gained: int, lost: int, count: int) -> tuple[float, float]:
-    """For the difference of two shares on the same samples, in points.
+    """The interval of the difference of two shares on the same samples, in points.
 
     Bonett and Price add one sample to each kind of flip, so that no flips does not mean no doubt.
     """

@@ -8,6 +8,7 @@ from modeltool.core.errors import InputError
 from modeltool.core.messages import warn
 from modeltool.measure.evaluate import TASKS, Evaluation
 from modeltool.measure.intervals import of_mean, paired_shares
+from modeltool.measure.metrics import metric_row
 
 MOST_FLIPS_LISTED = 1000
 
@@ -37,7 +38,7 @@ class Paired:
     @property
     def drop(self) -> float:
         """How much worse this model is. For an error measure, that is the rise."""
-        return self.difference if self.metric == "mae" else 0.0 - self.difference
+        return metric_row(self.metric).loss(0.0, self.difference)
 
 
 def pair(baseline: Evaluation, model: Evaluation) -> Paired:
@@ -75,7 +76,7 @@ def pair(baseline: Evaluation, model: Evaluation) -> Paired:
 def warn_if_unresolved(paired: Paired, max_drop: float, samples: int) -> None:
     if paired.interval is None or paired.interval_of != paired.metric:
         return
-    low, high = paired.interval if paired.metric == "mae" else (-paired.interval[1], -paired.interval[0])
+    low, high = sorted(metric_row(paired.metric).loss(0, end) for end in paired.interval)
     if low <= max_drop < high:
         needed = samples * ((high - low) / 2 / max_drop) ** 2 if max_drop else 0
         advice = f" About {needed:,.0f} samples would resolve a drop of that size." if needed > samples else ""

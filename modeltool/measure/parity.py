@@ -60,6 +60,8 @@ class Absent:
 
 @dataclass(frozen=True, kw_only=True)
 class CompareReport(Report):
+    """Each model and backend against the reference."""
+
     passed: bool
     inputs: str
     tf32: bool = False
@@ -69,7 +71,7 @@ class CompareReport(Report):
 
 
 def usual_limits(precisions: Iterable[str], float32_tolerance: float = TOLERANCES["float32"]) -> ParityLimits:
-    """Float models must agree in their largest error. Quantized ones cannot, and are judged by fidelity."""
+    """The default limits for these precisions: on the largest error, or for a quantized model on fidelity."""
     kinds = set(precisions)
     if "quantized" in kinds:
         return ParityLimits(min_fidelity=QUANTIZED_FIDELITY_DB)
@@ -77,7 +79,7 @@ def usual_limits(precisions: Iterable[str], float32_tolerance: float = TOLERANCE
 
 
 def float32_tolerance(runner: Runner, inputs: Arrays) -> float:
-    """Some networks magnify rounding errors. Moving each input to the next float shows by how much."""
+    """How far two float32 runtimes may differ on this model, from the effect of rounding its inputs once."""
     if runner.precision != "float32":
         return TOLERANCES["float32"]
     nudged = {

@@ -21,12 +21,12 @@ class SpeedUp:
 
 
 def interleaved(calls: Sequence[Callable[[], object]], seconds: float, least_rounds: int = 5) -> np.ndarray:
-    """Milliseconds, as rounds × calls."""
+    """Time the calls in turns. Gives median milliseconds, as rounds × calls."""
     return np.median(every_run(calls, seconds, least_rounds), axis=2)
 
 
 def every_run(calls: Sequence[Callable[[], object]], seconds: float, least_rounds: int = 5) -> np.ndarray:
-    """Milliseconds, as rounds × calls × runs. A turn is several runs, since the first finds cold caches."""
+    """Time the calls in turns: milliseconds, as rounds × calls × runs. A turn's first run finds cold caches."""
     for call in calls:
         for _ in range(_WARM_UP):
             call()

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+_SLACK = 1e-9
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -11,10 +13,21 @@ class Verdict:
     limit: float | None
     note: str | None = None
     advice: str | None = None  # what to do about a failure
+    is_of_device: bool = False  # it asks for a device, and says nothing of the model
 
 
-def judged(name: str, value: float | None, limit: float, obstacle: str = "") -> Verdict:
-    """A name that starts with `min` is a floor, and any other a ceiling. What was not measured fails."""
+def at_least(name: str, value: float | None, limit: float | None, obstacle: str = "") -> list[Verdict]:
+    """One verdict, or none where there is no limit. A value that was not measured fails."""
+    return _judged(name, value, limit, obstacle, sign=1)
+
+
+def at_most(name: str, value: float | None, limit: float | None, obstacle: str = "") -> list[Verdict]:
+    return _judged(name, value, limit, obstacle, sign=-1)
+
+
+def _judged(name: str, value: float | None, limit: float | None, obstacle: str, sign: int) -> list[Verdict]:
+    if limit is None:
+        return []
     if value is None:
-        return Verdict(name, False, None, limit, f"not measured: {obstacle}")
-    return Verdict(name, bool(value >= limit - 1e-9 if name.startswith("min") else value <= limit + 1e-9), value, limit)
+        return [Verdict(name, False, None, limit, f"not measured: {obstacle}")]
+    return [Verdict(name, bool(sign * (value - limit) >= -_SLACK), value, limit)]

@@ -17,7 +17,7 @@ from modeltool.data.open import open_calibration, open_data, warn_about_overlap,
 from modeltool.data.settings import resolve_inputs
 from modeltool.measure.bn_fit import warn_about_normalisation
 from modeltool.models import lookalikes
-from modeltool.models.opening import open_onnx, own_manifest
+from modeltool.models.onnx import open_onnx, own_manifest
 from modeltool.models.paths import is_named, is_onnx
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners.base import Runner
@@ -86,7 +86,7 @@ def _spec_for_data(model: Model) -> InputSpec:
 
 
 def _shaped_like(model: TorchModel, data: Data) -> TorchModel:
-    """Real samples beat a default shape. Sizes that the model leaves free stay free."""
+    """Take the model's input shapes from the data's first sample. Sizes that the model leaves free stay free."""
     known = {spec.name: spec.shape for spec in model.inputs.tensors}
     tensors = []
     for name, array in data.first().inputs.items():
@@ -100,7 +100,7 @@ def _shaped_like(model: TorchModel, data: Data) -> TorchModel:
 
 
 def open_second(source: Any, settings: Settings, first: Model, data: Any = None) -> Job:
-    """A model to hold against `first`. It borrows what it does not know about its own inputs."""
+    """Open a model to hold against `first`. It borrows what it does not know about its own inputs."""
     if is_named(source) and own_manifest(source):  # its keys were mended when it was made
         settings = replace(settings, model=replace(settings.model, key=None, rename={}, drop=()))
     model = open_job(source, settings).model if data is None or is_onnx(source) else None
@@ -116,3 +116,9 @@ def open_second(source: Any, settings: Settings, first: Model, data: Any = None)
         own = replace(own, tokenizer=other.tokenizer, tokenizer_folder=other.tokenizer_folder)
     model = model.with_inputs(own)
     return Job(model, None if data is None else open_data(data, _spec_for_data(model), settings.data), None)
+
+
+def as_taken_by(data: Data, model: Model) -> Data:
+    """The data as raw pixels, if the model normalises them itself."""
+    is_raw = bool(model.inputs.tensors) and model.inputs.tensors[0].dtype == "uint8"
+    return replace(data, spec=replace(data.spec, tensors=model.inputs.tensors)) if is_raw else data

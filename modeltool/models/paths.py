@@ -11,7 +11,7 @@ from modeltool.core.formats import sniff
 
 
 def is_named(source: object) -> bool:
-    """A path or a hub name, and not a live module."""
+    """Whether the model is given by a path or a hub name, and not as a live module."""
     return isinstance(source, str | os.PathLike)
 
 
@@ -21,6 +21,12 @@ def is_file(source: Any) -> bool:
 
 def is_onnx(source: Any) -> bool:
     return is_file(source) and sniff(existing(source, "The model")) == "onnx"
+
+
+def format_of(output: PathLike | None) -> str | None:
+    """The format that an output's suffix asks for, if it is one of ours: onnx or pth."""
+    suffix = Path(output or "").suffix
+    return "onnx" if suffix == ".onnx" else "pth" if suffix in (".pth", ".pt", ".ckpt", ".safetensors") else None
 
 
 def stem(source: Any) -> str:
@@ -33,15 +39,14 @@ def stem(source: Any) -> str:
 
 
 def output_path(source: Any, output: PathLike | None, ending: str, other_inputs: Iterable[object] = ()) -> Path | None:
-    """By default beside the model, or in the current folder for a hub model. None for a live module."""
+    """Where the result goes: `output`, or beside the model, or here for a hub model. None for a live module."""
     if output is None and not is_named(source):
         return None
     if output is None:
         folder = Path(source).expanduser().parent if is_file(source) else Path()
         output = folder / f"{stem(source)}{ending}"
     path = Path(output).expanduser()
-    is_checkpoint_name = path.suffix in (".pth", ".pt", ".ckpt", ".safetensors")
-    if is_checkpoint_name if ending.endswith(".onnx") else path.suffix == ".onnx":
+    if format_of(path) == ("pth" if ending.endswith(".onnx") else "onnx"):
         kind = "an ONNX file" if ending.endswith(".onnx") else "a checkpoint"
         raise InputError(f"The result is {kind}, so it cannot be named '{path.name}'. Give -o another suffix.")
     inside = list(Path(source).iterdir()) if is_file(source) and Path(source).is_dir() else []

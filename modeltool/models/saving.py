@@ -1,31 +1,34 @@
-"""Writing a command's result, with one more step in its manifest."""
+"""Recording a step in a model's manifest, and looking at the model as a file."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from modeltool.checkpoint.assemble import TorchModel, save
 from modeltool.checkpoint.read import Checkpoint
-from modeltool.core.files import staged
 from modeltool.onnxfile.model import OnnxModel
-from modeltool.onnxfile.write import write_onnx
+from modeltool.onnxfile.read import read_onnx
 
 
 def after_step(result: Checkpoint, source: Checkpoint, step: str, **settings: Any) -> Checkpoint:
     return replace(result, manifest=result.manifest.after(step, source.origin, **settings), path=None)
 
 
-def save_model(model: TorchModel | OnnxModel | Checkpoint, output: Path | None) -> str | None:
-    """Returns the name of an ONNX model's external data file, where it needs one."""
-    if output is None:
-        return None
-    if isinstance(model, OnnxModel):
-        with staged(output) as scratch:
-            return write_onnx(model.ir_model, model.manifest, scratch)
-    save(model.checkpoint if isinstance(model, TorchModel) else model, output)
-    return None
+@contextmanager
+def as_written(model: OnnxModel, output: Path) -> Iterator[OnnxModel]:
+    """The model read back from a scratch file, to check what `output` would hold before it exists."""
+    with tempfile.TemporaryDirectory(prefix="modeltool-") as scratch:
+        model.save(trial := Path(scratch, output.name))
+        yield replace(read_onnx(trial), label=str(output))
+
+
+def data_file(path: Path) -> Path | None:
+    """The file beside an ONNX model that holds its weights, where they need one."""
+    data = path.with_name(f"{path.name}.data")
+    return data if data.exists() else None
 
 
 def size_of(path: Path) -> int:
-    data = path.with_name(f"{path.name}.data")
-    return path.stat().st_size + (data.stat().st_size if data.exists() else 0)
+    return sum(one.stat().st_size for one in (path, data_file(path)) if one)

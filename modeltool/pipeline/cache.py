@@ -32,7 +32,7 @@ class Cache:
     reused: list[str] = dataclasses.field(default_factory=list)
 
     def stage(self, name: str, key: str, kind: type[Value], compute: Callable[[Path], Value]) -> tuple[Value, Path]:
-        """`compute` writes its files into the folder that it gets. Returns its value, and that folder."""
+        """Fetch or compute a stage: its value, and the folder into which `compute` wrote its files."""
         files = self.work / name
         entry = self.folder / f"{name}-{key[:32]}" if self.folder else None
         if entry is not None and (found := _fetch(entry, files, kind)) is not None:

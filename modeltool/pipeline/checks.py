@@ -1,87 +1,83 @@
 """The measurements of a run that depend on this machine, and are therefore never cached."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from modeltool.checkpoint.assemble import TorchModel
-from modeltool.core.examples import Arrays
 from modeltool.measure.parity import QUANTIZED_FIDELITY_DB, Absent, CompareReport, Comparison, ParityLimits
-from modeltool.measure.timing import SpeedUp, interleaved
+from modeltool.measure.timing import interleaved
 from modeltool.models.job import Job, Model, runner_for
+from modeltool.onnxfile.graph import graph_inputs
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.pipeline.recipe import Recipe
-from modeltool.quantization.engine import samples_for
+from modeltool.quantization.samples import Samples
 from modeltool.runners.backends import USUAL, open_runner, runs_checkpoints, why_absent
-from modeltool.runners.base import Runner
 from modeltool.runners.deployed import runner_as_deployed
-from modeltool.steps.compare import expect, with_layers
-from modeltool.steps.verify_quantized import as_taken_by, measure_speed
+from modeltool.runners.graph_runner import fixed_batch
+from modeltool.steps.compare import with_layers
+from modeltool.steps.expect import expect_of
+from modeltool.steps.quantize_onnx import Quantization
+from modeltool.steps.score import EvalReport
+from modeltool.steps.verify_quantized import TIMING_SECONDS, GraphReport, measure_speed, verify_quantized, with_budgets
 
-_LATENCY_SECONDS, _SPEED_UP_SECONDS, _GATED_SPEED_UP_SECONDS = 0.1, 0.5, 3
+_LATENCY_SECONDS, _GATED_TIMING_SECONDS = 0.1, 3
 
 
 @dataclass(frozen=True)
+class Products:
+    """What the stages made."""
+
+    trained: Model  # the checkpoint after any recalibration: the function that the files must compute
+    floating: OnnxModel
+    final: OnnxModel
+    samples: Samples | None
+
+
 class Checks:
-    compare: CompareReport
-    quantized: CompareReport | None
-    source_ms: float
-    float_ms: float
-    speed: SpeedUp | None
+    """Holds a run's files against the user's model: on `data`, or else on samples that nothing was fitted to."""
 
+    def __init__(self, recipe: Recipe, job: Job, products: Products) -> None:
+        self.recipe, self.products, required = recipe, products, recipe.required_backends
+        self.data = job.data or (products.samples.held if products.samples else job.calib)
+        self.expected = expect_of(products.trained, self.data, products.final, recipe.settings.data.seed)
+        named = dict.fromkeys([*(["onnxruntime:cpu"] if recipe.gates.backends else USUAL), *required])
+        self.absent = {one: reason for one in named if (reason := why_absent(one))}
+        self.present = [one for one in named if one not in self.absent and one != "torch:cpu"]
 
-def check_on_this_machine(recipe: Recipe, job: Job, trained: Model, floating: OnnxModel, final: OnnxModel) -> Checks:
-    """`trained` is the checkpoint after any recalibration: the function that the files must compute."""
-    data, gates, is_checkpoint = job.data or job.calib, recipe.gates, isinstance(trained, TorchModel)
-    if job.data is None and job.calib is not None and final is not floating:
-        data = samples_for(job.calib, recipe.settings.quantize).held  # the fitted samples would flatter it
-    reference = runner_for(trained, "cpu")
-    expected = expect(
-        reference,
-        Job(trained, data, None),
-        Job(final, data and as_taken_by(data, final), None),
-        recipe.settings.data.seed,
-    )
-    named = (
-        [*USUAL, *recipe.required_backends] if not gates.backends else ["onnxruntime:cpu", *recipe.required_backends]
-    )
-    absent = {one: reason for one in dict.fromkeys(named) if (reason := why_absent(one))}
-    present = [one for one in dict.fromkeys(named) if one not in absent and one != "torch:cpu"]
-    limits, floats, runners = ParityLimits(gates.max_parity_error or expected.tolerance), [], {}
-    for backend in (one for one in present if is_checkpoint or not runs_checkpoints(one)):
-        model = trained if runs_checkpoints(backend) else floating
-        runners[backend] = open_runner(model, backend)
-        floats.append(expected.judge(runners[backend], model.label, limits, side=0))
-    quantized = []
-    if final is not floating:
+    def of_float(self) -> CompareReport:
+        limits, found = ParityLimits(self.recipe.gates.max_parity_error or self.expected.tolerance), []
+        for backend in self.present:
+            model = self.products.trained if runs_checkpoints(backend) else self.products.floating
+            if model.runtime == "torch" or not runs_checkpoints(backend):
+                found.append(self.expected.judge(open_runner(model, backend), model.label, limits, side=0))
+        return self._report(found)
+
+    def of_quantized(self, made: Quantization, evaluation: EvalReport | None) -> tuple[GraphReport, CompareReport]:
+        recipe, gates, options = self.recipe, self.recipe.gates, self.recipe.settings.quantize
+        floating, final, samples = self.products.floating, self.products.final, self.products.samples
         limits = ParityLimits(min_fidelity=QUANTIZED_FIDELITY_DB if gates.min_fidelity is None else gates.min_fidelity)
-        shipped = expected.judge(runner_as_deployed(final), final.label, limits)
-        quantized = [with_layers(shipped, floating, final, expected.inputs[0])]
-        others = [
-            one
-            for one in recipe.required_backends
-            if one in present and not runs_checkpoints(one) and one != "onnxruntime:cpu"
-        ]
-        quantized += [expected.judge(open_runner(final, one), final.label, limits) for one in others]
+        runner = runner_as_deployed(final, device=recipe.device)
+        on_held = shipped = self.expected.judge(runner, final.label, limits)
+        if options.min_fidelity is not None and samples and samples.held is not self.data:
+            held = expect_of(self.products.trained, samples.held, final, recipe.settings.data.seed)
+            on_held = held.judge(runner, final.label, limits)
+        report = verify_quantized(final, floating, made, samples, runner, shipped)
+        report = with_budgets(report, options, on_held, None if options.max_drop is None else evaluation)
+        found = [with_layers(shipped, floating, final, self.expected.inputs[0])]
+        for backend in recipe.required_backends:
+            if backend in self.present and not runs_checkpoints(backend) and backend != "onnxruntime:cpu":
+                found.append(self.expected.judge(open_runner(final, backend), final.label, limits))
+        seconds = TIMING_SECONDS if gates.min_speedup is None else _GATED_TIMING_SECONDS
+        speed = measure_speed(floating, final, self.expected, recipe.device, seconds)
+        return replace(report, speed=speed), self._report(found)
 
-    def report(found: list[Comparison]) -> CompareReport:
-        gone = tuple(Absent(*pair) for pair in absent.items())
-        return CompareReport(
-            passed=all(one.passed for one in found), inputs=expected.described, comparisons=tuple(found), absent=gone
-        )
+    def latency(self, model: Model) -> float:
+        """Milliseconds for one sample, or for the smallest batch that the float graph takes."""
+        size = fixed_batch(graph_inputs(self.products.floating.ir_model)) or 1
+        call = functools.partial(runner_for(model, "cpu"), self.expected.first_samples(size)[0])
+        return float(np.median(interleaved([call], _LATENCY_SECONDS, least_rounds=2)))
 
-    size = getattr(runners["onnxruntime:cpu"], "fixed_batch", None) or 1
-    sample = {name: np.resize(array, (size, *array.shape[1:])) for name, array in expected.inputs[0][0].items()}
-    seconds = _SPEED_UP_SECONDS if gates.min_speedup is None else _GATED_SPEED_UP_SECONDS
-    return Checks(
-        compare=report(floats),
-        quantized=report(quantized) if quantized else None,
-        float_ms=_latency(runners["onnxruntime:cpu"], sample),
-        speed=None if final is floating else measure_speed(floating, final, data, recipe.device, seconds),
-        source_ms=_latency(reference, sample),  # last, since torch's threads spin on after their work
-    )
-
-
-def _latency(runner: Runner, inputs: Arrays) -> float:
-    return float(np.median(interleaved([functools.partial(runner, inputs)], _LATENCY_SECONDS, least_rounds=2)))
+    def _report(self, found: list[Comparison]) -> CompareReport:
+        absent, passed = tuple(Absent(*pair) for pair in self.absent.items()), all(one.passed for one in found)
+        return CompareReport(passed=passed, inputs=self.expected.described, comparisons=tuple(found), absent=absent)

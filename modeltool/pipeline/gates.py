@@ -1,15 +1,17 @@
 """Gates: pure functions of reports. A gate that could not be measured fails."""
 
 import json
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modeltool.core.errors import brief, some
 from modeltool.core.report import REPORT_VERSION
 from modeltool.measure.difference import describe_worst, worst_error, worst_fidelity
+from modeltool.measure.metrics import metric_row
 from modeltool.measure.parity import QUANTIZED_FIDELITY_DB, Comparison
-from modeltool.measure.verdict import Verdict, judged
+from modeltool.measure.verdict import Verdict, at_least, at_most
 from modeltool.pipeline.config import Gates
 from modeltool.reports.run_report import RunReport
 
@@ -17,15 +19,14 @@ _QUALITY = (
     'Run modeltool analyze to see the layers at fault. Under [quantize], try effort = "best", a min_fidelity to '
     "search for, or more calibration samples."
 )
-_ADVICE = {
-    "min_top1": f"If the checkpoint scores too low itself, check its preprocessing and labels. Otherwise: {_QUALITY}",
-    "max_size": "Under [quantize], set max_size or bits = 4.",
-    "min_speedup": "See which layers compute in float, and time the files with modeltool bench on a quiet machine.",
-    "min_integer_share": "The report lists each layer that computes in float, with the reason.",
-    "parity": "Run modeltool compare --layers to find the first layer that diverges.",
-    "device": "Run modeltool doctor --device cuda, or use a machine that has the device.",
-    "regression": "If the change is intended, replace the baseline with this run's report.json.",
-}
+_TOO_LOW = f"If the checkpoint scores too low itself, check its preprocessing and labels. Otherwise: {_QUALITY}"
+_TOO_LARGE = "Under [quantize], set max_size or bits = 4."
+_TOO_SLOW = "See which layers compute in float, and time the files with modeltool bench on a quiet machine."
+_IN_FLOAT = "The report lists each layer that computes in float, with the reason."
+_DIVERGES = "Run modeltool compare --layers to find the first layer that diverges."
+_NO_DEVICE = "Run modeltool doctor --device cuda, or use a machine that has the device."
+_REGRESSED = "If the change is intended, replace the baseline with this run's report.json."
+_UNMEASURED = "Give the run what this gate needs, or remove the gate."
 _NO_DATA = "it needs labelled data under [data]"
 
 
@@ -51,25 +52,25 @@ def read_baseline(path: str) -> Baseline:
 
 
 def check_gates(gates: Gates, report: RunReport, required: list[str], baseline: Baseline | None) -> tuple[Verdict, ...]:
-    verdicts = [*_parity(report, required), *_limits(gates, report)]
-    if baseline is not None:
-        verdicts += _regressions(gates, report, baseline)
-    verdicts += [
-        replace(one, note="the budget under [quantize]") for one in (report.quantize.budgets if report.quantize else ())
-    ]
-    return tuple(one if one.passed else replace(one, advice=_advice(one)) for one in verdicts)
-
-
-def _advice(verdict: Verdict) -> str:
-    if verdict.value is None and not verdict.name.startswith(("device", "regression", "parity")):
-        return "Give the run what this gate needs, or remove the gate."
-    return next((text for start, text in _ADVICE.items() if verdict.name.startswith(start)), _QUALITY)
-
-
-def _parity(report: RunReport, required: list[str]) -> Iterator[Verdict]:
     absent = {one.backend: one.reason for one in report.compare.absent}
-    for backend in required:
-        yield Verdict(f"device {backend}", backend not in absent, None, None, absent.get(backend))
+    devices = [Verdict(f"device {one}", one not in absent, None, None, absent.get(one), None, True) for one in required]
+    budgets = report.quantize.budgets if report.quantize else ()
+    return (
+        *_advised(_NO_DEVICE, devices),
+        *_advised(_DIVERGES, _parity(report)),
+        *(one for advice, found in _limits(gates, report) for one in _advised(advice, found, _UNMEASURED)),
+        *_advised(_REGRESSED, _regressions(gates, report, baseline) if baseline else ()),
+        *_advised(_QUALITY, (replace(one, note="the budget under [quantize]") for one in budgets), _UNMEASURED),
+    )
+
+
+def _advised(advice: str, verdicts: Iterable[Verdict], if_unmeasured: str | None = None) -> Iterator[Verdict]:
+    for one in verdicts:
+        text = if_unmeasured if if_unmeasured and one.value is None else advice
+        yield one if one.passed else replace(one, advice=one.advice or text)
+
+
+def _parity(report: RunReport) -> Iterator[Verdict]:
     for one in report.compare.comparisons:
         yield _of_comparison(f"parity {one.backend}", one)
     for one in report.quantized_compare.comparisons[1:] if report.quantized_compare else ():
@@ -84,54 +85,41 @@ def _of_comparison(name: str, one: Comparison) -> Verdict:
     return Verdict(name, one.passed, worst_error(one.outputs), one.tolerance)
 
 
-def _limits(gates: Gates, report: RunReport) -> Iterator[Verdict]:
+def _limits(gates: Gates, report: RunReport) -> Iterator[tuple[str, list[Verdict]]]:
+    """Each gate that the config sets, with the advice for its failure."""
     metrics, quantized = report.eval.metrics if report.eval else {}, report.quantize
     paired, speed = report.eval.baseline if report.eval else None, quantized.speed if quantized else None
-    unquantized = None if quantized else "nothing was quantized"
-    measured = {
-        "min_top1": (metrics.get("top1"), "it needs labelled classification data under [data]"),
-        "max_drop": (paired.drop if paired else None, _NO_DATA),
-        "min_fidelity": (report.fidelity_db, ""),
-        "max_size_mb": (report.size_bytes / 1e6, ""),
-        "min_speedup": (speed.ratio if speed else None, unquantized or "this machine is not the target"),
-        "min_integer_share": (
-            quantized.integer_share if quantized else None,
-            unquantized or "it needs calib, and integer kernels in the runtime",
-        ),
-    }
-    for name, (value, obstacle) in measured.items():
-        if (limit := getattr(gates, name)) is not None:
-            yield judged(name, value, limit, obstacle)
-    for bound, limits in (("min", gates.min_metrics), ("max", gates.max_metrics)):
+    unquantized, share = None if quantized else "nothing was quantized", quantized.integer_share if quantized else None
+    unlabelled = "it needs labelled classification data under [data]"
+    yield _TOO_LOW, at_least("min_top1", metrics.get("top1"), gates.min_top1, unlabelled)
+    yield _QUALITY, at_most("max_drop", paired.drop if paired else None, gates.max_drop, _NO_DATA)
+    yield _QUALITY, at_least("min_fidelity", report.fidelity_db, gates.min_fidelity)
+    yield _TOO_LARGE, at_most("max_size_mb", report.size_bytes / 1e6, gates.max_size_mb)
+    untimed = unquantized or "this machine is not the target"
+    yield _TOO_SLOW, at_least("min_speedup", speed.ratio if speed else None, gates.min_speedup, untimed)
+    uncounted = unquantized or "it needs calib, and integer kernels in the runtime"
+    yield _IN_FLOAT, at_least("min_integer_share", share, gates.min_integer_share, uncounted)
+    unknown = f"the metrics are {some(metrics, 12)}" if metrics else _NO_DATA
+    for bound, judge, limits in (("min", at_least, gates.min_metrics), ("max", at_most, gates.max_metrics)):
         for name, limit in limits.items():
-            yield judged(
-                f"{bound} {name}",
-                metrics.get(name),
-                limit,
-                f"the metrics are {some(metrics, 12)}" if metrics else _NO_DATA,
-            )
-    judges_quality = (
-        gates.min_metrics or gates.max_metrics or {gates.min_top1, gates.max_drop, gates.min_fidelity} != {None}
-    )
-    if quantized and not judges_quality:  # a wrecked model must not pass just because nobody set a gate
-        yield replace(judged("min_fidelity", report.fidelity_db, QUANTIZED_FIDELITY_DB), note="the default")
+            yield _QUALITY, judge(f"{bound} {name}", metrics.get(name), limit, unknown)
+    is_gated = gates.min_metrics or gates.max_metrics or {gates.min_top1, gates.max_drop, gates.min_fidelity} != {None}
+    if quantized and (not is_gated or any(one.fault for one in quantized.outputs)):  # a wreck needs no gate to fail
+        floor = at_least("min_fidelity", report.fidelity_db, QUANTIZED_FIDELITY_DB)
+        yield _QUALITY, [replace(one, note="the default") for one in floor]
 
 
 def _regressions(gates: Gates, report: RunReport, baseline: Baseline) -> Iterator[Verdict]:
-    def gate(name: str, key: str, limit: float, obstacle: str | None, sign: int) -> Verdict:
+    def gate(name: str, key: str, limit: float, obstacle: str | None, loss: Callable[..., float]) -> list[Verdict]:
         before, now = baseline.document.get(key), getattr(report, key)
-        if obstacle or not isinstance(before, int | float) or now is None:
-            return judged(f"regression in {name}", None, limit, obstacle or f"one of the two runs has no {name}")
-        return judged(
-            f"regression in {name}",
-            100 * (now / max(before, 1) - 1) if key == "size_bytes" else sign * (before - now),
-            limit,
-        )
+        value = loss(before, now) if not obstacle and isinstance(before, int | float) and now is not None else None
+        return at_most(f"regression in {name}", value, limit, obstacle or f"one of the two runs has no {name}")
 
     is_comparable = all(baseline.document.get(key) == getattr(report, key) for key in ("data_digest", "metric"))
     obstacle = baseline.obstacle or (None if is_comparable else "the baseline was measured on other data")
     if report.accuracy is not None or baseline.document.get("accuracy") is not None:
-        yield gate("accuracy", "accuracy", gates.max_accuracy_regression, obstacle, -1 if report.metric == "mae" else 1)
+        yield from gate("accuracy", "accuracy", gates.max_accuracy_regression, obstacle, metric_row(report.metric).loss)
     if report.quantize:
-        yield gate("fidelity", "fidelity_db", gates.max_fidelity_regression, obstacle, 1)
-    yield gate("size", "size_bytes", gates.max_size_regression, baseline.obstacle, 1)
+        yield from gate("fidelity", "fidelity_db", gates.max_fidelity_regression, obstacle, operator.sub)
+    limit = gates.max_size_regression
+    yield from gate("size", "size_bytes", limit, baseline.obstacle, lambda old, new: 100 * (new / max(old, 1) - 1))

@@ -1,21 +1,23 @@
 """`modeltool init`."""
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
+
+import tomlkit
 
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output, write_text
+from modeltool.core.keywords import ModelAndDataKeywords
 from modeltool.core.options import DataOptions, ModelOptions, option_names
 from modeltool.core.report import Report, plain, with_warnings
 from modeltool.core.settings import parse_settings
 from modeltool.core.usercode import names_python_file
 from modeltool.models.job import Job, open_job
 from modeltool.models.paths import is_named
-from modeltool.onnxfile.model import OnnxModel
 from modeltool.pipeline.config import CONFIG_NAME, CONFIG_VERSION, is_path
+from modeltool.steps.export import require_float
 
 _PATH_KEYS = ("path", "data", "calib", "classes", "labels", "tokenizer")
 _MOST_HELD_OUT = 250
@@ -23,6 +25,8 @@ _MOST_HELD_OUT = 250
 
 @dataclass(frozen=True, kw_only=True)
 class InitReport(Report):
+    """The config that `init` wrote."""
+
     output: Path
     text: str
 
@@ -35,7 +39,7 @@ def init(
     calib: PathLike | None = None,
     output: PathLike | None = None,
     force: bool = False,
-    **options: Any,
+    **options: Unpack[ModelAndDataKeywords],
 ) -> InitReport:
     """Write a modeltool.toml for the model, after checking that it and the data load."""
     path = check_output(Path(output or CONFIG_NAME), [model, data, calib])
@@ -47,8 +51,7 @@ def init(
         raise InputError("A config can only name files. Pass paths, and code as file.py:name.")
     settings = parse_settings(options, "data")
     job = open_job(model, settings, data, calib)
-    if isinstance(job.model, OnnxModel) and job.model.is_quantized:
-        raise InputError(f"'{model}' is quantized already. Name the float model.")
+    require_float(job.model)
     if not job.model.inputs.tensors:
         raise InputError(f"The input shape of '{model}' is not known. Pass --input-shape 1x3x224x224, or --data.")
     given = {name: value for name, value in options.items() if value is not None}
@@ -105,23 +108,19 @@ def _lines(settings: dict[str, Any], folder: Path) -> list[str]:
         if value is not None:
             is_file = (key in _PATH_KEYS and is_path(os.fspath(value))) or names_python_file(value)
             value = _as_seen_from(folder, Path(value).expanduser()) if is_file else value
-            lines.append(f"{key} = {_toml(value)}")
+            try:
+                lines += tomlkit.dumps({key: _inline(value)}).splitlines()
+            except ValueError as error:
+                raise InputError(f"TOML has no null, so a config cannot hold this {key}. Use a factory.") from error
     return lines
+
+
+def _inline(value: Any) -> Any:
+    table = tomlkit.inline_table()
+    table.update(value if isinstance(value, dict) else {})
+    return table if isinstance(value, dict) else value
 
 
 def _as_seen_from(folder: Path, path: Path) -> str:
     is_elsewhere = path.is_absolute() and not path.is_relative_to(folder.absolute())
     return (path if is_elsewhere else Path(os.path.relpath(path, folder))).as_posix()
-
-
-def _toml(value: Any) -> str:
-    """JSON's strings, numbers and booleans are TOML's too."""
-    if value is None:
-        raise InputError("TOML has no null, so a config cannot hold this --arch-arg. Set it in a factory instead.")
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_toml(str(key))} = {_toml(item)}" for key, item in value.items()) + " }"
-    return (
-        f"[{', '.join(map(_toml, value))}]"
-        if isinstance(value, list | tuple)
-        else json.dumps(value, ensure_ascii=False)
-    )

@@ -42,12 +42,12 @@ def versions() -> dict[str, str]:
 
 @functools.cache
 def environment() -> str:
-    """The CPU counts too, since its kernels decide the last bits."""
+    """A digest of our code, the libraries' versions, and the CPU, whose kernels decide the last bits."""
     return digest(versions(), this_cpu().features, [sha256(path) for path in sorted(_PACKAGE.rglob("*.py"))])
 
 
 def user_code(model: Model, settings: Settings, references: Iterable[Any], near: Path) -> str:
-    """The files of the user's functions and layers, and every file that was imported from beside them."""
+    """A digest of the files of the user's functions and layers, and every file that was imported from beside them."""
     given = [settings.model.arch, settings.data.preprocess, settings.score.metric, *references]
     named = [
         one
@@ -88,7 +88,7 @@ def _root(path: Path) -> Path:
 
 
 def model_digest(model: Model) -> str:
-    """Of the loaded weights, so that it follows a hub model's revision and every shard of a checkpoint."""
+    """A digest of the loaded weights, so that it follows a hub model's revision and every shard of a checkpoint."""
     if not isinstance(model, TorchModel):
         return digest(model.origin, [sha256(path) for path in sorted(external_files(model.ir_model))], model.manifest)
     hasher, checkpoint = hashlib.sha256(), model.checkpoint
@@ -100,7 +100,7 @@ def model_digest(model: Model) -> str:
 
 
 def data_digest(data: Data | None) -> str | None:
-    """Of the samples and their labels, in their order."""
+    """A digest of the samples and their labels, in their order."""
     if data is None:
         return None
     hasher, source = hashlib.sha256(), data.source

@@ -28,7 +28,7 @@ def distributions(model: OnnxModel) -> tuple[Distribution, ...]:
 
 
 def thumbnails(data: Data, flips: Sequence[Flip]) -> dict[int, bytes]:
-    """Of the inputs as the model got them, stretched back to the range of pixels."""
+    """PNG files of the inputs as the model got them, stretched back to the range of pixels."""
     if data.indices is None or not flips:
         return {}
     found = {}

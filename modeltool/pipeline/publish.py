@@ -8,7 +8,6 @@ from typing import Any
 from filelock import FileLock
 
 from modeltool.core.files import move_into_place, sha256, write_text
-from modeltool.models.saving import save_model
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.onnxfile.read import external_files
 from modeltool.pipeline.recipe import Recipe
@@ -24,7 +23,7 @@ RUN_MANIFEST_VERSION = 1
 def publish(
     report: RunReport, recipe: Recipe, floating: OnnxModel, final: OnnxModel, facts: dict[str, Any], draft: Path
 ) -> RunReport:
-    """Everything is written into `draft` first, so that only renames are left.
+    """Move the models and reports into the run's folder. They are written to `draft` first, to leave only renames.
 
     The deployable names are cleared first and filled last. So whenever one exists, the reports beside it are its
     own. A model that failed is named *.rejected.onnx, and one from an earlier run steps aside as *.previous.onnx.
@@ -33,7 +32,7 @@ def publish(
     for model in {floating, final}:
         assert model.path is not None
         if external_files(model.ir_model):  # the file refers to its data by name
-            save_model(model, draft / names[model.label])
+            model.save(draft / names[model.label])
         else:
             model.path.replace(draft / names[model.label])
     assert final.path is not None

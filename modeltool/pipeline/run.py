@@ -3,12 +3,10 @@
 from dataclasses import fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
-from modeltool.checkpoint.assemble import TorchModel
 from modeltool.core.cpu import this_cpu
 from modeltool.core.devices import torch_device
-from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, cannot_write, scratch_folder, sha256
 from modeltool.core.messages import collect_warnings, logger, warn
 from modeltool.measure.difference import worst_fidelity
@@ -18,17 +16,46 @@ from modeltool.models.saving import size_of
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.pipeline import keys, pictures
 from modeltool.pipeline.cache import Cache
-from modeltool.pipeline.checks import check_on_this_machine
+from modeltool.pipeline.checks import Checks, Products
 from modeltool.pipeline.config import Gates, read_config
 from modeltool.pipeline.gates import check_gates, read_baseline
 from modeltool.pipeline.publish import publish
 from modeltool.pipeline.recipe import Recipe, read_recipe
 from modeltool.pipeline.stages import Scored, Stages
+from modeltool.quantization.engine import samples_for
 from modeltool.reports.run_report import Pictures, RunPlan, RunReport, Stage
-from modeltool.runners.backends import require
+from modeltool.runners.backends import require, runs_checkpoints
+from modeltool.steps.export import require_float
 from modeltool.steps.score import eval_report
 
 
+@overload
+def run(
+    config: PathLike | None = None,
+    *,
+    output: PathLike | None = None,
+    device: str | None = None,
+    cache: bool = True,
+    dry_run: Literal[False] = False,
+) -> RunReport: ...
+@overload
+def run(
+    config: PathLike | None = None,
+    *,
+    output: PathLike | None = None,
+    device: str | None = None,
+    cache: bool = True,
+    dry_run: Literal[True],
+) -> RunPlan: ...
+@overload
+def run(
+    config: PathLike | None = None,
+    *,
+    output: PathLike | None = None,
+    device: str | None = None,
+    cache: bool = True,
+    dry_run: bool,
+) -> RunReport | RunPlan: ...
 def run(
     config: PathLike | None = None,
     *,
@@ -54,8 +81,7 @@ def run(
         with collect_warnings() as warnings, scratch_folder(beside) as scratch:
             logger.info("Loading %s", recipe.config.model)
             job = open_job(recipe.config.model, recipe.settings, recipe.data, recipe.calib)
-            if isinstance(job.model, OnnxModel) and job.model.is_quantized:
-                raise InputError(f"'{recipe.config.model}' is quantized already. Name the float model.")
+            require_float(job.model)
             stages = Stages(recipe, job, Cache(recipe.cache, scratch))
             report, floating, final = _measure(recipe, job, stages)
             gates = check_gates(recipe.gates, report, recipe.required_backends, baseline)
@@ -72,33 +98,34 @@ def _measure(recipe: Recipe, job: Job, stages: Stages) -> tuple[RunReport, OnnxM
     if recipe.config.is_enabled("recalibrate"):
         trained, recalibration, key = stages.recalibrate()
         scores["recalibrated"] = stages.score("recalibrated", trained, key)
-    floating, floated = stages.export(trained, key)
+    source, floated = stages.export(trained, key)
+    floating = final = source.model
     scores["float ONNX"] = stages.score("float", floating)
-    final, quantization = floating, None
+    made = samples = None
     if recipe.config.is_enabled("quantize"):
-        final, quantization = stages.quantize(floating, trained)
+        samples = samples_for(job.calib, recipe.settings.quantize) if job.calib else None
+        final, made = stages.quantize(source, samples)
         scores["quantized ONNX"] = stages.score("quantized", final)
     drift = recalibration.layers if recalibration else stages.observe_drift()
-    logger.info("Comparing and timing")
-    checks = check_on_this_machine(recipe, job, trained, floating, final)
     before, after, evaluation = scores["checkpoint"], list(scores.values())[-1], None
     if before and after:
         paired = pair(before.evaluation, after.evaluation)
         evaluation = eval_report(final, after.report.backend, after.evaluation, paired, recipe.gates.max_drop)
         if (middle := scores.get("recalibrated")) and pair(before.evaluation, middle.evaluation).drop > 0:
             warn(f"Recalibration made {paired.metric} worse. Healthy statistics are best left alone.")
+    logger.info("Comparing and timing")
+    checks = Checks(recipe, job, Products(trained, floating, final, samples))
+    compared = checks.of_float()
+    quantized, quantized_compared = checks.of_quantized(made, evaluation) if made else (None, None)
+    speed = quantized.speed if quantized else None
     assert floating.path and final.path
-    source_bytes = (
-        sum(one.nbytes for one in job.model.checkpoint.distinct().values())
-        if isinstance(job.model, TorchModel)
-        else size_of(floating.path)
-    )
     figures = {
-        "float ONNX": (size_of(floating.path), checks.speed.reference_ms if checks.speed else checks.float_ms),
-        "quantized ONNX": (size_of(final.path), checks.speed.latency_ms if checks.speed else None),
+        "float ONNX": (size_of(floating.path), speed.reference_ms if speed else checks.latency(floating)),
+        "quantized ONNX": (size_of(final.path), speed.latency_ms if speed else None),
     }
+    of_source = job.model.weight_bytes, checks.latency(trained)  # last, since torch's threads spin on after their work
     flips = evaluation.baseline.flipped if evaluation and evaluation.baseline and recipe.thumbnails else ()
-    shipped = (checks.quantized or checks.compare).comparisons
+    shipped = (quantized_compared or compared).comparisons
     report = RunReport(
         model=recipe.config.model,
         finished=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -106,24 +133,21 @@ def _measure(recipe: Recipe, job: Job, stages: Stages) -> tuple[RunReport, OnnxM
         output=final.path,
         metric=after.evaluation.headline if after else None,
         accuracy=after.evaluation.value if after else None,
-        fidelity_db=worst_fidelity(next(one for one in shipped if not one.backend.startswith("torch")).outputs),
+        fidelity_db=worst_fidelity(next(one for one in shipped if not runs_checkpoints(one.backend)).outputs),
         size_bytes=size_of(final.path),
         data_digest=stages.data_digest or stages.calib_digest,
         cpu=str(this_cpu()),
-        stages=tuple(
-            _stage(name, scored, *figures.get(name, (source_bytes, checks.source_ms)))
-            for name, scored in scores.items()
-        ),
+        stages=tuple(_stage(name, scored, *figures.get(name, of_source)) for name, scored in scores.items()),
         reused=tuple(stages.cache.reused),
         drift=drift,
         source=before.report if before else None,
         recalibrate=recalibration,
         absorb=floated.absorb,
         export=floated.export,
-        quantize=quantization and replace(quantization, speed=checks.speed),
+        quantize=quantized,
         eval=evaluation,
-        compare=checks.compare,
-        quantized_compare=checks.quantized,
+        compare=compared,
+        quantized_compare=quantized_compared,
         pictures=Pictures(
             pictures.distributions(floating),
             pictures.thumbnails(job.data, flips) if job.data else {},
@@ -140,7 +164,7 @@ def _stage(name: str, scored: Scored | None, size: int, latency: float | None) -
 
 
 def _provenance(recipe: Recipe, job: Job, stages: Stages) -> dict[str, Any]:
-    path = job.model.checkpoint.path if isinstance(job.model, TorchModel) else job.model.path
+    path = job.model.path
     source = {"name": Path(recipe.config.model).name, "sha256": path and sha256(path)}
     if recipe.config.model.startswith("hf:") and path:  # the hub client keeps each revision in a folder of that name
         source |= {"name": recipe.config.model, "revision": (path if path.is_dir() else path.parent).name}

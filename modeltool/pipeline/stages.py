@@ -4,40 +4,32 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from modeltool.batchnorm.observe import tracking_layers
 from modeltool.batchnorm.recalibrate import Drift
 from modeltool.checkpoint.assemble import TorchModel, clone, load_tensors
 from modeltool.checkpoint.open import open_checkpoint
 from modeltool.core.errors import InputError
-from modeltool.core.files import sha256
+from modeltool.core.files import sha256, write_text
 from modeltool.core.options import ModelOptions
 from modeltool.core.settings import Settings
-from modeltool.exporter.export import export_model
 from modeltool.measure.evaluate import Evaluation, evaluate
 from modeltool.measure.tasks.base import Context, Scores
-from modeltool.models.job import Job, Model, runner_for
-from modeltool.models.saving import save_model
+from modeltool.models.job import Job, Model, as_taken_by, runner_for
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.onnxfile.read import read_onnx
 from modeltool.pipeline import keys
 from modeltool.pipeline.cache import Cache
 from modeltool.pipeline.recipe import Recipe, settings_for
+from modeltool.quantization.samples import Samples
 from modeltool.runners.deployed import runner_as_deployed
-from modeltool.steps.export import ExportReport, save_export
-from modeltool.steps.fold import AbsorbReport, fold_batch_norms
-from modeltool.steps.quantize_onnx import integer_weights, quantize_onnx
+from modeltool.steps.export import FloatGraph, FloatReport, to_float_graph
+from modeltool.steps.quantize_onnx import Quantization, quantize_onnx
 from modeltool.steps.recalibrate import RecalibrateReport, recalibrate_job
 from modeltool.steps.score import EvalReport, eval_report
-from modeltool.steps.verify_quantized import GraphReport, as_taken_by
 
 _DRIFT_SAMPLES = 64
-
-
-@dataclass(frozen=True)
-class Floated:
-    absorb: AbsorbReport | None
-    export: ExportReport | None
 
 
 @dataclass(frozen=True)
@@ -52,7 +44,7 @@ class Scored:
 
 
 class Stages:
-    """Each method takes the key of its input, or a file, whose content is its key."""
+    """Runs the steps through the cache. A method takes its input's key, or a file whose content is the key."""
 
     def __init__(self, recipe: Recipe, job: Job, cache: Cache) -> None:
         self.recipe, self.job, self.cache, settings = recipe, job, cache, recipe.settings
@@ -74,7 +66,7 @@ class Stages:
 
         def compute(files: Path) -> RecalibrateReport:
             model, report = recalibrate_job(replace(self.job, data=None), settings, self.recipe.device)
-            save_model(model, files / "model.pth")
+            model.save(files / "model.pth")
             return report
 
         report, files = self.cache.stage("recalibrate", key, RecalibrateReport, compute)
@@ -102,55 +94,46 @@ class Stages:
         key = keys.digest(self.source_key, self.calib_digest or self.data_digest, self._reading)
         return self.cache.stage("drift", key, Drifts, compute)[0].layers
 
-    def export(self, model: Model, key: str) -> tuple[OnnxModel, Floated]:
+    def export(self, model: Model, key: str) -> tuple[FloatGraph, FloatReport]:
         config, settings, name = self.recipe.config, self.recipe.settings, self.recipe.float_name
-        chosen = settings_for(config, "absorb").filter if config.is_enabled("absorb") else None
+        fold = settings_for(config, "absorb").filter if config.is_enabled("absorb") else None
 
-        def compute(files: Path) -> Floated:
-            folded, report = (model, None) if chosen is None else fold_batch_norms(model, chosen)
-            if isinstance(folded, TorchModel):
-                return Floated(report, save_export(export_model(folded, settings.export), files / name))
-            save_model(folded, files / name)
-            return Floated(report, None)
+        def compute(files: Path) -> FloatReport:
+            graph, report = to_float_graph(model, fold, settings.export)
+            graph.model.save(files / name)
+            torch.save(graph.stored_integers, files / "integers.pth")
+            return replace(report, export=report.export and report.export.saved_as(files / name))
 
-        floated, files = self.cache.stage("export", keys.digest(key, chosen, settings.export, name), Floated, compute)
-        return replace(read_onnx(files / name), label=name), floated
+        report, files = self.cache.stage("export", keys.digest(key, fold, settings.export, name), FloatReport, compute)
+        return FloatGraph(replace(read_onnx(files / name), label=name), torch.load(files / "integers.pth")), report
 
-    def quantize(self, floating: OnnxModel, trained: Model) -> tuple[OnnxModel, GraphReport]:
+    def quantize(self, source: FloatGraph, samples: Samples | None) -> tuple[OnnxModel, Quantization]:
         settings, name = self.recipe.settings, self.recipe.final_name
         options = replace(settings.quantize, save_plan=None)
         scored = None if options.max_drop is None else self.job.data
         plan = options.plan and sha256(Path(options.plan))
-        depends = (options, plan, settings.filter, settings.export, scored and (self.data_digest, settings.score), name)
-        key = keys.digest(self._common, keys.model_digest(floating), self.calib_digest, self._reading, *depends)
+        depends = (options, plan, settings.filter, settings.export, settings.score, scored and scored.size, name)
+        key = keys.digest(self._common, keys.model_digest(source.model), self.calib_digest, self._reading, *depends)
 
-        def compute(files: Path) -> GraphReport:
-            stored_integers = {}
-            if isinstance(trained, TorchModel) and integer_weights(trained):
-                folded = fold_batch_norms(trained, settings_for(self.recipe.config, "absorb").filter)[0]
-                is_folded = self.recipe.config.is_enabled("absorb") and isinstance(folded, TorchModel)
-                stored_integers = integer_weights(folded if is_folded else trained)  # type: ignore[arg-type]
-            own = replace(settings, quantize=replace(options, save_plan=str(files / "plan.json")))
-            job = Job(floating, scored, self.job.calib)
-            report = quantize_onnx(job, floating, stored_integers, own, files / name, self.recipe.device, timed=False)
-            if report.output and not report.passed:  # the gates decide its name
-                rejected = read_onnx(report.output)
-                save_model(rejected, files / name)
-                report.output.unlink()
+        def compute(files: Path) -> Quantization:
+            model, report, plan_text = quantize_onnx(source, samples, settings, self.recipe.device, scored)
+            model.save(files / name)
+            if plan_text:
+                write_text(files / "plan.json", plan_text)
             return report
 
-        report, files = self.cache.stage("quantize", key, GraphReport, compute)
+        report, files = self.cache.stage("quantize", key, Quantization, compute)
         return replace(read_onnx(files / name), label=name), report
 
     def score(self, stage: str, model: Model, key: str | None = None) -> Scored | None:
-        """`key` is for a checkpoint."""
+        """Score the model, cached. An ONNX file of ours is keyed by its content; any other model passes `key`."""
         if self.job.data is None:
             return None
-        options, is_ours = self.recipe.settings.score, key is None and isinstance(model, OnnxModel)
-        data = as_taken_by(self.job.data, model) if isinstance(model, OnnxModel) and is_ours else self.job.data
+        options, device = self.recipe.settings.score, self.recipe.device
+        data = self.job.data if key else as_taken_by(self.job.data, model)
 
         def compute(files: Path) -> EvalReport:
-            runner = runner_as_deployed(model) if is_ours else runner_for(model, self.recipe.device)  # type: ignore[arg-type]
+            runner = runner_for(model, device) if key else runner_as_deployed(model, device=device)  # type: ignore[arg-type]
             result = evaluate(runner, data, options)
             np.savez(
                 files / "columns.npz",

@@ -36,7 +36,6 @@ class Quantized:
     smoothed: int = 0
     rewrites: tuple[RewriteRecord, ...] = ()  # those that had a candidate, in the order in which they ran
     plan: Plan | None = None
-    stand_in: OnnxModel | None = None  # what to measure on a CPU, where that is not the model itself
 
 
 @dataclass(frozen=True)

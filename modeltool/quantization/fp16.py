@@ -1,7 +1,7 @@
 """A float16 graph with float32 inputs and outputs. What would overflow stays in float32."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -25,15 +25,8 @@ _OWN_TYPE = ("Cast", "CastLike", "ConstantOfShape", "Range", "EyeLike", "RandomN
              "CumSum", "Floor", "Ceil", "Round")  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Halved:
-    model: OnnxModel
-    # Float32 operators that round as the model does. A CPU would compute the model itself in float32 throughout.
-    stand_in: OnnxModel
-    reasons: dict[ir.Node, str]
-
-
-def halve(model: OnnxModel, batches: Iterable[Arrays], chosen: Filter) -> Halved:
+def halve(model: OnnxModel, batches: Iterable[Arrays], chosen: Filter) -> tuple[OnnxModel, dict[ir.Node, str]]:
+    """The model in float16, and why each node that stays in float32 does."""
     graph = model.graph
     made = [
         value.name or ""
@@ -64,14 +57,11 @@ def halve(model: OnnxModel, batches: Iterable[Arrays], chosen: Filter) -> Halved
             halved[key(node)] = positions
     if not halved:
         raise InputError(f"'{model.label}' has no float32 operator that can run in float16.")
-    real, stand_in = (
-        replace(model, ir_model=_converted(model.ir_model, halved, peaks, one), path=None) for one in (False, True)
-    )
-    return Halved(real, stand_in, reasons)
+    return replace(model, ir_model=_converted(model.ir_model, halved, peaks), path=None), reasons
 
 
 def _peak(array: np.ndarray) -> float:
-    """Infinity is the same in float16."""
+    """The largest finite magnitude. Infinity needs no room, since float16 has it too."""
     peak = max(float(array.max(initial=0)), -float(array.min(initial=0)))
     return peak if np.isfinite(peak) else float(np.abs(array[np.isfinite(array)]).max(initial=0))
 
@@ -99,7 +89,7 @@ def _half_inputs(node: ir.Node, floats: dict[str, float]) -> list[int] | None:
     return positions if positions and results <= {kinds[at] for at in positions} else None
 
 
-def _converted(original: ir.Model, halved: dict[str, list[int]], floats: dict[str, float], emulate: bool) -> ir.Model:
+def _converted(original: ir.Model, halved: dict[str, list[int]], floats: dict[str, float]) -> ir.Model:
     ir_model = copy_of(original)
     builder = Builder(ir_model.graph)
     halves: dict[ir.Value, ir.Value] = {}
@@ -109,10 +99,10 @@ def _converted(original: ir.Model, halved: dict[str, list[int]], floats: dict[st
 
     def as_half(value: ir.Value) -> ir.Value:
         if value not in halves and (array := constant(value)) is not None:
-            rounded = array.astype(np.float16).astype(np.float32 if emulate else np.float16)
+            rounded = array.astype(np.float16)
             halves[value] = builder.constant(f"{value.name}.float16", rounded)
         elif value not in halves:
-            halves[value] = cast(cast(value, _HALF), _FLOAT) if emulate else cast(value, _HALF)
+            halves[value] = cast(value, _HALF)
         return halves[value]
 
     for node in [node for node in ir_model.graph if key(node) in halved]:
@@ -132,8 +122,8 @@ def _converted(original: ir.Model, halved: dict[str, list[int]], floats: dict[st
             name, old.name = old.name, builder.name("replaced")
             result.name = builder.name(f"{name}_half") if name else ""
             if name in floats:  # readers that stay in float32 get a Cast; where there are none, it is removed
-                half, result = result, cast(cast(result, _HALF) if emulate else result, _FLOAT)
-                halves[result] = result if emulate else half
+                half, result = result, cast(result, _FLOAT)
+                halves[result] = half
             result.name, result.type, result.shape = name, old.type, old.shape
             old.replace_all_uses_with(result, replace_graph_outputs=True)
     tidy(ir_model)

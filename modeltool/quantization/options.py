@@ -3,18 +3,9 @@
 from typing import Any
 
 from modeltool.core.errors import InputError
-from modeltool.core.options import QuantizeOptions
+from modeltool.core.options import CLASHES, INTEGER_ONLY, QuantizeOptions, pick
 from modeltool.quantization.plan import read_plan
 from modeltool.quantization.policy import parse_override
-
-_CLASHES = (
-    ("dynamic", "weights_only"),
-    ("attention", "weights_only"),
-    ("plan", "override"),
-    ("plan", "weights_only"),
-    ("plan", "dynamic"),
-)
-_NOT_FOR_FP16 = ("bits", "weights_only", "dynamic", "attention", "override", "plan", "save_plan")
 
 
 def _flag(name: str) -> str:
@@ -22,10 +13,12 @@ def _flag(name: str) -> str:
 
 
 def with_plan_settings(options: dict[str, Any]) -> dict[str, Any]:
-    """A plan brings its own target and effort, unless others are given. `bits=16` stands for the fp16 target."""
+    """Fill in the options from the saved plan, if one is named, and turn `bits=16` into the fp16 target."""
     given = {name: value for name, value in options.items() if value is not None}
     if given.get("bits") == 16:
         given = {"target": "fp16"} | given | {"bits": None}
+        if pick(QuantizeOptions, {"target": given["target"]}).deployment.is_integer:
+            raise InputError(f"--bits 16 means float16, and --target {given['target']} is for integers. Leave one out.")
     return read_plan(given["plan"])[1] | given if "plan" in given else given
 
 
@@ -36,13 +29,13 @@ def precision_tag(options: QuantizeOptions) -> str:
 def check_graph_options(options: QuantizeOptions, has_calib: bool) -> None:
     if options.asymmetric or options.group_size or options.granularity not in (None, "channel"):
         raise InputError("Integer kernels need symmetric weights by channel. For other grids, pass --format pth.")
-    for first, second in _CLASHES:
+    for first, second in CLASHES:
         if getattr(options, first) and getattr(options, second):
             raise InputError(f"{_flag(first)} does not go with {_flag(second)}. Leave one out.")
     for text in options.override:
         parse_override(text)
     if not options.deployment.is_integer:
-        if name := next((name for name in _NOT_FOR_FP16 if getattr(options, name)), None):
+        if name := next((name for name in INTEGER_ONLY if getattr(options, name)), None):
             raise InputError(f"{_flag(name)} is for integer models, not for --target fp16. Leave one out.")
     elif options.activation_bits == 16 and (options.dynamic or not options.deployment.is_onnxruntime):
         raise InputError("--activation-bits 16 is for static activations, with --target portable, x86-vnni or arm.")

@@ -9,11 +9,10 @@ from typing import Any
 from modeltool.core.errors import InputError, brief
 from modeltool.core.files import PathLike, existing
 from modeltool.core.limits import check_limit
-from modeltool.core.options import QuantizeOptions, pick
+from modeltool.core.options import PLAN_SETTINGS, QuantizeOptions, pick
 
 PLAN_VERSION = 1
 STATIC, DYNAMIC, WEIGHTS_ONLY = "static", "dynamic", "weights-only"
-_SETTINGS = ("bits", "target", "effort", "activation_bits", "attention")
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Plan:
 
 
 def plan_text(plan: Plan, options: QuantizeOptions) -> str:
-    settings = {name: getattr(options, name) for name in _SETTINGS}
+    settings = {name: getattr(options, name) for name in PLAN_SETTINGS}
     layers = {name: str(precision) for name, precision in plan.layers.items()}
     document = {"version": PLAN_VERSION, **settings, "searched_for": plan.searched_for, "layers": layers}
     return json.dumps(document, indent=2) + "\n"
@@ -72,6 +71,6 @@ def read_plan(given: PathLike) -> tuple[Plan, dict[str, Any]]:
         layers = {name: parse_precision(text, f"'{path}'") for name, text in document["layers"].items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"'{path}' is not a plan ({brief(error, 120)}). Write one with --save-plan.") from error
-    settings = {name: document[name] for name in _SETTINGS if name in document}
+    settings = {name: document[name] for name in PLAN_SETTINGS if name in document}
     pick(QuantizeOptions, settings, f" in '{path}'")
     return Plan(layers, document.get("searched_for")), settings

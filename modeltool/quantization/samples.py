@@ -19,6 +19,10 @@ class Samples:
     search: Data | None
     held: Data  # for the verdict; the same object as `fit` where there are too few
 
+    @property
+    def held_back(self) -> int:
+        return 0 if self.held is self.fit else self.held.size or self.held.limit or 0
+
 
 def divide(calib: Data, searches: bool) -> Samples:
     fit, held = set_aside(calib, 0.12 if searches else 0.08, 64 if searches else 32)

@@ -40,6 +40,8 @@ class Pictures:
 
 @dataclass(frozen=True, kw_only=True)
 class RunReport(Report):
+    """The gates of a run, and the report of each of its stages."""
+
     passed: bool = False
     model: str
     finished: str  # UTC, in ISO 8601
@@ -67,9 +69,9 @@ class RunReport(Report):
 
     @property
     def exit_code(self) -> int:
-        """3 where nothing is wrong with the model, and only a required device is missing."""
-        failed = [gate.name for gate in self.gates if not gate.passed]
-        return 0 if not failed else DeviceError.exit_code if all(name.startswith("device") for name in failed) else 1
+        """0 if every gate passed, 3 if only a required device is missing, and otherwise 1."""
+        failed = [gate for gate in self.gates if not gate.passed]
+        return 0 if not failed else DeviceError.exit_code if all(gate.is_of_device for gate in failed) else 1
 
 
 @dataclass(frozen=True, kw_only=True)

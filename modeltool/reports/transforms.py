@@ -1,5 +1,6 @@
 """Text for the reports of commands that write a model."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from modeltool.commands.dequantize import DequantizeReport
@@ -104,7 +105,20 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
     for one in report.float_layers:
         by_reason.setdefault(one.reason, []).append(one.name)
     rows = ((some(dict.fromkeys(names), 3), reason) for reason, names in by_reason.items())
-    return blocks(table(("computes in float", "reason"), rows), verdicts_table("budget", report.budgets), summary)
+    return blocks(
+        rewrites_table(report),
+        table(("computes in float", "reason"), rows),
+        verdicts_table("budget", report.budgets),
+        summary,
+    )
+
+
+def rewrites_table(report: GraphReport) -> str:
+    rows = []
+    for one in report.rewrites:
+        reasons = Counter(skipped.reason for skipped in one.skipped).most_common(1)
+        rows.append((one.name, one.applied, len(one.skipped), reasons[0][0] if reasons else ""))
+    return table(("rewrite", "applied", "skipped", "most often because"), rows)
 
 
 def verdicts_table(title: str, verdicts: Iterable[Verdict], style: str = "table") -> str:

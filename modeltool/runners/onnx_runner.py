@@ -21,7 +21,7 @@ from modeltool.runners.ort_session import open_session
 
 
 class OnnxRunner(GraphRunner):
-    """`inner` names tensors to return in place of the graph's outputs."""
+    """Runs the model in ONNX Runtime. `inner` names tensors to return in place of the graph's outputs."""
 
     def __init__(self, model: OnnxModel, device: str = "cpu", inner: Iterable[str] | None = None, **session: Any):
         super().__init__(model, f"onnxruntime:{device}")

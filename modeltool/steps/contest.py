@@ -28,7 +28,7 @@ class Contest:
 
 
 def choose_backends(options: CompareOptions, *, torch: bool, onnx: bool) -> tuple[list[str], list[Absent]]:
-    """Those that were asked for must be present. By default, a GPU takes part where there is one."""
+    """The backends to compare on, and the usual ones that are absent. One that was asked for must be present."""
     named = parse_backends(options.backends)
     usual = [one for one in USUAL if (torch if runs_checkpoints(one) else onnx)]
     if options.device is not None:

@@ -1,20 +1,31 @@
 """Exporting a torch model to a verified ONNX graph."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import torch
+
+from modeltool.checkpoint.assemble import TorchModel
+from modeltool.checkpoint.packed import Packed
+from modeltool.core.errors import InputError
+from modeltool.core.options import ExportOptions, Filter
 from modeltool.core.report import Report
 from modeltool.core.spec import TensorSpec
-from modeltool.exporter.export import Exported
-from modeltool.models.saving import save_model, size_of
+from modeltool.exporter.export import export_model
+from modeltool.models.job import Model
+from modeltool.models.saving import data_file, size_of
 from modeltool.onnxfile.describe import summarise
+from modeltool.onnxfile.model import OnnxModel
+from modeltool.steps.fold import AbsorbReport, fold_batch_norms
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportReport(Report):
-    output: Path
-    size_bytes: int
-    external_data: str | None
+    """What `export` wrote, and how closely it matches torch."""
+
+    output: Path = Path()
+    size_bytes: int = 0
+    external_data: str | None = None
     exporter: str
     opset: int | None
     inputs: tuple[TensorSpec, ...]
@@ -22,14 +33,29 @@ class ExportReport(Report):
     preprocessing: str | None
     max_relative_error: float
 
+    def saved_as(self, path: Path) -> "ExportReport":
+        data = data_file(path)
+        return replace(self, output=path, size_bytes=size_of(path), external_data=data.name if data else None)
 
-def save_export(exported: Exported, path: Path) -> ExportReport:
-    external_data = save_model(exported.model, path)
+
+@dataclass(frozen=True)
+class FloatGraph:
+    """What the quantizer starts from."""
+
+    model: OnnxModel
+    stored_integers: dict[str, torch.Tensor] = field(default_factory=dict)  # of an integer checkpoint, by layer
+
+
+@dataclass(frozen=True)
+class FloatReport:
+    absorb: AbsorbReport | None
+    export: ExportReport | None
+
+
+def export_onnx(model: TorchModel, options: ExportOptions) -> tuple[OnnxModel, ExportReport]:
+    exported = export_model(model, options)
     summary, preprocess = summarise(exported.model.ir_model), exported.model.inputs.preprocess
-    return ExportReport(
-        output=path,
-        size_bytes=size_of(path),
-        external_data=external_data,
+    return exported.model, ExportReport(
         exporter=exported.exporter,
         opset=summary.opset,
         inputs=summary.inputs,
@@ -37,3 +63,20 @@ def save_export(exported: Exported, path: Path) -> ExportReport:
         preprocessing=str(preprocess) if preprocess else None,
         max_relative_error=exported.max_relative_error,
     )
+
+
+def to_float_graph(model: Model, fold: Filter | None, options: ExportOptions) -> tuple[FloatGraph, FloatReport]:
+    """Fold the BN layers that pass the filter `fold`, if there is one, and export what is not ONNX yet."""
+    require_float(model)
+    folded, absorbed = (model, None) if fold is None else fold_batch_norms(model, fold)
+    if isinstance(folded, OnnxModel):
+        return FloatGraph(folded), FloatReport(absorbed, None)
+    exported, report = export_onnx(folded, options)
+    packed = {name: one for name, one in folded.checkpoint.tensors.items() if isinstance(one, Packed)}
+    integers = {name.removesuffix(".weight"): one.integers() for name, one in packed.items()}
+    return FloatGraph(exported, integers), FloatReport(absorbed, report)
+
+
+def require_float(model: Model) -> None:
+    if isinstance(model, OnnxModel) and model.is_quantized:
+        raise InputError(f"'{model.label}' is quantized already. Start from the float model.")

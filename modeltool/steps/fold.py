@@ -35,6 +35,8 @@ class KeptLayer:
 
 @dataclass(frozen=True, kw_only=True)
 class AbsorbReport(Report):
+    """Which BN layers were folded, and why the others were kept."""
+
     output: Path | None = None
     architectures: tuple[str, ...]
     folded: tuple[FoldedLayer, ...]

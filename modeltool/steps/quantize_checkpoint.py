@@ -14,22 +14,17 @@ from modeltool.checkpoint.read import Checkpoint
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
 from modeltool.core.filters import matches
-from modeltool.core.options import QuantizeOptions
+from modeltool.core.options import ONNX_ONLY, QuantizeOptions
 from modeltool.core.report import NOT_IN_JSON, Report
 from modeltool.core.settings import Settings
-from modeltool.measure.evaluate import evaluate
-from modeltool.measure.paired import pair
 from modeltool.measure.tensors import Change, change
 from modeltool.models.job import open_job
 from modeltool.models.paths import is_named
-from modeltool.models.saving import after_step, save_model, size_of
+from modeltool.models.saving import after_step
 from modeltool.models.structure import Structure, open_structure
 from modeltool.quantization.checkpoint import granularity, is_weight, quantize_tensors
 from modeltool.runners.torch_runner import TorchRunner
-from modeltool.steps.score import EvalReport, eval_report
-
-_ONNX_ONLY = ("uint8_input", "activation_bits", "dynamic", "attention", "override", "min_fidelity", "max_size", "plan",
-              "save_plan")  # fmt: skip
+from modeltool.steps.score import EvalReport, score_against
 
 
 @dataclass(frozen=True)
@@ -40,7 +35,9 @@ class TensorError(Change):
 
 @dataclass(frozen=True, kw_only=True)
 class WeightsReport(Report):
-    output: Path | None
+    """What `quantize` made of a checkpoint's weights."""
+
+    output: Path | None = None
     format: str = "pth"
     passed: bool
     bits: int
@@ -53,13 +50,14 @@ class WeightsReport(Report):
     model: nn.Module | None = field(default=None, metadata=NOT_IN_JSON, repr=False)
 
 
-def quantize_weights(source: Any, data: Any, settings: Settings, path: Path | None, device: str) -> WeightsReport:
+def quantize_checkpoint(source: Any, data: Any, settings: Settings, device: str) -> tuple[Checkpoint, WeightsReport]:
+    """Round the weights that pass the filters. With `data`, also score the result against the source."""
     options, structure = settings.quantize, open_structure(source, settings)
     before = structure.checkpoint
     if options.group_size and granularity(options) != "group":
         raise InputError(f"--group-size does not go with --granularity {options.granularity}. Leave one out.")
     usual = QuantizeOptions()
-    for name in _ONNX_ONLY:
+    for name in ONNX_ONLY:
         if getattr(options, name) != getattr(usual, name):
             raise InputError(f"--{name.replace('_', '-')} is for ONNX models. Pass --calib, or leave it out.")
     require_healthy(before)
@@ -78,20 +76,14 @@ def quantize_weights(source: Any, data: Any, settings: Settings, path: Path | No
         result = TorchModel(clone(job.model.module), after)
         load_tensors(result.module, after)
         module = labelled_module(result)
-        if job.data is not None:
-            scores = [evaluate(TorchRunner(one, device), job.data, settings.score) for one in (job.model, result)]
-            evaluation = eval_report(result, f"torch:{device}", scores[1], pair(*scores), options.max_drop)
-    passed = evaluation is None or evaluation.passed
-    path = path if passed else None
-    save_model(after if structure.model else _with_own_prefix(after), path)
-    return WeightsReport(
-        output=path,
-        passed=passed,
+        evaluation = score_against(job, result, TorchRunner(result, device), settings, device)
+    return after if structure.model else _with_own_prefix(after), WeightsReport(
+        passed=evaluation is None or evaluation.passed,
         bits=options.weight_bits,
         granularity=granularity(options),
         symmetric=not options.asymmetric,
-        source_bytes=_bytes(before),
-        size_bytes=size_of(path) if path else _bytes(after),
+        source_bytes=before.nbytes,
+        size_bytes=after.nbytes,
         tensors=tuple(errors),
         evaluation=evaluation,
         model=module,
@@ -116,11 +108,7 @@ def _chosen_names(structure: Structure, settings: Settings) -> list[str]:
     return names
 
 
-def _bytes(checkpoint: Checkpoint) -> int:
-    return sum(stored.nbytes for stored in checkpoint.distinct().values())
-
-
 def _with_own_prefix(checkpoint: Checkpoint) -> Checkpoint:
-    """In a bare state dict of an unknown class, `model.` is most likely a real attribute of that class."""
+    """Put a stripped `model.` back on the keys: in a bare state dict of an unknown class, it is likely real."""
     own = checkpoint.prefix.removeprefix("module.")
     return replace(checkpoint.renamed("", own), prefix="") if own == "model." and not checkpoint.key else checkpoint

@@ -27,6 +27,8 @@ NO_DATA = "There is no data to recalibrate on. Pass --calib; it needs no labels.
 
 @dataclass(frozen=True, kw_only=True)
 class RecalibrateReport(Report):
+    """How far each BN layer's statistics moved, and what that did to the score."""
+
     output: Path | None = None
     method: str
     samples: int

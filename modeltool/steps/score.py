@@ -4,13 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from modeltool.core.report import Report
-from modeltool.measure.evaluate import Evaluation
-from modeltool.measure.paired import Paired, warn_if_unresolved
-from modeltool.models.job import Model
+from modeltool.core.settings import Settings
+from modeltool.measure.evaluate import Evaluation, evaluate
+from modeltool.measure.paired import Paired, pair, warn_if_unresolved
+from modeltool.models.job import Job, Model, as_taken_by, runner_for
+from modeltool.runners.base import Runner
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalReport(Report):
+    """A model's metrics on labelled data. Shares are in percent."""
+
     source: str
     data: str
     backend: str
@@ -55,3 +59,13 @@ def eval_report(
         baseline=paired,
         passed=paired is None or max_drop is None or paired.drop <= max_drop + 1e-9,
     )
+
+
+def score_against(job: Job, result: Model, runner: Runner, settings: Settings, device: str) -> EvalReport | None:
+    """Score the `result` that `runner` runs, paired with the job's own model. None where there is no data."""
+    if job.data is None:
+        return None
+    baseline = runner_for(job.model, device if job.model.runtime == "torch" else "cpu")
+    before = evaluate(baseline, job.data, settings.score)
+    after = evaluate(runner, as_taken_by(job.data, result), settings.score)
+    return eval_report(result, runner.backend, after, pair(before, after), settings.quantize.max_drop)

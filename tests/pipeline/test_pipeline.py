@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from support import ROOT, cli, cli_json, refused
@@ -255,3 +256,21 @@ def test_init_writes_a_config_that_works(flags):
     report = modeltool.run("ci")
     assert report.fidelity_db > 25 and report.output.parent == "ci" / OUT
     assert (report.eval is not None) == ("--data" in flags)
+
+
+@pytest.mark.parametrize("more", ["", "[quantize]\nbits = 4\n"])
+@pytest.mark.parametrize("is_integer", [False, True])
+def test_run_writes_the_model_that_quantize_writes(more, is_integer):
+    if is_integer:
+        os.replace(modeltool.quantize("net.pth", arch="mine.py:Net").output, "net.pth")
+    configure(more)
+    graphs = [onnx.load(cli_json(command)["output"]).graph for command in ("quantize", "run")]
+    assert graphs[0].node == graphs[1].node and graphs[0].initializer == graphs[1].initializer
+
+
+def test_a_float16_model_that_overflows_on_the_data_fails():
+    configure('[quantize]\ntarget = "fp16"\n[gates]\nmax_drop = 100\n')
+    assert "float16" in cli_json("run")["quantize"]["backend"]
+    data = dict(np.load("data.npz"))
+    np.savez("data.npz", x=data["x"] * 3e4, y=data["y"])
+    cli("run", status=1)

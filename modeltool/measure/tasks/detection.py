@@ -19,7 +19,7 @@ _NAMES = ("map", "map50", "map75", "map_small", "map_medium", "map_large")
 
 
 def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) -> Records:
-    """One image a batch, since each has its own number of boxes."""
+    """Decode one image's boxes, in the pixels of its file."""
     where, source = batch.framings[0], context.data.source
     if getattr(source, "coco", None) is None or where is None:
         raise InputError("Detection needs COCO annotations, and built-in preprocessing to map the boxes back.")

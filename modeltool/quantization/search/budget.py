@@ -61,7 +61,7 @@ def within_spare_time(calibrated: Calibrated, data: Data, pinned: Collection[str
 
 
 def within_budget(calibrated: Calibrated, data: Data, pinned: Collection[str], scored: int | None) -> Plan:
-    """Where no plan meets the budget, the one that comes nearest. `scored` counts the samples of the verdict."""
+    """The cheapest plan that meets the budget, or else the nearest. `scored` counts the samples of the verdict."""
     options, start, trials = calibrated.options, calibrated.plan, _Trials(calibrated, data)
     wanted = options.min_fidelity
     if options.max_drop is not None:
