@@ -37,7 +37,7 @@ def _fail(message: str, exit_code: int, as_json: bool) -> NoReturn:
 
 @contextlib.contextmanager
 def _log_file() -> Iterator[logging.Logger]:
-    """Yields a logger for what only the file gets: the command, its result and its error."""
+    """Open --log-file, and yield a logger for what only it gets: the command, its result and its error."""
     context, only_file = click.get_current_context(), logging.Logger("file")
     only_file.addHandler(logging.NullHandler())
     if (path := context.meta.get("log_file")) is None or not launched().writes:
@@ -67,7 +67,7 @@ def _log_file() -> Iterator[logging.Logger]:
 
 @contextlib.contextmanager
 def _streams() -> Iterator[None]:
-    """Only the report reaches stdout. Whatever the user's code or a library prints goes to stderr."""
+    """Send warnings, and whatever the user's code or a library prints, to stderr. Only the report gets stdout."""
     is_watched = sys.stderr.isatty() and launched().writes
     handler = _Stderr(logging.INFO if is_watched else logging.WARNING)
     if launched().writes:
@@ -88,14 +88,12 @@ def _streams() -> Iterator[None]:
 
 
 def _coloured(text: str) -> str:
-    """Click strips the colours again off a terminal."""
+    """Colour the verdicts. Click strips the colours again where stdout is no terminal."""
     if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
         return text
-    return re.sub(
-        r"\b(PASSED|FAILED)\b",
-        lambda word: click.style(word[0], "green" if word[0] == "PASSED" else "red", bold=True),
-        text,
-    )
+    for word, colour in (("PASSED", "green"), ("FAILED", "red")):
+        text = re.sub(rf"\b{word}\b", click.style(word, colour, bold=True), text)
+    return text
 
 
 def execute(work: Callable[[], Any], render: Callable[[Any], str], as_json: bool) -> None:

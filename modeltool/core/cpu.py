@@ -18,7 +18,7 @@ class Cpu:
 
     @property
     def may_saturate(self) -> bool:
-        """Without VNNI, x86 adds pairs of uint8 × int8 products in saturating 16 bits."""
+        """Whether uint8 × int8 sums can saturate: without VNNI, x86 adds pairs of products in 16 bits."""
         return self.is_x86 and not any("vnni" in feature for feature in self.features)
 
     def __str__(self) -> str:

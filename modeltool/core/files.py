@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -10,10 +11,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from modeltool.core.errors import InputError, nearest
+from modeltool.core.limits import MAX_TEXT_BYTES, check_limit
+from modeltool.core.messages import warn
 
 PathLike = str | os.PathLike[str]
 
 _SCRATCH, _SECONDS_TO_LOCK = ".modeltool-scratch-", 10
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
 
 def existing(path: PathLike, what: str) -> Path:
@@ -87,6 +91,20 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 
 def cannot_write(output: Path, error: OSError) -> InputError:
     return InputError(f"Cannot write '{output}': {error.strerror or error}. Free space or write elsewhere.")
+
+
+def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
+    """Decode a text file, with \\n for every kind of line end."""
+    from charset_normalizer import from_path
+
+    check_limit(path.stat().st_size, most_bytes, "bytes of text", path)
+    # The default threshold is meant for prose, and would reject tables of symbols and numbers.
+    match = from_path(path, cp_isolation=_ENCODINGS, threshold=100).best()
+    if match is None or "\0" in str(match):
+        raise InputError(f"'{path}' is neither text nor a known data format. Save a table as CSV, in UTF-8.")
+    if match.encoding != "utf_8":
+        warn(f"'{path}' was read as {match.encoding}. If that is wrong, save it as UTF-8 with a byte order mark.")
+    return re.sub(r"\r\n?", "\n", str(match).replace("\ufeff", "").replace("\x1a", ""))
 
 
 def write_text(output: Path, text: str) -> None:

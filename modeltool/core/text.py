@@ -4,12 +4,12 @@ import re
 
 
 def printable(text: str) -> str:
-    """Control characters could move a terminal's cursor or break a row."""
+    """Escape control characters, which could move a terminal's cursor or break a row."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", lambda match: repr(match[0])[1:-1], text)
 
 
 def csv_cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Escape a cell, so that a spreadsheet does not run text that starts like a formula."""
     if not isinstance(value, str):
         return value
     return f"'{printable(value)}" if value.lstrip().startswith(("=", "+", "-", "@")) else printable(value)

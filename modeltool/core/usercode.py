@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,10 @@ from modeltool.core.files import existing
 
 def names_python_file(reference: object) -> bool:
     return isinstance(reference, str) and reference.rpartition(":")[0].endswith(".py")
+
+
+def names_module(reference: str) -> bool:
+    return not names_python_file(reference) and re.fullmatch(r"[\w.]{2,}:[\w.]+", reference) is not None
 
 
 def label(reference: Any) -> str:

@@ -1,41 +1,57 @@
 """Named arrays as a data set: which split, which are inputs, and which holds the labels."""
 
+import mmap
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from modeltool.core.errors import InputError, brief, nearest, some
+from modeltool.core.errors import InputError, nearest, some
 from modeltool.core.messages import warn
-from modeltool.data.npy import DiskArray
-from modeltool.data.source import LABEL_NAMES, SPLITS, ReadRequest, Source, choose_split, named_labels, require_no_split
+from modeltool.data.source import LABEL_NAMES, ReadRequest, Source, named_labels, split_among
 
 INPUT_NAMES = ("x", "image", "images", "img", "imgs", "data", "input", "inputs", "features", "pixel_values")
 _HELD_LABEL_ELEMENTS = 2**24
 
 
+@dataclass(frozen=True)
+class Unopened:
+    """An array in an archive, which is opened only if it is chosen."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    open: Callable[[], np.ndarray]
+
+
 def from_arrays(arrays: Mapping[str, Any], request: ReadRequest, source: object) -> Source:
-    arrays = {name: array for name, array in arrays.items() if array.ndim}
-    if not (request.input_keys and all(key in arrays for key in request.input_keys)):
+    arrays, wanted = {name: array for name, array in arrays.items() if array.shape}, request.options.input_key
+    if not (wanted and all(key in arrays for key in wanted)):
         arrays = _one_split(_name_positional(arrays, request, source), request, source)
-    elif request.label_key is None and (twin := _twin(request.input_keys[0])) in arrays.keys() - request.input_keys:
+    elif request.label_key is None and (twin := _twin(wanted[0])) in arrays.keys() - wanted:
         arrays = arrays | {"y": arrays[twin]}
     input_keys, label_key = choose_keys(list(arrays), request, source)
     used = {key: arrays[key] for key in [*input_keys, *([label_key] if label_key else [])]}
-    if len({len(array) for array in used.values()}) > 1:
-        lengths = some(f"{key} has {len(array)}" for key, array in used.items())
+    if len({array.shape[0] for array in used.values()}) > 1:
+        lengths = some(f"{key} has {array.shape[0]}" for key, array in used.items())
         raise InputError(f"The arrays in '{source}' differ in length: {lengths}. Check --input-key and --label-key.")
     for key, array in used.items():
         if array.dtype.kind not in ("biufUS" if key == label_key else "biuf"):
             raise InputError(f"'{key}' in '{source}' holds {array.dtype}, not numbers. Save a numeric array.")
-        if isinstance(array, DiskArray):
-            array.open()
-    size = len(used[input_keys[0]])
+        used[key] = array.open() if isinstance(array, Unopened) else array
     labels = label_fields(used[label_key]) if label_key else {}
-    return Source(size, lambda at: {key: np.asarray(used[key][at]) for key in input_keys}, **labels)
+    return Source(len(used[input_keys[0]]), lambda at: {key: _row(used[key], at) for key in input_keys}, **labels)
+
+
+def _row(array: np.ndarray, at: int) -> np.ndarray:
+    """Copy a row out. The pages of a mapped file are then let go, or memory would grow with the data."""
+    row = np.array(array[at])
+    if isinstance(array, np.memmap) and array.mode == "r" and array.flags.c_contiguous and os.name == "posix":
+        array._mmap.madvise(mmap.MADV_DONTNEED)  # type: ignore[attr-defined]
+    return row
 
 
 def _twin(key: str) -> str:
@@ -44,18 +60,18 @@ def _twin(key: str) -> str:
 
 def label_fields(array: Any) -> dict[str, Any]:
     if array.ndim > 2 or (array.ndim == 2 and prod(array.shape) > _HELD_LABEL_ELEMENTS):
-        return {"target": lambda at: np.asarray(array[at])}
-    labels = np.asarray(array)
+        return {"target": lambda at: _row(array, at)}
+    labels = np.array(array)
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
     return named_labels(labels.astype(str).tolist()) if labels.dtype.kind in "US" else {"labels": labels}
 
 
 def choose_keys(names: list[str], request: ReadRequest, source: object) -> tuple[list[str], str | None]:
-    for key in (*request.input_keys, *([request.label_key] if request.label_key else [])):
+    for key in (*request.options.input_key, *([request.label_key] if request.label_key else [])):
         if key not in names:
             raise InputError(f"'{source}' has no '{key}'.{nearest(key, names)} It has: {some(names, 12)}.")
     lowered = {name.lower(): name for name in names}
-    inputs = list(request.input_keys)
+    inputs = list(request.options.input_key)
     if not inputs and request.model_inputs and all(name in names for name in request.model_inputs):
         inputs = list(request.model_inputs)
     known = [lowered[name] for name in LABEL_NAMES if name in lowered and lowered[name] not in inputs]
@@ -74,7 +90,7 @@ def choose_keys(names: list[str], request: ReadRequest, source: object) -> tuple
 
 
 def _name_positional(arrays: dict[str, Any], request: ReadRequest, source: object) -> dict[str, Any]:
-    """Names for what np.savez(file, a, b, ...) or a tuple leaves unnamed."""
+    """Name the arrays that np.savez(file, a, b, ...) or a tuple leaves unnamed."""
     if request.label_key or list(arrays) != [f"arr_{at}" for at in range(len(arrays))]:
         return arrays
     listed = list(arrays.values())
@@ -98,17 +114,17 @@ def _one_split(arrays: dict[str, Any], request: ReadRequest, source: object) -> 
     by_split: dict[str, dict[str, Any]] = {}
     for name, array in arrays.items():
         words = re.split(r"[_./-]", name)
-        if split := next((word for word in words if word.lower() in SPLITS), None):
+        if split := split_among(words):
             by_split.setdefault(split, {})["_".join(w for w in words if w != split) or "x"] = array
     if not by_split:
-        require_no_split(request, source)
+        request.require_no_split(source)
         return arrays
     named = {key: array for key, array in arrays.items() if key == request.label_key}
-    return by_split[choose_split(by_split, request, source)] | named
+    return by_split[request.choose_split(by_split, source)] | named
 
 
 def as_arrays(value: Any) -> dict[str, Any] | None:
-    """A tensor or array, or a tuple or dict of them, by name."""
+    """Turn a tensor or array, or a tuple or dict of them, into arrays by name."""
     if hasattr(value, "shape"):
         return {"x": to_numpy(value)}
     if isinstance(value, Mapping):
@@ -124,15 +140,3 @@ def to_numpy(value: Any) -> np.ndarray:
         value = value.float() if str(value.dtype) == "torch.bfloat16" else value
         return value.numpy()
     return np.asarray(value)
-
-
-def read_tensors(path: Path, is_zip: bool) -> dict[str, Any]:
-    import torch
-
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
-    except Exception as error:  # a damaged or unsafe pickle can fail with any exception
-        raise InputError(
-            f"'{path}' does not hold plain tensors ({brief(error, 80)}). Save (inputs, labels) with torch.save."
-        ) from error
-    return as_arrays(tuple(saved) if isinstance(saved, list) else saved) or {}

@@ -11,14 +11,14 @@ import numpy as np
 from modeltool.core.errors import InputError, some
 from modeltool.core.files import existing
 from modeltool.core.messages import warn
-from modeltool.data.text import lines, plain_name
+from modeltool.data.tables import lines, plain_name
 
 _FIX = "Pass --classes FILE, with one class name a line in the order of the model's outputs."
 _WORDNET = re.compile(r"n\d{8}")
 
 
 def read_classes(file: str) -> tuple[str, ...]:
-    """One name a line, 'index name' lines, or JSON: a list, index → name, or name → index."""
+    """Read a class list: one name a line, 'index name' lines, or JSON: a list, index → name, or name → index."""
     path = existing(file, "The class list")
     texts = [text.strip() for _, text in lines(path)]
     try:
@@ -68,7 +68,7 @@ def output_positions(
 
 
 def look_up(names: Sequence[str], classes: Sequence[str]) -> list[int | None]:
-    """By the whole name, or else by a line's WordNet id or first synonym. Ambiguous names find nothing."""
+    """Find each name's class, by the whole line or its WordNet id or first synonym. Ambiguous names find None."""
     whole: dict[str, set[int]] = {}
     partial: dict[str, set[int]] = {}
     for position, line in enumerate(classes):

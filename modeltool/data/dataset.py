@@ -21,9 +21,9 @@ from modeltool.data import images
 from modeltool.data.images import Framing
 from modeltool.data.loaders import Loader
 from modeltool.data.prepare import is_image, prepare
+from modeltool.data.readers.sentences import TEXT_SUFFIXES
 from modeltool.data.selection import balanced
-from modeltool.data.sentences import TEXT_SUFFIXES
-from modeltool.data.source import Encoded, Source
+from modeltool.data.source import Source
 
 DEFAULT_BATCH_SIZE = 32
 _UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
@@ -110,7 +110,7 @@ class Data:
         for number in numbers:
             try:
                 target = self.source.target(number) if self.source.target else None
-                target = images.decode_mask(target) if isinstance(target, Encoded) else target
+                target = images.decode_mask(target) if isinstance(target, bytes) else target
                 target = target if self.source.labels is None else self.source.labels[number]
                 samples.append(_Sample(number, *prepare(self.source.inputs(number), self.spec, self.function), target))
             except _UNREADABLE as error:
@@ -169,12 +169,12 @@ class Data:
         else:
             rows = (row for batch in self.batches() for row in zip(*batch.inputs.values(), strict=True))
         for row in rows:
-            content = b"".join(part.data if isinstance(part, Encoded) else part.tobytes() for part in row)
+            content = b"".join(part if isinstance(part, bytes) else part.tobytes() for part in row)
             yield hashlib.sha256(content).digest()[:12]
 
 
 def _stacked(samples: list[_Sample]) -> list[Batch]:
-    """Samples of different sizes cannot share a batch, so each run of one size becomes its own."""
+    """Stack samples into batches, one for each run of samples of the same size."""
     batches = []
     for _, run in groupby(samples, lambda sample: [array.shape for array in sample.inputs.values()]):
         group = list(run)

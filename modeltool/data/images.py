@@ -8,7 +8,6 @@ from PIL import Image, ImageOps
 
 from modeltool.core.errors import InputError
 from modeltool.core.spec import Preprocess
-from modeltool.data.source import Encoded
 
 LETTERBOX_GREY = 114
 
@@ -23,8 +22,8 @@ class Framing:
     offset: tuple[int, int] = (0, 0)
 
 
-def decode(encoded: Encoded) -> Image.Image:
-    image: Image.Image = Image.open(io.BytesIO(encoded.data))
+def decode(encoded: bytes) -> Image.Image:
+    image: Image.Image = Image.open(io.BytesIO(encoded))
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values instead of scaling them
@@ -34,8 +33,8 @@ def decode(encoded: Encoded) -> Image.Image:
     return image.convert("RGBA") if image.mode == "P" else image
 
 
-def decode_mask(encoded: Encoded) -> np.ndarray:
-    mask = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(encoded.data))))
+def decode_mask(encoded: bytes) -> np.ndarray:
+    mask = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(encoded))))
     if mask.ndim == 3 and (mask[..., :3] != mask[..., :1]).any():
         raise ValueError("its mask is in colour; save class numbers as a greyscale or palette PNG")
     return (mask[..., 0] if mask.ndim == 3 else mask).astype(np.int64)
@@ -46,7 +45,7 @@ def from_pixels(pixels: np.ndarray) -> Image.Image:
 
 
 def fit(image: Image.Image, settings: Preprocess, channels: int | None) -> tuple[np.ndarray, Framing]:
-    """Height × width × channels pixels. Sizes round as in torchvision's Resize and CenterCrop."""
+    """Resize and crop to height × width × channels pixels. Sizes round as in torchvision's Resize and CenterCrop."""
     is_grey = settings.color == "grey" or channels == 1
     mode = "L" if is_grey else "RGBA" if channels == 4 else "RGB"
     image = image if image.mode == mode else image.convert(mode)
@@ -81,7 +80,7 @@ def fit(image: Image.Image, settings: Preprocess, channels: int | None) -> tuple
 
 
 def normalise(pixels: np.ndarray, settings: Preprocess) -> np.ndarray:
-    """Channels × height × width bytes to floats."""
+    """Scale and normalise channels × height × width bytes."""
     values = pixels.astype(np.float32, order="C")
     if settings.pixel_max != 255:
         values /= np.float32(255 / settings.pixel_max)

@@ -16,7 +16,7 @@ RawBatch = tuple[dict[str, np.ndarray], Any]
 
 @dataclass(frozen=True, eq=False)
 class Loader:
-    """`batches` takes lists of sample numbers. Where `size` is None, the order is the loader's own."""
+    """Data that comes in batches, by lists of sample numbers or, where `size` is None, in its own order."""
 
     size: int | None
     batches: Callable[[Sequence[Sequence[int]] | None], Iterator[RawBatch]]
@@ -25,7 +25,7 @@ class Loader:
     index_names: tuple[str, ...] | None = None
 
 
-def from_object(given: Any, request: ReadRequest, workers: int | None, batch_size: int) -> Loader:
+def from_object(given: Any, request: ReadRequest, batch_size: int) -> Loader:
     from torch.utils import data
 
     def parsed(batches: Iterable[Any]) -> Iterator[RawBatch]:
@@ -50,7 +50,7 @@ def from_object(given: Any, request: ReadRequest, workers: int | None, batch_siz
 
     def batches(wanted: Sequence[Sequence[int]] | None) -> Iterator[RawBatch]:
         # Our own sampler can shuffle and shard, and it neither pads nor drops a sample.
-        settings: dict[str, Any] = {"num_workers": workers or 0, "collate_fn": _collate}
+        settings: dict[str, Any] = {"num_workers": request.options.workers or 0, "collate_fn": _collate}
         if loader is not None:
             settings = {name: getattr(loader, name) for name in ("num_workers", "collate_fn", "worker_init_fn")}
         return parsed(data.DataLoader(dataset, batch_sampler=wanted, **settings))  # type: ignore[arg-type]

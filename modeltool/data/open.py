@@ -1,30 +1,26 @@
 """Opening the data to score and the data to calibrate on."""
 
 import os
-import re
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from modeltool.core.errors import InputError
-from modeltool.core.files import existing
 from modeltool.core.messages import warn
 from modeltool.core.options import DataOptions
-from modeltool.core.spec import FREE, InputSpec
-from modeltool.core.usercode import import_callable, names_python_file, user_code
+from modeltool.core.spec import InputSpec
+from modeltool.core.usercode import import_callable, names_module, names_python_file, user_code
 from modeltool.data.arrays import as_arrays, from_arrays
 from modeltool.data.dataset import DEFAULT_BATCH_SIZE, Data
-from modeltool.data.find import read_source
 from modeltool.data.loaders import Loader, from_object
+from modeltool.data.readers.find import read_source
 from modeltool.data.selection import balanced, hold_out
-from modeltool.data.sentences import TEXT_SUFFIXES, read_sentences
 from modeltool.data.source import ReadRequest, Source
 
 
 def open_data(given: Any, spec: InputSpec, options: DataOptions) -> Data:
-    """The samples to score. Those that --holdout sets aside are not among them."""
+    """Open the samples to score. Those that --holdout sets aside are not among them."""
     return _open(given, spec, options, "data", held_out=False)
 
 
@@ -41,17 +37,13 @@ def open_calibration(calib: Any, data: Any, spec: InputSpec, options: DataOption
 
 
 def _open(given: Any, spec: InputSpec, options: DataOptions, role: str, held_out: bool) -> Data:
-    request = ReadRequest(
-        role=role,
-        split=options.split if role == "data" else options.calib_split,
-        input_keys=options.input_key,
-        label_key=options.label_key if role == "data" or _is_table(given) else None,
-        labels_file=options.labels if role == "data" else None,
-        model_inputs=tuple(tensor.name for tensor in spec.tensors),
-    )
+    # In a table of features, the label column must be known even where labels are not needed.
+    is_table = isinstance(given, str | os.PathLike) and os.fspath(given).lower().endswith((".csv", ".tsv"))
+    split = options.split if role == "data" else options.calib_split
+    request = ReadRequest(spec, options, role, split, options.label_key if role == "data" or is_table else None)
     label = os.fspath(given) if isinstance(given, str | os.PathLike) else f"the {type(given).__name__}"
     try:
-        source = _source(given, label, request, spec, options)
+        source = _source(given, label, request)
     except OSError as error:
         raise InputError(f"Cannot read '{error.filename or label}': {error.strerror or error}.") from error
     if source.size == 0:
@@ -68,26 +60,17 @@ def _open(given: Any, spec: InputSpec, options: DataOptions, role: str, held_out
     return Data(label, source, indices, spec, options, function, limit)
 
 
-def _is_table(given: Any) -> bool:
-    """In a table of features, the label column must be known even where labels are not needed."""
-    return isinstance(given, str | os.PathLike) and os.fspath(given).lower().endswith((".csv", ".tsv"))
-
-
-def _source(given: Any, label: str, request: ReadRequest, spec: InputSpec, options: DataOptions) -> Source | Loader:
+def _source(given: Any, label: str, request: ReadRequest) -> Source | Loader:
     if isinstance(given, str | os.PathLike):
-        is_module = re.fullmatch(r"[\w.]{2,}:[\w.]+", label) and not os.path.exists(label)
-        if spec.takes_tokens and label.lower().endswith(TEXT_SUFFIXES):
-            return read_sentences(existing(label, "The data"), request, spec, options)
-        if not (names_python_file(label) or is_module):
-            shape = spec.tensors[0].shape[1:] if spec.tensors else (FREE,)
-            return read_source(label, request, None if FREE in shape else prod(shape))
+        if not (names_python_file(label) or (names_module(label) and not os.path.exists(label))):
+            return read_source(label, request)
         factory = import_callable(label, "the data")
         with user_code(f"'{label}'"):
             given = factory(split=request.split) if request.split else factory()
         request = replace(request, split=None)
     if (arrays := as_arrays(given) if not hasattr(given, "column_names") else None) is not None:
         return from_arrays(arrays, request, label)
-    return from_object(given, request, options.workers, options.batch_size or DEFAULT_BATCH_SIZE)
+    return from_object(given, request, request.options.batch_size or DEFAULT_BATCH_SIZE)
 
 
 def warn_about_preprocessing(data: Data) -> None:

@@ -13,7 +13,6 @@ from modeltool.data import images
 from modeltool.data.arrays import to_numpy
 from modeltool.data.images import Framing
 from modeltool.data.settings import image_shape, is_channels_last
-from modeltool.data.source import Encoded
 
 _CHANNEL_COUNTS = (1, 3, 4)
 
@@ -21,7 +20,7 @@ _CHANNEL_COUNTS = (1, 3, 4)
 def prepare(
     raw: dict[str, Any], spec: InputSpec, function: Callable[..., Any] | None
 ) -> tuple[dict[str, np.ndarray], Framing | None]:
-    """The framing is None where no image was preprocessed."""
+    """Turn a raw sample into the model's inputs. The framing is None where no image was preprocessed."""
     if function is not None:
         raw = _apply(function, raw)
     tensors: list[TensorSpec | None] = (
@@ -47,7 +46,7 @@ def prepare(
 
 
 def _apply(function: Callable[..., Any], raw: dict[str, Any]) -> dict[str, Any]:
-    given = [images.decode(one).convert("RGB") if isinstance(one, Encoded) else one.copy() for one in raw.values()]
+    given = [images.decode(one).convert("RGB") if isinstance(one, bytes) else one.copy() for one in raw.values()]
     with user_code("The --preprocess function"):
         result = function(*given)
         if isinstance(result, dict):
@@ -57,7 +56,7 @@ def _apply(function: Callable[..., Any], raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_image(value: Any, tensor: TensorSpec | None) -> bool:
-    if isinstance(value, Encoded):
+    if isinstance(value, bytes):
         return True
     shape = image_shape(tensor)
     if value.dtype == np.uint8 and value.ndim in (2, 3):
@@ -69,7 +68,7 @@ def is_image(value: Any, tensor: TensorSpec | None) -> bool:
 def _image(value: Any, tensor: TensorSpec | None, settings: Preprocess) -> tuple[np.ndarray, Framing]:
     shape = image_shape(tensor)
     channels = shape[0] if shape and shape[0] != FREE else None
-    if isinstance(value, Encoded):
+    if isinstance(value, bytes):
         pixels, framing = images.fit(images.decode(value), settings, channels)
     else:
         value = _channels_last(value.astype(np.uint8, copy=False), tensor)
@@ -101,7 +100,7 @@ def _channels_last(pixels: np.ndarray, tensor: TensorSpec | None) -> np.ndarray:
 
 
 def _as_it_is(array: np.ndarray, tensor: TensorSpec | None) -> np.ndarray:
-    """Values never change here. Only the layout does, where the model's shape leaves no doubt."""
+    """Fit an array's layout and dtype to the input, where its shape leaves no doubt. Values never change."""
     if tensor is None:
         return array.astype(np.float32) if array.dtype.kind == "f" or array.dtype == np.int16 else array
     if np.dtype(tensor.dtype).kind != "f" and array.dtype.kind == "f" and (array != array.round()).any():

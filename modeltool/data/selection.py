@@ -6,7 +6,7 @@ from modeltool.core.errors import InputError
 
 
 def balanced(indices: np.ndarray, labels: np.ndarray | None, count: int | None, seed: int) -> np.ndarray:
-    """`count` of the indices, in their order, with the classes as even as they allow."""
+    """Choose `count` of the indices, in their order, with the classes as even as they allow."""
     if count is None or count >= len(indices):
         return indices
     shuffled = np.random.default_rng(seed).permutation(indices)
@@ -30,7 +30,7 @@ def _classes(labels: np.ndarray | None) -> np.ndarray | None:
 
 
 def hold_out(size: int, labels: np.ndarray | None, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The samples to score, and the disjoint ones to calibrate on."""
+    """Split the samples into those to score and those to calibrate on."""
     if count >= size:
         raise InputError(f"--holdout {count} leaves nothing to score: the data has {size} samples.")
     everything = np.arange(size)

@@ -1,49 +1,71 @@
 """What every kind of data becomes: numbered samples that are read on demand."""
 
-import threading
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from modeltool.core.errors import InputError, nearest, some
+from modeltool.core.errors import InputError, brief, nearest, some
+from modeltool.core.options import DataOptions
+from modeltool.core.spec import InputSpec
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
 SPLITS = ("train", "training", "calib", "calibration", "val", "valid", "validation", "dev", "test", "testing")
 LABEL_NAMES = ("label", "labels", "target", "targets", "y", "class", "classes", "class_id", "category",
                "fine_label", "mask", "masks", "annotation", "cls", "gt")  # fmt: skip
 
-
-@dataclass(frozen=True)
-class Encoded:
-    """An image file's bytes."""
-
-    data: bytes
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
 class ReadRequest:
     """What the caller wants from a file that may hold more."""
 
-    role: str = "data"  # or calib
-    split: str | None = None
-    input_keys: tuple[str, ...] = ()
-    label_key: str | None = None
-    labels_file: str | None = None
-    model_inputs: tuple[str, ...] = ()
+    spec: InputSpec
+    options: DataOptions
+    role: str  # data or calib
+    split: str | None
+    label_key: str | None
+
+    @property
+    def model_inputs(self) -> list[str]:
+        return [tensor.name for tensor in self.spec.tensors]
 
     @property
     def split_flag(self) -> str:
         return "--split" if self.role == "data" else "--calib-split"
 
+    def choose_split(self, available: Iterable[str], source: object) -> str:
+        """Pick the split asked for, or else the held-out one to score and the training one to calibrate."""
+        names = sorted(set(available))
+        if self.split not in (None, *names):
+            hint = nearest(str(self.split), names)
+            raise InputError(f"'{source}' has no split '{self.split}'.{hint} It has: {some(names)}.")
+        usual = [name for name in names if (name.lower() in SPLITS[:4]) == (self.role == "calib")]
+        if self.split is None and len(names) > 1 and len(usual) != 1:
+            raise InputError(f"'{source}' holds the splits {some(names)}. Choose one with {self.split_flag}.")
+        return self.split or (usual or names)[0]
+
+    def in_split(self, items: list[Item], splits: Sequence[str | None], source: object) -> list[Item]:
+        """Keep the items of the chosen split, or all if any belongs to none."""
+        if not splits or None in splits:
+            self.require_no_split(source)
+            return items
+        chosen = self.choose_split(map(str, splits), source)
+        return [item for item, split in zip(items, splits, strict=True) if split == chosen]
+
+    def require_no_split(self, source: object) -> None:
+        if self.split is not None:
+            raise InputError(f"'{source}' has no splits. Leave out {self.split_flag}.")
+
 
 @dataclass(frozen=True, eq=False)
 class Source:
     size: int
-    inputs: Callable[[int], dict[str, Any]]  # each value an array or `Encoded`
+    inputs: Callable[[int], dict[str, Any]]  # each value is an array, or the bytes of an image file
     name: Callable[[int], str] = str
     labels: np.ndarray | None = None  # where they are small enough to hold
     target: Callable[[int], Any] | None = None  # masks and other large targets
@@ -59,12 +81,9 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES) and not hidden
 
 
-def image_files(paths: Sequence[Path], **more: Any) -> Source:
-    return Source(len(paths), lambda at: {"image": read_file(paths[at])}, lambda at: str(paths[at]), **more)
-
-
-def read_file(path: Path) -> Encoded:
-    return Encoded(path.read_bytes())
+def image_files(paths: Sequence[Any], **more: Any) -> Source:
+    """A source of paths, or of anything else that has `read_bytes`."""
+    return Source(len(paths), lambda at: {"image": paths[at].read_bytes()}, lambda at: str(paths[at]), **more)
 
 
 def named_labels(names: Sequence[str], every_name: Iterable[str] = ()) -> dict[str, Any]:
@@ -73,35 +92,14 @@ def named_labels(names: Sequence[str], every_name: Iterable[str] = ()) -> dict[s
     return {"labels": np.array([position[name] for name in names], np.int64), "class_names": classes}
 
 
-def choose_split(available: Iterable[str], request: ReadRequest, source: object) -> str:
-    """Scoring takes the one held-out split, and calibration the training split, unless told otherwise."""
-    names = sorted(set(available))
-    if request.split is not None:
-        if request.split not in names:
-            raise InputError(
-                f"'{source}' has no split '{request.split}'.{nearest(request.split, names)} It has: {some(names)}."
-            )
-        return request.split
-    fitting = [name for name in names if name.lower() in SPLITS[:4]]
-    usual = fitting if request.role == "calib" else [name for name in names if name not in fitting]
-    if len(names) > 1 and len(usual) != 1:
-        raise InputError(f"'{source}' holds the splits {some(names)}. Choose one with {request.split_flag}.")
-    return (usual or names)[0]
+def split_among(words: Iterable[str]) -> str | None:
+    return next((word for word in words if word.lower() in SPLITS), None)
 
 
-def require_no_split(request: ReadRequest, source: object) -> None:
-    if request.split is not None:
-        raise InputError(f"'{source}' has no splits. Leave out {request.split_flag}.")
-
-
-class ByteRanges:
-    """Thread-safe reads from an open file. Unlike a memory map, they do not pile up in memory."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._lock = file, threading.Lock()
-        weakref.finalize(self, file.close)
-
-    def read(self, offset: int, size: int) -> bytes:
-        with self._lock:
-            self._file.seek(offset)
-            return self._file.read(size)
+@contextmanager
+def damaged_if(errors: tuple[type[Exception], ...], path: Path) -> Iterator[None]:
+    """Report these errors of a format's library as damage to the file."""
+    try:
+        yield
+    except errors as error:
+        raise InputError(f"'{path}' is cut off or damaged ({brief(error, 120)}). Save or copy it again.") from error

@@ -1,6 +1,5 @@
 """modeltool.toml: reading it, and checking all of it before any work."""
 
-import codecs
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,8 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from modeltool.core.errors import InputError, nearest
-from modeltool.core.files import PathLike, existing
-from modeltool.core.limits import check_limit
+from modeltool.core.files import PathLike, existing, read_text
 from modeltool.core.options import (
     DataOptions,
     ExportOptions,
@@ -26,7 +24,7 @@ from modeltool.core.options import (
     option_names,
     pick,
 )
-from modeltool.core.usercode import names_python_file
+from modeltool.core.usercode import names_module, names_python_file
 
 CONFIG_VERSION = 1
 CONFIG_NAME = "modeltool.toml"
@@ -101,7 +99,7 @@ _CODE = {"model": ("arch",), "data": ("preprocess",), "eval": ("metric",)}
 
 @dataclass(frozen=True)
 class Config:
-    """`sections` holds only what the file sets, with its paths made relative to the current folder."""
+    """A checked config: only what the file sets, with its paths made relative to the current folder."""
 
     file: Path
     sections: dict[str, dict[str, Any]]
@@ -115,7 +113,7 @@ class Config:
         return {key: value for key, value in merged.items() if key not in ("path", "enabled")}
 
     def is_enabled(self, stage: str) -> bool:
-        """Recalibration runs only if it has a section. The other stages run unless they are switched off."""
+        """Whether a stage runs: recalibration if it has a section, and the others unless switched off."""
         return self.sections.get(stage, {"enabled": stage != "recalibrate"}).get("enabled", True)
 
 
@@ -148,29 +146,15 @@ def read_config(given: PathLike | None) -> Config:
 
 
 def is_path(value: str) -> bool:
-    return not value.startswith("hf:") and not _names_module(value)
-
-
-def _names_module(value: str) -> bool:
-    source, colon, name = value.partition(":")
-    return (
-        bool(colon)
-        and not source.endswith(".py")
-        and len(source) > 1
-        and f"{source}{name}".replace(".", "").isidentifier()
-    )
+    return not value.startswith("hf:") and not names_module(value)
 
 
 def _parse(path: Path) -> dict[str, Any]:
-    check_limit(path.stat().st_size, 2**20, "bytes", path)
-    data = path.read_bytes()
+    text = read_text(path, 2**20)
     try:
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except UnicodeDecodeError as error:
-        raise InputError(f"'{path}' is not UTF-8 text. Pass a {CONFIG_NAME}, saved as UTF-8.") from error
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        hint = " In a path, write / for \\." if b"\\" in data else ""
+        hint = " In a path, write / for \\." if "\\" in text else ""
         raise InputError(f"'{path}' is not valid TOML: {error}.{hint}") from error
 
 

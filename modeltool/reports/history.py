@@ -4,9 +4,8 @@ import csv
 import io
 from pathlib import Path
 
-from modeltool.core.errors import InputError
 from modeltool.core.text import csv_cell
-from modeltool.data.text import open_text
+from modeltool.data.tables import verbatim_rows
 from modeltool.reports.run_report import RunReport
 
 HISTORY_VERSION = 1
@@ -32,22 +31,10 @@ def with_row(path: Path, report: RunReport, model_digest: str) -> str:
         "failed_gates": "; ".join(gate.name for gate in report.gates if not gate.passed),
         "cpu": report.cpu,
     }
-    (header, *rows), delimiter = _read(path)
+    table, delimiter = verbatim_rows(path, list(row)) if path.exists() else ([], ",")
+    header, *rows = [cells for _, cells in table] or [[]]
     header += [name for name in row if name not in header]
     cells = [round(value, 4) if isinstance(value, float) else csv_cell(value) for value in map(row.get, header)]
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *rows, cells])
     return text.getvalue()
-
-
-def _read(path: Path) -> tuple[list[list[str]], str]:
-    """A spreadsheet may have saved it with another delimiter or encoding."""
-    if not path.exists():
-        return [[]], ","
-    with open_text(path) as file:
-        text = file.read()
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    try:
-        return [cells for cells in csv.reader(io.StringIO(text), delimiter=delimiter) if cells] or [[]], delimiter
-    except csv.Error as error:
-        raise InputError(f"'{path}' cannot be read as a table: {error}. Mend it, or move it away.") from error

@@ -16,6 +16,7 @@ from modeltool.runners.ort_session import open_session
 
 USUAL = ("torch:cpu", "torch:cuda", "onnxruntime:cpu", "onnxruntime:cuda")
 _KNOWN = (*USUAL, "openvino:cpu", "onnxruntime:tensorrt")
+_PROBE = '<ir_version: 7, opset_import: ["": 13]> probe (float[4,4] x) => (float[4,4] y) { y = MatMul(x, x) }'
 
 
 def parse_backends(given: str | Iterable[str] | None) -> list[str]:
@@ -37,13 +38,13 @@ def native_backend(model: object, device: str = "cpu") -> str:
 
 
 def require(backend: str) -> None:
-    """Raises a DeviceError, with the remedy, unless the backend really starts."""
+    """Start the backend, or raise a DeviceError with the remedy."""
     runtime, _, device = backend.partition(":")
     if runtime == "torch":
         torch_device(device)
     elif runtime == "onnxruntime":
         try:
-            open_session(_probe(), "a probe", device)
+            open_session(ir.from_onnx_text(_PROBE), "a probe", device)
         except InputError as error:  # the probe itself is sound
             raise DeviceError(f"{backend} does not start: {error}. See: modeltool doctor") from error
     elif not openvino_runner.is_installed():
@@ -56,13 +57,6 @@ def why_absent(backend: str) -> str | None:
     except DeviceError as error:
         return str(error).removeprefix("CUDA was asked for, but ")
     return None
-
-
-def _probe() -> ir.Model:
-    value = ir.Value(name="x", shape=ir.Shape([4, 4]), type=ir.TensorType(ir.DataType.FLOAT))
-    node = ir.node("MatMul", [value, value])
-    graph = ir.Graph([value], node.outputs, nodes=[node], opset_imports={"": 13}, name="probe")
-    return ir.Model(graph, ir_version=7)
 
 
 def open_runner(model: Any, backend: str, *, tf32: bool = False, threads: int | None = None) -> Runner:

@@ -35,7 +35,7 @@ REINSTALL_FOR_CUDA = "pip uninstall -y onnxruntime onnxruntime-gpu && pip instal
 
 
 def _providers(device: str, tf32: bool) -> list[Any]:
-    """`device` is cpu, cuda, cuda:N or tensorrt. The provider that must run comes first."""
+    """List the providers for cpu, cuda, cuda:N or tensorrt. The one that must run comes first."""
     kind, index = ("cuda", 0) if device == "tensorrt" else parse_device(device)
     if kind == "cpu":
         return [_CPU]
@@ -52,7 +52,7 @@ def _providers(device: str, tf32: bool) -> list[Any]:
 
 
 def _require_provider(session: Any, provider: str) -> None:
-    """A provider that fails to start is dropped with a mere warning, and one that starts may get no node."""
+    """Refuse a session that the provider takes no part in. The runtime drops one with a mere warning."""
     is_used = provider in session.get_providers()
     if is_used and hasattr(session, "get_provider_graph_assignment_info"):
         is_used = any(part.ep_name == provider for part in session.get_provider_graph_assignment_info())

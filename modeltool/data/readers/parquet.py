@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from modeltool.core.errors import InputError, brief, missing_extra
+from modeltool.core.errors import InputError, missing_extra
 from modeltool.data.arrays import choose_keys, label_fields
-from modeltool.data.source import SPLITS, Encoded, ReadRequest, Source, choose_split, require_no_split
+from modeltool.data.source import ReadRequest, Source, damaged_if, split_among
 
 
 def read_parquet(paths: list[Path], request: ReadRequest) -> Source:
@@ -20,11 +20,10 @@ def read_parquet(paths: list[Path], request: ReadRequest) -> Source:
         import pyarrow.parquet
     except ImportError:
         raise missing_extra("Reading Parquet", "parquet") from None
-    paths = _one_split(paths, request)
-    try:
+    splits = [split_among([*re.split(r"[_.-]", path.name), path.parent.name]) for path in paths]
+    paths = request.in_split(paths, splits, paths[0].parent)
+    with damaged_if((pyarrow.ArrowException,), paths[0]):
         files = [pyarrow.parquet.ParquetFile(path) for path in paths]
-    except pyarrow.ArrowException as error:
-        raise InputError(f"A Parquet file of '{paths[0]}' is cut off or damaged ({brief(error, 120)}).") from error
     schema = files[0].schema_arrow
     input_keys, label_key = choose_keys(schema.names, request, paths[0])
     groups = [(file, group) for file in files for group in range(file.num_row_groups)]
@@ -44,7 +43,7 @@ def read_parquet(paths: list[Path], request: ReadRequest) -> Source:
             value = value["bytes"] or (paths[0].parent / value["path"]).read_bytes()
         if value is None or isinstance(value, str | dict):
             raise InputError(f"Row {at} of '{paths[0]}' has no image or numbers in '{key}'. Check --input-key.")
-        return Encoded(value) if isinstance(value, bytes) else np.asarray(value)
+        return value if isinstance(value, bytes) else np.asarray(value)
 
     labels: dict[str, Any] = {}
     if label_key and pyarrow.types.is_struct(schema.field(label_key).type):
@@ -58,19 +57,8 @@ def read_parquet(paths: list[Path], request: ReadRequest) -> Source:
 
 
 def _declared_names(schema: Any, key: str) -> dict[str, Any]:
-    """A ClassLabel column holds indices, and the names are in the schema's metadata."""
+    """The class names of a ClassLabel column, which stand in the schema's metadata."""
     try:
         return {"index_names": tuple(json.loads(schema.metadata[b"huggingface"])["info"]["features"][key]["names"])}
     except (KeyError, TypeError, ValueError):
         return {}
-
-
-def _one_split(paths: list[Path], request: ReadRequest) -> list[Path]:
-    by_split: dict[str, list[Path]] = {}
-    for path in paths:
-        words = [*re.split(r"[_.-]", path.name), path.parent.name]
-        by_split.setdefault(next((word for word in words if word.lower() in SPLITS), ""), []).append(path)
-    if "" in by_split:
-        require_no_split(request, paths[0])
-        return paths
-    return by_split[choose_split(by_split, request, paths[0].parent)]

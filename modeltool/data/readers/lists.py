@@ -3,23 +3,10 @@
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from modeltool.core.errors import InputError, nearest, some
-from modeltool.data.source import (
-    LABEL_NAMES,
-    ReadRequest,
-    Source,
-    choose_split,
-    image_files,
-    is_image_name,
-    named_labels,
-    read_file,
-    require_no_split,
-)
-from modeltool.data.text import Row, number, plain_name, rows
+from modeltool.core.errors import InputError, some
+from modeltool.data.source import ReadRequest, Source, image_files, is_image_name
+from modeltool.data.tables import Row, label_column, number, parse_labels, plain_name, rows
 
 _IGNORED_COLUMNS = ("", "id", "index", "unnamed: 0", "split")
 
@@ -35,19 +22,14 @@ def read_list(path: Path, request: ReadRequest, images: Path | None = None) -> S
     for line, cells in body:
         if column >= len(cells) or not is_image_name(cells[column]):
             raise InputError(f"Line {line} of '{path}' names no image: '{' '.join(cells)}'. Mend or remove it.")
-    if "split" in header:
-        splits = column_cells(body, header.index("split"), path)
-        chosen = choose_split(splits, request, path)
-        body = [row for row, split in zip(body, splits, strict=True) if split == chosen]
-    else:
-        require_no_split(request, path)
+    body = request.in_split(body, column_cells(body, header.index("split"), path) if "split" in header else [], path)
     paths = _locate([(line, cells[column]) for line, cells in body], path, images)
     others = [at for at in range(max(len(cells) for _, cells in body)) if at != column]
     others = [at for at in others if any(at < len(cells) and cells[at] for _, cells in body)]
     columns = [column_cells(body, at, path) for at in _label_columns(header, others, request, path)]
     if len(columns) == 1 and all(map(is_image_name, columns[0])):
         masks = _locate([(row[0], cell) for row, cell in zip(body, columns[0], strict=True)], path, images)
-        return image_files(paths, target=lambda at: read_file(masks[at]))
+        return image_files(paths, target=lambda at: masks[at].read_bytes())
     return image_files(paths, **parse_labels(columns, [line for line, _ in body], path))
 
 
@@ -62,25 +44,11 @@ def _header(above: list[Row], width: int, path: Path) -> list[str]:
 
 def _label_columns(header: list[str], others: list[int], request: ReadRequest, path: Path) -> list[int]:
     if request.label_key is not None or (header and len(others) > 1):
-        named = label_column(header, request, path)
+        named = label_column(header, request.label_key, path)
         if named is not None:
             return [named]
         return [at for at in others if at >= len(header) or header[at] not in _IGNORED_COLUMNS]
     return [at for at in others if header[at : at + 1] != ["split"]]
-
-
-def label_column(header: list[str], request: ReadRequest, path: Path) -> int | None:
-    if request.label_key is None:
-        return next((header.index(name) for name in map(plain_name, LABEL_NAMES) if name in header), None)
-    key = plain_name(request.label_key)
-    if key in header:
-        return header.index(key)
-    if key.isdigit() and int(key) > 0:
-        return int(key) - 1
-    raise InputError(
-        f"'{path}' has no column '{request.label_key}'.{nearest(key, header)} "
-        f"Give a name ({some(header) or 'it has no header'}) or a column number, from 1."
-    )
 
 
 def column_cells(body: Sequence[Row], column: int, path: Path) -> list[str]:
@@ -88,23 +56,6 @@ def column_cells(body: Sequence[Row], column: int, path: Path) -> list[str]:
         if column >= len(cells) or not cells[column]:
             raise InputError(f"Line {line} of '{path}' has nothing in column {column + 1}. Fill or remove it.")
     return [cells[column] for _, cells in body]
-
-
-def parse_labels(columns: list[list[str]], line_numbers: Sequence[int], path: Path) -> dict[str, Any]:
-    if not columns:
-        return {}
-    truth = {"true": 1.0, "false": 0.0}
-    parsed = [[truth.get(cell.lower(), number(cell)) for cell in cells] for cells in columns]
-    values = np.array(parsed, np.float64).T  # None becomes NaN
-    unreadable = ~np.isfinite(values)
-    if len(columns) == 1 and unreadable.mean() > 0.5:
-        return named_labels(columns[0])
-    if unreadable.any():
-        row, column = np.argwhere(unreadable)[0]
-        fix = "Mend it." if len(columns) == 1 else "Mend it, or name the label column with --label-key."
-        raise InputError(f"Line {line_numbers[row]} of '{path}' has '{columns[column][row]}' for a number. {fix}")
-    values = values[:, 0] if len(columns) == 1 else values
-    return {"labels": values.astype(np.int64) if (values == values.round()).all() else values}
 
 
 def _locate(names: list[tuple[int, str]], listing: Path, images: Path | None) -> list[Path]:

@@ -1,9 +1,8 @@
 """Text files for models that take tokens: a text a line, a table with a text column, or JSON Lines."""
 
-import csv
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,24 +11,21 @@ import numpy as np
 
 from modeltool.core.errors import InputError, brief, missing_extra, some
 from modeltool.core.files import existing
-from modeltool.core.options import DataOptions
 from modeltool.core.spec import FREE, InputSpec
-from modeltool.data.lists import label_column, parse_labels
-from modeltool.data.source import ReadRequest, Source, require_no_split
-from modeltool.data.text import lines, open_text, plain_name
+from modeltool.data.source import ReadRequest, Source
+from modeltool.data.tables import label_column, lines, parse_labels, plain_name, verbatim_rows
 
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
 _TEXT_COLUMNS = ("text", "sentence", "review", "content", "document", "comment")
 _MOST_TOKENS = 512
 
 
-def read_sentences(path: Path, request: ReadRequest, spec: InputSpec, options: DataOptions) -> Source:
-    require_no_split(request, path)
-    numbers, texts, labels = [], [], []
-    for number, text, label in _records(path, request):
-        numbers.append(number)
-        texts.append(text)
-        labels += [] if label is None else [label]
+def read_sentences(path: Path, request: ReadRequest) -> Source:
+    spec, options = request.spec, request.options
+    request.require_no_split(path)
+    records = list(_records(path, request))
+    numbers, texts = [number for number, _, _ in records], [text for _, text, _ in records]
+    labels = [label for _, _, label in records if label is not None]
     if labels and len(labels) != len(texts):
         raise InputError(f"Only {len(labels)} of the {len(texts)} texts in '{path}' have a label. Label all or none.")
     tokenizer, lock = _tokenizer(spec), threading.Lock()
@@ -71,14 +67,15 @@ def _records(path: Path, request: ReadRequest) -> Iterator[tuple[int, str, str |
     if path.suffix.lower() == ".txt":
         yield from ((number, text, None) for number, text in lines(path))
         return
-    wanted = [plain_name(key) for key in request.input_keys[:1]] or _TEXT_COLUMNS
-    table = _json_rows(path) if path.suffix.lower() == ".jsonl" else _table_rows(path, wanted)
+    wanted = [plain_name(key) for key in request.options.input_key[:1]] or _TEXT_COLUMNS
+    table = _json_rows(path) if path.suffix.lower() == ".jsonl" else iter(verbatim_rows(path, wanted)[0])
     for _, cells in islice(table, 5):
         if not set(wanted).isdisjoint(header := [plain_name(cell) for cell in cells]):
             break
     else:
         raise InputError(f"'{path}' has no header with a text column ({some(_TEXT_COLUMNS)}). See --input-key.")
-    text, label = next(header.index(name) for name in wanted if name in header), label_column(header, request, path)
+    text = next(header.index(name) for name in wanted if name in header)
+    label = label_column(header, request.label_key, path)
     for number, cells in table:
         if len(cells) > len(header) or max(text, label or 0) >= len(cells):
             raise InputError(
@@ -87,22 +84,6 @@ def _records(path: Path, request: ReadRequest) -> Iterator[tuple[int, str, str |
         if not cells[text].strip():
             raise InputError(f"Line {number} of '{path}' has no text. Fill or remove it.")
         yield number, cells[text], None if label is None else cells[label].strip() or None
-
-
-def _table_rows(path: Path, wanted: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
-    """Texts hold every delimiter, so the header decides: it is the line in which one sets a wanted name apart."""
-    top, marks = [line for _, line in islice(lines(path), 5)], "\t,;" if path.suffix.lower() == ".tsv" else ",\t;"
-    cells = ((mark, cell) for line in top for mark in marks for cell in line.split(mark))
-    delimiter = next((mark for mark, cell in cells if plain_name(cell.strip(' "')) in wanted), marks[0])
-    with open_text(path) as file:
-        # In a TSV, a quote is part of the text.
-        reader = csv.reader(
-            file, delimiter=delimiter, quoting=csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-        )
-        try:
-            yield from ((reader.line_num, cells) for cells in reader if any(cell.strip() for cell in cells))
-        except csv.Error as error:
-            raise InputError(f"'{path}' cannot be read as a table: {error}.") from error
 
 
 def _json_rows(path: Path) -> Iterator[tuple[int, list[str]]]:

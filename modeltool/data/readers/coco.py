@@ -6,14 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from modeltool.core.errors import InputError, brief, some
-from modeltool.core.limits import MAX_TEXT_BYTES, check_limit
-from modeltool.data.source import Source, image_files
+from modeltool.core.files import read_text
+from modeltool.data.source import ReadRequest, Source, image_files
 
 
-def read_coco(path: Path, images: Path | None) -> Source:
-    check_limit(path.stat().st_size, MAX_TEXT_BYTES, "bytes of JSON", path)
+def read_coco(path: Path, request: ReadRequest, images: Path | None = None) -> Source:
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(read_text(path))
         names = [str(image["file_name"]).replace("\\", "/") for image in document["images"]]
         ids = np.array([image["id"] for image in document["images"]])
         for position, note in enumerate(document["annotations"], 1):

@@ -7,19 +7,18 @@ from os.path import commonprefix
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from modeltool.core.errors import InputError, brief
-from modeltool.data.lists import parse_labels
+from modeltool.core.errors import InputError
 from modeltool.data.source import (
     LABEL_NAMES,
     SPLITS,
-    Encoded,
     ReadRequest,
     Source,
-    choose_split,
+    damaged_if,
+    image_files,
     is_image_name,
     named_labels,
-    require_no_split,
 )
+from modeltool.data.tables import parse_labels
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,19 +28,22 @@ class _Member:
     offset: int
     size: int
 
-    def read(self) -> bytes:
+    def __str__(self) -> str:
+        return f"{self.archive.name}/{self.name}"
+
+    def read_bytes(self) -> bytes:
         with self.archive.open("rb") as file:
             file.seek(self.offset)
             return file.read(self.size)
 
     @property
     def sample(self) -> tuple[Path, str, str]:
-        """In a WebDataset, the files of one sample agree up to the first dot of their name."""
+        """The key that a WebDataset sample's files share: their name up to its first dot."""
         folder, _, file = self.name.rpartition("/")
         return self.archive, folder, file.partition(".")[0]
 
 
-def read_archives(paths: list[Path], request: ReadRequest) -> Source:
+def read_tar(paths: list[Path], request: ReadRequest) -> Source:
     members = [member for path in paths for member in _index(path)]
     images = sorted((m for m in members if is_image_name(m.name)), key=lambda m: (m.archive, m.name))
     suffixes = [f".{request.label_key}"] if request.label_key else [".cls", ".label", ".json"]
@@ -49,36 +51,26 @@ def read_archives(paths: list[Path], request: ReadRequest) -> Source:
     for suffix in [*suffixes, ".json"]:
         labels = {m.sample: m for m in members if m.name.endswith(suffix) and m.sample in samples}
         if labels:
-            require_no_split(request, paths[0])
+            request.require_no_split(paths[0])
             return _web_dataset([one for one in images if not one.name.endswith(suffix)], labels, request)
     return _class_folders(images, request, paths[0])
 
 
 def _index(path: Path) -> list[_Member]:
     members: dict[str, _Member] = {}
-    try:
-        with tarfile.open(path, "r:") as archive:
-            while (info := archive.next()) is not None:
-                name = str(PurePosixPath(info.name))
-                if info.isfile():
-                    members[name] = _Member(path, name, info.offset_data, info.size)
-                elif info.islnk() and (twin := members.get(str(PurePosixPath(info.linkname)))):
-                    members[name] = _Member(path, name, twin.offset, twin.size)
-                elif info.issym() and is_image_name(name):
-                    raise InputError(f"'{name}' in '{path}' is a link. Make the archive with tar --dereference.")
-                archive.members.clear()  # type: ignore[attr-defined]
-            if archive.offset + tarfile.BLOCKSIZE > path.stat().st_size:
-                raise tarfile.ReadError("its end marker is missing")
-    except tarfile.TarError as error:
-        raise InputError(f"'{path}' is cut off or damaged ({brief(error)}). Copy it again.") from error
+    with damaged_if((tarfile.TarError,), path), tarfile.open(path, "r:") as archive:
+        while (info := archive.next()) is not None:
+            name = str(PurePosixPath(info.name))
+            if info.isfile():
+                members[name] = _Member(path, name, info.offset_data, info.size)
+            elif info.islnk() and (twin := members.get(str(PurePosixPath(info.linkname)))):
+                members[name] = _Member(path, name, twin.offset, twin.size)
+            elif info.issym() and is_image_name(name):
+                raise InputError(f"'{name}' in '{path}' is a link. Make the archive with tar --dereference.")
+            archive.members.clear()  # type: ignore[attr-defined]
+        if archive.offset + tarfile.BLOCKSIZE > path.stat().st_size:
+            raise tarfile.ReadError("its end marker is missing")
     return list(members.values())
-
-
-def _source(images: list[_Member], **labels: Any) -> Source:
-    def name(at: int) -> str:
-        return f"{images[at].archive.name}/{images[at].name}"
-
-    return Source(len(images), lambda at: {"image": Encoded(images[at].read())}, name, **labels)
 
 
 def _web_dataset(images: list[_Member], labels: dict[Any, _Member], request: ReadRequest) -> Source:
@@ -87,18 +79,18 @@ def _web_dataset(images: list[_Member], labels: dict[Any, _Member], request: Rea
             raise InputError(f"'{image.name}' in '{image.archive}' has no label file, and other samples do.")
     targets = [labels[image.sample] for image in images]
     if not targets or is_image_name(targets[0].name):
-        return _source(images, target=lambda at: Encoded(targets[at].read()))
+        return image_files(images, target=lambda at: targets[at].read_bytes())
     cells = [_label_text(member, request) for member in targets]
     if None in cells and request.role == "calib":
-        return _source(images)
+        return image_files(images)
     if None in cells:
         member = targets[cells.index(None)]
         raise InputError(f"'{member.name}' in '{member.archive}' has no label. Name its field with --label-key.")
-    return _source(images, **parse_labels([list(map(str, cells))], range(1, len(cells) + 1), images[0].archive))
+    return image_files(images, **parse_labels([list(map(str, cells))], range(1, len(cells) + 1), images[0].archive))
 
 
 def _label_text(member: _Member, request: ReadRequest) -> str | None:
-    text = member.read().decode("utf-8-sig", "replace").strip()
+    text = member.read_bytes().decode("utf-8-sig", "replace").strip()
     if not member.name.endswith(".json"):
         return text or None
     try:
@@ -115,11 +107,11 @@ def _class_folders(images: list[_Member], request: ReadRequest, path: Path, may_
     depth = len(commonprefix(folders))
     names = [parts[depth] for parts in folders if len(parts) > depth]
     if may_split and names and all(name.lower() in SPLITS for name in names):
-        split = choose_split(names, request, path)
+        split = request.choose_split(names, path)
         inside = [one for one, parts in zip(images, folders, strict=True) if parts[depth : depth + 1] == [split]]
         return _class_folders(inside, request, path, may_split=False)
     if may_split and request.split not in (folders[0][:depth] if folders else []):
-        require_no_split(request, path)
+        request.require_no_split(path)
     if names and len(names) < len(images):
         raise InputError(f"'{path}' has class folders, and also images in no class. Remove those.")
-    return _source(images, **named_labels(names), named_by_folder=True) if names else _source(images)
+    return image_files(images, **named_labels(names), named_by_folder=True) if names else image_files(images)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from modeltool.core.errors import InputError, some
-from modeltool.data.source import Source, image_files, is_image_name, named_labels, read_file
+from modeltool.data.source import Source, image_files, is_image_name, named_labels
 
 _MASK_FOLDERS = ("masks", "labels", "annotations")
 
@@ -47,4 +47,4 @@ def _with_masks(images: list[Path], masks: list[Path], folder: Path) -> Source:
         raise InputError(f"In '{folder}', no mask has the name of {some(missing)}.")
     if len(by_stem) < len(masks):
         raise InputError(f"Masks in '{folder}' share names. Pass a list of image and mask paths instead.")
-    return image_files(images, target=lambda at: read_file(by_stem[images[at].stem]))
+    return image_files(images, target=lambda at: by_stem[images[at].stem].read_bytes())
