@@ -40,10 +40,8 @@ def data_stats(data: Any, **options: Any) -> DataStatsReport:
         array = next(iter(batch.inputs.values()))
         shapes[shape_text(array.shape[1:])] += len(array)
         array = array[:, None] if array.ndim == 1 else array
-        is_last = array.ndim == 4 and array.shape[3] <= 4 < array.shape[1]
-        rows = (
-            np.moveaxis(array, 3 if is_last else 1, 0).reshape(array.shape[3 if is_last else 1], -1).astype(np.float64)
-        )
+        axis = 3 if array.ndim == 4 and array.shape[3] <= 4 < array.shape[1] else 1
+        rows = np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1).astype(np.float64)
         centre = rows.mean(1) if centre is None else centre  # sums around it do not cancel
         rows -= centre[:, None]
         count, total, squares = count + rows.shape[1], total + rows.sum(1), squares + np.square(rows).sum(1)

@@ -14,6 +14,7 @@ from modeltool.core.version import VERSION
 
 _CORE = ("torch", "torchvision", "timm", "numpy", "onnx", "onnx_ir", "onnxscript", "safetensors", "huggingface_hub")
 _EXTRAS = {"transformers": "transformers", "pyarrow": "parquet", "pycocotools": "coco", "openvino": "openvino"}
+_MATCH_TORCH = "Install torch and torchvision in one pip command, so that they match."
 _REINSTALL = "In a fresh environment, in the modeltool clone, run: pip install '.[cpu]'"
 
 
@@ -39,15 +40,9 @@ class DoctorReport(Report):
 def doctor(*, device: str = "cpu") -> DoctorReport:
     """Check the installation. A missing GPU is a fault only if `device` asks for one."""
     needs_gpu, cpu = parse_device(device)[0] == "cuda", this_cpu()
-    checks = [
-        Diagnosis("modeltool", "ok", f"{VERSION}, Python {platform.python_version()}, {platform.platform(terse=True)}")
-    ]
-    if cpu.may_saturate:
-        checks.append(
-            Diagnosis("CPU", "note", f"{cpu}; no VNNI", "Run only models of --target portable or openvino here.")
-        )
-    else:
-        checks.append(Diagnosis("CPU", "ok", str(cpu)))
+    versions = f"{VERSION}, Python {platform.python_version()}, {platform.platform(terse=True)}"
+    no_vnni = Diagnosis("CPU", "note", f"{cpu}; no VNNI", "Run only models of --target portable or openvino here.")
+    checks = [Diagnosis("modeltool", "ok", versions), no_vnni if cpu.may_saturate else Diagnosis("CPU", "ok", str(cpu))]
     checks += map(_library, _CORE)
     if all(one.status != "fault" for one in checks):
         checks += [_runtime(), *(_gpu(runtime, device, needs_gpu) for runtime in ("torch", "onnxruntime"))]
@@ -62,9 +57,7 @@ def _library(name: str) -> Diagnosis:
     try:
         return Diagnosis(name, "ok", str(importlib.import_module(name).__version__))
     except Exception as error:  # a build for another torch or numpy fails in its own way
-        remedy = (
-            "Install torch and torchvision in one pip command, so that they match." if "torch" in name else _REINSTALL
-        )
+        remedy = _MATCH_TORCH if "torch" in name else _REINSTALL
         return Diagnosis(name, "fault", f"does not import: {brief(error, 120)}", remedy)
 
 
@@ -79,9 +72,8 @@ def _runtime() -> Diagnosis:
     except Exception as error:  # half of an uninstalled build may be left
         return Diagnosis("onnxruntime", "fault", f"does not run: {brief(error.__cause__ or error, 120)}", _REINSTALL)
     library = ort_session.runtime()
-    return Diagnosis(
-        "onnxruntime", "ok", f"{library.__version__}; providers: {', '.join(library.get_available_providers())}"
-    )
+    providers = ", ".join(library.get_available_providers())
+    return Diagnosis("onnxruntime", "ok", f"{library.__version__}; providers: {providers}")
 
 
 def _gpu(runtime: str, device: str, is_needed: bool) -> Diagnosis:

@@ -1,10 +1,9 @@
 """From class names to the model's output positions, without ever shifting a label."""
 
-import importlib.util
 import json
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from importlib import metadata
 
 import numpy as np
 
@@ -49,7 +48,8 @@ def output_positions(
             raise InputError(f"The class list has {len(classes)} names, and the model {outputs} outputs. {_FIX}")
         return np.array(found)
     if outputs == 1000 and all(_WORDNET.fullmatch(name) for name in names):
-        in_imagenet = look_up(names, _imagenet_ids())
+        synsets = metadata.distribution("timm").locate_file("timm/data/_info/imagenet_synsets.txt")  # without torch
+        in_imagenet = look_up(names, synsets.read_text().split())
         if None not in in_imagenet:
             return np.array(in_imagenet)
     if all(name.isdecimal() for name in names):
@@ -90,9 +90,3 @@ def _numbered(names: Sequence[str], outputs: int, by_folder: bool, source: str) 
             f"them as text instead (0, 1, 10, 2); if training used that: {_FIX}"
         )
     return values
-
-
-def _imagenet_ids() -> list[str]:
-    timm = importlib.util.find_spec("timm")  # importing it would load torch
-    assert timm is not None and timm.origin is not None
-    return (Path(timm.origin).parent / "data/_info/imagenet_synsets.txt").read_text().split()

@@ -28,6 +28,8 @@ from modeltool.data.source import Source
 DEFAULT_BATCH_SIZE = 32
 _UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
+_Sample = tuple[int, dict[str, np.ndarray], Framing | None, Any]  # its number, inputs, framing and target
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -35,14 +37,6 @@ class Batch:
     ids: np.ndarray  # the samples' numbers in the source
     targets: Sequence[Any] | None
     framings: Sequence[Framing | None]
-
-
-@dataclass(frozen=True)
-class _Sample:
-    number: int
-    inputs: dict[str, np.ndarray]
-    framing: Framing | None
-    target: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +106,7 @@ class Data:
                 target = self.source.target(number) if self.source.target else None
                 target = images.decode_mask(target) if isinstance(target, bytes) else target
                 target = target if self.source.labels is None else self.source.labels[number]
-                samples.append(_Sample(number, *prepare(self.source.inputs(number), self.spec, self.function), target))
+                samples.append((number, *prepare(self.source.inputs(number), self.spec, self.function), target))
             except _UNREADABLE as error:
                 if not self.options.skip_unreadable:
                     cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else brief(error)
@@ -133,7 +127,7 @@ class Data:
                 samples = []
                 for row, number in (pair for pair in enumerate(numbers) if self.skip <= pair[1] < end):
                     prepared = prepare({key: array[row] for key, array in inputs.items()}, self.spec, self.function)
-                    samples.append(_Sample(number, *prepared, None if labels is None else labels[row]))
+                    samples.append((number, *prepared, None if labels is None else labels[row]))
                 yield _stacked(samples)
             if seen >= end:
                 return
@@ -176,12 +170,10 @@ class Data:
 def _stacked(samples: list[_Sample]) -> list[Batch]:
     """Stack samples into batches, one for each run of samples of the same size."""
     batches = []
-    for _, run in groupby(samples, lambda sample: [array.shape for array in sample.inputs.values()]):
-        group = list(run)
-        inputs = {name: np.stack([sample.inputs[name] for sample in group]) for name in group[0].inputs}
-        targets = None if group[0].target is None else [sample.target for sample in group]
-        ids = np.array([sample.number for sample in group])
-        batches.append(Batch(inputs, ids, targets, [sample.framing for sample in group]))
+    for _, run in groupby(samples, lambda sample: [array.shape for array in sample[1].values()]):
+        numbers, inputs, framings, targets = zip(*run, strict=True)
+        stacked = {name: np.stack([one[name] for one in inputs]) for name in inputs[0]}
+        batches.append(Batch(stacked, np.array(numbers), None if targets[0] is None else list(targets), framings))
     return batches
 
 

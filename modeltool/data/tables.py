@@ -60,9 +60,7 @@ def verbatim_rows(path: Path, columns: Sequence[str]) -> tuple[list[Row], str]:
     with damaged_if((csv.Error,), path):
         marks = "\t,;" if path.suffix.lower() == ".tsv" else ",\t;"
         delimiter = _delimiter(text.lstrip().split("\n", 5)[:5], marks, columns)
-        quoting: Any = (
-            csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-        )  # in a TSV, a quote is part of the text
+        quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL  # a TSV's quotes are text
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting)
         return [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))], delimiter
 

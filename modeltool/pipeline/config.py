@@ -87,6 +87,7 @@ SECTIONS: dict[str, tuple[Any, ...]] = {
     "gates": (Gates,),
     "run": (RunOptions,),
 }
+_HOMES = {key: home for home, groups in reversed(SECTIONS.items()) for one in groups for key in option_names(one)}
 _PATHS = {
     "model": ("path",),
     "data": ("data", "calib", "classes", "labels", "tokenizer"),
@@ -136,12 +137,10 @@ def read_config(given: PathLike | None) -> Config:
         _check_section(name, section, path)
     if "path" not in document.get("model", {}):
         raise InputError(f"'{path}' names no model. Add path = \"model.pth\" under [model].")
-    for name, section in document.items():
-        for key, value in section.items():
-            if (key in _PATHS.get(name, ()) and is_path(value)) or (
-                key in _CODE.get(name, ()) and names_python_file(value)
-            ):
-                section[key] = str(path.parent / Path(value.replace("\\", "/")).expanduser())
+    for keys, applies in ((_PATHS, is_path), (_CODE, names_python_file)):
+        for name, section in document.items():
+            for key in (key for key in keys.get(name, ()) if key in section and applies(section[key])):
+                section[key] = str(path.parent / Path(section[key].replace("\\", "/")).expanduser())
     return Config(path, document)
 
 
@@ -159,22 +158,16 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 def _check_section(name: str, section: Any, path: Path) -> None:
-    homes = {
-        key: home for home, groups in reversed(SECTIONS.items()) for group in groups for key in option_names(group)
-    }
     if not isinstance(section, dict):
-        fix = (
-            'Write [model], then path = "...".'
-            if name == "model"
-            else f"Put it under [{homes.get(name, 'a section')}]."
-        )
+        home = _HOMES.get(name, "a section")
+        fix = 'Write [model], then path = "...".' if name == "model" else f"Put it under [{home}]."
         raise InputError(f"'{name}' in '{path}' stands outside of any section. {fix}")
     if name not in SECTIONS:
         raise InputError(f"Unknown section [{name}] in '{path}'.{nearest(name, SECTIONS)}")
     place = f" under [{name}] in '{path}'"
     for key in section.keys() - {key for group in SECTIONS[name] for key in option_names(group)}:
-        if key in homes:
-            raise InputError(f"'{key}'{place} belongs under [{homes[key]}].")
+        if key in _HOMES:
+            raise InputError(f"'{key}'{place} belongs under [{_HOMES[key]}].")
     check_names(section, *SECTIONS[name], place=place)
     for group in SECTIONS[name]:
         pick(group, section, place)

@@ -106,7 +106,9 @@ def test_lists_as_people_save_them(delimiter, top, newline, encoding, slash):
     rows = [(str(path).replace("/", slash), str(label)) for path, label in zip(write_folders(), LABELS, strict=True)]
     lines = [delimiter.join(row) for row in [*top, *rows[:2], ("", ""), *rows[2:], ("",)]]
     Path("list.csv").write_bytes(newline.join(lines).encode(encoding))
-    assert_clean(score("list.csv"))
+    report = score("list.csv")
+    assert_clean(report)
+    assert any("was read as" in warning for warning in report.warnings) == (not encoding.startswith("utf-8"))
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ import numpy as np
 from modeltool.core.errors import InputError, some
 from modeltool.core.files import existing, explain_impostor
 from modeltool.data.arrays import label_fields
-from modeltool.data.readers import folders
 from modeltool.data.readers.coco import read_coco
 from modeltool.data.readers.features import read_features
+from modeltool.data.readers.folders import read_folder, subfolders
 from modeltool.data.readers.lists import read_list
 from modeltool.data.readers.numpy_files import map_npy, read_npy, read_npz
 from modeltool.data.readers.parquet import read_parquet
@@ -75,7 +75,7 @@ def _read_folder(folder: Path, request: ReadRequest, labels: Path | None) -> Sou
         return (read_coco if _starts_with(labels, b"{") else read_list)(labels, request, folder)
     if shards := sorted([*folder.glob("*.parquet"), *folder.glob("*/*.parquet")]) or sorted(folder.glob("*.tar")):
         return _read_files(shards, request)
-    children = [child.name for child in folders.subfolders(folder)]
+    children = [child.name for child in subfolders(folder)]
     if children and all(name.lower() in SPLITS for name in children):
         return _read_folder(folder / request.choose_split(children, folder), replace(request, split=None), None)
     if len(children) <= 1:
@@ -86,7 +86,7 @@ def _read_folder(folder: Path, request: ReadRequest, labels: Path | None) -> Sou
         if listings:
             return read_list(listings[0], request)
     request.require_no_split(folder)
-    return folders.read_folder(folder)
+    return read_folder(folder)
 
 
 def _lists_images(path: Path) -> bool:
