@@ -2,10 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
+from modeltool.core.keywords import DataKeywords, DataSource
 from modeltool.core.messages import progress
 from modeltool.core.options import DataOptions, check_names, pick
 from modeltool.core.report import Report, with_warnings
@@ -16,6 +17,8 @@ from modeltool.data.settings import resolve_inputs
 
 @dataclass(frozen=True, kw_only=True)
 class DataStatsReport(Report):
+    """The statistics of a data set, as the model would see it."""
+
     data: str
     samples: int
     skipped: tuple[str, ...]
@@ -27,8 +30,8 @@ class DataStatsReport(Report):
 
 
 @with_warnings
-def data_stats(data: Any, **options: Any) -> DataStatsReport:
-    """The mean and std to normalise with, pooled over all pixels, and the number of samples in each class."""
+def data_stats(data: DataSource, **options: Unpack[DataKeywords]) -> DataStatsReport:
+    """Measure the mean and std to normalise with, pooled over all pixels, and count each class's samples."""
     check_names(options, DataOptions)
     chosen = pick(DataOptions, options)
     opened = open_data(data, resolve_inputs(InputSpec(), (), chosen), chosen)

@@ -28,6 +28,8 @@ class Diagnosis:
 
 @dataclass(frozen=True, kw_only=True)
 class DoctorReport(Report):
+    """What works in this installation, and the remedy for what does not."""
+
     passed: bool
     checks: tuple[Diagnosis, ...]
 

@@ -22,7 +22,7 @@ from modeltool.core.settings import Settings
 from modeltool.core.usercode import import_callable
 from modeltool.core.version import VERSION
 from modeltool.data.dataset import Data
-from modeltool.data.source import Encoded, Source
+from modeltool.data.source import Source
 from modeltool.models.job import Model
 from modeltool.onnxfile.read import external_files
 
@@ -106,7 +106,7 @@ def data_digest(data: Data | None) -> str | None:
     hasher, source = hashlib.sha256(), data.source
 
     def add(value: Any) -> None:
-        content = value.data if isinstance(value, Encoded) else np.asarray(value).tobytes()
+        content = value if isinstance(value, bytes) else np.asarray(value).tobytes()
         hasher.update(hashlib.sha256(content).digest())
 
     if isinstance(source, Source) and data.indices is not None:

@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from modeltool.core.devices import parse_device, torch_device
 from modeltool.core.errors import DeviceError, InputError, missing_extra, nearest
-from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners import openvino_runner
 from modeltool.runners.base import Runner
 from modeltool.runners.onnx_runner import OnnxRunner
@@ -32,9 +31,9 @@ def runs_checkpoints(backend: str) -> bool:
     return backend.startswith("torch:")
 
 
-def native_backend(model: object, device: str = "cpu") -> str:
+def native_backend(model: Any, device: str = "cpu") -> str:
     parse_device(device)
-    return f"{'onnxruntime' if isinstance(model, OnnxModel) else 'torch'}:{device}"
+    return f"{model.runtime}:{device}"
 
 
 def require(backend: str) -> None:
