@@ -7,14 +7,27 @@ import onnx_ir as ir
 import torch
 
 from modeltool.batchnorm.algebra import Folded
+from modeltool.batchnorm.onnx_biases import gather_biases
 from modeltool.batchnorm.onnx_flow import build_flow, norm_names
 from modeltool.batchnorm.plan import FoldPlan, Rules
 from modeltool.batchnorm.search import TOLERANCE, FoldCheck, Outcome, Subject, fold_verified
 from modeltool.core.errors import InputError
-from modeltool.core.examples import seeded_inputs
+from modeltool.core.examples import check_inputs
 from modeltool.measure.difference import differences
-from modeltool.onnxfile.graph import Builder, constant, copy_of, is_op, normalise, operand, redirect, set_operand, tidy
+from modeltool.onnxfile.graph import (
+    Builder,
+    constant,
+    copy_of,
+    graph_inputs,
+    is_op,
+    normalise,
+    operand,
+    redirect,
+    set_operand,
+    tidy,
+)
 from modeltool.onnxfile.model import OnnxModel
+from modeltool.runners.graph_runner import graph_feeds
 from modeltool.runners.onnx_runner import OnnxRunner
 
 
@@ -32,14 +45,19 @@ def fold_graph(original: OnnxModel, rules: Rules) -> Outcome[OnnxModel]:
     normalise(ir_model)
     if not norm_names(ir_model.graph):
         return Outcome(original, FoldPlan((), {}), 0.0)
+    gather_biases(ir_model)
     model, nodes = replace(original, ir_model=ir_model, path=None), _by_output(ir_model.graph)
     # With the runtime's own fusion on, both sides would be folded, and the check could not fail.
     reference = OnnxRunner(original, optimise=False)
     batch = reference.fixed_batch or 2
-    inputs = [seeded_inputs(model.inputs.tensors, batch, seed) for seed in range(3)]
+    inputs = [check_inputs(model.inputs.tensors, model.samples, batch, seed) for seed in range(3)]
     expected = [reference(one) for one in inputs[1:]]
     inner = [value.name for node in ir_model.graph for value in node.outputs if value.name and value.uses()]
-    seen = inputs[0] | reference(inputs[0]) | OnnxRunner(model, inner=inner or None, optimise=False)(inputs[0])
+    seen = (
+        graph_feeds(graph_inputs(ir_model), inputs[0], model.label)
+        | reference(inputs[0])
+        | OnnxRunner(model, inner=inner or None, optimise=False)(inputs[0])
+    )
     shapes: dict[str | None, tuple[int, ...]] = {n: a.shape for n, a in seen.items() if isinstance(a, np.ndarray)}
 
     def read(slot: str) -> torch.Tensor | None:

@@ -18,6 +18,13 @@ class TensorSpec:
     name: str
     shape: tuple[int, ...]
     dtype: str = "float32"
+    # Where an ONNX graph has the batch. None: one value serves the whole batch, as a sample rate does. Arrays have
+    # their samples first all the same, until the runner hands them to the graph.
+    batch_axis: int | None = field(default=0, metadata=NOT_IN_JSON)
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        return tuple(size for axis, size in enumerate(self.shape) if axis != self.batch_axis)
 
     def __str__(self) -> str:
         return f"{self.name}={shape_text(self.shape)}:{self.dtype}"
@@ -38,6 +45,7 @@ class Preprocess:
     function: str | None = None  # a label only: a file never chooses code to run
     origin: str = "no setting"
     assumed: bool = False  # taken from the architecture's defaults, not from these weights
+    unsupported: str | None = None  # the model's own image processor, where these steps cannot reproduce it
 
     @property
     def size(self) -> tuple[int, ...] | None:

@@ -1,6 +1,7 @@
 """Helpers that query and edit an ONNX graph."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -138,6 +139,16 @@ def copy_of(ir_model: ir.Model) -> ir.Model:
     return ir_model.clone()
 
 
+def stored_tensors(ir_model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
+    """List every tensor that the file holds, as an initializer or in a node such as Constant, in subgraphs too."""
+    values = [value for graph in ir_model.graphs() for value in graph.initializers.values()]
+    found = {value: value.const_value for value in values if value.const_value is not None}
+    for node in (*ir_model.graph.all_nodes(), *(n for one in ir_model.functions.values() for n in one.all_nodes())):
+        for held in (one.value for one in node.attributes.values() if one.type == ir.AttributeType.TENSOR):
+            found |= {} if held is None else {node.outputs[0]: held}  # None: a function's parameter
+    return found
+
+
 def has_integer_weight(node: ir.Node) -> bool:
     value = node.inputs[1]
     while value is not None and is_op(producer := value.producer(), "DequantizeLinear", "Cast", "Mul"):
@@ -154,14 +165,31 @@ def key(node: ir.Node) -> str:
 
 
 def graph_inputs(ir_model: ir.Model) -> tuple[TensorSpec, ...]:
-    specs = []
+    values = []
     for value in ir_model.graph.inputs:
         if value.is_initializer():
             continue
         if not isinstance(value.type, ir.TensorType):
             raise InputError(f"The input '{value.name}' is not a tensor. Export the model with tensor inputs.")
-        specs.append(tensor_spec(value))
-    return tuple(specs)
+        values.append(value)
+    return tuple(replace(tensor_spec(value), batch_axis=_batch_axis(value, values[0])) for value in values)
+
+
+def _batch_axis(value: ir.Value, first: ir.Value) -> int | None:
+    """Find the axis that has the size of the first input's batch. A recurrent state has it second, a scalar none."""
+    if value.shape is not None and not len(value.shape):
+        return None
+    if value is first or value.shape is None or not first.shape:
+        return 0
+    sizes, batch = tensor_spec(value).shape, tensor_spec(first).shape[0]
+    is_named = batch == FREE and getattr(first.shape[0], "value", None) is not None
+    alike = [axis for axis, size in enumerate(sizes) if size == batch]
+    named = [axis for axis in alike if is_named and value.shape[axis] == first.shape[0]]
+    if sizes[0] == FREE and not named:
+        return 0
+    if alike:
+        return (named or alike)[0]
+    return 0 if sizes[0] == 1 and len(sizes) > 1 else None
 
 
 def tensor_spec(value: ir.Value) -> TensorSpec:

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
+from modeltool.core.examples import Arrays
 from modeltool.core.files import sha256, staged
 from modeltool.core.filters import TensorInfo
 from modeltool.core.manifest import Manifest
@@ -25,6 +26,7 @@ class OnnxModel:
     manifest: Manifest
     label: str
     path: Path | None = None  # set while `ir_model` is exactly what this file holds
+    samples: tuple[Arrays, ...] = ()  # a few batches of the user's data, for every check that runs the model
 
     runtime: ClassVar[str] = "onnxruntime"
 

@@ -7,13 +7,14 @@ import onnx_ir as ir
 
 from modeltool.core.manifest import MANIFEST_KEY, Manifest
 from modeltool.core.version import VERSION
+from modeltool.onnxfile.graph import stored_tensors
 
 # Protobuf cannot hold 2 GiB; this leaves room for the graph itself.
 SINGLE_FILE_BYTES = 2**31 - 2**25
 
 
 def weight_bytes(ir_model: ir.Model) -> int:
-    return sum(value.const_value.nbytes for value in ir_model.graph.initializers.values() if value.const_value)
+    return sum(tensor.nbytes for tensor in stored_tensors(ir_model).values())
 
 
 def write_ir(ir_model: ir.Model, path: Path) -> str | None:

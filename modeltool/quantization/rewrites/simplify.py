@@ -10,6 +10,7 @@ from onnx_ir.passes import common as passes
 from modeltool.core.errors import InputError, brief
 from modeltool.onnxfile.graph import Builder, attribute, constant, copy_of, is_op, normalise, operand, redirect, tidy
 from modeltool.onnxfile.model import OnnxModel
+from modeltool.onnxfile.widen import widen
 from modeltool.quantization.efforts import PER_CHANNEL_OPSET
 
 _CONVERTS_IN_PLACE = 18  # from this opset on, without the 2 GB limit of protobuf
@@ -20,6 +21,7 @@ def simplified(model: OnnxModel) -> ir.Model:
 
     ir_model = copy_of(model.ir_model)
     normalise(ir_model)
+    widen(ir_model)
     ir_model = at_opset(ir_model, PER_CHANNEL_OPSET, model.label)
     labels = {node.outputs[0].name: dict(node.metadata_props) for node in ir_model.graph}
     logging.getLogger("onnxscript").setLevel(logging.ERROR)
