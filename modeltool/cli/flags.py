@@ -1,10 +1,12 @@
 """The flags that commands share. Each defaults to None, so that the config can fill it in."""
 
-import ast
 from collections.abc import Callable
 from typing import Any
 
 import click
+
+from modeltool.core.errors import InputError
+from modeltool.core.usercode import parse_arguments
 
 Decorator = Callable[[Any], Any]
 
@@ -33,16 +35,10 @@ def choice(name: str, choices: str, text: str, *target: str) -> Decorator:
 
 
 def _arch_args(_context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any] | None:
-    parsed = {}
-    for pair in pairs:
-        key, equals, text = pair.partition("=")
-        if not equals or not key:
-            raise click.BadParameter(f"write '{pair}' as KEY=VALUE")
-        try:
-            parsed[key] = ast.literal_eval({"true": "True", "false": "False", "null": "None"}.get(text, text))
-        except (ValueError, SyntaxError):
-            parsed[key] = text
-    return parsed or None
+    try:
+        return parse_arguments(pairs) or None
+    except InputError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 MODEL = [
@@ -56,7 +52,8 @@ MODEL = [
     value("--key", "KEY", "Where the weights are in a training checkpoint."),
     several("--rename", "OLD=NEW", "Replace whole components of the keys."),
     several("--drop", "GLOB", "Leave out these keys."),
-    setting("--trust-pickle", "Let the file run its own code, as a pickled module must."),
+    several("--outputs", "NAME", "Keep only this output of the model."),
+    setting("--trust-pickle", "Let the file run its own code, as a pickled module or TorchScript must."),
 ]
 PREPROCESS = [
     value("--resize", "SIZE", "The shorter side, or HEIGHTxWIDTH."),

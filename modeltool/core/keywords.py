@@ -46,6 +46,8 @@ class LoadKeywords(TypedDict, total=False):
     """Let the file run its own code, as a pickled module must."""
     example_inputs: object
     """A tensor, or a tuple or dict of tensors, on which the model runs."""
+    outputs: Names | None
+    """Keep only these outputs."""
 
 
 class ModelKeywords(LoadKeywords, total=False):

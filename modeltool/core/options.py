@@ -62,6 +62,7 @@ class ModelOptions:
     drop: Names = ()
     trust_pickle: bool = False
     example_inputs: Any = None
+    outputs: Names = ()
 
 
 @dataclass(frozen=True)

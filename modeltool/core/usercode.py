@@ -1,11 +1,12 @@
 """Importing a function that the user named on the command line, in the config or in a call."""
 
+import ast
 import functools
 import hashlib
 import importlib
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -76,8 +77,9 @@ def _import_file(path: Path) -> ModuleType:
         _search_also(folder)
     source = path.read_bytes()
     name = "modeltool_user_" + hashlib.sha256(bytes(path) + source).hexdigest()[:16]
-    if len(package) > 1 and b"from ." in source:
-        return importlib.import_module(".".join(package))
+    if dots := re.findall(rb"^\s*from (\.+)", source, re.MULTILINE):
+        depth = max(map(len, dots))
+        return importlib.import_module(".".join(package)) if len(package) > depth else _import_inside(path, name)
     if name not in sys.modules:
         module = ModuleType(name)
         module.__file__ = str(path)
@@ -93,6 +95,34 @@ def _import_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
+def _import_inside(path: Path, name: str) -> ModuleType:
+    """Import a file whose relative imports reach folders that have no `__init__.py`.
+
+    Each folder above it becomes an empty package under `name`, so that any number of dots leads somewhere.
+    """
+    for number, folder in enumerate(reversed(path.parents)):
+        name += f".folder{number}"
+        package = sys.modules.setdefault(name, ModuleType(name))
+        package.__path__ = [str(folder)]
+    sys.modules.setdefault(name.partition(".")[0], ModuleType(name.partition(".")[0]))
+    _search_also(path.parent.parent)
+    return importlib.import_module(f"{name}.{path.stem}")
+
+
 def _search_also(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
+
+
+def parse_arguments(pairs: Iterable[object]) -> dict[str, Any]:
+    """Read KEY=VALUE texts. A value is a Python literal if it can be one, and otherwise stays text."""
+    parsed = {}
+    for pair in map(str, pairs):
+        key, equals, text = pair.partition("=")
+        if not equals or not key:
+            raise InputError(f"Write the argument '{pair}' as KEY=VALUE.")
+        try:
+            parsed[key] = ast.literal_eval({"true": "True", "false": "False", "null": "None"}.get(text, text))
+        except (ValueError, SyntaxError, TypeError):
+            parsed[key] = text
+    return parsed

@@ -24,7 +24,7 @@ from modeltool.core.options import (
     option_names,
     pick,
 )
-from modeltool.core.usercode import names_module, names_python_file
+from modeltool.core.usercode import names_module, names_python_file, parse_arguments
 
 CONFIG_VERSION = 1
 CONFIG_NAME = "modeltool.toml"
@@ -169,6 +169,8 @@ def _check_section(name: str, section: Any, path: Path) -> None:
         if key in _HOMES:
             raise InputError(f"'{key}'{place} belongs under [{_HOMES[key]}].")
     check_names(section, *SECTIONS[name], place=place)
+    if isinstance(section.get("arch_args"), list):  # as on the command line, since TOML has no null
+        section["arch_args"] = parse_arguments(section["arch_args"])
     for group in SECTIONS[name]:
         pick(group, section, place)
     if not isinstance(section.get("enabled", True), bool):

@@ -13,7 +13,7 @@ from modeltool.core.keywords import ModelAndDataKeywords
 from modeltool.core.options import DataOptions, ModelOptions, option_names
 from modeltool.core.report import Report, plain, with_warnings
 from modeltool.core.settings import parse_settings
-from modeltool.core.usercode import names_python_file
+from modeltool.core.usercode import names_python_file, parse_arguments
 from modeltool.models.job import Job, open_job
 from modeltool.models.paths import is_named
 from modeltool.pipeline.config import CONFIG_NAME, CONFIG_VERSION, is_path
@@ -110,8 +110,11 @@ def _lines(settings: dict[str, Any], folder: Path) -> list[str]:
             value = _as_seen_from(folder, Path(value).expanduser()) if is_file else value
             try:
                 lines += tomlkit.dumps({key: _inline(value)}).splitlines()
-            except ValueError as error:
-                raise InputError(f"TOML has no null, so a config cannot hold this {key}. Use a factory.") from error
+            except ValueError as error:  # TOML has no null
+                pairs = [f"{name}={item!r}" for name, item in settings[key].items()] if key == "arch_args" else []
+                if not pairs or parse_arguments(pairs) != value:
+                    raise InputError(f"A config cannot hold this {key}. Use a factory.") from error
+                lines += tomlkit.dumps({key: pairs}).splitlines()
     return lines
 
 
