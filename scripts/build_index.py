@@ -15,8 +15,9 @@ import timm
 import torchvision
 
 from modeltool import InputError
-from modeltool.checkpoint import index
-from modeltool.checkpoint.architectures import build, without_memory
+from modeltool.checkpoint.architectures import build
+from modeltool.checkpoint.families import index
+from modeltool.checkpoint.families.building import without_memory
 from modeltool.core.manifest import Architecture
 
 PRIMES = {"num_classes": 1009, "in_chans": 1013}
@@ -30,6 +31,8 @@ def variants():
             choices = [{"aux_logits": aux, "transform_input": shift} for aux in flags for shift in flags]
         elif name.startswith(("fcn_", "deeplabv3_")):
             choices = [{"aux_loss": False}, {"aux_loss": True}]
+        elif name.startswith("ssdlite"):
+            choices = [{}, {"imagenet_backbone": True}]
         yield from ((f"torchvision:{name}", args) for args in choices)
     yield from ((f"timm:{name}", {}) for name in timm.list_models())
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ import torch
 from torch import nn
 
 from modeltool.batchnorm.search import TOLERANCE, FoldCheck
-from modeltool.checkpoint.assemble import TorchModel, clone
+from modeltool.checkpoint.assemble import TorchModel
 from modeltool.checkpoint.example import run
 from modeltool.checkpoint.packed import dense
+from modeltool.checkpoint.taming import clone
 from modeltool.core.errors import brief
 from modeltool.core.examples import Arrays
 from modeltool.measure.difference import differences, worst_error
@@ -21,7 +23,10 @@ _NARROW_TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
 
 
 def rounded(model: TorchModel) -> TorchModel:
-    """Round the module's tensors, in place, to the 16-bit values that its checkpoint stores."""
+    """Return the model with its module rounded to the 16-bit values that its checkpoint stores, if it has any."""
+    if not any(stored.dtype in _NARROW_TOLERANCE for stored in model.checkpoint.tensors.values()):
+        return model
+    model = replace(model, module=clone(model.module))
     state = model.module.state_dict()
     for name, stored in model.checkpoint.tensors.items():
         if stored.dtype in _NARROW_TOLERANCE:

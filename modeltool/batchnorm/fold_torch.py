@@ -9,21 +9,23 @@ import torch
 from torch import nn
 
 from modeltool.batchnorm.algebra import Folded
-from modeltool.batchnorm.check_torch import checker, rounded
+from modeltool.batchnorm.check_torch import checker
 from modeltool.batchnorm.plan import FoldPlan, Rules
 from modeltool.batchnorm.search import Outcome, Subject, fold_verified
 from modeltool.batchnorm.torch_flow import build_flow
 from modeltool.batchnorm.trace import trace
-from modeltool.checkpoint.assemble import TorchModel, clone
+from modeltool.checkpoint.assemble import TorchModel
 from modeltool.checkpoint.calling import joined
 from modeltool.checkpoint.edits import apply_edits, batch_norms, is_reparametrised
-from modeltool.checkpoint.example import example_arrays, run, usable_batch, with_guessed_shape
+from modeltool.checkpoint.example import example_arrays, invented_arrays, runs_on, usable_batch, with_guessed_shape
 from modeltool.checkpoint.packed import Packed, Stored
+from modeltool.checkpoint.taming import clone
 from modeltool.core.examples import Arrays
 from modeltool.core.manifest import Edit
 
 
 def fold_module(model: TorchModel, rules: Rules) -> Outcome[TorchModel]:
+    """Fold what can be folded. The result's module stays in float32, even where its checkpoint has 16 bits."""
     if not batch_norms(model.module):
         return Outcome(model, FoldPlan((), {}), 0.0)
     runnable = model if model.inputs.tensors else with_guessed_shape(model)
@@ -53,20 +55,16 @@ def fold_module(model: TorchModel, rules: Rules) -> Outcome[TorchModel]:
     checks = [example_arrays(runnable, batch, 2), _other_values(runnable, batch and 3, 3)]
     subject = Subject(flows, state.get, dtype_of, build, checker(model, checks))
     on_grid = {name for name, tensor in stored.items() if isinstance(tensor, Packed)}
-    outcome = fold_verified(subject, replace(rules, on_grid=on_grid))
-    return replace(outcome, model=rounded(outcome.model))
+    return fold_verified(subject, replace(rules, on_grid=on_grid))
 
 
 def _other_values(model: TorchModel, batch: int | None, seed: int) -> Arrays:
     """Make inputs of another batch size and distribution, to reach branches that depend on either."""
-    arrays = example_arrays(model, batch, seed)
-    if not model.example:
+    arrays = invented_arrays(model, batch, seed)
+    if not model.example and not model.samples:
         arrays = {name: np.abs(array) / 2 if array.dtype.kind == "f" else array for name, array in arrays.items()}
-    try:
-        run(model.module, arrays)
-    except Exception:  # some models refuse a batch of one, or any other size than the stated one
-        return example_arrays(model, usable_batch(model, 2), seed)
-    return arrays
+    # Some models refuse a batch of one, any other size than the stated one, or values that no real input has.
+    return arrays if runs_on(model.module, arrays) else example_arrays(model, usable_batch(model, 2), seed)
 
 
 def _prepared(module: nn.Module, may_bake: bool) -> tuple[nn.Module, set[str], set[str]]:

@@ -12,8 +12,9 @@ from torch import nn
 from modeltool.batchnorm.moments import Moments
 from modeltool.batchnorm.observe import observing, pooling_into, store, store_all, tracking_layers
 from modeltool.batchnorm.trace import trace
-from modeltool.checkpoint.assemble import TorchModel, clone
+from modeltool.checkpoint.assemble import TorchModel
 from modeltool.checkpoint.calling import joined
+from modeltool.checkpoint.taming import clone
 from modeltool.core.errors import InputError, some
 from modeltool.core.messages import progress, warn
 from modeltool.core.options import RecalibrateOptions

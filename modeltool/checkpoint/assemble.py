@@ -1,24 +1,30 @@
 """Putting a checkpoint's tensors into a module: all of them, or none."""
 
 import contextlib
-import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
+from torch.ao.quantization import FakeQuantize, FakeQuantizeBase, FusedMovingAvgObsFakeQuantize
 
-from modeltool.checkpoint import architectures, index
-from modeltool.checkpoint.detect import is_library
+from modeltool.checkpoint import architectures
 from modeltool.checkpoint.edits import apply_edits
+from modeltool.checkpoint.families import index
+from modeltool.checkpoint.families.building import without_memory
+from modeltool.checkpoint.families.table import is_library
+from modeltool.checkpoint.files.pickled import departures
+from modeltool.checkpoint.files.reparametrised import is_fake_quantizer, plain_weights
 from modeltool.checkpoint.packed import dense
 from modeltool.checkpoint.read import Checkpoint, identity
 from modeltool.checkpoint.roles import describe_tensors
 from modeltool.checkpoint.write import save
 from modeltool.core.errors import InputError, some
+from modeltool.core.examples import Arrays
 from modeltool.core.filters import TensorInfo
 from modeltool.core.manifest import Architecture, Manifest
+from modeltool.core.messages import warn
 from modeltool.core.options import ModelOptions
 from modeltool.core.report import plain
 from modeltool.core.spec import InputSpec
@@ -32,6 +38,7 @@ class TorchModel:
     module: nn.Module
     checkpoint: Checkpoint
     example: tuple[torch.Tensor, ...] | None = None
+    samples: tuple[Arrays, ...] = ()  # a few batches of the user's data, for every check that runs the model
 
     runtime: ClassVar[str] = "torch"
 
@@ -66,12 +73,15 @@ class TorchModel:
         return replace(self, checkpoint=replace(self.checkpoint, manifest=manifest))
 
 
-def clone(module: nn.Module) -> nn.Module:
-    """Copy a module deeply. Computed tensors, as the old weight_norm keeps, are detached, or deepcopy fails."""
-    attributes = [value for part in module.modules() for value in vars(part).values()]
-    computed = {id(v): v.detach().clone() for v in attributes if isinstance(v, torch.Tensor) and not v.is_leaf}
-    with user_code(f"Copying {type(module).__name__}"):
-        return copy.deepcopy(module, computed)
+def for_inference(module: nn.Module) -> nn.Module:
+    """Switch to eval mode, and stop the observers of a QAT model, which would go on adapting to every input."""
+    for part in module.modules():
+        if isinstance(part, FakeQuantizeBase):
+            part.disable_observer()
+            if isinstance(part, FusedMovingAvgObsFakeQuantize):  # the same function, in operators that export
+                part.__class__ = FakeQuantize  # type: ignore[assignment]
+    module.eval()
+    return module
 
 
 def assemble(
@@ -80,12 +90,18 @@ def assemble(
     from_file = {key: value for key, value in architecture.args.items() if key not in options.arch_args}
     if is_library(architecture.name):
         architectures.check_recorded(Architecture(architecture.name, from_file), checkpoint.label)
-    with architectures.without_memory() if shapes_only else contextlib.nullcontext():
+    with without_memory() if shapes_only else contextlib.nullcontext():
         module = architectures.build(architecture, options.arch)
     apply_edits(module, checkpoint.manifest.edits)
     checkpoint = _fit(checkpoint, module, architecture.name)
+    if differing := departures(checkpoint.outline, module, checkpoint.prefix):
+        text = f"{architecture.name} is not built as the module in '{checkpoint.label}' was: {some(differing, 3)}."
+        if options.arch is None:
+            raise InputError(f"{text} Install the version that saved it, or pass --trust-pickle.")
+        warn(text)
     if not shapes_only:
         load_tensors(module, checkpoint)
+        for_inference(module)
     inputs = checkpoint.manifest.inputs
     if not inputs.tensors or inputs.preprocess is None:
         defaults = architectures.default_inputs(architecture, module)
@@ -94,7 +110,8 @@ def assemble(
         )
     recorded = Architecture(architecture.name, {k: v for k, v in architecture.args.items() if _recordable(v)})
     manifest = replace(checkpoint.manifest, architectures=(recorded,), inputs=inputs)
-    return TorchModel(module.eval(), replace(checkpoint, manifest=manifest))
+    module.eval()
+    return TorchModel(module, replace(checkpoint, manifest=manifest, outline={}))
 
 
 def _recordable(value: Any) -> bool:
@@ -120,7 +137,8 @@ def _fit(checkpoint: Checkpoint, module: nn.Module, name: str) -> Checkpoint:
     views = checkpoint.without_prefixes()
     stripped = checkpoint.prefix.split(".")[:-1]
     views += [checkpoint.renamed("", ".".join(stripped[start:]) + ".") for start in range(len(stripped))]
-    checkpoint = max(views, key=lambda view: len(view.tensors.keys() & wanted.keys()))
+    views = [replace(view, tensors=plain_weights(view.tensors, wanted)) for view in views]
+    whole, checkpoint = checkpoint, max(views, key=lambda view: len(view.tensors.keys() & wanted.keys()))
     given = checkpoint.tensors
 
     def essential(keys: Any) -> list[str]:
@@ -132,7 +150,7 @@ def _fit(checkpoint: Checkpoint, module: nn.Module, name: str) -> Checkpoint:
     misshapen = [
         f"{key} is {list(given[key].shape)} in the file and {list(wanted[key].shape)} in the model"
         for key in essential(given)
-        if key in wanted and not nn.parameter.is_lazy(wanted[key]) and given[key].shape != wanted[key].shape
+        if key in wanted and not _takes_any_shape(key, wanted[key]) and given[key].shape != wanted[key].shape
     ]
     if missing or surplus or misshapen:
         faults = (("Missing", missing), ("Surplus", surplus), ("Other shape", misshapen))
@@ -143,7 +161,21 @@ def _fit(checkpoint: Checkpoint, module: nn.Module, name: str) -> Checkpoint:
             fix = f"It fits {some(dict.fromkeys(fitting))}; pass that as --arch."
         raise InputError("\n".join([f"'{checkpoint.label}' does not fit {name}.", *lines, fix]))
     _require_ties_agree(checkpoint, wanted, name)
+    _warn_of_unused(whole, checkpoint, name)
     return replace(checkpoint, tensors={key: stored for key, stored in given.items() if key in wanted})
+
+
+def _takes_any_shape(key: str, tensor: torch.Tensor) -> bool:
+    """Lazy layers and QAT observers learn their shapes from the checkpoint."""
+    return nn.parameter.is_lazy(tensor) or is_fake_quantizer(key)
+
+
+def _warn_of_unused(whole: Checkpoint, fitted: Checkpoint, name: str) -> None:
+    inside = fitted.prefix.removeprefix(whole.prefix) if len(fitted.prefix) > len(whole.prefix) else ""
+    if outside := [key for key in whole.tensors if not key.startswith(inside)]:
+        warn(f"Left out {some(outside)}: outside the model's prefix '{inside}'.")
+    if any(map(is_fake_quantizer, whole.tensors)) and not any(map(is_fake_quantizer, fitted.tensors)):
+        warn(f"{name} has no fake quantizers, so only the float weights of this QAT checkpoint are used.")
 
 
 def _require_ties_agree(checkpoint: Checkpoint, wanted: dict[str, torch.Tensor], name: str) -> None:

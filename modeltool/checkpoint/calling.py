@@ -9,13 +9,56 @@ from typing import Any
 import torch
 from torch import nn
 
+from modeltool.checkpoint.taming import own_attributes
+from modeltool.core.examples import chosen_outputs
+
+_PACKING, _KEPT = "_modeltool_packing", "_modeltool_outputs"  # notes on the module, so that copies have them too
+# What code raises when it gets a tensor where it wants a container, or the wrong number of them.
+_WRONG_PACKING = (TypeError, IndexError, KeyError, AttributeError)
+
 
 def call(module: nn.Module, names: Sequence[str], inputs: Sequence[Any]) -> dict[str, torch.Tensor]:
-    """Run the module. Inputs go by keyword if `forward` has all their names, and otherwise by position."""
-    parameters = inspect.signature(module.forward).parameters
-    if len(inputs) > 1 and len(names) == len(inputs) and all(name in parameters for name in names):
-        return named_outputs(module(**dict(zip(names, inputs, strict=True))))
-    return named_outputs(module(*inputs))
+    """Run the module, and name the tensors that it returns.
+
+    Inputs go by keyword if `forward` has all their names, and otherwise by position. If `forward` cannot take them
+    so, it gets them in one dict, or else in one list.
+    """
+    with own_attributes(module):
+        outputs = named_outputs(_forward(module, dict(zip(names, inputs, strict=True))))
+    return chosen_outputs(outputs, vars(module).get(_KEPT, ()))
+
+
+def keep_outputs(module: nn.Module, names: Sequence[str]) -> None:
+    vars(module)[_KEPT] = tuple(names)
+
+
+def _forward(module: nn.Module, inputs: dict[str, Any]) -> Any:
+    if packing := vars(module).get(_PACKING):
+        return module(packing(inputs))
+    try:
+        by_name = len(inputs) > 1 and inputs.keys() <= _parameter_names(module)
+        return module(**inputs) if by_name else module(*inputs.values())
+    except _WRONG_PACKING as error:
+        failure = error
+    for packing in (dict, _as_list):
+        try:
+            result = module(packing(inputs))
+        except Exception as error:  # the user's own forward may raise anything
+            if packing is dict and isinstance(error, KeyError) and error.args and isinstance(error.args[0], str):
+                failure = KeyError(f"forward reads {error} from a dict; name that input, as {error.args[0]}=1x3x8x8")
+            continue
+        vars(module)[_PACKING] = packing
+        return result
+    raise failure
+
+
+def _parameter_names(module: nn.Module) -> set[str]:
+    is_compiled = isinstance(module, torch.jit.ScriptModule)  # its forward has no Python signature
+    return set() if is_compiled else set(inspect.signature(module.forward).parameters)
+
+
+def _as_list(inputs: dict[str, Any]) -> list[Any]:
+    return list(inputs.values())
 
 
 @contextmanager

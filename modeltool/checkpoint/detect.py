@@ -1,15 +1,17 @@
 """Which architectures a checkpoint could belong to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from modeltool.checkpoint import index
+from modeltool.checkpoint.architectures import saved_arguments
+from modeltool.checkpoint.families import index
+from modeltool.checkpoint.families.table import FAMILIES, family_of, is_library
+from modeltool.checkpoint.files.reparametrised import plain_weights
 from modeltool.checkpoint.read import Checkpoint
-from modeltool.core.errors import InputError, some
+from modeltool.core.errors import DeviceError, InputError, some
 from modeltool.core.manifest import Architecture
+from modeltool.core.messages import warn
 from modeltool.core.options import ModelOptions
 from modeltool.core.usercode import label
-
-LIBRARIES = ("torchvision:", "timm:", "transformers:")
 
 
 @dataclass(frozen=True)
@@ -19,15 +21,16 @@ class Detection:
     nearest: tuple[str, ...] = ()
 
 
-def is_library(name: object) -> bool:
-    return isinstance(name, str) and name.startswith(LIBRARIES)
-
-
 def detect(checkpoint: Checkpoint) -> Detection:
     if checkpoint.manifest.architectures:
         return Detection(checkpoint.manifest.architectures, "the file's own record")
     checkpoint, found = _matches(checkpoint)
     if not found:
+        try:
+            if others := tuple(one for family in FAMILIES for one in family.match(checkpoint)):
+                return Detection(others, "keys and shapes")
+        except DeviceError as error:  # the library is not installed
+            warn(str(error))
         return Detection((), "no match", tuple(index.nearest_names(checkpoint.shapes)))
     evidence = "keys and shapes"
     # state_dict() also lists the modules that hold no tensors, which is where most look-alikes differ.
@@ -41,7 +44,7 @@ def detect(checkpoint: Checkpoint) -> Detection:
 
 
 def _matches(checkpoint: Checkpoint) -> tuple[Checkpoint, list[tuple[index.Entry, dict]]]:
-    for view in checkpoint.without_prefixes():
+    for view in replace(checkpoint, tensors=plain_weights(checkpoint.tensors)).without_prefixes():
         if found := index.matches(view.shapes):
             return view, found
     return checkpoint, []
@@ -53,7 +56,17 @@ def candidates(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Architect
         name = options.arch if is_library(options.arch) else label(options.arch)
         recorded = [one.args for one in checkpoint.manifest.architectures if one.name == name]
         fitting = [args for entry, args in _matches(checkpoint)[1] if entry.name == name.partition(".")[0]]
+        if (family := family_of(name)) is None:
+            fitting = [saved_arguments(options.arch, checkpoint.notes)]
+        elif not recorded and not fitting:
+            matched = [one.args for one in family.match(checkpoint) if one.name == name]
+            fitting = sorted(matched, key=lambda args: any(args.get(k, v) != v for k, v in options.arch_args.items()))
         return (Architecture(name, next(iter(recorded + fitting), {}) | options.arch_args),)
+    if checkpoint.outline and not checkpoint.manifest.architectures:  # its layers may differ from any that fit
+        raise InputError(
+            f"'{checkpoint.label}' holds a whole pickled module ({checkpoint.outline[''].origin}), and building it "
+            "runs code from the file. Name its class with --arch, or pass --trust-pickle if you trust the file."
+        )
     detection = detect(checkpoint)
     if not detection.candidates:
         hint = f" The nearest are {some(detection.nearest)}." if detection.nearest else ""

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
@@ -33,7 +33,11 @@ def apply_edits(root: nn.Module, edits: Iterable[Edit]) -> None:
 
 
 def is_reparametrised(module: nn.Module) -> bool:
-    return parametrize.is_parametrized(module, "weight") or bool(_weight_hooks(module))
+    return parametrize.is_parametrized(module, "weight") or bool(_weight_hooks(module)) or _is_pruned(module)
+
+
+def _is_pruned(module: nn.Module) -> bool:
+    return prune.is_pruned(module) and "weight_mask" in module._buffers
 
 
 def _weight_hooks(module: nn.Module) -> list[Any]:
@@ -41,7 +45,7 @@ def _weight_hooks(module: nn.Module) -> list[Any]:
 
 
 def _bake(module: nn.Module) -> None:
-    """Turn a weight that weight_norm or spectral_norm computes into a plain parameter."""
+    """Turn a weight that weight_norm, spectral_norm or pruning computes into a plain parameter."""
     module.eval()  # in training mode, spectral_norm would take one more power iteration
     if parametrize.is_parametrized(module, "weight"):
         # The parametrised class is shared with deep copies, and removal deletes a property from it.
@@ -50,6 +54,8 @@ def _bake(module: nn.Module) -> None:
         parametrize.remove_parametrizations(module, "weight")
     for hook in _weight_hooks(module):
         _HOOK_REMOVERS[type(hook)](module, hook.name)
+    if _is_pruned(module):
+        prune.remove(module, "weight")
     module._load_state_dict_pre_hooks.clear()
     module._state_dict_hooks.clear()
     weight: Any = module.weight

@@ -10,8 +10,8 @@ from torch import nn
 
 from modeltool.checkpoint.assemble import TorchModel
 from modeltool.checkpoint.calling import call
-from modeltool.core.errors import InputError, brief, some
-from modeltool.core.examples import Arrays, seeded_inputs
+from modeltool.core.errors import InputError, ModeltoolError, brief, some
+from modeltool.core.examples import Arrays, check_inputs, seeded_inputs
 from modeltool.core.spec import FREE, TensorSpec, input_name
 
 
@@ -31,14 +31,35 @@ def with_example(model: TorchModel, example: Any) -> TorchModel:
 
 
 def example_arrays(model: TorchModel, batch: int | None, seed: int) -> Arrays:
-    like = model.example and [tensor.numpy() for tensor in model.example]
-    return seeded_inputs(model.inputs.tensors, batch, seed, like or None)
+    """Make inputs for a check: the user's real samples if there are any, and otherwise invented ones."""
+    if model.samples:
+        return check_inputs(model.inputs.tensors, model.samples, batch, seed)
+    return invented_arrays(model, batch, seed)
+
+
+def invented_arrays(model: TorchModel, batch: int | None, seed: int) -> Arrays:
+    """Make random inputs, in the range of the samples or the example if the model has either."""
+    like = list(model.samples[0].values()) if model.samples else [tensor.numpy() for tensor in model.example or ()]
+    specs = model.inputs.tensors
+    if model.samples:
+        specs = tuple(
+            replace(one, shape=(one.shape[0], *real.shape[1:])) for one, real in zip(specs, like, strict=True)
+        )
+    return seeded_inputs(specs, batch, seed, like or None)
 
 
 def run(module: nn.Module, arrays: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """Run the module without gradients, on copies of the inputs, since it may change them in place."""
     with torch.no_grad():
         return call(module, list(arrays), [torch.as_tensor(array).clone() for array in arrays.values()])
+
+
+def runs_on(module: nn.Module, arrays: Mapping[str, Any]) -> bool:
+    try:
+        run(module, arrays)
+    except Exception:  # the user's own forward may raise anything
+        return False
+    return True
 
 
 def usable_batch(model: TorchModel, wish: int) -> int | None:
@@ -52,12 +73,23 @@ def usable_batch(model: TorchModel, wish: int) -> int | None:
         arrays = example_arrays(model, batch, 0)
         try:
             run(model.module, arrays)
+        except ModeltoolError:
+            raise
         except Exception as error:  # the user's own forward may raise anything
             failure = error
         else:
             return batch
     specs = some(model.inputs.tensors)
     raise InputError(f"'{model.label}' does not run on {specs}: {brief(failure)}. Check --input-shape.") from failure
+
+
+def returns_each_sample_apart(model: TorchModel) -> bool:
+    """Whether the model returns a list with an entry for each sample, as torchvision's detectors do."""
+    pair = list(run(model.module, example_arrays(model, 2, 0)))
+    if not pair or not all(name.startswith(("output_0", "output_1")) for name in pair):
+        return False
+    single = example_arrays(model, 1, 0)
+    return runs_on(model.module, single) and 2 * len(run(model.module, single)) == len(pair)
 
 
 def first_layer_spec(module: nn.Module) -> tuple[TensorSpec, ...]:
@@ -72,11 +104,8 @@ def with_guessed_shape(model: TorchModel) -> TorchModel:
     """Give the model some input shape on which it runs, if one is found. It serves a trace, never an export."""
     for shape in _plausible_shapes(model.module):
         specs = (TensorSpec("input", shape),)
-        try:
-            run(model.module, seeded_inputs(specs, 2, 0))
-        except Exception:  # a wrong guess may fail in any way
-            continue
-        return model.with_inputs(replace(model.inputs, tensors=specs))
+        if runs_on(model.module, seeded_inputs(specs, 2, 0)):
+            return model.with_inputs(replace(model.inputs, tensors=specs))
     return model
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from modeltool.checkpoint.files.reparametrised import is_fake_quantizer
 from modeltool.checkpoint.packed import Stored, row_chunks, rows_of
 from modeltool.checkpoint.paging import release
 from modeltool.checkpoint.read import Checkpoint
@@ -26,7 +27,9 @@ class Finding:
 def examine(checkpoint: Checkpoint) -> tuple[Finding, ...]:
     findings = []
     for name, stored in checkpoint.distinct().items():
-        if stored.dtype.is_floating_point and stored.shape.numel():
+        if (
+            stored.dtype.is_floating_point and stored.shape.numel() and not is_fake_quantizer(name)
+        ):  # an idle observer holds ±∞
             totals: Counter[tuple[str, bool]] = Counter()
             for problem, fatal, count in _problems(name, stored, checkpoint):
                 totals[problem, fatal] += int(count)

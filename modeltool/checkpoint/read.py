@@ -1,7 +1,7 @@
 """A checkpoint: named tensors and a manifest, whatever file they came in."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from modeltool.checkpoint import keys
-from modeltool.checkpoint.containers import read_container
-from modeltool.checkpoint.locate import choose_state, find_states
-from modeltool.checkpoint.notes import Notes, read_notes
+from modeltool.checkpoint.files import keys
+from modeltool.checkpoint.files.containers import read_container
+from modeltool.checkpoint.files.locate import choose_state, find_states
+from modeltool.checkpoint.files.notes import Notes, read_notes
+from modeltool.checkpoint.files.pickled import Outline, outline, state_of
+from modeltool.checkpoint.files.unpickle import Placeholder
 from modeltool.checkpoint.packed import Packed, Stored
-from modeltool.checkpoint.unpickle import Placeholder
 from modeltool.core.errors import InputError, some
 from modeltool.core.files import sha256
 from modeltool.core.limits import MAX_MODEL_BYTES, check_limit
 from modeltool.core.manifest import MANIFEST_KEY, Manifest, parse_manifest
-from modeltool.core.messages import warn
 from modeltool.core.options import ModelOptions
 
 
@@ -37,6 +37,7 @@ class Checkpoint:
     module_metadata: dict[str, Any] = field(default_factory=dict)  # state_dict()._metadata
     extra_state: dict[str, Any] = field(default_factory=dict)  # from get_extra_state()
     module: nn.Module | None = None  # where the code came along: a live module or a trusted pickle
+    outline: Outline = field(default_factory=dict)  # the layers of a pickled module
 
     @functools.cached_property
     def origin(self) -> str | None:
@@ -61,7 +62,9 @@ class Checkpoint:
         return {name: first.setdefault(identity(stored), name) for name, stored in self.tensors.items()}
 
     def without_prefixes(self) -> list["Checkpoint"]:
-        return [self.renamed(prefix) for prefix in keys.common_prefixes(self.tensors)[:4]]
+        """List the checkpoint as it is, and as seen from inside each prefix that the network's keys share."""
+        network = [name for name in self.tensors if not keys.is_bookkeeping(name)]
+        return [self.renamed(prefix) for prefix in keys.common_prefixes(network)[:4]]
 
     def renamed(self, strip: str, add: str = "") -> "Checkpoint":
         def moved(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,7 +89,7 @@ def identity(stored: Stored) -> object:
 
 
 def from_module(module: nn.Module, manifest: Manifest | None = None) -> Checkpoint:
-    state: Any = module.state_dict()
+    state: Any = type(module).state_dict(module)
     return Checkpoint(
         tensors={name: item for name, item in state.items() if isinstance(item, torch.Tensor)},
         manifest=manifest or Manifest(),
@@ -97,24 +100,22 @@ def from_module(module: nn.Module, manifest: Manifest | None = None) -> Checkpoi
     )
 
 
-def read_checkpoint(path: Path, options: ModelOptions, *, choose_first: bool = False) -> Checkpoint:
+def read_checkpoint(
+    path: Path, options: ModelOptions, usual_key: Callable[[Mapping[str, Any]], str | None]
+) -> Checkpoint:
+    """Read the weights that --key names. Without it, `usual_key` may choose among several sets."""
     kind, root = read_container(path, options.trust_pickle)
     states = find_states(root, path)
-    wanted = next(iter(states), None) if choose_first and options.key is None else options.key
-    key, state = choose_state(states, root, wanted, path)
-    if isinstance(state, Placeholder):
-        raise InputError(
-            f"'{path}' holds a whole pickled module ({state.origin}), and loading it runs code from the file. "
-            "If you trust the file, pass --trust-pickle; otherwise ask for its state_dict()."
-        )
+    key, state = choose_state(states, root, usual_key(states) if options.key is None else options.key, path)
     if isinstance(state, nn.Module):
-        checkpoint = from_module(unwrap(state))
-        if options.arch is not None or options.rename or options.drop:
-            checkpoint = _from_state(unwrap(state).state_dict(), path, options)
+        layers = outline(module := unwrap(state), path)
+        is_rebuilt = options.arch is not None or options.rename or options.drop
+        checkpoint = _from_state(module.state_dict(), path, options) if is_rebuilt else from_module(module)
     else:
-        checkpoint = _from_state(state, path, options)
+        layers = outline(state, path)
+        checkpoint = _from_state(state_of(layers) if layers else state, path, options)
     check_limit(checkpoint.nbytes, MAX_MODEL_BYTES, "bytes of tensors", path)
-    found = {"path": path, "format": kind, "key": key, "candidate_keys": tuple(states)}
+    found = {"path": path, "format": kind, "key": key, "candidate_keys": tuple(states), "outline": layers}
     return replace(checkpoint, label=str(path), notes=read_notes(root), **found)  # type: ignore[arg-type]
 
 
@@ -135,10 +136,8 @@ def _from_state(state: Mapping[Any, Any], path: Path, options: ModelOptions) -> 
     entries |= {name: item for name, item in state.items() if str(name).endswith("_extra_state")}
 
     # A file of our own already has the names that its manifest speaks of.
-    prefix, outside = ("", []) if text else keys.wrapper_prefix(map(keys.unwrapped, entries))
-    if outside:
-        warn(f"Left out {some(outside)}: outside the model's prefix '{prefix}'.")
-    names = {old: new.removeprefix(prefix) for old in entries if (new := keys.unwrapped(old)) not in outside}
+    prefix = "" if text else keys.wrapper_prefix(map(keys.unwrapped, entries))
+    names = {old: keys.unwrapped(old).removeprefix(prefix) for old in entries}
     names = keys.mend(names, options.rename, options.drop)
     if not names:
         raise InputError(f"No tensors are left in '{path}'. Check --drop and --key.")

@@ -46,4 +46,6 @@ def _guess(name: str, checkpoint: Checkpoint) -> tuple[tuple[str, ...], bool, bo
         types = ("RNN", "GRU", "LSTM")
     elif rank >= 2:
         types = (f"Conv{rank - 2}d" if rank > 2 else "Embedding" if "embed" in path.lower() else "Linear",)
+    if (saved := checkpoint.outline.get(checkpoint.prefix + path)) is not None:  # a pickled module knows better
+        types, is_buffer = (saved.class_name, *types), leaf in saved.members("_buffers")
     return types, is_buffer, is_bn, not is_buffer

@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 import torch
 
+from modeltool.batchnorm.check_torch import rounded
 from modeltool.checkpoint.assemble import TorchModel
 from modeltool.checkpoint.detect import ambiguous
 from modeltool.checkpoint.open import labelled_module, open_checkpoint
@@ -17,8 +18,9 @@ from modeltool.core.manifest import Architecture
 from modeltool.core.messages import warn
 from modeltool.core.report import with_warnings
 from modeltool.core.settings import Settings, parse_settings
+from modeltool.models import lookalikes
 from modeltool.models.job import Model, torch_candidates
-from modeltool.models.onnx import open_onnx
+from modeltool.models.opening import open_model
 from modeltool.models.paths import is_onnx, output_path
 from modeltool.steps.fold import AbsorbReport, fold_batch_norms
 
@@ -42,14 +44,14 @@ def absorb_bn(
     if is_onnx(model):
         if keep_bn or keep_affine:
             raise InputError("--keep-bn and --keep-affine are for checkpoints. An ONNX file has no class to fit.")
-        result, report = fold_batch_norms(open_onnx(model, settings), settings.filter)
+        result, report = fold_batch_norms(open_model(model, settings), settings.filter)
     else:
         checkpoint = open_checkpoint(model, settings.model)
         result, report = _absorb_in_every_candidate(checkpoint, settings, keep_bn, keep_affine)
     if path:
         result.save(path)
     is_one_module = isinstance(result, TorchModel) and len(report.architectures) <= 1
-    return replace(report, output=path, model=labelled_module(result) if is_one_module else None)  # type: ignore[arg-type]
+    return replace(report, output=path, model=labelled_module(rounded(result)) if is_one_module else None)  # type: ignore[arg-type]
 
 
 def _absorb_in_every_candidate(
@@ -67,7 +69,9 @@ def _absorb_in_every_candidate(
                 first, report = result, its_report
             agree = result is first or _same_result(first.checkpoint, result.checkpoint)
     if not agree:
-        raise ambiguous(checkpoint.label, tuple(architectures), "they fold differently (as when BN's eps differs)")
+        if not lookalikes.are_one_function(torch_candidates(checkpoint, settings)):
+            raise ambiguous(checkpoint.label, tuple(architectures), "they fold differently (as when BN's eps differs)")
+        return first, report
     if len(architectures) <= 1:
         return first, report
     names = tuple(dict.fromkeys(one.name for one in architectures))

@@ -9,7 +9,7 @@ from modeltool.core.keywords import DataSource, ModelExportKeywords, ModelSource
 from modeltool.core.report import with_warnings
 from modeltool.core.settings import parse_settings
 from modeltool.models.job import open_job
-from modeltool.models.paths import is_onnx, output_path, require_output
+from modeltool.models.paths import is_onnx, is_program, output_path, require_output
 from modeltool.steps.export import ExportReport, export_onnx
 
 
@@ -23,13 +23,13 @@ def export(
 ) -> ExportReport:
     """Export to ONNX, and write the file only if it matches torch on new inputs and other batch sizes.
 
-    `data` only serves to find the input shape, and to tell look-alike architectures apart.
+    `data` gives the input shape and real inputs for that check, and tells look-alike architectures apart.
     """
     settings = parse_settings(options, "data", "export")
-    if is_onnx(model):
+    if is_onnx(model) and not is_program(model):
         raise InputError(f"'{model}' is an ONNX file already. To check it, run: modeltool compare")
     path = require_output(output_path(model, output, ".onnx", [data]))
-    source = open_job(model, settings, data).model
+    source = open_job(model, settings, data, converts=False).model
     assert isinstance(source, TorchModel)
     exported, report = export_onnx(source, settings.export)
     exported.save(path)

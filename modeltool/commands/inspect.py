@@ -10,14 +10,16 @@ from modeltool.checkpoint.detect import candidates, detect
 from modeltool.checkpoint.health import Finding, examine
 from modeltool.checkpoint.open import open_checkpoint, possible_models
 from modeltool.checkpoint.packed import Packed
+from modeltool.checkpoint.programs import open_program
 from modeltool.checkpoint.roles import describe_tensors
 from modeltool.core.files import existing
 from modeltool.core.keywords import ModelKeywords, ModelSource
 from modeltool.core.manifest import Architecture, Manifest
 from modeltool.core.report import Report, with_warnings
 from modeltool.core.settings import parse_settings
-from modeltool.models.paths import is_onnx
+from modeltool.models.paths import is_onnx, is_program
 from modeltool.onnxfile.describe import OnnxSummary, summarise
+from modeltool.onnxfile.graph import stored_tensors
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.onnxfile.read import external_files, read_onnx
 
@@ -47,9 +49,12 @@ class InspectReport(Report):
 def inspect(model: ModelSource, **options: Unpack[ModelKeywords]) -> InspectReport:
     """What a model file holds, which architecture it matches, and what was done to it."""
     settings = parse_settings(options)
-    if is_onnx(model):
+    if is_program(model):
+        checkpoint = open_program(model, settings.model).checkpoint
+    elif is_onnx(model):
         return _inspect_onnx(read_onnx(existing(str(model), "The model")))
-    checkpoint = open_checkpoint(model, settings.model, choose_first=True)
+    else:
+        checkpoint = open_checkpoint(model, settings.model, choose_first=True)
     detection = detect(checkpoint)
     architectures, evidence = detection.candidates, detection.evidence
     if settings.model.arch is not None:
@@ -82,8 +87,14 @@ def inspect(model: ModelSource, **options: Unpack[ModelKeywords]) -> InspectRepo
 
 def _inspect_onnx(model: OnnxModel) -> InspectReport:
     assert model.path is not None
-    tensors = {name: one.const_value for name, one in model.graph.initializers.items() if one.const_value}
-    floats = ((name, tensor.numpy()) for name, tensor in tensors.items() if tensor.dtype.is_floating_point())
+    tensors = {  # of the Constant nodes, only those that can be weights: the others hold shapes and axes
+        value: tensor
+        for value, tensor in stored_tensors(model.ir_model).items()
+        if value.is_initializer() or (tensor.dtype.is_floating_point() and tensor.size > 1)
+    }
+    floats = (
+        (value.name or "", tensor.numpy()) for value, tensor in tensors.items() if tensor.dtype.is_floating_point()
+    )
     health = [Finding(name, "NaN", count) for name, array in floats if (count := int(np.isnan(array).sum()))]
     return InspectReport(
         source=model.label,

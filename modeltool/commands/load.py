@@ -25,7 +25,9 @@ def load(path: PathLike, arch: Code | None = None, **options: Unpack[LoadKeyword
     become float32.
     """
     if is_onnx(path):
-        raise InputError(f"'{path}' is an ONNX file, which has no nn.Module. Open it with onnxruntime.")
+        raise InputError(
+            f"'{path}' holds a graph, and no nn.Module. Open it with onnxruntime, torch.jit or torch.export."
+        )
     model = open_job(path, parse_settings({"arch": arch, **options})).model
     assert isinstance(model, TorchModel)
     return labelled_module(model)

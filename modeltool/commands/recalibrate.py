@@ -34,7 +34,7 @@ def recalibrate_bn(
     if calib is None and not (settings.data.holdout or settings.data.calib_split):
         raise InputError(NO_DATA)
     if is_onnx(model):
-        raise InputError(f"'{model}' is an ONNX file. Recalibrate the checkpoint that it was exported from.")
+        raise InputError(f"'{model}' is a graph, whose layers cannot be edited. Recalibrate its checkpoint.")
     path = output_path(model, output, ".recalibrated.pth", [calib, data])
     ranks, device = join(device)
     result, report = recalibrate_job(open_job(model, settings, data, calib), settings, device, ranks)

@@ -45,9 +45,11 @@ def float32_precision(tf32: bool = False) -> Iterator[None]:
     switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
     before = [switch.fp32_precision for switch in switches]
     try:
+        backends.cudnn.allow_tf32 = tf32  # the older switch: `cudnn.flags` in a forward fails unless both agree
         for switch in switches:
             switch.fp32_precision = "tf32" if tf32 else "ieee"
         yield
     finally:
+        backends.cudnn.allow_tf32 = before[1] == "tf32"
         for switch, value in zip(switches, before, strict=True):
             switch.fp32_precision = value

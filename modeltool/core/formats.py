@@ -9,6 +9,7 @@ from modeltool.core.errors import InputError
 from modeltool.core.files import explain_impostor
 from modeltool.core.limits import MAX_MODEL_BYTES, MAX_PICKLE_BYTES, MAX_TENSORS, check_limit
 
+PROGRAMS = ("torchscript", "pt2")  # formats that hold code, and become ONNX on opening
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 

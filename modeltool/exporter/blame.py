@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from torch import nn
+from torch.jit import ScriptModule
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -18,7 +19,7 @@ _OPERATOR = re.compile(r"(?:op='|operator '?)(\w+)(?:\.|::)(\w+)")
 def blame(module: nn.Module, inputs: Arrays, failures: list[str]) -> str | None:
     """Say which module runs an operator that the exporters complained of. None if they named no such operator."""
     operators = [match for text in failures for match in _OPERATOR.findall(text)]
-    users = _first_users(module, inputs) if operators else {}
+    users = _first_users(module, inputs) if operators and not isinstance(module, ScriptModule) else {}
     for space, name in operators:
         if (user := users.get(name.strip("_"))) is not None:
             where = (

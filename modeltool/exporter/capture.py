@@ -47,7 +47,9 @@ def _silence() -> Iterator[None]:
 
 
 def _export(module: nn.Module, inputs: Arrays, outputs: Sequence[str], opset: int, **options: Any) -> Any:
-    flat, example = _Flat(module, list(inputs)).eval(), tuple(map(torch.tensor, inputs.values()))
+    # A TorchScript module cannot be traced from outside, and the exporter flattens its results itself.
+    flat = module if isinstance(module, torch.jit.ScriptModule) else _Flat(module, list(inputs)).eval()
+    example = tuple(map(torch.tensor, inputs.values()))
     with _silence():
         return torch.onnx.export(
             flat, example, input_names=list(inputs), output_names=list(outputs), opset_version=opset, **options

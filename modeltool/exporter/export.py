@@ -2,16 +2,25 @@
 
 import re
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from modeltool.checkpoint.assemble import TorchModel
-from modeltool.checkpoint.example import example_arrays, usable_batch
+from modeltool.checkpoint.example import (
+    example_arrays,
+    invented_arrays,
+    returns_each_sample_apart,
+    runs_on,
+    usable_batch,
+)
 from modeltool.core.errors import InputError, ModeltoolError, VerificationError, brief, some
-from modeltool.core.examples import Arrays, concrete_shape, seeded_inputs
+from modeltool.core.examples import Arrays
+from modeltool.core.formats import PROGRAMS
 from modeltool.core.messages import logger, warn
 from modeltool.core.options import ExportOptions
 from modeltool.core.spec import FREE, TensorSpec
@@ -28,6 +37,7 @@ from modeltool.runners.ort_session import runtime
 from modeltool.runners.torch_runner import TorchRunner
 
 TOLERANCE = 1e-3
+_ENOUGH_SAMPLES = 4  # with fewer, the checks would repeat the very inputs that were traced
 _MORE_SEEDS = range(3, 11)
 _EXPORTERS = {"torch.export": with_torch_export, "TorchScript": with_torchscript}
 
@@ -42,17 +52,12 @@ class Exported:
 def export_model(model: TorchModel, options: ExportOptions) -> Exported:
     runtime()
     opset = chosen_opset(options)
-    # torch.export takes a size of 1 for a constant, so the example has a batch of 2.
-    batch = None if options.static_batch and model.inputs.tensors else usable_batch(model, 2)
-    if batch is None and not options.static_batch:
-        raise InputError(
-            f"'{model.label}' runs only at the stated batch size, which is probably baked into a "
-            "reshape. Use x.size(0) or -1 there, or pass --static-batch."
-        )
+    batch = _example_batch(model, options)
+    options = replace(options, static_batch=batch is None)
     axes = _free_axes(model.inputs.tensors, options)
     reference, example = TorchRunner(model), example_arrays(model, batch, 0)
     names = _output_names(list(reference(example)), list(example), options)
-    checks = [(inputs, reference(inputs)) for inputs in _other_inputs(model, axes, batch)]
+    checks = _checks(model, reference, axes, batch)
     manifest = model.manifest.after("export", model.checkpoint.origin, opset=opset)
     failures, is_wrong, may_branch = [], False, False
     for exporter, capture in _EXPORTERS.items():
@@ -69,7 +74,8 @@ def export_model(model: TorchModel, options: ExportOptions) -> Exported:
         name_layers(ir_model, {name for name, _ in model.module.named_modules() if name})
         if options.min_runtime:
             ir_model.ir_version = min(ir_model.ir_version, newest_for(options.min_runtime)[1])
-        candidate = OnnxModel(ir_model, manifest, model.label)
+        _free_stale_sizes(ir_model, [expected for _, expected in checks])
+        candidate = OnnxModel(ir_model, manifest, model.label, samples=model.samples)
         try:
             worst = _verify(candidate, axes, opset, checks)
         except ModeltoolError as error:
@@ -85,6 +91,23 @@ def export_model(model: TorchModel, options: ExportOptions) -> Exported:
     lines = [f"'{model.label}' cannot be exported.", *(f"  {failure}" for failure in failures)]
     lines += filter(None, [blame(model.module, example, failures)])
     raise (VerificationError if is_wrong else InputError)("\n".join(lines))
+
+
+def _example_batch(model: TorchModel, options: ExportOptions) -> int | None:
+    """Choose 2 where the batch can stay free, since torch.export takes a size of 1 for a constant. None fixes it."""
+    if options.static_batch and model.inputs.tensors:
+        return None
+    if model.checkpoint.format in PROGRAMS and not all(usable_batch(model, size) for size in (2, 3)):
+        return None  # there is no code to change
+    if usable_batch(model, 2) is None:
+        raise InputError(
+            f"'{model.label}' runs only at the stated batch size, which is probably baked into a "
+            "reshape. Use x.size(0) or -1 there, or pass --static-batch."
+        )
+    if returns_each_sample_apart(model):
+        warn(f"'{model.label}' returns a separate result for each image, so its ONNX file has a fixed batch size.")
+        return None
+    return 2
 
 
 def _output_names(own: list[str], inputs: list[str], options: ExportOptions) -> list[str]:
@@ -117,16 +140,42 @@ def _free_axes(tensors: tuple[TensorSpec, ...], options: ExportOptions) -> dict[
     return axes
 
 
-def _other_inputs(model: TorchModel, axes: Axes, batch: int | None) -> list[Arrays]:
-    """Make inputs that the exporter did not see: other values, and another size along every free axis."""
-    grown = [
-        replace(
-            spec, shape=tuple(n + min(n, 32) * (at in axes[spec.name]) for at, n in enumerate(concrete_shape(spec)))
-        )
-        for spec in model.inputs.tensors
-    ]
-    like = list(example_arrays(model, None, 0).values()) if model.example else None
-    return [example_arrays(model, batch and 1, 1), seeded_inputs(grown, batch and 3, 2, like)]
+def _checks(model: TorchModel, reference: TorchRunner, axes: Axes, batch: int | None) -> list[tuple[Arrays, Arrays]]:
+    """Run the module on what the exporter does not see: other values, and another size along every free axis."""
+    inputs = [example_arrays(model, batch and 1, 1)]
+    if model.samples:
+        inputs += [example_arrays(model, batch and 3, 3)]
+        if sum(len(next(iter(one.values()))) for one in model.samples) < _ENOUGH_SAMPLES:
+            inputs += [one for one in [invented_arrays(model, batch and 1, 1)] if runs_on(model.module, one)]
+    other = example_arrays(model, batch and 3, 2)
+    grown = _resized(other, axes, lambda size: size + min(size, 32))
+    if any(axis for free in axes.values() for axis in free) and not runs_on(model.module, grown):
+        shrunk = _resized(other, axes, lambda size: max(1, size // 2))  # as for a text of the greatest length
+        grown = shrunk if runs_on(model.module, shrunk) else grown
+    return [(one, reference(one)) for one in (*inputs, grown)]
+
+
+def _resized(arrays: Arrays, axes: Axes, change: Callable[[int], int]) -> Arrays:
+    """Repeat or cut the values along each free axis but the batch."""
+    result = dict(arrays)
+    for name, axis in ((name, axis) for name, free in axes.items() for axis in free if axis):
+        result[name] = np.take(result[name], range(change(arrays[name].shape[axis])), axis, mode="wrap")
+    return result
+
+
+def _free_stale_sizes(ir_model: ir.Model, results: list[Arrays]) -> None:
+    """Free each declared output size that a real run contradicts. torch declares an RNN's length as fixed."""
+    for position, value in enumerate(ir_model.graph.outputs):
+        seen = [array.shape for result in results for array in list(result.values())[position : position + 1]]
+        if value.shape is not None and all(len(shape) == len(value.shape) for shape in seen):
+            sizes = [
+                f"{value.name}_size_{axis}" if isinstance(size, int) and any(s[axis] != size for s in seen) else size
+                for axis, size in enumerate(value.shape)
+            ]
+            if sizes != list(value.shape):
+                for inner in (one for node in ir_model.graph for one in node.outputs if not one.is_graph_output()):
+                    inner.shape = None
+                value.shape = ir.Shape(sizes)
 
 
 def _verify(candidate: OnnxModel, axes: Axes, opset: int, checks: list[tuple[Arrays, Arrays]]) -> float:

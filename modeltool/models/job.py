@@ -1,6 +1,6 @@
 """Opening a command's model together with its data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,17 +8,21 @@ from modeltool.checkpoint.assemble import TorchModel
 from modeltool.checkpoint.example import first_layer_spec, with_example
 from modeltool.checkpoint.health import require_healthy
 from modeltool.checkpoint.open import open_checkpoint, possible_models
+from modeltool.checkpoint.programs import open_program
 from modeltool.checkpoint.read import Checkpoint
 from modeltool.core.errors import InputError
+from modeltool.core.formats import PROGRAMS
 from modeltool.core.settings import Settings
-from modeltool.core.spec import FREE, InputSpec, TensorSpec
+from modeltool.core.spec import InputSpec
 from modeltool.data.dataset import Data
 from modeltool.data.open import open_calibration, open_data, warn_about_overlap, warn_about_preprocessing
 from modeltool.data.settings import resolve_inputs
+from modeltool.exporter.export import export_model
 from modeltool.measure.bn_fit import warn_about_normalisation
 from modeltool.models import lookalikes
-from modeltool.models.onnx import open_onnx, own_manifest
-from modeltool.models.paths import is_named, is_onnx
+from modeltool.models.onnx import open_onnx, own_manifest, with_outputs
+from modeltool.models.paths import is_named, is_onnx, is_program
+from modeltool.models.samples import few_samples, shaped_like, usable, with_working_size
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners.base import Runner
 from modeltool.runners.onnx_runner import OnnxRunner
@@ -45,14 +49,20 @@ def runner_for(model: Model, device: str, dtype: str = "float32") -> Runner:
 def torch_candidates(checkpoint: Checkpoint, settings: Settings) -> Iterator[TorchModel]:
     require_healthy(checkpoint)
     for model in possible_models(checkpoint, settings.model):
-        shapes = settings.model.input_shape
-        if settings.model.example_inputs is not None:
-            model = with_example(model, settings.model.example_inputs)
-            shapes = tuple(map(str, model.inputs.tensors)) if model.inputs.preprocess else ()
-        yield model.with_inputs(resolve_inputs(model.inputs, shapes, settings.data))
+        yield _with_options(model, settings)
 
 
-def open_job(source: Any, settings: Settings, data: Any = None, calib: Any = None) -> Job:
+def _with_options(model: TorchModel, settings: Settings) -> TorchModel:
+    shapes = settings.model.input_shape
+    if settings.model.example_inputs is not None:
+        model = with_example(model, settings.model.example_inputs)
+        shapes = tuple(map(str, model.inputs.tensors)) if model.inputs.preprocess else ()
+    return model.with_inputs(resolve_inputs(model.inputs, shapes, settings.data))
+
+
+def open_job(source: Any, settings: Settings, data: Any = None, calib: Any = None, *, converts: bool = True) -> Job:
+    """Open a model with its data. A TorchScript or torch.export archive becomes ONNX, unless `converts` is off."""
+
     def opened(model: Model) -> Job:
         spec = _spec_for_data(model)
         scored = None if data is None else open_data(data, spec, settings.data)
@@ -64,19 +74,46 @@ def open_job(source: Any, settings: Settings, data: Any = None, calib: Any = Non
 
     # A generator can be read once, and both the choice of architecture and the command need it.
     data, calib = (list(given) if isinstance(given, Iterator) else given for given in (data, calib))
-    if is_onnx(source):
-        job = opened(open_onnx(source, settings))
+    if is_program(source):
+        model: Model = _with_options(open_program(source, settings.model), settings)
+    elif is_onnx(source):
+        model = open_onnx(source, settings)
     else:
         candidates = torch_candidates(open_checkpoint(source, settings.model), settings)
-        job = opened(lookalikes.choose(candidates, None if data is None and calib is None else any_data))
-    for given in filter(None, (job.data, job.calib)):
-        warn_about_preprocessing(given)
-        if isinstance(job.model, TorchModel):
-            job = replace(job, model=_shaped_like(job.model, given))
-            warn_about_normalisation(job.model, given)  # type: ignore[arg-type]
+        model = lookalikes.choose(candidates, None if data is None and calib is None else any_data)
+    job = _with_samples(opened(model), opened)
     if job.data and job.calib and not settings.data.holdout:
         warn_about_overlap(job.calib, job.data)
+    if isinstance(job.model, TorchModel) and converts and is_program(source):
+        return replace(job, model=with_outputs(export_model(job.model, settings.export).model, settings.model.outputs))
     return job
+
+
+def _with_samples(job: Job, opened: Callable[[Model], Job]) -> Job:
+    """Check how the data is prepared, and give the model a few samples. A checkpoint takes its shapes from them."""
+    model, sets = job.model, [one for one in (job.calib, job.data) if one is not None]
+    if not sets:
+        return job
+    for given in sets:
+        _require_known_preprocessing(given)
+        warn_about_preprocessing(given)
+    samples = few_samples(sets[0])
+    if isinstance(model, TorchModel):
+        if sets[0].is_preprocessed() and (sized := with_working_size(model, samples)) is not model:
+            return _with_samples(opened(sized), opened)
+        model = shaped_like(model, samples)
+        for given in sets if model.checkpoint.format not in PROGRAMS else ():
+            warn_about_normalisation(model, given)
+    return replace(job, model=replace(model, samples=usable(samples)))
+
+
+def _require_known_preprocessing(data: Data) -> None:
+    settings, options = data.spec.preprocess, data.options
+    if settings and settings.unsupported and options.mean is None and data.is_preprocessed():
+        raise InputError(
+            f"The model's {settings.unsupported} does something that resizing, cropping and normalising cannot "
+            "reproduce. Call it in a function of your own: --preprocess file.py:name"
+        )
 
 
 def _spec_for_data(model: Model) -> InputSpec:
@@ -85,25 +122,15 @@ def _spec_for_data(model: Model) -> InputSpec:
     return model.inputs
 
 
-def _shaped_like(model: TorchModel, data: Data) -> TorchModel:
-    """Take the model's input shapes from the data's first sample. Sizes that the model leaves free stay free."""
-    known = {spec.name: spec.shape for spec in model.inputs.tensors}
-    tensors = []
-    for name, array in data.first().inputs.items():
-        stated = known.get(name, ()) if len(known.get(name, ())) == array.ndim else array.shape
-        shape = (
-            stated[0],
-            *(FREE if old == FREE else new for old, new in zip(stated[1:], array.shape[1:], strict=True)),
-        )
-        tensors.append(TensorSpec(name, shape, array.dtype.name))
-    return model.with_inputs(replace(model.inputs, tensors=tuple(tensors)))
-
-
 def open_second(source: Any, settings: Settings, first: Model, data: Any = None) -> Job:
     """Open a model to hold against `first`. It borrows what it does not know about its own inputs."""
     if is_named(source) and own_manifest(source):  # its keys were mended when it was made
         settings = replace(settings, model=replace(settings.model, key=None, rename={}, drop=()))
-    model = open_job(source, settings).model if data is None or is_onnx(source) else None
+    model = (
+        open_job(source, settings, data if is_program(source) else None).model
+        if data is None or is_onnx(source)
+        else None
+    )
     if model is None:
         candidates = torch_candidates(open_checkpoint(source, settings.model), settings)
         model = lookalikes.choose(candidates, lambda one: open_data(data, _spec_for_data(one), settings.data))

@@ -1,12 +1,12 @@
 """Choosing among architectures with equal keys and shapes, by evidence or not at all."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from modeltool.checkpoint.assemble import TorchModel
 from modeltool.checkpoint.detect import ambiguous
-from modeltool.checkpoint.example import example_arrays
+from modeltool.checkpoint.example import example_arrays, with_guessed_shape
 from modeltool.core.errors import InputError, some
 from modeltool.core.manifest import Architecture
 from modeltool.core.messages import warn
@@ -44,8 +44,13 @@ def choose(models: Iterable[TorchModel], open_data: Callable[[TorchModel], Data]
     raise ambiguous(families[0].label, tuple(architectures), "they compute different functions")
 
 
+def are_one_function(models: Iterator[TorchModel]) -> bool:
+    first = next(models)
+    return all(_same_function(first, other) for other in models)
+
+
 def _same_function(first: TorchModel, second: TorchModel) -> bool:
-    inputs = example_arrays(first, None, 0)
+    inputs = example_arrays(first if first.inputs.tensors else with_guessed_shape(first), None, 0)
     try:
         return worst_error(differences([(TorchRunner(first)(inputs), TorchRunner(second)(inputs))])) < _SAME
     except InputError:

@@ -7,7 +7,7 @@ from typing import Any
 
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output, existing
-from modeltool.core.formats import sniff
+from modeltool.core.formats import PROGRAMS, sniff
 
 
 def is_named(source: object) -> bool:
@@ -19,8 +19,14 @@ def is_file(source: Any) -> bool:
     return is_named(source) and not str(source).startswith("hf:")
 
 
+def is_program(source: Any) -> bool:
+    """Whether the source is a TorchScript or torch.export archive."""
+    return is_file(source) and sniff(existing(source, "The model")) in PROGRAMS
+
+
 def is_onnx(source: Any) -> bool:
-    return is_file(source) and sniff(existing(source, "The model")) == "onnx"
+    """Whether the source opens as an ONNX graph: an ONNX file, or a program, which is converted."""
+    return is_file(source) and sniff(existing(source, "The model")) in ("onnx", *PROGRAMS)
 
 
 def format_of(output: PathLike | None) -> str | None:

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from modeltool.checkpoint.assemble import TorchModel
-from modeltool.checkpoint.detect import detect, is_library
+from modeltool.checkpoint.detect import detect
+from modeltool.checkpoint.families.table import is_library
 from modeltool.checkpoint.open import open_checkpoint, possible_models
 from modeltool.checkpoint.packed import Stored
+from modeltool.checkpoint.programs import open_program
 from modeltool.checkpoint.read import Checkpoint
 from modeltool.checkpoint.roles import describe_tensors
 from modeltool.core.errors import InputError
@@ -16,7 +18,7 @@ from modeltool.core.files import existing
 from modeltool.core.filters import TensorInfo
 from modeltool.core.settings import Settings
 from modeltool.data.settings import resolve_inputs
-from modeltool.models.paths import is_onnx
+from modeltool.models.paths import is_onnx, is_program
 from modeltool.onnxfile.describe import node_tensors
 from modeltool.onnxfile.graph import normalise
 from modeltool.onnxfile.read import read_onnx
@@ -31,11 +33,16 @@ class Structure:
 
 
 def open_structure(source: Any, settings: Settings) -> Structure:
+    if is_program(source):
+        checkpoint = open_program(source, settings.model).checkpoint
+        return Structure(checkpoint, describe_tensors(checkpoint, None))
     if is_onnx(source):
         return _of_onnx(source)
     checkpoint, options = open_checkpoint(source, settings.model), settings.model
     is_given = options.arch is not None or checkpoint.module is not None
-    found = () if is_given else detect(checkpoint).candidates
+    found = (
+        () if is_given else checkpoint.manifest.architectures if checkpoint.outline else detect(checkpoint).candidates
+    )
     model = None
     if is_given or (found and is_library(found[0].name)):
         try:

@@ -8,8 +8,9 @@ import torch
 
 from modeltool.batchnorm.observe import tracking_layers
 from modeltool.batchnorm.recalibrate import Drift
-from modeltool.checkpoint.assemble import TorchModel, clone, load_tensors
+from modeltool.checkpoint.assemble import TorchModel, load_tensors
 from modeltool.checkpoint.open import open_checkpoint
+from modeltool.checkpoint.taming import clone
 from modeltool.core.errors import InputError
 from modeltool.core.files import sha256, write_text
 from modeltool.core.options import ModelOptions
@@ -52,7 +53,7 @@ class Stages:
         code = keys.user_code(job.model, settings, (recipe.data, recipe.calib), recipe.config.file.parent)
         self.code_digest, self.model_digest = code, keys.model_digest(job.model)
         self._common = keys.digest(keys.environment(), code, recipe.device)
-        self.source_key = keys.digest(self._common, self.model_digest, settings.model.arch_args)
+        self.source_key = keys.digest(self._common, self.model_digest, settings.model.arch_args, settings.model.outputs)
         # What reaches the model depends on the options, and on the model's own record of its inputs.
         self._reading = keys.digest(replace(settings.data, workers=None), job.model.inputs, self._tokenizer())
 

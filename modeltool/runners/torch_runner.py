@@ -5,11 +5,12 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from modeltool.checkpoint.assemble import TorchModel, clone
+from modeltool.checkpoint.assemble import TorchModel
 from modeltool.checkpoint.calling import call
 from modeltool.checkpoint.packed import Packed
+from modeltool.checkpoint.taming import moved
 from modeltool.core.devices import float32_precision, torch_device
-from modeltool.core.errors import DeviceError, InputError, brief
+from modeltool.core.errors import DeviceError, InputError, ModeltoolError, brief
 from modeltool.core.spec import shape_text
 
 
@@ -28,7 +29,7 @@ class TorchRunner:
         own = next((p.dtype for p in model.module.parameters() if p.is_floating_point()), torch.float32)
         self._dtype = own if dtype == "float32" else getattr(torch, dtype)
         if self._device.type != "cpu" or self._dtype != own:  # `to` works in place, and others share the module
-            self.module = clone(model.module).to(self._device, self._dtype)
+            self.module = moved(model.module, self._device, self._dtype)
         self.backend = f"torch:{device}"
         is_integer = any(isinstance(stored, Packed) for stored in model.checkpoint.tensors.values())
         self.precision = "quantized" if is_integer else dtype
@@ -46,6 +47,8 @@ class TorchRunner:
                 outputs = call(self.module, list(inputs), tensors)
         except torch.OutOfMemoryError as error:
             raise DeviceError(f"{self._device} ran out of memory. Lower --batch-size.") from error
+        except ModeltoolError:
+            raise
         except Exception as error:  # the user's own forward may raise anything
             shapes = ", ".join(shape_text(array.shape) for array in inputs.values())
             raise InputError(

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from modeltool.checkpoint.assemble import TorchModel, clone, load_tensors
+from modeltool.checkpoint.assemble import TorchModel, load_tensors
 from modeltool.checkpoint.health import require_healthy
 from modeltool.checkpoint.open import labelled_module
 from modeltool.checkpoint.packed import Packed
 from modeltool.checkpoint.read import Checkpoint
+from modeltool.checkpoint.taming import clone
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
 from modeltool.core.filters import matches

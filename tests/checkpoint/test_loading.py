@@ -218,14 +218,6 @@ def test_health_lists_dead_channels_and_collapsed_variances(net):
     assert found == {("stem.0.weight", "dead channel", 2), ("stem.1.running_var", "collapsed variance", 1)}
 
 
-def test_programs_are_refused_with_the_reason(net):
-    example = (torch.randn(2, 3, 8, 8),)
-    torch.jit.trace(net, example).save("script.pt")
-    torch.export.save(torch.export.export(net, example), "program.pt2")
-    assert "TorchScript" in refused("inspect", "script.pt")
-    assert "torch.export" in refused("inspect", "program.pt2")
-
-
 def test_limits_refuse(net, monkeypatch):
     nested = net.state_dict()
     for _ in range(40):

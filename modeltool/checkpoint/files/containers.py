@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from modeltool.checkpoint.unpickle import load_pickle
+from modeltool.checkpoint.files.unpickle import load_pickle
 from modeltool.core.errors import InputError, brief, some
 from modeltool.core.files import existing
 from modeltool.core.formats import cut_off, sniff
@@ -29,7 +29,7 @@ def read_container(path: Path, trust_pickle: bool) -> tuple[str, Any]:
     if kind in _PROGRAMS:
         what, weights = _PROGRAMS[kind]
         raise InputError(
-            f"'{path}' is {what}: it holds code, and its layers cannot be edited. Pass the checkpoint that "
+            f"'{path}' is {what}, whose layers cannot be edited. Pass the checkpoint that "
             f"it was made from, or save {weights} with torch.save and pass that with --arch."
         )
     if kind == "shard-index":

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from modeltool.checkpoint.calling import joined
-from modeltool.checkpoint.unpickle import Placeholder
+from modeltool.checkpoint.files.unpickle import Placeholder
 from modeltool.core.errors import InputError, nearest, some
 from modeltool.core.limits import MAX_NESTING, MAX_TENSORS, check_limit
 

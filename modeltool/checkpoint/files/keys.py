@@ -24,13 +24,14 @@ def common_prefixes(names: Iterable[str]) -> list[str]:
     return ["".join(f"{part}." for part in shared[:count]) for count in range(len(shared) + 1)]
 
 
-def wrapper_prefix(names: Iterable[str]) -> tuple[str, list[str]]:
-    """Find the prefix that DDP or a training framework added, and the bookkeeping keys that lie outside it."""
-    listed = list(names)
-    outside = [name for name in listed if _NOT_THE_MODEL.fullmatch(name)]
-    shared = common_prefixes(set(listed) - set(outside))
-    prefix = [p for p in shared if all(part in _PREFIXES for part in p.split(".")[:-1])][-1]
-    return prefix, outside if prefix else []
+def is_bookkeeping(name: str) -> bool:
+    """Whether a key looks like the state of a loss or a metric, which a training framework saves beside the model."""
+    return _NOT_THE_MODEL.fullmatch(name) is not None
+
+
+def wrapper_prefix(names: Iterable[str]) -> str:
+    """Find the prefix that DDP or a training framework added to every key."""
+    return [p for p in common_prefixes(names) if all(part in _PREFIXES for part in p.split(".")[:-1])][-1]
 
 
 def mend(names: Mapping[str, str], rename: Mapping[str, str], drop: tuple[str, ...]) -> dict[str, str]:

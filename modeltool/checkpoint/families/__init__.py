@@ -1,0 +1,1 @@
+"""The libraries whose models can be built by name: one file and one row of `table` for each."""

@@ -1,0 +1,37 @@
+"""Models from the Hugging Face Hub, and folders in its layout."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from modeltool.core.errors import InputError, brief
+
+
+def download(reference: str) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    from modeltool.core.messages import show_progress
+
+    if not show_progress.get():
+        disable_progress_bars()
+    name, _, revision = reference.removeprefix("hf:").partition("@")
+    try:
+        for patterns in (["*.json", "model*.safetensors"], ["pytorch_model*.bin"]):
+            folder = Path(snapshot_download(name, revision=revision or None, allow_patterns=patterns))
+            if any(folder.glob("*.safetensors")):
+                break
+    except Exception as error:  # the hub client raises HTTP, file-system and validation errors alike
+        raise InputError(
+            f"Cannot fetch '{reference}' from Hugging Face ({brief(error, 120)}). Check the name "
+            "(hf:owner/name) and the network; a private model needs HF_TOKEN."
+        ) from error
+    return folder
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"'{path}' is not a JSON object ({brief(error)}). Download it again.") from error
