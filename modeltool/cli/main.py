@@ -26,13 +26,13 @@ from modeltool.cli.flags import (
     using,
     value,
 )
-from modeltool.cli.session import execute, on_model
+from modeltool.cli.session import Commands, execute, on_model
 from modeltool.core.version import VERSION
 
 model_argument = click.argument("model", required=False, type=click.Path(readable=False))
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(VERSION, prog_name="modeltool")
 def main() -> None:
     """From a trained PyTorch checkpoint to a verified int8 ONNX model.

@@ -11,11 +11,13 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 import click
 
-from modeltool.core.errors import InputError, ModeltoolError, brief
+from modeltool.core.errors import InputError, ModeltoolError, brief, out_of_memory
+from modeltool.core.files import check_output, keeping_inputs
 from modeltool.core.messages import logger, show_progress
 from modeltool.core.ranks import launched
 from modeltool.core.text import printable
@@ -28,11 +30,55 @@ class _Stderr(logging.Handler):
         click.echo(prefix + printable(record.getMessage()), err=True)
 
 
-def _fail(message: str, exit_code: int, as_json: bool) -> NoReturn:
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Stop the command. The standard handler would print a traceback for each line, and go on."""
+        error = sys.exception()
+        if not isinstance(error, OSError):
+            raise
+        logger.removeHandler(self)
+        raise _cannot_log(self.baseFilename, error) from error
+
+
+def _cannot_log(path: str, error: OSError) -> InputError:
+    return InputError(f"Cannot write the log '{path}': {error.strerror}. Give --log-file another place.")
+
+
+def _print(text: str) -> OSError | None:
+    """Print the result, and return the error if stdout is full or closed."""
+    if sys.stdout is None:
+        return OSError(errno.EBADF, "it is closed")
+    try:
+        encoding = sys.stdout.encoding or "utf-8"
+        click.echo(text.encode(encoding, "replace").decode(encoding))
+    except OSError as error:
+        sys.stdout = None  # or else Python would flush it again on leaving, and complain
+        return error
+    return None
+
+
+def _fail(error: ModeltoolError, as_json: bool, exit_code: int | None = None) -> NoReturn:
+    exit_code = exit_code or error.exit_code
     if as_json and launched().writes:
-        click.echo(json.dumps({"error": message, "exit_code": exit_code}))
-    click.echo("Error: " + "\n".join(map(printable, message.split("\n"))), err=True)
+        _print(json.dumps({"error": str(error), "exit_code": exit_code}))
+    with contextlib.suppress(OSError):
+        click.echo("Error: " + "\n".join(printable(str(line)) for line in error.args), err=True)
     raise SystemExit(exit_code)
+
+
+def _explained(error: Exception) -> ModeltoolError:
+    """The error to show for any exception."""
+    if known := out_of_memory(error):
+        return known
+    if isinstance(error, ModeltoolError):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return InputError(f"Cannot write a scratch file: {error.strerror}. Free space, or set TMPDIR.")
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.ENAMETOOLONG) and error.filename:
+        return InputError(f"Cannot open '{error.filename}': {error.strerror}.")
+    if os.environ.get("MODELTOOL_DEBUG"):
+        traceback.print_exception(error)
+    return ModeltoolError(f"A fault in modeltool itself: {brief(error)}. Set MODELTOOL_DEBUG=1 for the traceback.")
 
 
 @contextlib.contextmanager
@@ -48,21 +94,23 @@ def _log_file() -> Iterator[logging.Logger]:
             with open(path, "rb") as file:
                 if not re.match(rb"\d{4}-\d\d-\d\d \S+ INFO modeltool", file.read(64)):  # it may be an input
                     raise InputError(f"'{path}' exists, and is no log of modeltool's. Give --log-file another name.")
-        handler = logging.FileHandler(path, encoding="utf-8", errors="replace")
+        handler = _LogFile(check_output(Path(path)), encoding="utf-8", errors="replace")
     except OSError as error:
-        raise InputError(f"Cannot write the log '{path}': {error.strerror}. Give --log-file another place.") from error
+        raise _cannot_log(path, error) from error
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     for one in (logger, only_file):
         one.addHandler(handler)
-    only_file.info("modeltool %s: %s", VERSION, context.info_name)
     try:
+        only_file.info("modeltool %s: %s", VERSION, context.info_name)
         yield only_file
     except Exception as error:
-        only_file.error("%s", error, exc_info=not isinstance(error, ModeltoolError))
+        with contextlib.suppress(InputError):  # the first error is the one to show
+            only_file.error("%s", error, exc_info=not isinstance(error, ModeltoolError))
         raise
     finally:
         logger.removeHandler(handler)
-        handler.close()
+        with contextlib.suppress(OSError):
+            handler.close()
 
 
 @contextlib.contextmanager
@@ -96,27 +144,36 @@ def _coloured(text: str) -> str:
     return text
 
 
+class Commands(click.Group):
+    """Holds what Click prints by itself, such as help and usage errors, to the same rules as a command's output."""
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().main(*args, **kwargs)
+        except OSError as error:
+            sys.stdout = None
+            _fail(InputError(f"Cannot print to stdout: {error.strerror}."), as_json=False)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            error.message = printable(error.message)  # type: ignore[misc]
+            raise
+
+
 def execute(work: Callable[[], Any], render: Callable[[Any], str], as_json: bool) -> None:
     try:
-        with _log_file() as log, _streams():
+        with keeping_inputs(), _log_file() as log, _streams():
             report = work()
             text = json.dumps(report.to_dict(), indent=2) if as_json else render(report)
             log.info("Result:\n%s", text)
-    except ModeltoolError as error:
-        _fail(str(error), error.exit_code, as_json)
     except KeyboardInterrupt:
-        _fail("Interrupted.", 128 + signal.SIGINT, as_json)
-    except MemoryError:
-        _fail("Out of memory. Lower --batch-size, or use a larger machine.", 2, as_json)
+        _fail(ModeltoolError("Interrupted."), as_json, 128 + signal.SIGINT)
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            _fail(f"Cannot write a scratch file: {error.strerror}. Free space, or set TMPDIR.", 2, as_json)
-        if os.environ.get("MODELTOOL_DEBUG"):
-            traceback.print_exc()
-        _fail(f"A fault in modeltool itself: {brief(error)}. Set MODELTOOL_DEBUG=1 for the traceback.", 4, as_json)
-    if launched().writes:
-        encoding = sys.stdout.encoding or "utf-8"
-        click.echo((text if as_json else _coloured(text)).encode(encoding, "replace").decode(encoding))
+        _fail(_explained(error), as_json)
+    if launched().writes and (fault := _print(text if as_json else _coloured(text))):
+        _fail(InputError(f"Cannot print the report to stdout: {fault.strerror}. Any output files are written."), False)
     raise SystemExit(getattr(report, "exit_code", 0 if getattr(report, "passed", True) else 1))
 
 

@@ -7,7 +7,7 @@ from typing import Literal, Unpack, overload
 from modeltool.checkpoint.assemble import save
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError, VerificationError
-from modeltool.core.files import PathLike, check_output, write_text
+from modeltool.core.files import PathLike, beside, check_output, write_text
 from modeltool.core.keywords import DataSource, ModelSource, QuantizeKeywords
 from modeltool.core.options import Filter
 from modeltool.core.report import with_warnings
@@ -113,9 +113,13 @@ def quantize(
         save(checkpoint, path)
         return replace(report, output=path, size_bytes=size_of(path))
     check_graph_options(chosen, has_calib)
+    path = require_output(path)
+    for output_name in (path, check_output(beside(path, ".rejected.onnx"))):
+        if chosen.has_budget and not (chosen.plan or chosen.save_plan):
+            check_output(beside(output_name, ".plan.json"))
     if chosen.save_plan:
-        check_output(Path(chosen.save_plan), inputs)
-    return _to_onnx(open_job(model, settings, data, calib), settings, require_output(path), device)
+        check_output(Path(chosen.save_plan))
+    return _to_onnx(open_job(model, settings, data, calib), settings, path, device)
 
 
 def _to_onnx(job: Job, settings: Settings, path: Path, device: str) -> GraphReport:
@@ -134,9 +138,9 @@ def _to_onnx(job: Job, settings: Settings, path: Path, device: str) -> GraphRepo
         report = verify_quantized(written, source.model, made, samples, runner, found)
         report = with_budgets(report, options, found, evaluation)
         speed = measure_speed(source.model, written, expected, device)
-    output = path if report.passed else path.with_suffix(".rejected.onnx")
+    output = path if report.passed else beside(path, ".rejected.onnx")
     result.save(output)
     plan_file = None
     if plan and (options.save_plan or (options.has_budget and not options.plan)):
-        write_text(plan_file := Path(options.save_plan or output.with_suffix(".plan.json")), plan)
+        write_text(plan_file := Path(options.save_plan or beside(output, ".plan.json")), plan)
     return replace(report, output=output, plan=plan_file, speed=speed)

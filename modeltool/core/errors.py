@@ -1,13 +1,24 @@
 """The errors that users are meant to see, each with its exit status."""
 
+import errno
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+# torch on the CPU and ONNX Runtime raise their general errors when an allocation fails, so only the text tells.
+_NO_MEMORY = re.compile(r"out of memory|bad_alloc|bad allocation|(can't|failed to) allocate memory", re.IGNORECASE)
+
 
 class ModeltoolError(Exception):
-    """Base of all expected failures. The message names the cause and the fix."""
+    """Base of all expected failures. The message names the cause and the fix.
+
+    A message of several lines takes an argument for each. The CLI escapes any other newline, such as a file name's.
+    """
 
     exit_code = 4
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.args))
 
 
 class VerificationError(ModeltoolError):
@@ -50,3 +61,16 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 def missing_extra(what: str, extra: str) -> DeviceError:
     return DeviceError(f"{what} needs the '{extra}' extra. In the modeltool clone, run: pip install '.[{extra}]'")
+
+
+def out_of_memory(error: BaseException | None) -> ModeltoolError | None:
+    """The error to report if a failed allocation lies behind this one, whatever that blames."""
+    while error is not None:
+        if not isinstance(error, ModeltoolError):
+            said = not isinstance(error, OSError) and _NO_MEMORY.search(str(error))
+            if said and re.search(r"\bcuda", str(error), re.IGNORECASE):
+                return DeviceError("The GPU ran out of memory. Lower --batch-size, or use --device cpu.")
+            if said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+                return InputError("Out of memory. Lower --batch-size, or use a larger machine.")
+        error = error.__cause__
+    return None

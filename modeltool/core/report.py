@@ -3,11 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any, ParamSpec, TypeVar
 
+from modeltool.core.errors import ModeltoolError, out_of_memory
+from modeltool.core.files import keeping_inputs
 from modeltool.core.messages import collect_warnings
 
 REPORT_VERSION = 1
@@ -43,12 +46,24 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result", bound=Report)
 
 
+@contextmanager
+def as_command() -> Iterator[list[str]]:
+    """Surround one command: collect its warnings, guard its inputs, and report a lack of memory as just that."""
+    try:
+        with keeping_inputs(), collect_warnings() as warnings:
+            yield warnings
+    except ModeltoolError as error:
+        if truer := out_of_memory(error):
+            raise truer from error
+        raise
+
+
 def with_warnings(command: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Put the warnings that a command raises into the report that it returns."""
+    """Run a function as a command, and put its warnings into the report that it returns."""
 
     @functools.wraps(command)
     def collecting(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with collect_warnings() as warnings:
+        with as_command() as warnings:
             report = command(*args, **kwargs)
         return dataclasses.replace(report, warnings=tuple(warnings))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from modeltool.core.errors import InputError, brief
+from modeltool.core.files import note_inputs
 from modeltool.core.formats import cut_off
 from modeltool.core.manifest import MANIFEST_KEY, Manifest, parse_manifest
 from modeltool.onnxfile.graph import graph_inputs, stored_tensors
@@ -21,6 +22,7 @@ def read_onnx(path: Path) -> OnnxModel:
         raise InputError(f"'{path}' is cut off, or its graph has no outputs. Export or copy it again.")
     for tensor in _external_tensors(ir_model):
         _check_data_file(tensor, path)
+    note_inputs(external_files(ir_model))
     text = ir_model.metadata_props.get(MANIFEST_KEY)
     manifest = parse_manifest(text, path) if text else Manifest()
     # The record has the sizes that were exported, where the graph leaves them free.

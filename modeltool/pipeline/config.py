@@ -1,5 +1,6 @@
 """modeltool.toml: reading it, and checking all of it before any work."""
 
+import os
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -122,7 +123,7 @@ def find_config(folder: Path) -> Path | None:
     if (folder / CONFIG_NAME).is_file():
         return folder / CONFIG_NAME
     project = folder / "pyproject.toml"
-    return project if project.is_file() and b"[tool.modeltool" in project.read_bytes() else None
+    return project if project.is_file() and "[tool.modeltool" in read_text(project) else None
 
 
 def read_config(given: PathLike | None) -> Config:
@@ -130,7 +131,10 @@ def read_config(given: PathLike | None) -> Config:
     if path.is_dir() and (path := find_config(path)) is None:  # type: ignore[assignment]
         raise InputError(f"There is no {CONFIG_NAME} in '{given or '.'}'. Write one with: modeltool init MODEL")
     document = _parse(path)
-    document = document.get("tool", {}).get("modeltool", {}) if path.name == "pyproject.toml" else document
+    for table in ("tool", "modeltool") if path.name == "pyproject.toml" else ():
+        document = document.get(table, {}) if isinstance(document, dict) else document
+    if not isinstance(document, dict):
+        raise InputError(f"'{path}' needs sections such as [tool.modeltool.model].")
     if (version := document.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
         raise InputError(f"'{path}' has version {version!r}, and this modeltool reads {CONFIG_VERSION}. Upgrade it.")
     for name, section in document.items():
@@ -139,8 +143,9 @@ def read_config(given: PathLike | None) -> Config:
         raise InputError(f"'{path}' names no model. Add path = \"model.pth\" under [model].")
     for keys, applies in ((_PATHS, is_path), (_CODE, names_python_file)):
         for name, section in document.items():
-            for key in (key for key in keys.get(name, ()) if key in section and applies(section[key])):
-                section[key] = str(path.parent / Path(section[key].replace("\\", "/")).expanduser())
+            for key in keys.get(name, ()):
+                if isinstance(value := section.get(key), str) and applies(value):
+                    section[key] = str(path.parent / os.path.expanduser(value.replace("\\", "/")))
     return Config(path, document)
 
 

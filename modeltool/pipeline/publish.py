@@ -26,7 +26,8 @@ def publish(
     """Move the models and reports into the run's folder. They are written to `draft` first, to leave only renames.
 
     The deployable names are cleared first and filled last. So whenever one exists, the reports beside it are its
-    own. A model that failed is named *.rejected.onnx, and one from an earlier run steps aside as *.previous.onnx.
+    own. A model that failed is named *.rejected.onnx, and those of earlier runs, at any precision, step aside as
+    *.previous.onnx.
     """
     folder, names = recipe.folder, {model.label: _name(model.label, report.passed) for model in (floating, final)}
     for model in {floating, final}:
@@ -66,6 +67,8 @@ def publish(
     with FileLock(folder / ".lock"):
         write_text(draft / "history.csv", with_row(folder / "history.csv", report, outputs[report.output.name]))
         _clear(folder, list(names), report.passed)
+        for earlier in [] if report.passed else recipe.earlier_models():
+            earlier.replace(earlier.with_suffix(".previous.onnx"))
         for path in sorted(draft.iterdir(), key=lambda path: (path.suffix == ".onnx", path.name == report.output.name)):
             move_into_place(path, folder / path.name)
     if plan_text and recipe.settings.quantize.save_plan:

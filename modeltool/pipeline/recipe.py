@@ -1,6 +1,7 @@
 """A config turned into everything that a run needs to know, checked as far as that takes no work."""
 
 import glob
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from modeltool.quantization.options import check_graph_options, precision_tag, w
 from modeltool.runners.backends import parse_backends
 
 DEFAULT_FOLDER, DEFAULT_CACHE = "modeltool-out", ".modeltool-cache"
+_MODEL_SUFFIXES = (".onnx", ".onnx.data", ".rejected.onnx", ".rejected.onnx.data", ".previous.onnx")
+_REPORTS = ("plan.json", "report.json", "report.html", "report.md", "junit.xml", "manifest.json", "history.csv")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,21 @@ class Recipe:
     def final_name(self) -> str:
         tag = f".{precision_tag(self.settings.quantize)}" if self.config.is_enabled("quantize") else ""
         return f"{stem(self.config.model)}{tag}.onnx"
+
+    def earlier_models(self) -> list[Path]:
+        """The deployable files of this model that stand in the folder, at any precision."""
+        name = re.compile(rf"{re.escape(stem(self.config.model))}(\.(int|fp)\d+)?\.onnx")
+        return sorted(path for path in self.folder.glob("*.onnx") if name.fullmatch(path.name))
+
+    def outputs(self) -> list[Path]:
+        """Every file that a run may write, move or remove."""
+        own = {self.folder / self.float_name, self.folder / self.final_name}
+        paths = {model.with_suffix(suffix) for model in own for suffix in _MODEL_SUFFIXES}
+        paths |= {one for model in self.earlier_models() for one in (model, model.with_suffix(".previous.onnx"))}
+        paths |= {self.folder / name for name in _REPORTS}
+        saved = self.settings.quantize.save_plan
+        is_usual = not saved or Path(saved).resolve() == (self.folder / "plan.json").resolve()
+        return sorted(paths) + ([] if is_usual else [Path(str(saved))])
 
     @property
     def required_backends(self) -> list[str]:
@@ -89,8 +107,8 @@ def read_recipe(config: Config, output: PathLike | None, device: str | None, use
         _require_source(source, what)
     if names_python_file(recipe.settings.model.arch):
         _require_source(recipe.settings.model.arch, "The file")
-    for name in (recipe.float_name, recipe.final_name, "plan.json"):
-        check_output(recipe.folder / name, [*inputs.values(), recipe.settings.quantize.plan])
+    for path in recipe.outputs():
+        check_output(path)
     return recipe
 
 

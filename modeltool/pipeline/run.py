@@ -8,7 +8,8 @@ from typing import Any, Literal, overload
 from modeltool.core.cpu import this_cpu
 from modeltool.core.devices import torch_device
 from modeltool.core.files import PathLike, cannot_write, scratch_folder, sha256
-from modeltool.core.messages import collect_warnings, logger, warn
+from modeltool.core.messages import logger, warn
+from modeltool.core.report import as_command
 from modeltool.measure.difference import worst_fidelity
 from modeltool.measure.paired import pair
 from modeltool.models.job import Job, open_job
@@ -69,16 +70,19 @@ def run(
     `config` is a modeltool.toml, a pyproject.toml, or the folder of one; by default the current folder.
     With `dry_run`, the config is checked and the plan returned, and nothing is written.
     """
-    recipe = read_recipe(read_config(config), output, device, cache)
-    if dry_run:
-        return _plan(recipe)
+    with as_command() as warnings:
+        recipe = read_recipe(read_config(config), output, device, cache)
+        return _plan(recipe) if dry_run else _run(recipe, warnings)
+
+
+def _run(recipe: Recipe, warnings: list[str]) -> RunReport:
     torch_device(recipe.device)
     require("onnxruntime:cpu")
     baseline = read_baseline(recipe.gates.baseline) if recipe.gates.baseline else None
     # Work beside the folder, so that a run that stops leaves nothing, and one that ends only has to rename.
     beside = next(parent for parent in recipe.folder.absolute().joinpath("_").parents if parent.exists())
     try:
-        with collect_warnings() as warnings, scratch_folder(beside) as scratch:
+        with scratch_folder(beside) as scratch:
             logger.info("Loading %s", recipe.config.model)
             job = open_job(recipe.config.model, recipe.settings, recipe.data, recipe.calib)
             require_float(job.model)

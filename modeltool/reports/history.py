@@ -4,6 +4,7 @@ import csv
 import io
 from pathlib import Path
 
+from modeltool.core.files import keeping_inputs
 from modeltool.core.text import csv_cell
 from modeltool.data.tables import verbatim_rows
 from modeltool.reports.run_report import RunReport
@@ -31,7 +32,8 @@ def with_row(path: Path, report: RunReport, model_digest: str) -> str:
         "failed_gates": "; ".join(gate.name for gate in report.gates if not gate.passed),
         "cpu": report.cpu,
     }
-    table, delimiter = verbatim_rows(path, list(row)) if path.exists() else ([], ",")
+    with keeping_inputs(apart=True):
+        table, delimiter = verbatim_rows(path, list(row)) if path.exists() else ([], ",")
     header, *rows = [cells for _, cells in table] or [[]]
     header += [name for name in row if name not in header]
     cells = [round(value, 4) if isinstance(value, float) else csv_cell(value) for value in map(row.get, header)]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from modeltool.core.errors import InputError
+from modeltool.core.limits import MAX_CLASSES
 from modeltool.core.messages import warn
 from modeltool.data.dataset import Batch
 from modeltool.measure.intervals import wilson
@@ -16,6 +17,8 @@ SCORE = "top1"
 def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) -> Records:
     values = context.output(outputs, batch).astype(np.float64).reshape(len(batch.ids), -1)
     classes, options = values.shape[1], context.options
+    if options.per_class:  # at the first batch, and not once all are scored
+        _require_few(classes)
     labels, ids = context.labels(batch, classes).reshape(len(values), -1), batch.ids
     is_soft = labels.shape[1] > 1
     if is_soft and labels.shape[1] != classes:
@@ -72,9 +75,13 @@ def summarise(records: Records, context: Context) -> Scores:
     return Scores(metrics, intervals, per_class(confusion, context), confusion, kind)
 
 
+def _require_few(classes: int) -> None:
+    if classes > MAX_CLASSES:
+        raise InputError(f"Per-class figures allow at most {MAX_CLASSES:,} classes, and this model has {classes:,}.")
+
+
 def confusion_matrix(labels: np.ndarray, predictions: np.ndarray, classes: int) -> np.ndarray:
-    if classes > 5000:
-        raise InputError(f"A confusion matrix holds at most 5,000 classes, and this model has {classes:,}.")
+    _require_few(classes)
     cells = labels.astype(np.int64) * classes + predictions
     return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
 
