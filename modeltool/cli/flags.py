@@ -65,8 +65,9 @@ PREPROCESS = [
     value("--mean", "A,B,C", "Subtracted from each channel."),
     value("--std", "A,B,C", "Divides each channel."),
     value("--preprocess", "FILE.py:NAME", "Your own function, in place of all the above."),
-    value("--tokenizer", "SOURCE", "For text: hf:owner/name or a folder. Default: the model's own."),
+    value("--tokenizer", "SOURCE", "For text or sound: hf:owner/name or a folder. Default: the model's own."),
     value("--max-tokens", "N", "Cut longer texts. Default: the tokenizer's limit, up to 512.", type=int),
+    value("--sample-rate", "HZ", "For sound: the rate that the model takes. Files are resampled to it.", type=int),
     value("--classes", "FILE", "Class names, in the order of the model's outputs."),
 ]
 SAMPLES = [
@@ -106,7 +107,11 @@ FILTER = [
     several("--preset", "NAME", "decay, no-decay or no-aux."),
 ]
 SCORE = [
-    choice("--task", "classification binary multilabel segmentation detection regression", "Default: from the labels."),
+    choice(
+        "--task",
+        "classification binary multilabel segmentation detection regression restoration",
+        "Default: from the labels.",
+    ),
     value("--output-key", "NAME", "Which of several outputs to score."),
     choice("--output-kind", "logits probabilities", "Default: from the values."),
     several("--top-k", "K", "Another k beside 1 and 5.", type=int),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypedDict
 
 from modeltool.core.files import PathLike
+from modeltool.core.options import Task
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -81,9 +82,11 @@ class DataKeywords(TypedDict, total=False):
     classes: PathLike | None
     """Class names, in the order of the model's outputs."""
     tokenizer: PathLike | None
-    """For text: hf:owner/name or a folder. Default: the model's own."""
+    """For text or sound: hf:owner/name or a folder. Default: the model's own."""
     max_tokens: int | None
     """Cut longer texts. Default: the tokenizer's limit, up to 512."""
+    sample_rate: int | None
+    """For sound: the rate that the model takes, in Hz."""
     labels: PathLike | None
     """The labels of `data`, where they are in a file of their own."""
     split: str | None
@@ -142,7 +145,7 @@ class FilterKeywords(TypedDict, total=False):
 class ScoreKeywords(TypedDict, total=False):
     """How to score the outputs."""
 
-    task: Literal["classification", "binary", "multilabel", "segmentation", "detection", "regression"] | None
+    task: Task | None
     """What the model does. Default: from the labels."""
     output_key: str | None
     """Which of several outputs to score."""

@@ -50,6 +50,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 Side = Annotated[int, Field(gt=0, le=16384)]
 Size = Annotated[tuple[Side, ...], Field(min_length=1, max_length=2), BeforeValidator(_numbers)]
 Text = Annotated[str, BeforeValidator(_text)]
+Task = Literal["classification", "binary", "multilabel", "segmentation", "detection", "regression", "restoration"]
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class DataOptions:
     classes: Text | None = None
     tokenizer: Text | None = None
     max_tokens: Count | None = None
+    sample_rate: Annotated[int, Field(ge=1000, le=384_000)] | None = None
     labels: Text | None = None
     split: str | None = None
     calib_split: str | None = None
@@ -116,7 +118,7 @@ class Filter:
 
 @dataclass(frozen=True)
 class ScoreOptions:
-    task: Literal["classification", "binary", "multilabel", "segmentation", "detection", "regression"] | None = None
+    task: Task | None = None
     output_key: str | None = None
     output_kind: Literal["logits", "probabilities"] | None = None
     top_k: Annotated[tuple[Count, ...], BeforeValidator(_numbers)] = ()

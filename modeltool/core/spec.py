@@ -73,14 +73,20 @@ class InputSpec:
     tensors: tuple[TensorSpec, ...] = ()
     preprocess: Preprocess | None = None
     classes: tuple[str, ...] | None = None
-    tokenizer: str | None = None  # as hf:owner/name
+    tokenizer: str | None = None  # as hf:owner/name; for sound, the source of the feature extractor
     tokenizer_folder: str | None = field(default=None, metadata=NOT_IN_JSON)  # a local path is never recorded
     # Where `tensors` is empty: what the first layer suggests, to lay out data that has a single input.
     guessed: tuple[TensorSpec, ...] = field(default=(), metadata=NOT_IN_JSON)
+    sample_rate: int | None = None
+    columns: tuple[str, ...] | None = None  # of the table of features that the model was calibrated on, in order
 
     def with_tokenizer(self, source: str) -> "InputSpec":
         name, folder = (source, None) if source.startswith("hf:") else (None, source)
         return replace(self, tokenizer=name, tokenizer_folder=folder)
+
+    @property
+    def has_processor(self) -> bool:
+        return bool(self.tokenizer or self.tokenizer_folder)
 
     @property
     def takes_tokens(self) -> bool:

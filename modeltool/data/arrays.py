@@ -3,7 +3,7 @@
 import mmap
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -12,9 +12,11 @@ import numpy as np
 
 from modeltool.core.errors import InputError, nearest, some
 from modeltool.core.messages import warn
+from modeltool.core.spec import TensorSpec
 from modeltool.data.source import LABEL_NAMES, ReadRequest, Source, named_labels, split_among
 
-INPUT_NAMES = ("x", "image", "images", "img", "imgs", "data", "input", "inputs", "features", "pixel_values")
+INPUT_NAMES = ("x", "image", "images", "img", "imgs", "data", "input", "inputs", "features", "pixel_values",
+               "audio")  # fmt: skip
 _HELD_LABEL_ELEMENTS = 2**24
 
 
@@ -28,22 +30,44 @@ class Unopened:
 
 
 def from_arrays(arrays: Mapping[str, Any], request: ReadRequest, source: object) -> Source:
-    arrays, wanted = {name: array for name, array in arrays.items() if array.shape}, request.options.input_key
+    wanted, shares_input = request.options.input_key, any(one.batch_axis is None for one in request.spec.tensors)
+    arrays = {name: array for name, array in arrays.items() if array.shape or shares_input}
     if not (wanted and all(key in arrays for key in wanted)):
         arrays = _one_split(_name_positional(arrays, request, source), request, source)
     elif request.label_key is None and (twin := _twin(wanted[0])) in arrays.keys() - wanted:
         arrays = arrays | {"y": arrays[twin]}
     input_keys, label_key = choose_keys(list(arrays), request, source)
     used = {key: arrays[key] for key in [*input_keys, *([label_key] if label_key else [])]}
-    if len({array.shape[0] for array in used.values()}) > 1:
-        lengths = some(f"{key} has {array.shape[0]}" for key, array in used.items())
-        raise InputError(f"The arrays in '{source}' differ in length: {lengths}. Check --input-key and --label-key.")
     for key, array in used.items():
         if array.dtype.kind not in ("biufUS" if key == label_key else "biuf"):
             raise InputError(f"'{key}' in '{source}' holds {array.dtype}, not numbers. Save a numeric array.")
         used[key] = array.open() if isinstance(array, Unopened) else array
+    used |= _samples_first({key: used[key] for key in input_keys}, request.spec.tensors)
+    if len({array.shape[:1] for array in used.values()}) > 1 or not used[input_keys[0]].ndim:
+        lengths = some(f"{key} has {len(np.atleast_1d(array))}" for key, array in used.items())
+        raise InputError(f"The arrays in '{source}' differ in length: {lengths}. Check --input-key and --label-key.")
     labels = label_fields(used[label_key]) if label_key else {}
     return Source(len(used[input_keys[0]]), lambda at: {key: _row(used[key], at) for key in input_keys}, **labels)
+
+
+def _samples_first(arrays: dict[str, np.ndarray], tensors: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
+    """Give each input one row a sample. It may come in the model's own layout, or once for all samples."""
+    if len(arrays) != len(tensors):
+        return arrays
+    keys = [tensor.name for tensor in tensors] if all(tensor.name in arrays for tensor in tensors) else list(arrays)
+    axes = [tensor.batch_axis for tensor in tensors]
+    count = next((len(arrays[key]) for key, axis in zip(keys, axes, strict=True) if axis == 0 and arrays[key].ndim), 0)
+    laid_out = {}
+    for key, tensor, axis in zip(keys, tensors, axes, strict=True):
+        array = arrays[key]
+        if axis is None and array.ndim == len(tensor.shape):
+            array = np.broadcast_to(array, (count, *array.shape))
+        elif axis is None and array.size == 1:
+            array = np.broadcast_to(array, (count, *tensor.shape))
+        elif axis and array.ndim == len(tensor.shape) and array.shape[:1] == tensor.shape[:1]:
+            array = np.moveaxis(array, axis, 0) if array.shape[axis] == count else array
+        laid_out[key] = array
+    return laid_out
 
 
 def _row(array: np.ndarray, at: int) -> np.ndarray:

@@ -20,12 +20,14 @@ def read_classes(file: str) -> tuple[str, ...]:
     """Read a class list: one name a line, 'index name' lines, or JSON: a list, index → name, or name → index."""
     path = existing(file, "The class list")
     texts = [text.strip() for _, text in lines(path)]
+    if not texts or "".join(texts) in ("[]", "{}"):
+        raise InputError(f"'{path}' names no classes. Write one a line, in the order of the model's outputs.")
     try:
-        document = json.loads("\n".join(texts)) if texts and texts[0][:1] in "[{" else None
-    except ValueError as error:
+        document = json.loads("\n".join(texts)) if texts[0][:1] in "[{" else None
+    except (ValueError, RecursionError) as error:
         raise InputError(f"'{path}' is not valid JSON: {error}.") from error
     numbered = [re.fullmatch(r"(\d+)\s*[\s,;:]\s*(.+)", text) for text in texts]
-    if document is None and texts and all(numbered):
+    if document is None and all(numbered):
         document = {match[1]: match[2] for match in numbered if match}
     if not isinstance(document, dict):
         return tuple(str(name).strip('"') for name in document or texts)
@@ -34,7 +36,7 @@ def read_classes(file: str) -> tuple[str, ...]:
     if set(document) != {str(index) for index in range(len(document))}:
         raise InputError(f"The indices in '{path}' must run from 0 to {len(document) - 1}, each once.")
     names = [document[str(index)] for index in range(len(document))]
-    return tuple(" ".join(name) if isinstance(name, list) else str(name).strip('"') for name in names)
+    return tuple(" ".join(map(str, name)) if isinstance(name, list) else str(name).strip('"') for name in names)
 
 
 def output_positions(

@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
@@ -21,7 +22,6 @@ from modeltool.data import images
 from modeltool.data.images import Framing
 from modeltool.data.loaders import Loader
 from modeltool.data.prepare import is_image, prepare
-from modeltool.data.readers.sentences import TEXT_SUFFIXES
 from modeltool.data.selection import balanced
 from modeltool.data.source import Source
 
@@ -114,7 +114,7 @@ class Data:
                         f"Cannot read '{self.name(number)}': {cause}. Remove it, or pass --skip-unreadable."
                     ) from error
                 self.skipped.add(self.name(number))
-        return _stacked(samples)
+        return _stacked(samples, self.spec)
 
     def _loaded(self, loader: Loader, plan: list[list[int]] | None, ranks: Ranks) -> Iterator[list[Batch]]:
         seen = 0
@@ -128,7 +128,7 @@ class Data:
                 for row, number in (pair for pair in enumerate(numbers) if self.skip <= pair[1] < end):
                     prepared = prepare({key: array[row] for key, array in inputs.items()}, self.spec, self.function)
                     samples.append((number, *prepared, None if labels is None else labels[row]))
-                yield _stacked(samples)
+                yield _stacked(samples, self.spec)
             if seen >= end:
                 return
 
@@ -144,13 +144,16 @@ class Data:
         if self.function is not None:
             return True
         if isinstance(self.source, Source) and self.indices is not None:
-            value = next(iter(self.source.inputs(int(self.indices[0])).values()))
-            return is_image(value, next(iter(self.spec.tensors or self.spec.guessed), None))
+            if self.source.preparation:
+                return False
+            with suppress(*_UNREADABLE):  # reading the data reports or skips it
+                value = next(iter(self.source.inputs(int(self.indices[0])).values()))
+                return is_image(value, next(iter(self.spec.tensors or self.spec.guessed), None))
         return self.first().framings[0] is not None
 
     def preprocessing(self) -> str:
-        if self.spec.takes_tokens and self.label.lower().endswith(TEXT_SUFFIXES):
-            return f"the tokenizer of {self.spec.tokenizer or self.spec.tokenizer_folder}"
+        if isinstance(self.source, Source) and self.source.preparation:
+            return self.source.preparation + (f", {self.spec.preprocess}" if self.function else "")
         if not self.is_preprocessed():
             return "none: arrays go to the model as they are"
         is_raw = bool(self.spec.tensors) and self.spec.tensors[0].dtype == "uint8"
@@ -158,19 +161,29 @@ class Data:
 
     def fingerprints(self) -> Iterator[bytes]:
         """A digest of each sample's content, to find the same sample in another data set."""
-        if isinstance(self.source, Source) and self.indices is not None:
-            rows: Iterable[Iterable[Any]] = (self.source.inputs(int(at)).values() for at in self.indices)
-        else:
-            rows = (row for batch in self.batches() for row in zip(*batch.inputs.values(), strict=True))
-        for row in rows:
+
+        def digest(row: Iterable[Any]) -> bytes:
             content = b"".join(part if isinstance(part, bytes) else part.tobytes() for part in row)
-            yield hashlib.sha256(content).digest()[:12]
+            return hashlib.sha256(content).digest()[:12]
+
+        if isinstance(self.source, Source) and self.indices is not None:
+            for number in self.indices.tolist():
+                with suppress(*_UNREADABLE):
+                    yield digest(self.source.inputs(number).values())
+            return
+        for batch in self.batches():
+            yield from map(digest, zip(*batch.inputs.values(), strict=True))
 
 
-def _stacked(samples: list[_Sample]) -> list[Batch]:
-    """Stack samples into batches, one for each run of samples of the same size."""
+def _stacked(samples: list[_Sample], spec: InputSpec) -> list[Batch]:
+    """Stack samples into batches: one for each run that agrees in its sizes, and in any input that a batch shares."""
+    shared = {tensor.name for tensor in spec.tensors if tensor.batch_axis is None}
+
+    def kind(sample: _Sample) -> list[Any]:
+        return [array.tobytes() if name in shared else array.shape for name, array in sample[1].items()]
+
     batches = []
-    for _, run in groupby(samples, lambda sample: [array.shape for array in sample[1].values()]):
+    for _, run in groupby(samples, kind):
         numbers, inputs, framings, targets = zip(*run, strict=True)
         stacked = {name: np.stack([one[name] for one in inputs]) for name in inputs[0]}
         batches.append(Batch(stacked, np.array(numbers), None if targets[0] is None else list(targets), framings))

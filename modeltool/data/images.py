@@ -2,9 +2,10 @@
 
 import io
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from modeltool.core.errors import InputError
 from modeltool.core.spec import Preprocess
@@ -38,6 +39,17 @@ def decode_mask(encoded: bytes) -> np.ndarray:
     if mask.ndim == 3 and (mask[..., :3] != mask[..., :1]).any():
         raise ValueError("its mask is in colour; save class numbers as a greyscale or palette PNG")
     return (mask[..., 0] if mask.ndim == 3 else mask).astype(np.int64)
+
+
+def decode_picture(encoded: bytes) -> np.ndarray:
+    return np.asarray(decode(encoded).convert("RGB"))
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """The height and width that `decode` would give, from the file's header alone."""
+    with Image.open(path) as image:
+        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return image.size if is_turned else (image.height, image.width)
 
 
 def from_pixels(pixels: np.ndarray) -> Image.Image:

@@ -12,6 +12,7 @@ from modeltool.core.options import DataOptions
 from modeltool.core.spec import InputSpec
 from modeltool.core.usercode import import_callable, names_module, names_python_file, user_code
 from modeltool.data.arrays import as_arrays, from_arrays
+from modeltool.data.audio import decoded, holds_sound
 from modeltool.data.dataset import DEFAULT_BATCH_SIZE, Data
 from modeltool.data.loaders import Loader, from_object
 from modeltool.data.readers.find import read_source
@@ -48,6 +49,9 @@ def _open(given: Any, spec: InputSpec, options: DataOptions, role: str, held_out
         raise InputError(f"Cannot read '{error.filename or label}': {error.strerror or error}.") from error
     if source.size == 0:
         raise InputError(f"'{label}' holds no samples. Check the path, and that images have their usual suffix.")
+    if isinstance(source, Source):
+        spec = source.spec or spec
+        source = decoded(source, spec, options.preprocess is not None) if holds_sound(source) else source
     limit = options.limit if role == "data" and not held_out else options.calib_limit or options.limit
     indices = None if source.size is None else np.arange(source.size)
     if options.holdout and role == "data":

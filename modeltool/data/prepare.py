@@ -105,7 +105,7 @@ def _as_it_is(array: np.ndarray, tensor: TensorSpec | None) -> np.ndarray:
         return array.astype(np.float32) if array.dtype.kind == "f" or array.dtype == np.int16 else array
     if np.dtype(tensor.dtype).kind != "f" and array.dtype.kind == "f" and (array != array.round()).any():
         raise InputError(f"The model takes {tensor}, and the data holds fractions. Give it raw integer data.")
-    wanted, shape = tensor.shape[1:], image_shape(tensor)
+    wanted, shape = tensor.sample_shape, image_shape(tensor)
     if shape and array.ndim == 2:
         array = array[..., None] if is_channels_last(tensor) else array[None]
     elif shape and array.ndim == 3 and shape[0] != FREE:

@@ -55,6 +55,7 @@ def resolve_inputs(
     is_known = recorded.preprocess is not None or given or options.preprocess is not None
     classes = read_classes(options.classes) if options.classes else recorded.classes
     inputs = replace(recorded, tensors=tensors, preprocess=settings if is_known or shape else None, classes=classes)
+    inputs = replace(inputs, sample_rate=options.sample_rate or recorded.sample_rate)
     return inputs.with_tokenizer(options.tokenizer) if options.tokenizer else inputs
 
 

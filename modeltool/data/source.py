@@ -9,10 +9,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from modeltool.core.errors import InputError, brief, nearest, some
+from modeltool.core.files import note_inputs
 from modeltool.core.options import DataOptions
 from modeltool.core.spec import InputSpec
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
+# The last few need a Pillow plug-in. They count as images, so that they are refused by name and not passed over.
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".jpe", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm",
+                  ".pbm", ".pnm", ".avif", ".jp2", ".tga", ".heic", ".heif", ".jxl", ".dcm")  # fmt: skip
+SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a")
+SAMPLE_SUFFIXES = IMAGE_SUFFIXES + SOUND_SUFFIXES
 SPLITS = ("train", "training", "calib", "calibration", "val", "valid", "validation", "dev", "test", "testing")
 LABEL_NAMES = ("label", "labels", "target", "targets", "y", "class", "classes", "class_id", "category",
                "fine_label", "mask", "masks", "annotation", "cls", "gt")  # fmt: skip
@@ -65,7 +70,7 @@ class ReadRequest:
 @dataclass(frozen=True, eq=False)
 class Source:
     size: int
-    inputs: Callable[[int], dict[str, Any]]  # each value is an array, or the bytes of an image file
+    inputs: Callable[[int], dict[str, Any]]  # each value is an array, or the bytes of an image or sound file
     name: Callable[[int], str] = str
     labels: np.ndarray | None = None  # where they are small enough to hold
     target: Callable[[int], Any] | None = None  # masks and other large targets
@@ -73,16 +78,30 @@ class Source:
     index_names: tuple[str, ...] | None = None  # what the file itself calls the label values 0, 1, ...
     named_by_folder: bool = False
     coco: dict[str, Any] | None = None
+    has_pictures: bool = False  # each target is an image that the output should look like
+    has_sound: bool = False  # where the samples' names do not tell
+    calib_split: str | None = None  # another split of the same data set, fit to calibrate on
+    preparation: str | None = None  # how the inputs were made, where that is not `Preprocess`
+    spec: InputSpec | None = None  # the model's inputs, where the data adds to what is known of them
+
+
+def is_sample_name(name: str, suffixes: tuple[str, ...] = SAMPLE_SUFFIXES) -> bool:
+    parts = name.replace("\\", "/").split("/")
+    hidden = parts[-1].startswith(".") or "__MACOSX" in parts
+    return name.lower().endswith(suffixes) and not hidden
 
 
 def is_image_name(name: str) -> bool:
-    parts = name.replace("\\", "/").split("/")
-    hidden = parts[-1].startswith(".") or "__MACOSX" in parts
-    return name.lower().endswith(IMAGE_SUFFIXES) and not hidden
+    return is_sample_name(name, IMAGE_SUFFIXES)
 
 
-def image_files(paths: Sequence[Any], **more: Any) -> Source:
-    """A source of paths, or of anything else that has `read_bytes`."""
+def is_sound_name(name: str) -> bool:
+    return is_sample_name(name, SOUND_SUFFIXES)
+
+
+def sample_files(paths: Sequence[Any], targets: Sequence[Path] = (), **more: Any) -> Source:
+    """A source of image or sound files: paths, or anything else that has `read_bytes`."""
+    note_inputs(path for path in (*paths, *targets) if isinstance(path, Path))
     return Source(len(paths), lambda at: {"image": paths[at].read_bytes()}, lambda at: str(paths[at]), **more)
 
 

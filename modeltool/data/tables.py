@@ -5,7 +5,7 @@ import io
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,13 @@ import numpy as np
 
 from modeltool.core.errors import InputError, nearest, some
 from modeltool.core.files import read_text
-from modeltool.data.source import IMAGE_SUFFIXES, LABEL_NAMES, damaged_if, is_image_name, named_labels
+from modeltool.data.source import LABEL_NAMES, SAMPLE_SUFFIXES, damaged_if, is_sample_name, named_labels
 
 Row = tuple[int, list[str]]  # the line number and the cells
 
-_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
+_SUFFIX = "|".join(map(re.escape, SAMPLE_SUFFIXES))
+_QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*+"(?![^\t\n])')
+_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}([.,])\d{3}")
 _PATH_THEN_REST = re.compile(rf"[\"']?(.*?(?:{_SUFFIX}))[\"']?(?:\s+(.*))?", re.IGNORECASE)
 
 
@@ -49,7 +51,7 @@ def rows(path: Path) -> Iterator[Row]:
         delimiter = _delimiter([line for _, line in numbered[:200]], "\t;,| ")
         for line_number, line in numbered:
             cells = _split(line, delimiter)
-            is_comment = line.startswith("#") and not any(map(is_image_name, cells[:1]))
+            is_comment = line.startswith("#") and not any(map(is_sample_name, cells[:1]))
             if cells and not is_comment and not re.fullmatch(r'"?sep=."?', line):
                 yield line_number, cells
 
@@ -60,16 +62,33 @@ def verbatim_rows(path: Path, columns: Sequence[str]) -> tuple[list[Row], str]:
     with damaged_if((csv.Error,), path):
         marks = "\t,;" if path.suffix.lower() == ".tsv" else ",\t;"
         delimiter = _delimiter(text.lstrip().split("\n", 5)[:5], marks, columns)
-        quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL  # a TSV's quotes are text
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting)
-        return [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))], delimiter
+        is_literal = delimiter == "\t" and not _is_quoted_tsv(text)
+        quoting: Any = csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, strict=True)
+        found: list[Row] = []
+        try:
+            found.extend((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
+        except csv.Error as error:
+            line = found[-1][0] + 1 if found else 1
+            raise InputError(f"The row from line {line} of '{path}' has a stray quote ({error}). Mend it.") from error
+        return found, delimiter
+
+
+def _is_quoted_tsv(text: str) -> bool:
+    """Whether a TSV's quotes enclose cells, as pandas and spreadsheets write them, and are not part of the text.
+
+    Then every quote belongs to a well-formed cell. One that spans both a tab and a line end is two stray quotes.
+    """
+    cells = _QUOTED_CELL.findall(text)
+    spans_rows = any("\t" in cell and "\n" in cell for cell in cells)
+    return not spans_rows and sum(cell.count('"') for cell in cells) == text.count('"')
 
 
 def _delimiter(sample: list[str], marks: str, columns: Sequence[str] = ()) -> str:
     """The mark that sets one of `columns` apart in a header, or else the one under which most lines look like data."""
 
     def is_data(cells: list[str]) -> bool:
-        return any(map(is_image_name, cells)) or 2 * sum(number(c) is not None for c in cells) >= len(cells) > 0
+        return any(map(is_sample_name, cells)) or 2 * sum(number(c) is not None for c in cells) >= len(cells) > 0
 
     def plausibility(mark: str) -> tuple[int, ...]:
         table = [_split(line, mark) for line in sample]
@@ -91,6 +110,22 @@ def number(cell: str) -> float | None:
         return None
 
 
+def require_clear_numbers(cells: Iterable[tuple[int, str]], path: Path) -> None:
+    """Refuse 1,234 unless another cell shows that commas are decimal, and 1.234 if one does."""
+    doubtful: dict[str, tuple[int, str]] = {}
+    has_decimal_commas = False
+    for line, cell in cells:
+        if match := _THOUSANDS.fullmatch(cell):
+            doubtful.setdefault(match[1], (line, cell))
+        else:
+            has_decimal_commas = has_decimal_commas or "," in cell
+    if found := doubtful.get("." if has_decimal_commas else ","):
+        raise InputError(
+            f"Line {found[0]} of '{path}' has '{found[1]}', which may be a fraction or thousands. "
+            "Save the table with decimal points and no thousands separators."
+        )
+
+
 def plain_name(text: str) -> str:
     """Normalise a typed name for matching: no case, and one spelling of accents and spaces."""
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", text)).strip().casefold()
@@ -103,7 +138,7 @@ def label_column(header: list[str], wanted: str | None, path: Path) -> int | Non
     key = plain_name(wanted)
     if key in header:
         return header.index(key)
-    if key.isdigit() and int(key) > 0:
+    if key.isdecimal() and int(key) > 0:
         return int(key) - 1
     raise InputError(
         f"'{path}' has no column '{wanted}'.{nearest(key, header)} "
@@ -124,5 +159,6 @@ def parse_labels(columns: list[list[str]], line_numbers: Sequence[int], path: Pa
         row, column = np.argwhere(unreadable)[0]
         fix = "Mend it." if len(columns) == 1 else "Mend it, or name the label column with --label-key."
         raise InputError(f"Line {line_numbers[row]} of '{path}' has '{columns[column][row]}' for a number. {fix}")
+    require_clear_numbers((pair for cells in columns for pair in zip(line_numbers, cells, strict=True)), path)
     values = values[:, 0] if len(columns) == 1 else values
     return {"labels": values.astype(np.int64) if (values == values.round()).all() else values}

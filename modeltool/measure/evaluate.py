@@ -12,7 +12,7 @@ from modeltool.core.options import ScoreOptions
 from modeltool.core.ranks import ALONE, Ranks
 from modeltool.data.dataset import Data
 from modeltool.data.source import Source
-from modeltool.measure.tasks import binary, classification, custom, detection, regression, segmentation
+from modeltool.measure.tasks import binary, classification, custom, detection, regression, restoration, segmentation
 from modeltool.measure.tasks.base import Columns, Context, Records, Scores
 from modeltool.runners.base import Runner
 
@@ -23,9 +23,10 @@ TASKS: dict[str, ModuleType] = {
     "segmentation": segmentation,
     "detection": detection,
     "regression": regression,
+    "restoration": restoration,
     "custom": custom,
 }
-_HEADLINES = {"segmentation": "miou", "detection": "map", "regression": "mae"}
+_HEADLINES = {"segmentation": "miou", "detection": "map", "regression": "mae", "restoration": "psnr"}
 _MERGE_EVERY = 256
 
 
@@ -96,6 +97,8 @@ def _infer_task(runner: Runner, context: Context) -> str:
     source = context.data.source
     if isinstance(source, Source) and source.coco is not None:
         return "detection"
+    if isinstance(source, Source) and source.has_pictures:
+        return "restoration"
     batch = context.data.first(8)
     if batch.targets is None:
         raise _unlabelled(context.data)

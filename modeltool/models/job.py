@@ -65,8 +65,10 @@ def open_job(source: Any, settings: Settings, data: Any = None, calib: Any = Non
 
     def opened(model: Model) -> Job:
         spec = _spec_for_data(model)
-        scored = None if data is None else open_data(data, spec, settings.data)
-        return Job(model, scored, open_calibration(calib, data, spec, settings.data))
+        calibration = open_calibration(calib, data, spec, settings.data)
+        if calibration and calibration.spec.columns:  # every later table is held to their order
+            model = model.with_inputs(replace(model.inputs, columns=calibration.spec.columns))
+        return Job(model, None if data is None else open_data(data, _spec_for_data(model), settings.data), calibration)
 
     def any_data(model: Model) -> Data:
         job = opened(model)
@@ -139,7 +141,8 @@ def open_second(source: Any, settings: Settings, first: Model, data: Any = None)
         own = replace(own, preprocess=other.preprocess)
     is_raw = bool(other.tensors) and other.tensors[0].dtype == "uint8"
     own = replace(own, tensors=own.tensors or (() if is_raw else other.tensors), classes=own.classes or other.classes)
-    if not (own.tokenizer or own.tokenizer_folder):
+    own = replace(own, sample_rate=own.sample_rate or other.sample_rate, columns=own.columns or other.columns)
+    if not own.has_processor:
         own = replace(own, tokenizer=other.tokenizer, tokenizer_folder=other.tokenizer_folder)
     model = model.with_inputs(own)
     return Job(model, None if data is None else open_data(data, _spec_for_data(model), settings.data), None)

@@ -62,9 +62,11 @@ def init(
     is_labelled = job.data is not None and job.data.first().targets is not None
     if job.data is not None and job.calib is None and not is_labelled:
         about_data |= {"data": None, "calib": data}
+    elif job.data is not None and job.calib is None and (split := getattr(job.data.source, "calib_split", None)):
+        about_data |= {"calib_split": split, "calib_limit": settings.data.calib_limit or _MOST_HELD_OUT}
     elif job.data is not None and job.calib is None and (job.data.size or 0) >= 10:
         about_data["holdout"] = min(_MOST_HELD_OUT, (job.data.size or 0) // 4)
-    calibrates = job.calib is not None or about_data["calib"] is not None or "holdout" in about_data
+    calibrates = job.calib is not None or any(map(about_data.get, ("calib", "calib_split", "holdout")))
     text = _text(job, _lines(about_model, path.parent), _lines(about_data, path.parent), calibrates, is_labelled)
     write_text(path, text)
     return InitReport(output=path, text=text)

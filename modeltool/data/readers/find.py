@@ -13,18 +13,20 @@ from typing import Any
 import numpy as np
 
 from modeltool.core.errors import InputError, some
-from modeltool.core.files import existing, explain_impostor
+from modeltool.core.files import existing, explain_impostor, note_inputs
+from modeltool.core.messages import warn
 from modeltool.data.arrays import label_fields
 from modeltool.data.readers.coco import read_coco
 from modeltool.data.readers.features import read_features
-from modeltool.data.readers.folders import read_folder, subfolders
+from modeltool.data.readers.folders import read_folder, read_pairs, subfolders
 from modeltool.data.readers.lists import read_list
 from modeltool.data.readers.numpy_files import map_npy, read_npy, read_npz
 from modeltool.data.readers.parquet import read_parquet
 from modeltool.data.readers.sentences import TEXT_SUFFIXES, read_sentences
 from modeltool.data.readers.tar import read_tar
 from modeltool.data.readers.tensors import read_tensors
-from modeltool.data.source import SPLITS, ReadRequest, Source, damaged_if, image_files, is_image_name
+from modeltool.data.readers.yolo import YAML_SUFFIXES, read_yolo
+from modeltool.data.source import SPLITS, ReadRequest, Source, damaged_if, is_sample_name, sample_files
 from modeltool.data.tables import lines, parse_labels, rows
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv")
@@ -39,13 +41,14 @@ class Format:
 
 FORMATS = (  # the first that matches reads the file
     Format(lambda path, request: request.spec.takes_tokens and path.suffix.lower() in TEXT_SUFFIXES, read_sentences),
+    Format(lambda path, _: path.suffix.lower() in YAML_SUFFIXES, read_yolo),
     Format(lambda path, _: _starts_with(path, b"PAR1"), read_parquet, joins=True),
     Format(lambda path, _: path.suffix == ".tar" or tarfile.is_tarfile(path), read_tar, joins=True),
     Format(lambda path, _: _starts_with(path, np.lib.format.MAGIC_PREFIX), read_npy),
     Format(lambda path, _: _zip_holds(path, ".npy"), read_npz),
     Format(lambda path, _: _zip_holds(path, "data.pkl") or _starts_with(path, b"\x80"), read_tensors),
     Format(lambda path, _: _starts_with(path, b"{"), read_coco),
-    Format(lambda path, _: _lists_images(path), read_list),
+    Format(lambda path, _: _lists_files(path), read_list),
     Format(lambda path, _: True, read_features),
 )
 
@@ -71,26 +74,41 @@ def _expand(reference: str) -> list[Path]:
 
 
 def _read_folder(folder: Path, request: ReadRequest, labels: Path | None) -> Source:
+    if labels and labels.is_dir():
+        return read_pairs(folder, labels)
     if labels:
         return (read_coco if _starts_with(labels, b"{") else read_list)(labels, request, folder)
+    if (folder / "data.yaml").is_file() and any(folder.glob("**/labels")):
+        return read_yolo(folder / "data.yaml", request)
     if shards := sorted([*folder.glob("*.parquet"), *folder.glob("*/*.parquet")]) or sorted(folder.glob("*.tar")):
         return _read_files(shards, request)
     children = [child.name for child in subfolders(folder)]
     if children and all(name.lower() in SPLITS for name in children):
-        return _read_folder(folder / request.choose_split(children, folder), replace(request, split=None), None)
+        return _read_split(folder, children, request)
     if len(children) <= 1:
         texts = sorted(path for path in folder.iterdir() if path.suffix.lower() in _LIST_SUFFIXES)
-        listings = [path for path in texts if path.is_file() and _lists_images(path)]
+        listings = [path for path in texts if path.is_file() and _lists_files(path)]
         if len(listings) > 1:
             raise InputError(f"'{folder}' has several label lists: {some(p.name for p in listings)}. Pass one.")
         if listings:
             return read_list(listings[0], request)
     request.require_no_split(folder)
-    return read_folder(folder)
+    return read_folder(folder, request)
 
 
-def _lists_images(path: Path) -> bool:
-    return any(is_image_name(cell) for _, cells in islice(rows(path), 50) for cell in cells)
+def _read_split(folder: Path, splits: list[str], request: ReadRequest) -> Source:
+    """Read one of a folder's splits. Beside a test split, the validation split is the one to score."""
+    training, validation = ([name for name in splits if name.lower().startswith(word)] for word in ("train", "val"))
+    if request.role == "data" and request.split is None and validation and len(splits) > len(training) + 1:
+        warn(f"Of the splits in '{folder}', '{validation[0]}' is scored. Choose another with --split.")
+        request = replace(request, split=validation[0])
+    chosen = request.choose_split(splits, folder)
+    source = _read_folder(folder / chosen, replace(request, split=None), None)
+    return replace(source, calib_split=next((name for name in training if name != chosen), None))
+
+
+def _lists_files(path: Path) -> bool:
+    return any(is_sample_name(cell) for _, cells in islice(rows(path), 50) for cell in cells)
 
 
 def _starts_with(path: Path, *marks: bytes) -> bool:
@@ -108,8 +126,9 @@ def _zip_holds(path: Path, suffix: str) -> bool:
 
 
 def _read_files(paths: list[Path], request: ReadRequest) -> Source:
-    if all(is_image_name(one.name) for one in paths):
-        return image_files(paths)
+    if all(is_sample_name(one.name) for one in paths):
+        return sample_files(paths)
+    note_inputs(paths)
     explain_impostor(path := paths[0])
     if _starts_with(path, b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"):
         raise InputError(f"'{path}' is compressed, so it cannot be indexed. Decompress it (a plain .tar is fine).")

@@ -1,27 +1,30 @@
-"""Label lists: a table with a column of image paths."""
+"""Label lists: a table with a column of image or sound paths."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 from modeltool.core.errors import InputError, some
-from modeltool.data.source import ReadRequest, Source, image_files, is_image_name
+from modeltool.data.source import LABEL_NAMES, ReadRequest, Source, is_image_name, is_sample_name, sample_files
 from modeltool.data.tables import Row, label_column, number, parse_labels, plain_name, rows
 
 _IGNORED_COLUMNS = ("", "id", "index", "unnamed: 0", "split")
+_PATH_NAMES = ("path", "file", "filename", "file_name", "filepath", "image", "image_path", "img", "audio")
+_FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,4}$")
 
 
 def read_list(path: Path, request: ReadRequest, images: Path | None = None) -> Source:
     table = list(rows(path))
-    first = next((at for at, (_, cells) in enumerate(table) if any(map(is_image_name, cells))), None)
+    first = next((at for at, (_, cells) in enumerate(table) if any(map(is_sample_name, cells))), None)
     if first is None:
-        raise InputError(f"'{path}' lists no images. Each line needs a path with its suffix, then a label.")
-    column = next(at for at, cell in enumerate(table[first][1]) if is_image_name(cell))
-    header, body = _header(table[:first], len(table[first][1]), path), table[first:]
+        raise InputError(f"'{path}' lists no images or sounds. Each line needs a path with its suffix, then a label.")
+    column = next(at for at, cell in enumerate(table[first][1]) if is_sample_name(cell))
+    header, body = _header(table[:first], table[first:], column, path), table[first:]
     body = [row for row in body if not header or [plain_name(cell) for cell in row[1]] != header]
     for line, cells in body:
-        if column >= len(cells) or not is_image_name(cells[column]):
-            raise InputError(f"Line {line} of '{path}' names no image: '{' '.join(cells)}'. Mend or remove it.")
+        if column >= len(cells) or not is_sample_name(cells[column]):
+            raise InputError(f"Line {line} of '{path}' names no sample: '{' '.join(cells)}'. Mend or remove it.")
     body = request.in_split(body, column_cells(body, header.index("split"), path) if "split" in header else [], path)
     paths = _locate([(line, cells[column]) for line, cells in body], path, images)
     others = [at for at in range(max(len(cells) for _, cells in body)) if at != column]
@@ -29,17 +32,31 @@ def read_list(path: Path, request: ReadRequest, images: Path | None = None) -> S
     columns = [column_cells(body, at, path) for at in _label_columns(header, others, request, path)]
     if len(columns) == 1 and all(map(is_image_name, columns[0])):
         masks = _locate([(row[0], cell) for row, cell in zip(body, columns[0], strict=True)], path, images)
-        return image_files(paths, target=lambda at: masks[at].read_bytes())
-    return image_files(paths, **parse_labels(columns, [line for line, _ in body], path))
+        return sample_files(paths, masks, target=lambda at: masks[at].read_bytes())
+    return sample_files(paths, **parse_labels(columns, [line for line, _ in body], path))
 
 
-def _header(above: list[Row], width: int, path: Path) -> list[str]:
-    if not above or len(above[-1][1]) < width:
-        return []
-    line, cells = above[-1]
-    if number(cells[-1]) is not None and len(cells) == width and number(cells[0]) is None and cells[0]:
-        raise InputError(f"Line {line} of '{path}' looks like a sample, but '{cells[0]}' is no image name.")
-    return [plain_name(cell) for cell in cells]
+def _header(above: list[Row], body: list[Row], column: int, path: Path) -> list[str]:
+    """Find the column names among the rows above the first sample. A sample among those rows is refused."""
+    width = len(body[0][1])
+    labels = {cells[-1] for _, cells in body if any(map(is_sample_name, cells))}
+    headers = [at for at, (_, cells) in enumerate(above) if len(cells) >= width and _has_usual_names(cells, column)]
+    for line, cells in above[headers[-1] + 1 if headers else 0 :]:
+        name = cells[column] if column < len(cells) else ""
+        has_label = len(cells) == width > 1 and (cells[-1] in labels or number(cells[-1]) is not None)
+        is_numbering = [cell for cell in cells if cell] == [str(at) for at in range(sum(map(bool, cells)))]  # pandas
+        if headers or _FILE_NAME.search(name) or (has_label and not is_numbering):
+            raise InputError(
+                f"Line {line} of '{path}' looks like a sample, but '{name}' is no image or sound. Mend or remove it."
+            )
+    return [plain_name(cell) for cell in above[-1][1]] if above and len(above[-1][1]) >= width else []
+
+
+def _has_usual_names(cells: list[str], column: int) -> bool:
+    names = [plain_name(cell) for cell in cells]
+    has_path_name = names.pop(column) in map(plain_name, _PATH_NAMES)
+    has_label_name = any(plain_name(name) in names for name in LABEL_NAMES)
+    return has_path_name or (has_label_name and not _FILE_NAME.search(cells[column]))
 
 
 def _label_columns(header: list[str], others: list[int], request: ReadRequest, path: Path) -> list[int]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from modeltool.core.errors import InputError, missing_extra
 from modeltool.data.arrays import choose_keys, label_fields
+from modeltool.data.audio import takes_sound
 from modeltool.data.source import ReadRequest, Source, damaged_if, split_among
 
 
@@ -37,7 +38,7 @@ def read_parquet(paths: list[Path], request: ReadRequest) -> Source:
 
     def cell(at: int, key: str) -> Any:
         position = int(np.searchsorted(starts, at, "right")) - 1
-        with lock:
+        with lock, damaged_if((pyarrow.ArrowException,), paths[0]):
             value = column(position, key)[int(at - starts[position])].as_py()
         if isinstance(value, dict) and "bytes" in value:
             value = value["bytes"] or (paths[0].parent / value["path"]).read_bytes()
@@ -53,7 +54,8 @@ def read_parquet(paths: list[Path], request: ReadRequest) -> Source:
         if None in values:
             raise InputError(f"Row {values.index(None)} of '{paths[0]}' has no '{label_key}'. Fill or remove it.")
         labels = label_fields(np.array(values)) | _declared_names(schema, label_key)
-    return Source(int(starts[-1]), lambda at: {key: cell(at, key) for key in input_keys}, **labels)
+    has_sound = takes_sound(request.spec) and pyarrow.types.is_struct(schema.field(input_keys[0]).type)
+    return Source(int(starts[-1]), lambda at: {key: cell(at, key) for key in input_keys}, has_sound=has_sound, **labels)
 
 
 def _declared_names(schema: Any, key: str) -> dict[str, Any]:

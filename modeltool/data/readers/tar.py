@@ -8,15 +8,18 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from modeltool.core.errors import InputError
+from modeltool.data.audio import takes_sound
 from modeltool.data.source import (
     LABEL_NAMES,
     SPLITS,
     ReadRequest,
     Source,
     damaged_if,
-    image_files,
     is_image_name,
+    is_sample_name,
+    is_sound_name,
     named_labels,
+    sample_files,
 )
 from modeltool.data.tables import parse_labels
 
@@ -45,7 +48,8 @@ class _Member:
 
 def read_tar(paths: list[Path], request: ReadRequest) -> Source:
     members = [member for path in paths for member in _index(path)]
-    images = sorted((m for m in members if is_image_name(m.name)), key=lambda m: (m.archive, m.name))
+    images = [] if takes_sound(request.spec) else [m for m in members if is_image_name(m.name)]
+    images = sorted(images or (m for m in members if is_sound_name(m.name)), key=lambda m: (m.archive, m.name))
     suffixes = [f".{request.label_key}"] if request.label_key else [".cls", ".label", ".json"]
     samples = {image.sample for image in images}
     for suffix in [*suffixes, ".json"]:
@@ -65,7 +69,7 @@ def _index(path: Path) -> list[_Member]:
                 members[name] = _Member(path, name, info.offset_data, info.size)
             elif info.islnk() and (twin := members.get(str(PurePosixPath(info.linkname)))):
                 members[name] = _Member(path, name, twin.offset, twin.size)
-            elif info.issym() and is_image_name(name):
+            elif info.issym() and is_sample_name(name):
                 raise InputError(f"'{name}' in '{path}' is a link. Make the archive with tar --dereference.")
             archive.members.clear()  # type: ignore[attr-defined]
         if archive.offset + tarfile.BLOCKSIZE > path.stat().st_size:
@@ -79,14 +83,14 @@ def _web_dataset(images: list[_Member], labels: dict[Any, _Member], request: Rea
             raise InputError(f"'{image.name}' in '{image.archive}' has no label file, and other samples do.")
     targets = [labels[image.sample] for image in images]
     if not targets or is_image_name(targets[0].name):
-        return image_files(images, target=lambda at: targets[at].read_bytes())
+        return sample_files(images, target=lambda at: targets[at].read_bytes())
     cells = [_label_text(member, request) for member in targets]
     if None in cells and request.role == "calib":
-        return image_files(images)
+        return sample_files(images)
     if None in cells:
         member = targets[cells.index(None)]
         raise InputError(f"'{member.name}' in '{member.archive}' has no label. Name its field with --label-key.")
-    return image_files(images, **parse_labels([list(map(str, cells))], range(1, len(cells) + 1), images[0].archive))
+    return sample_files(images, **parse_labels([list(map(str, cells))], range(1, len(cells) + 1), images[0].archive))
 
 
 def _label_text(member: _Member, request: ReadRequest) -> str | None:
@@ -114,4 +118,4 @@ def _class_folders(images: list[_Member], request: ReadRequest, path: Path, may_
         request.require_no_split(path)
     if names and len(names) < len(images):
         raise InputError(f"'{path}' has class folders, and also images in no class. Remove those.")
-    return image_files(images, **named_labels(names), named_by_folder=True) if names else image_files(images)
+    return sample_files(images, **named_labels(names), named_by_folder=True) if names else sample_files(images)
