@@ -1,19 +1,24 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from nets import Net
+from pretend_gpu import pretend_gpu
 from support import ROOT, randomised
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs an NVIDIA GPU")
+@pytest.fixture(autouse=True)
+def _gpu(request):
+    """A test marked `cuda` gets a pretended GPU where there is no real one."""
+    is_missing = request.node.get_closest_marker("cuda") and not torch.cuda.is_available()
+    with pretend_gpu() if is_missing else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,14 +1,28 @@
-"""The sample model on a GPU, against the CPU. Run with: scripts/test cuda"""
+"""Every command on a GPU, against the CPU. Without one it is pretended; `scripts/test cuda` needs a real one."""
+
+from pathlib import Path
 
 import pytest
 import torch
-from support import SAMPLE, cli, cli_json
+from support import NET, cli_json, plain_export
 
 import modeltool
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("arrays")]
 
-MODEL, CALIB, TEST = (SAMPLE / name for name in ("fashion.pth", "calib.npz", "test.npz"))
+MODEL, CALIB, TEST = "net.pth", "calib.npy", "data.npz"
+
+
+@pytest.fixture(autouse=True)
+def config():
+    Path("modeltool.toml").write_text(
+        f'[model]\npath = "{MODEL}"\narch = "{Path(NET).as_posix()}"\ninput_shape = "1x3x8x8"\n'
+    )
+
+
+@pytest.fixture
+def graph(net):
+    return plain_export(net, torch.zeros(1, 3, 8, 8))
 
 
 def test_all_four_backends_agree():
@@ -29,39 +43,37 @@ def test_tf32_is_off_unless_asked_for():
         assert rounded.max_relative_error > 10 * exact.max_relative_error
 
 
-@pytest.mark.parametrize(("dtype", "margin"), [("fp32", 0.06), ("fp16", 0.5), ("bf16", 1)])
-def test_eval(dtype, margin):
-    expected = modeltool.evaluate(MODEL, TEST).top1
-    assert modeltool.evaluate(MODEL, TEST, device="cuda", dtype=dtype).top1 == pytest.approx(expected, abs=margin)
+@pytest.mark.parametrize(("dtype", "margin"), [("fp32", 1), ("fp16", 3), ("bf16", 10)])
+def test_eval(net, dtype, margin):
+    assert modeltool.evaluate(net, TEST, device="cuda", dtype=dtype).top1 >= 100 - margin
 
 
-def test_recalibration():
-    cpu, gpu = (
-        modeltool.recalibrate_bn(MODEL, CALIB, device=one, output=f"{one}.pth").model for one in ("cpu", "cuda")
-    )
+@pytest.mark.parametrize("options", [{}, {"exact": True}, {"momentum": 0.1, "augment": True}])
+def test_recalibration(net, options):
+    cpu, gpu = (modeltool.recalibrate_bn(net, CALIB, device=one, **options).model for one in ("cpu", "cuda"))
     torch.testing.assert_close(gpu.state_dict(), cpu.state_dict(), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_quantizing_on_the_gpu_is_as_faithful(bits):
-    cpu, gpu = (
-        modeltool.quantize(MODEL, CALIB, bits=bits, device=one, output=f"{one}.onnx") for one in ("cpu", "cuda")
-    )
-    assert gpu.fidelity_db == pytest.approx(cpu.fidelity_db, abs=2)
+@pytest.mark.parametrize("options", [{}, {"bits": 4, "effort": "best"}, {"min_fidelity": 30}, {"target": "fp16"}])
+def test_quantizing_on_the_gpu_is_as_faithful(graph, options):
+    cpu, gpu = (modeltool.quantize(graph, CALIB, data=TEST, device=one, **options) for one in ("cpu", "cuda"))
+    assert gpu.fidelity_db > min(cpu.fidelity_db - 3, 40)
+    assert (gpu.backend == "onnxruntime:cuda") == ("target" in options)
 
 
-def test_fp16_runs_on_the_gpu():
-    report = modeltool.quantize(MODEL, CALIB, target="fp16", device="cuda", output="half.onnx")
-    assert report.backend == "onnxruntime:cuda" and report.fidelity_db > 40 and report.speed
+def test_a_checkpoint_and_an_analysis(graph):
+    assert cli_json("quantize", "--data", TEST, "--device", "cuda")["evaluation"]["backend"] == "torch:cuda"
+    assert cli_json("analyze", graph, "--calib", CALIB, "--device", "cuda")["warnings"] == []
 
 
-def test_bench_reports_gpu_memory():
-    cli("export", MODEL, "-o", "f.onnx")
-    rows = cli_json("bench", MODEL, "f.onnx", "--device", "cuda", "--seconds", 0.1)["results"]
+def test_bench_reports_gpu_memory(graph):
+    rows = cli_json("bench", MODEL, graph, "--device", "cuda", "--seconds", 0.1)["results"]
     assert [one["backend"] for one in rows] == ["torch:cuda", "onnxruntime:cuda"] and rows[0]["peak_gpu_bytes"] > 0
 
 
 def test_doctor_and_the_pipeline():
     assert modeltool.doctor(device="cuda").passed
-    report = modeltool.run(SAMPLE, output="out", device="cuda", cache=False)
+    with open("modeltool.toml", "a") as file:
+        file.write(f'[data]\ncalib = "{CALIB}"\ndata = "{TEST}"\n[recalibrate]\n')
+    report = modeltool.run(output="out", device="cuda", cache=False)
     assert report.passed and "parity onnxruntime:cuda" in [gate.name for gate in report.gates]

@@ -15,6 +15,7 @@ from modeltool.core.version import VERSION
 _CORE = ("torch", "torchvision", "timm", "numpy", "onnx", "onnx_ir", "onnxscript", "safetensors", "huggingface_hub")
 _EXTRAS = {"transformers": "transformers", "pyarrow": "parquet", "pycocotools": "coco", "openvino": "openvino"}
 _MATCH_TORCH = "Install torch and torchvision in one pip command, so that they match."
+_MATCH_GPU = "Install a build for this GPU and driver; nvidia-smi shows both."
 _REINSTALL = "In a fresh environment, in the modeltool clone, run: pip install '.[cpu]'"
 
 
@@ -43,7 +44,7 @@ def doctor(*, device: str = "cpu") -> DoctorReport:
     """Check the installation. A missing GPU is a fault only if `device` asks for one."""
     needs_gpu, cpu = parse_device(device)[0] == "cuda", this_cpu()
     versions = f"{VERSION}, Python {platform.python_version()}, {platform.platform(terse=True)}"
-    no_vnni = Diagnosis("CPU", "note", f"{cpu}; no VNNI", "Run only models of --target portable or openvino here.")
+    no_vnni = Diagnosis("CPU", "note", f"{cpu}; no VNNI found", "Run only --target portable or openvino here.")
     checks = [Diagnosis("modeltool", "ok", versions), no_vnni if cpu.may_saturate else Diagnosis("CPU", "ok", str(cpu))]
     checks += map(_library, _CORE)
     if all(one.status != "fault" for one in checks):
@@ -70,7 +71,7 @@ def _runtime() -> Diagnosis:
         remedy = f"{ort_session.REINSTALL_FOR_CUDA} (for the CPU alone: onnxruntime)"
         return Diagnosis("onnxruntime", "fault", "onnxruntime and onnxruntime-gpu overwrite each other", remedy)
     try:
-        backends.require("onnxruntime:cpu")
+        backends.try_kernel("onnxruntime:cpu")
     except Exception as error:  # half of an uninstalled build may be left
         return Diagnosis("onnxruntime", "fault", f"does not run: {brief(error.__cause__ or error, 120)}", _REINSTALL)
     library = ort_session.runtime()
@@ -81,13 +82,14 @@ def _runtime() -> Diagnosis:
 def _gpu(runtime: str, device: str, is_needed: bool) -> Diagnosis:
     import torch
 
-    from modeltool.runners.backends import why_absent
+    from modeltool.runners.backends import try_kernel, why_absent
 
     backend = f"{runtime}:{device if is_needed else 'cuda'}"
     try:
-        reason = why_absent(backend)
+        if (reason := why_absent(backend)) is None:
+            try_kernel(backend)
     except Exception as error:  # as above
-        reason = brief(error, 120)
+        reason = f"starts, but runs no kernel: {brief(error, 200).replace('. ', '; ')}. {_MATCH_GPU}"
     if reason is None:
         names = [torch.cuda.get_device_name(at) for at in range(torch.cuda.device_count())]
         return Diagnosis(

@@ -55,6 +55,6 @@ def join(device: str) -> tuple[Ranks, str]:
     if place.type == "cuda":
         torch.cuda.set_device(place)
     if not distributed.is_initialized():
-        distributed.init_process_group("nccl" if place.type == "cuda" else "gloo")
+        distributed.init_process_group("gloo")  # only CPU objects are gathered, whatever computed them
         atexit.register(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)
     return ranks, device

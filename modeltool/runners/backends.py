@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from modeltool.core.devices import parse_device, torch_device
@@ -43,11 +44,25 @@ def require(backend: str) -> None:
         torch_device(device)
     elif runtime == "onnxruntime":
         try:
-            open_session(ir.from_onnx_text(_PROBE), "a probe", device)
+            open_session(ir.from_onnx_text(_PROBE), "a probe", device, tf32=True)  # this leaves TF32's switch alone
         except InputError as error:  # the probe itself is sound
             raise DeviceError(f"{backend} does not start: {error}. See: modeltool doctor") from error
     elif not openvino_runner.is_installed():
         raise missing_extra("OpenVINO", "openvino")
+
+
+def try_kernel(backend: str) -> None:
+    """Multiply two matrices on a backend. One that starts may still lack kernels for the GPU that it finds."""
+    (runtime, _, device), ones = backend.partition(":"), np.ones((4, 4), np.float32)
+    if runtime == "torch":
+        import torch
+
+        on_device = torch.tensor(ones, device=torch_device(device))
+        product = (on_device @ on_device).cpu().numpy()
+    else:
+        (product,) = open_session(ir.from_onnx_text(_PROBE), "a probe", device, tf32=True).run(None, {"x": ones})
+    if (product != 4).any():
+        raise DeviceError(f"{backend} multiplies matrices wrongly. Check the driver.")
 
 
 def why_absent(backend: str) -> str | None:

@@ -17,7 +17,7 @@ from modeltool.core.targets import Target
 from modeltool.onnxfile.graph import copy_of
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners.graph_runner import GraphRunner
-from modeltool.runners.ort_session import open_session
+from modeltool.runners.ort_session import open_session, precision
 
 
 class OnnxRunner(GraphRunner):
@@ -27,6 +27,7 @@ class OnnxRunner(GraphRunner):
         super().__init__(model, f"onnxruntime:{device}")
         source = (model.path or model.ir_model) if inner is None else exposing(model, inner).ir_model
         self._session = open_session(source, model.label, device, **session)
+        self._place = (device, session.get("tf32", False))
         self._outputs = [output.name for output in self._session.get_outputs()]
         if would_saturate(model.target) and device == "cpu" and not (session.keys() & {"settings", "optimise"}):
             warn(
@@ -35,7 +36,8 @@ class OnnxRunner(GraphRunner):
             )
 
     def _compute(self, feeds: Arrays) -> Arrays:
-        return dict(zip(self._outputs, self._session.run(None, feeds), strict=True))
+        with precision(*self._place):
+            return dict(zip(self._outputs, self._session.run(None, feeds), strict=True))
 
 
 def would_saturate(target: Target | None) -> bool:
