@@ -4,10 +4,14 @@ The names in `__all__` are the public API. They load on first use, so that impor
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from modeltool.core.errors import DeviceError, InputError, ModeltoolError, VerificationError
 from modeltool.core.version import VERSION
+
+# ONNX Runtime reads this once, on import, and torch or transformers may import it before we do.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = VERSION
 __all__ = [

@@ -59,6 +59,7 @@ def test_the_github_action_writes_the_summary_and_keeps_the_status(gate, status,
     )
     names = {"CONFIG": ".", "OUTPUT": "out", "GITHUB_STEP_SUMMARY": "summary", "GITHUB_OUTPUT": "outputs"}
     names["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    names["PYTHONIOENCODING"] = "ascii"  # the summary holds symbols that such a console lacks
     done = subprocess.run(["bash", ROOT / "scripts/github-step"], env=os.environ | names, capture_output=True)
     assert done.returncode == status and summary in Path("summary").read_text()
     assert Path("outputs").read_text() == f"model={'' if status else 'out/fashion.int8.onnx'}\n"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "amx_int8", "asimddp", "i8mm")
+_TORCH_NAMES = {"avx512_f": "avx512f", "dot": "asimddp"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def this_cpu() -> Cpu:
     for line in listing.read_text().splitlines() if listing.exists() else ():
         key, _, value = line.partition(":")
         facts.setdefault(key.strip(), value.strip())
-    flags = facts.get("flags", facts.get("Features", "")).split()
+    flags = facts.get("flags", facts.get("Features", "")).split() or _features_from_torch()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return Cpu(
         name=facts.get("model name") or platform.processor() or platform.machine(),
@@ -40,3 +41,14 @@ def this_cpu() -> Cpu:
         features=tuple(feature for feature in _FEATURES if feature in flags),
         is_x86=platform.machine().lower() in ("x86_64", "amd64"),
     )
+
+
+def _features_from_torch() -> list[str]:
+    """Ask the processor itself, where there is no /proc. It costs the import of torch."""
+    try:
+        import torch
+
+        found = torch.cpu.get_capabilities()
+    except (ImportError, OSError):  # `doctor` must work in a broken installation
+        return []
+    return [_TORCH_NAMES.get(name, name) for name, is_present in found.items() if is_present is True]
