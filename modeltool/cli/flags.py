@@ -125,6 +125,7 @@ SCORE = [
 EXPORT = [
     value("--opset", "N", "Default: 18.", type=int),
     value("--min-runtime", "VERSION", "The oldest ONNX Runtime that must load the file, as 1.16."),
+    choice("--exporter", "torch.export torchscript", "The one to try first. Default: torch.export."),
     setting("--static-batch", "Fix the batch size to that of the input shape."),
     several("--dynamic-axis", "[NAME:]AXIS", "Leave another axis of an input free."),
     several("--output-name", "NAME", "Name the outputs, in order."),

@@ -174,6 +174,8 @@ class ExportKeywords(TypedDict, total=False):
     """The ONNX opset. Default: 18."""
     min_runtime: str | None
     """The oldest ONNX Runtime that must load the file, as 1.16."""
+    exporter: Literal["torch.export", "torchscript"] | None
+    """The exporter to try first. Default: torch.export; torchscript is several times quicker."""
     static_batch: bool | None
     """Fix the batch size to that of the input shape."""
     dynamic_axis: Names | None

@@ -146,6 +146,7 @@ class ExportOptions:
     static_batch: bool = False
     dynamic_axis: Names = ()
     output_name: Names = ()
+    exporter: Literal["torch.export", "torchscript"] = "torch.export"
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ def export_model(model: TorchModel, options: ExportOptions) -> Exported:
     checks = _checks(model, reference, axes, batch)
     manifest = model.manifest.after("export", model.checkpoint.origin, opset=opset)
     failures, is_wrong, may_branch = [], False, False
-    for exporter, capture in _EXPORTERS.items():
+    for exporter, capture in sorted(_EXPORTERS.items(), key=lambda pair: pair[0].lower() != options.exporter):
         logger.info("Exporting with %s", exporter)
         try:
             ir_model = capture(model.module, example, names, axes, opset)

@@ -24,6 +24,12 @@ def traced(monkeypatch):
     monkeypatch.delitem(exporting._EXPORTERS, "torch.export")
 
 
+def test_the_exporter_to_try_first(net):
+    assert (
+        modeltool.export(net, output="m.onnx", input_shape="1x3x8x8", exporter="torchscript").exporter == "TorchScript"
+    )
+
+
 def test_the_branch_that_real_data_takes_is_exported():
     model = Wired(lambda m, x: m.fc(x / 255 if x.max() > 50 else x), fc=nn.Linear(4, 2))
     x = 100 + 100 * torch.rand(16, 4)
