@@ -23,6 +23,7 @@ from modeltool.quantization.layers import Layer
 from modeltool.quantization.options import check_graph_options
 from modeltool.quantization.plan import FLOAT
 from modeltool.quantization.qdq.placement import Placement
+from modeltool.quantization.rewrites.branches import with_taken_branches
 from modeltool.quantization.search.sensitivity import Sensitivity, measure_sensitivity
 from modeltool.runners.deployed import runner_as_deployed
 from modeltool.steps.expect import expect_of
@@ -81,7 +82,7 @@ def analyze(
     source, samples = to_float_graph(job.model, Filter(), settings.export)[0], samples_for(job.calib, settings.quantize)
     expected = expect_of(job.model, samples.held, source.model, settings.data.seed)
     request = QuantizeRequest(settings.quantize, settings.filter, source.stored_integers, place)
-    calibrated, _ = calibrated_for(source.model, samples, request)
+    calibrated, _ = calibrated_for(with_taken_branches(source.model, samples.fit.first().inputs), samples, request)
     sensitivity = measure_sensitivity(calibrated, samples.held)
     runner = runner_as_deployed(calibrated.build(calibrated.plan), settings.quantize.deployment)
     found = expected.judge(runner, job.model.label, ParityLimits()).outputs

@@ -16,6 +16,7 @@ from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.engine import FloatLayer, Quantized, QuantizeRequest, quantize_graph
 from modeltool.quantization.fp16 import halve
 from modeltool.quantization.plan import plan_text, read_plan
+from modeltool.quantization.rewrites.branches import with_taken_branches
 from modeltool.quantization.rewrites.rewrite import RewriteRecord
 from modeltool.quantization.rewrites.simplify import simplified
 from modeltool.quantization.rewrites.uint8_input import require_image_input, with_uint8_input
@@ -53,6 +54,7 @@ def quantize_onnx(
             raise InputError("--uint8-input needs images or uint8 arrays to calibrate on, not floats.")
     if samples:
         OnnxRunner(model)(samples.fit.first().inputs)  # data that does not fit is named before any rewriting hides why
+        model = with_taken_branches(model, samples.fit.first().inputs)
     if options.deployment.is_integer:
         saved = read_plan(options.plan)[0] if options.plan else None
         request = QuantizeRequest(options, settings.filter, source.stored_integers, torch_device(device), saved)

@@ -68,6 +68,40 @@ def test_weights_in_constant_nodes_and_subgraphs_count():
     assert cli_json("inspect", "m.onnx")["parameters"] == 6
 
 
+RECURRENT = """(float[{0},32] x, float[2,{0},32] state, int64 rate) => (float[{0},32] y, float[2,{0},32] next) {{
+    h = Gather(state, one)  a = Add(x, h)  b = MatMul(a, w)  r = Cast<to=1>(rate)  y = Div(b, r)
+    next = Add(state, y) }}"""
+
+
+@pytest.mark.parametrize("batch", ["N", 1])
+def test_a_state_that_is_not_batch_first_and_a_scalar(batch):
+    write(RECURRENT.format(batch), w=noise(32, 32), one=np.int64(1))
+    x, state, rate = noise(41, 32), noise(2, 41, 32), np.array(4)
+    np.savez("calib.npz", x=x[1:], state=state[:, 1:], rate=rate)
+    report = modeltool.quantize("m.onnx", "calib.npz", min_fidelity=20)
+    for want, have in zip(
+        *(run_onnx(one, x[:1], state[:, :1], rate) for one in ("m.onnx", report.output)), strict=True
+    ):
+        assert 25 < decibels(want, have) < 80
+    assert modeltool.compare("m.onnx").passed
+
+
+@pytest.mark.parametrize("rate", [8, 16])
+def test_a_network_inside_an_if_keeps_the_branch_that_its_data_takes(rate):
+    branches = [
+        f"{side}_branch = g () => (float[N,32] r) {{ r = MatMul(x, {w}) }}"
+        for side, w in (("then", "w"), ("else", "v"))
+    ]
+    body = f"wide = Equal(rate, sixteen)  y = If<{', '.join(branches)}>(wide)"
+    weights = {"w": noise(32, 32), "v": -noise(32, 32), "sixteen": np.int64(16)}
+    write(f"(float[N,32] x, int64 rate) => (float[N,32] y) {{ {body} }}", **weights)
+    report, x = modeltool.quantize("m.onnx", {"x": noise(40, 32), "rate": np.array(rate)}, effort="fast"), noise(2, 32)
+    assert len(report.integer_layers) == 1 and f"rate={rate}" in report.warnings[0]
+    assert decibels(run_onnx("m.onnx", x, rate)[0], run_onnx(report.output, x, rate)[0]) > 25
+    with pytest.raises(Exception, match=f"only for rate={rate}"):
+        run_onnx(report.output, x, 24 - rate)
+
+
 def test_input_shape_sets_free_sizes_only():
     body = "a = Conv(x, w)  n = BatchNormalization(a, scale, shift, mean, var)  s = Squeeze(n, two)  y = Mul(s, gain)"
     write(f"(float[N,3,H,W] x, float gain) => (float[N,4,T] y) {{ {body} }}", w=noise(4, 3, 8, 1), two=[2], **NORM)

@@ -21,7 +21,7 @@ from modeltool.quantization.qdq.dynamic import row_steps
 from modeltool.quantization.qdq.emit import float_bias
 from modeltool.quantization.qdq.placement import Placement
 from modeltool.quantization.samples import finite_inputs
-from modeltool.runners.graph_runner import fixed_batch
+from modeltool.runners.graph_runner import fixed_batch, graph_feeds
 from modeltool.runners.segments import Segments
 
 _SAMPLES, _BATCH = 16, 4
@@ -73,11 +73,8 @@ def _batches(calibrated: Calibrated, data: Data) -> Iterator[Arrays]:
     specs = graph_inputs(calibrated.model.ir_model)
     size = fixed_batch(specs)
     for inputs in finite_inputs(data.in_batches_of(size or _BATCH)):
-        arrays = [inputs[spec.name] for spec in specs] if all(one.name in inputs for one in specs) else inputs.values()
-        yield {
-            spec.name: np.resize(array, (size or len(array), *array.shape[1:])).astype(spec.dtype)
-            for spec, array in zip(specs, arrays, strict=True)
-        }
+        filled = {name: np.resize(array, (size or len(array), *array.shape[1:])) for name, array in inputs.items()}
+        yield graph_feeds(specs, filled, calibrated.model.label)
 
 
 def _noise(expected: list[Arrays], found: list[Arrays]) -> float:

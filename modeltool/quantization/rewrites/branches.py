@@ -1,0 +1,79 @@
+"""Taking a network out of an If that a setting decides, as the sample rate does in Silero VAD.
+
+Layers inside a subgraph cannot be calibrated. The branch that the calibration data takes becomes the graph, and a
+guard makes the file fail at any setting that would take the other.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from modeltool.core.examples import Arrays
+from modeltool.core.messages import warn
+from modeltool.onnxfile.graph import LAYER_TYPES, Builder, copy_of, graph_inputs, is_op, normalise, redirect, tidy
+from modeltool.onnxfile.model import OnnxModel
+from modeltool.runners.graph_runner import graph_feeds
+from modeltool.runners.onnx_runner import OnnxRunner
+
+
+def with_taken_branches(model: OnnxModel, inputs: Arrays) -> OnnxModel:
+    """Replace each If that holds layers, and depends only on inputs that a whole batch shares, by one branch."""
+    specs = graph_inputs(model.ir_model)
+    settings = {spec.name for spec in specs if spec.batch_axis is None}
+    while _switch(model.graph, settings):
+        import onnxscript.optimizer
+
+        ir_model = copy_of(model.ir_model)
+        switch = _switch(ir_model.graph, settings)
+        assert switch is not None and switch.inputs[0] is not None
+        condition = switch.inputs[0]
+        (taken,) = OnnxRunner(model, inner=[condition.name or ""])(inputs).values()
+        feeds = graph_feeds(specs, inputs, model.label)
+        values = " and ".join(f"{name}={feeds[name].tolist()}" for name in sorted(_inputs_behind(condition)))
+        builder = Builder(ir_model.graph)
+        _guard(condition, bool(taken.flat[0]), f"this file is only for {values}", builder)
+        switch.replace_input_with(0, builder.constant("taken", np.bool_(taken.flat[0])))
+        tidy(ir_model)
+        onnxscript.optimizer.fold_constants(ir_model)
+        normalise(ir_model)
+        model = replace(model, ir_model=ir_model, path=None)
+        warn(f"The model has a branch for {values}, as in the calibration data. The result has only that branch.")
+    return model
+
+
+def _switch(graph: ir.Graph, settings: set[str]) -> ir.Node | None:
+    for node in (node for node in graph if is_op(node, "If")):
+        inside = (inner for branch in node.attributes.values() for inner in branch.value.all_nodes())
+        deciding = _inputs_behind(node.inputs[0])
+        if deciding and deciding <= settings and any(is_op(inner, *LAYER_TYPES) for inner in inside):
+            return node if any(one.dtype and one.dtype.is_floating_point() for one in graph.outputs) else None
+    return None
+
+
+def _inputs_behind(value: ir.Value | None) -> set[str]:
+    """The graph's inputs on which a value depends. A subgraph on the way may read any, and counts as ''."""
+    found, seen, waiting = set(), set(), [value]
+    while waiting:
+        if (one := waiting.pop()) is not None and one not in seen:
+            seen.add(one)
+            if (node := one.producer()) is not None:
+                waiting += node.inputs
+                found |= {""} if is_op(node, "If", "Loop", "Scan") else set()
+            elif not one.is_initializer():
+                found.add(one.name or "")
+    return found
+
+
+def _guard(condition: ir.Value, taken: bool, message: str, builder: Builder) -> None:
+    """Divide an output by a 1 whose index is out of range unless the condition is as taken.
+
+    ONNX Runtime then fails, and quotes the node's name. A runtime that gathers 0 there gives infinities.
+    """
+    output = next(one for one in reversed(builder.graph.outputs) if one.dtype and one.dtype.is_floating_point())
+    assert output.dtype is not None
+    indices = [builder.constant("guard_index", np.int64(index)) for index in (not taken, taken)]
+    index = builder.node("ReduceMax", [builder.node("Where", [condition, *indices], "guard")], "guard", keepdims=0)
+    one = builder.node("Gather", [builder.constant("guard_one", np.ones(1, output.dtype.numpy())), index], message)
+    guarded = builder.node("Div", [output, one], "guarded")
+    redirect(output, guarded, builder, spare=guarded.producer())
