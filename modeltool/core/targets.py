@@ -21,6 +21,7 @@ class Target:
     # True: Q/DQ around every operator that is to run on integers. False: only before layers and on the skip
     # input of a residual Add, for a runtime that finds the rest itself.
     quantizes_outputs: bool = True
+    fuses_gates: bool = False  # its convolution computes SiLU, hard-swish and GELU before it rounds
 
     @property
     def is_integer(self) -> bool:
@@ -42,7 +43,7 @@ TARGETS = {
     "x86-vnni": Target(),
     "arm": Target(processor="arm", signed=True),
     # OpenVINO saturates in the same way, and pairs the weights in an order of its own.
-    "openvino": Target("openvino", weight_limit=64),
+    "openvino": Target("openvino", weight_limit=64, fuses_gates=True),
     "tensorrt": Target("tensorrt", "gpu", signed=True, symmetric=True, integer_bias=False, quantizes_outputs=False),
     "fp16": Target(processor="gpu", float_bits=16),
 }

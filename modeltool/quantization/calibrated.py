@@ -11,7 +11,7 @@ from modeltool.core.devices import float32_precision
 from modeltool.core.messages import progress
 from modeltool.core.options import QuantizeOptions
 from modeltool.data.dataset import Data
-from modeltool.onnxfile.graph import Builder, copy_of, is_op, key, layer_name, tidy
+from modeltool.onnxfile.graph import Builder, copy_of, key, layer_name, tidy
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.efforts import COARSE_BLOCK, COARSE_PATCHES, EFFORTS
 from modeltool.quantization.layers import Layer
@@ -22,9 +22,10 @@ from modeltool.quantization.qdq import embeddings
 from modeltool.quantization.qdq.dynamic import usual_zero_point
 from modeltool.quantization.qdq.emit import write_qdq
 from modeltool.quantization.qdq.placement import Placement, place
+from modeltool.quantization.qdq.scales import choose_grids
 from modeltool.quantization.qdq.solve import Solution, limits_for, on_stored_grid, solve
 from modeltool.quantization.qdq.statistics import CalibrationStatistics, gather, in_small_runs, needed_tensors
-from modeltool.quantization.rewrites.prepare import REWRITES, run_rewrite
+from modeltool.quantization.rewrites.prepare import run_rewrites
 from modeltool.quantization.rewrites.rewrite import Draft, RewriteRecord
 from modeltool.quantization.samples import finite_inputs
 from modeltool.runners.onnx_runner import OnnxRunner
@@ -50,7 +51,7 @@ class Calibrated:
 
     def place(self, plan: Plan, graph: ir.Graph | None = None) -> Placement:
         graph = self.model.graph if graph is None else graph
-        return place(graph, plan, self.options.deployment, self.options.attention)
+        return place(graph, plan, self.options)
 
     def zero_point(self, layer: Layer) -> int:
         return self.zero_points.get(key(layer.node)) or usual_zero_point(layer.input)
@@ -80,7 +81,7 @@ class Calibrated:
         }
         grids = {value: self.grids[value.name or ""] for value in placement.grids}
         zero_points = {layer.node: self.zero_point(layer) for layer in placement.dynamic}
-        write_qdq(placement, grids, zero_points, solutions, self.options.deployment, builder)
+        write_qdq(placement, grids, zero_points, solutions, self.options, builder)
         for node in embeddings.lookups(ir_model.graph):
             if bits := plan.layers[layer_name(node)].bits:
                 embeddings.quantize_lookup(node, bits, builder)
@@ -99,26 +100,18 @@ def calibrate(
     """Rewrite the simplified `model` in place, and gather its statistics and grids on `data`."""
     if data is None:
         return Calibrated(model, choices.plan, options, stored_integers, device)
-    target, effort = options.deployment, EFFORTS[options.effort]
+    effort = EFFORTS[options.effort]
     if effort.patches and (options.weight_bits < 8 or options.has_budget or choices.plan.searched_for == "budget"):
         effort = replace(effort, block=max(effort.block, COARSE_BLOCK), patches=max(effort.patches, COARSE_PATCHES))
-    draft = Draft(model, Builder(model.graph), choices.plan, choices.open_modes, stored_integers, data, options)
-    records = tuple(run_rewrite(rewrite, draft) for rewrite in REWRITES)
-    placement = place(model.graph, draft.plan, target, options.attention)
+    layers = choices.plan, choices.pinned, choices.open_modes, stored_integers
+    records = run_rewrites(draft := Draft(model, Builder(model.graph), *layers, data, options))
+    placement = place(model.graph, draft.plan, options)
     runner = OnnxRunner(model, inner=needed_tensors(model.graph, placement))
     runs, count = in_small_runs(runner, finite_inputs(data, "Calibrating")), data.size or data.limit or _STREAM_GUESS
     with float32_precision():
         statistics = gather(runs, count, placement, effort, device, data.options.seed)
-    known = draft.grids if options.activation_bits == 8 else {}
     owners = {value.name or "": owner.name or "" for value, owner in placement.grids.items()}
-    statistics.shapes = {name: statistics.shapes[owner] for name, owner in owners.items()} | statistics.shapes
-    # A grid that reached past the bound of a Clip would keep the runtime from fusing it.
-    bounded = {owner.name for value, owner in placement.grids.items() if is_op(value.producer(), "Clip", "Sigmoid")}
-    by_owner = {
-        name: known.get(name)
-        or statistics.histograms[name].best_grid(options.activation_bits, target.symmetric, name in bounded)
-        for name in set(owners.values())
-    }
-    grids = {name: by_owner[owner] for name, owner in owners.items()}
-    found = statistics, grids, draft.zero_points, draft.smoothed, tuple(r for r in records if r.applied or r.skipped)
+    statistics.shapes = {name: statistics.shapes.get(owner, ()) for name, owner in owners.items()} | statistics.shapes
+    grids = choose_grids(placement, statistics, draft.grids, options)
+    found = statistics, grids, draft.zero_points, draft.smoothed, records
     return Calibrated(model, draft.plan, options, stored_integers, device, *found)

@@ -27,8 +27,12 @@ def obstacle(node: ir.Node) -> str | None:
     return None
 
 
+def is_layer(node: ir.Node) -> bool:
+    return is_op(node, *LAYER_TYPES) and obstacle(node) is None
+
+
 def layers_of(graph: ir.Graph) -> list["Layer"]:
-    return [Layer(node) for node in graph if is_op(node, *LAYER_TYPES) and obstacle(node) is None]
+    return [Layer(node) for node in graph if is_layer(node)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +71,19 @@ class Layer:
     @property
     def is_depthwise(self) -> bool:
         return self.is_conv and self.groups > 1 and self.stored.shape[:2] == (self.groups, 1)
+
+    @property
+    def is_padded(self) -> bool:
+        return attribute(self.node, "auto_pad", "NOTSET").startswith("SAME") or any(attribute(self.node, "pads", ()))
+
+    def by_input(self, vector: np.ndarray) -> np.ndarray:
+        """One number for each input channel of a convolution, laid out to broadcast against its weight."""
+        outputs, width, *kernel = self.stored.shape
+        grouped = np.broadcast_to(vector, self.groups * width).reshape(self.groups, width)
+        return grouped.repeat(outputs // self.groups, 0).reshape(outputs, width, *[1] * len(kernel))
+
+    def by_output(self, vector: np.ndarray) -> np.ndarray:
+        return vector.reshape([-1 if axis == self.output_axis else 1 for axis in range(self.stored.ndim)])
 
     @property
     def has_patches(self) -> bool:

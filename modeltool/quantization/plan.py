@@ -47,6 +47,7 @@ class Plan:
     # What a search chose it for: "time", or a "budget", whose calibration samples the fit must leave out.
     searched_for: str | None = None
     reasons: dict[str, str] = field(default_factory=dict)  # why a layer computes in float
+    without: tuple[str, ...] = ()  # the rewrites that --tune found to be slower
 
     def changed(self, layers: Mapping[str, Precision], reason: str | None = None) -> "Plan":
         reasons = self.reasons | dict.fromkeys(layers, reason) if reason else self.reasons

@@ -20,6 +20,7 @@ from modeltool.quantization.qdq.solve import on_stored_grid
 
 # Below 8 bits, the smallest layers stay at 8, up to this share of all weights: they cost the most noise a byte.
 _SMALL_LAYERS_SHARE = 0.04
+POOLED_FEATURES = "it reads pooled features, where float is more faithful and costs little"
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,7 @@ def first_plan(
         reason = "--weights-only" if options.weights_only else "without --calib, its activations have no range"
         plan = replace(plan, reasons=dict.fromkeys(infos, reason))
     elif head := _classifier_of_pooled_features(layers):
-        reason = "it reads pooled features, where float is more faithful and costs little"
-        plan = plan.changed({head: Precision(8)}, reason)
+        plan = plan.changed({head: Precision(8)}, POOLED_FEATURES)
     pinned: set[str] = set()
     for layer in (layer for layer in layers if layer.name in stored_integers):
         pinned.add(layer.name)

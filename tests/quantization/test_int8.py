@@ -29,7 +29,7 @@ COVERED = {
     "relu6": (lambda: between(lambda m, x: functional.relu6(m.b(x)), b=conv(groups=8)), "QLinearConv"),
     "leaky": (lambda: between(lambda m, x: functional.leaky_relu(x, 0.1)), "QLinearLeakyRelu"),
     "silu": (lambda: between(lambda m, x: functional.silu(x)), "QLinearMul"),
-    "hard-swish": (lambda: between(lambda m, x: functional.hardswish(x)), "QLinearConv"),
+    "hard-swish": (lambda: between(lambda m, x: functional.hardswish(x)), "QLinearMul"),
     "squeeze-excite": (lambda: between(squeeze_excite, down=conv(8, 4, 1), up=conv(4, 8, 1)), "QLinearSigmoid"),
     "u-net": (lambda: between(u_net, 16, low=conv()), "QLinearConcat"),
     "bilinear": (lambda: between(lambda m, x: functional.interpolate(x, scale_factor=2, mode="bilinear")), "Resize"),
@@ -57,8 +57,7 @@ def test_operators_run_on_integer_kernels(case):
     assert fidelity > 30
     assert running["QLinearConv"] == sum(isinstance(part, nn.modules.conv._ConvNd) for part in model.modules())
     assert running[kernel]
-    has_no_kernel = case in ("add", "hard-swish", "bilinear", "pad")  # in "add", the ReLU of a shared tensor
-    assert running["DequantizeLinear"] == 1 + has_no_kernel
+    assert running["DequantizeLinear"] == 1
 
 
 @pytest.mark.parametrize("shape", [(20,), (7, 20)])

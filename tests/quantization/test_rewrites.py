@@ -6,28 +6,34 @@ import numpy as np
 import pytest
 import torch
 from graphs import SHAPE, between, conv
-from support import Wired, decibels, plain_export
+from support import Wired, decibels, plain_export, randomised
 from torch import nn
+from torch.nn import functional
 
 from modeltool.core.options import Filter, QuantizeOptions
 from modeltool.core.settings import parse_settings
 from modeltool.models.job import open_job
 from modeltool.onnxfile.graph import Builder
+from modeltool.quantization.engine import QuantizeRequest, quantize_graph
 from modeltool.quantization.policy import first_plan
+from modeltool.quantization.qdq.dequantize import dequantize_graph
 from modeltool.quantization.rewrites.prepare import REWRITES, run_rewrite
 from modeltool.quantization.rewrites.rewrite import Draft
 from modeltool.quantization.rewrites.simplify import simplified
-from modeltool.runners.onnx_runner import OnnxRunner
+from modeltool.quantization.samples import Samples
+from modeltool.runners.onnx_runner import OnnxRunner, kernels
+
+INTEGER_KERNELS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat", "DynamicQuantizeMatMul")
 
 
 def noise(*shape):
     return torch.randn(40, *shape or SHAPE)
 
 
-def pixels():
+def pixels(size=3):
     mean, std = torch.tensor([[0.4, 0.5, 0.6], [0.2, 0.3, 0.25]])[:, :, None, None]
     images = (torch.randint(256, (40, 3, 13, 12)) / 255 - mean) / std
-    return nn.Sequential(conv(3, stride=2), nn.ReLU(), conv()), images
+    return nn.Sequential(conv(3, size=size, stride=2), nn.ReLU(), conv()), images
 
 
 def uneven():
@@ -50,12 +56,117 @@ def upsampling(*arguments, **options):
     return between(lambda m, x: m.up(x).relu(), up=nn.ConvTranspose2d(8, 8, *arguments, **options)), noise()
 
 
+def around(wiring, width=8, **more):
+    return randomised(between(wiring, width, **more)), noise()
+
+
+def by_channel():
+    return 0.5 + torch.rand(8, 1, 1)
+
+
+def scaled_and_shifted(kind, after):
+    """Mul and Add between an activation and a convolution, as in re-parameterised networks."""
+    scale, shift = (by_channel(), by_channel()) if kind == "channels" else (0.7, 0.4)
+    return around(lambda m, x: m.b(functional.hardswish(x * scale + shift) * scale - shift), b=after)
+
+
+def dense_block():
+    def wiring(m, x):
+        parts = [x]
+        for layer in m.layers:
+            parts.append(layer(torch.cat(parts, 1)))
+        return torch.cat(parts, 1)
+
+    layers = [nn.Sequential(nn.BatchNorm2d(8 * n), nn.ReLU(), conv(8 * n)) for n in (1, 2, 3)]
+    return around(wiring, 32, layers=nn.ModuleList(layers))
+
+
+def sloped(count):
+    activation = nn.PReLU(count)
+    activation.weight.data.uniform_(-0.3, 0.9)
+    return around(lambda m, x: m.activation(x), activation=activation)
+
+
+def shuffled(depthwise):
+    def shuffle(x):
+        return x.view(-1, 2, 4, 12, 12).transpose(1, 2).reshape(-1, 8, 12, 12)
+
+    def wiring(m, x):
+        for layer in (m.a, m.b):
+            kept, changed = x[:, :4], x[:, 4:]
+            x = shuffle(torch.cat([kept, layer(changed).relu()], 1))
+        return m.c(x) if depthwise else x
+
+    return around(wiring, a=conv(4, 4), b=conv(4, 4), c=conv(groups=8))
+
+
+def ghost():
+    def wiring(m, x):
+        x = m.a(x).relu()
+        x = torch.cat([x, m.cheap(x).relu()], 1)
+        return x * m.gate(x.mean((2, 3), keepdim=True)).sigmoid()
+
+    return around(wiring, 20, a=conv(8, 10), cheap=conv(10, 10, groups=10), gate=conv(20, 20, 1))
+
+
+def odd_residual():
+    modules = {"a": conv(8, 10), "norm": nn.BatchNorm2d(10), "b": conv(10, 10, groups=10)}
+    return around(lambda m, x: m.b(m.norm(y := m.a(x)).sigmoid() + 0.5) + y, 10, **modules)
+
+
+def classifier():
+    return nn.Sequential(conv(), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 1000)), noise()
+
+
+def head(wiring=lambda x: x):
+    return Wired(lambda m, x: wiring(m.b(m.a(x).relu())), a=conv(), b=conv(8, 6, 1)), noise()
+
+
+def patches():
+    def wiring(m, x):
+        x = x.reshape(-1, 8, 6, 2, 6, 2).transpose(3, 4).reshape(-1, 8, 36, 4).transpose(1, 3)
+        return m.fc(x).permute(0, 3, 2, 1).reshape(-1, 8, 6, 6, 2, 2).transpose(3, 4).reshape(-1, 8, 12, 12)
+
+    return around(wiring, fc=nn.Linear(8, 8))
+
+
 CASES = {
-    "exact pixels": [pixels],
     "transposed convolution": [lambda: upsampling(4, 2, 1), lambda: upsampling(3, 2, 1, output_padding=1)],
+    "hard gates": [
+        lambda: around(lambda m, x: functional.hardswish(x)),
+        lambda: around(lambda m, x: x * functional.relu6(x + 3) / 6),
+        lambda: around(lambda m, x: x * (functional.relu6(m.b(x) + 3) * (1 / 6)), b=conv()),
+    ],
+    "constant Mul and Add": [
+        lambda: scaled_and_shifted("scalar", conv(size=1)),
+        lambda: scaled_and_shifted("channels", conv(groups=2)),
+        lambda: around(lambda m, x: (x.relu() * torch.linspace(-1, 1, 8).view(8, 1, 1) + 2).tanh()),
+    ],
+    "PReLU": [lambda: sloped(1), lambda: sloped(8)],
+    "channel shuffles": [lambda: shuffled(False), lambda: shuffled(True)],
+    "growing Concats": [dense_block],
+    "padded channels": [ghost, odd_residual],
+    "merged groups": [lambda: around(lambda m, x: m.b(m.a(x).relu()), 32, a=conv(8, 32), b=conv(32, 32, groups=8))],
+    "exact pixels": [pixels, lambda: pixels(7)],
     "even channels": [uneven],
+    "shift into padding": [lambda: scaled_and_shifted("scalar", conv(stride=2, dilation=2))],
+    "integer classifier": [classifier],
+    "pointwise head": [head],
+    "short Softmax": [lambda: head(lambda x: x.softmax(1))],
+    "merged moves": [patches],
+    "upsampling by copies": [lambda: around(lambda m, x: functional.interpolate(x, scale_factor=(2, 3)))],
     "smoothing and scaling": [outliers],
 }
+EVERY_CASE = [
+    pytest.param(rewrite, seed, id=f"{rewrite.name}-{seed}")
+    for rewrite in REWRITES
+    for seed in range(len(CASES[rewrite.name]))
+]
+
+
+def case(rewrite, seed):
+    torch.manual_seed(seed)
+    return CASES[rewrite.name][seed]()
 
 
 def rewritten(model, x, last):
@@ -63,21 +174,31 @@ def rewritten(model, x, last):
     job, options = open_job(plain_export(model, x[:2]), parse_settings({}), None, x[:32]), QuantizeOptions()
     simple = replace(job.model, ir_model=simplified(job.model), path=None)
     choices = first_plan(simple.graph, options, Filter(), {}, True)
-    draft = Draft(simple, Builder(simple.graph), choices.plan, choices.open_modes, (), job.calib, options)
+    draft = Draft(simple, Builder(simple.graph), choices.plan, (), choices.open_modes, (), job.calib, options)
     *_, record = (run_rewrite(one, draft) for one in REWRITES[: REWRITES.index(last) + 1])
     return record, next(iter(OnnxRunner(simple, optimise=False)({"in0": x[32:].numpy()}).values()))
 
 
-@pytest.mark.parametrize("rewrite", REWRITES, ids=lambda rewrite: rewrite.name)
-def test_every_rewrite_fires_and_keeps_the_float_function(rewrite):
-    assert CASES[rewrite.name]
-    for seed, case in enumerate(CASES[rewrite.name]):
-        torch.manual_seed(seed)
-        model, x = case()
-        record, found = rewritten(model, x, rewrite)
-        assert record.applied, (seed, record)
-        with np.errstate(divide="ignore"):
-            assert decibels(model(x[32:]).detach(), found) > 90, seed
+@pytest.mark.parametrize(("rewrite", "seed"), EVERY_CASE)
+def test_every_rewrite_fires_and_keeps_the_float_function(rewrite, seed):
+    model, x = case(rewrite, seed)
+    record, found = rewritten(model, x, rewrite)
+    assert record.applied, record
+    with np.errstate(divide="ignore"):
+        assert decibels(model(x[32:]).detach(), found) > 90
+
+
+@pytest.mark.parametrize(("rewrite", "seed"), EVERY_CASE)
+def test_every_rewritten_model_quantizes_and_can_be_undone(rewrite, seed):
+    model, x = case(rewrite, seed)
+    job = open_job(plain_export(model, x[:2]), parse_settings({}), None, x[:32])
+    request = QuantizeRequest(QuantizeOptions(), Filter(), {}, torch.device("cpu"))
+    done = quantize_graph(job.model, Samples(job.calib, None, job.calib), request, None)
+    running = kernels(done.model)
+    assert sum(running.get(name, 0) for name in INTEGER_KERNELS) >= len(done.integer_layers)
+    for result in (done.model, dequantize_graph(done.model)):
+        (found,) = OnnxRunner(result)({"in0": x[32:].numpy()}).values()
+        assert decibels(model(x[32:]).detach(), found) > 25
 
 
 def test_a_rewrite_says_why_it_skips():

@@ -1,11 +1,15 @@
 """Choosing the range of an activation tensor from a streamed histogram. No graph knowledge here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+Curve = Callable[[np.ndarray], np.ndarray]
+
 LEVELS = 255
+_NUDGE = 1e-3  # for the slope of a curve
 _CANDIDATES = 96
 _POWER = 2.4  # plain squared error clips the rare large values that matter most
 _FEW_VALUES, _TAIL_VALUES = 2**17, 12
@@ -21,6 +25,10 @@ class ActivationGrid:
     scale: float
     zero_point: int
     levels: int = LEVELS
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        return -self.zero_point * self.scale, (self.levels - self.zero_point) * self.scale
 
 
 class Histogram:
@@ -50,8 +58,13 @@ class Histogram:
         totals = counts[order].cumsum()
         return max(-self.low, self.high) / abs(values[order[totals.searchsorted(0.999 * totals[-1])]])
 
-    def best_grid(self, bits: int = 8, symmetric: bool = False, is_bounded: bool = False) -> ActivationGrid:
-        """Minimise Σ |error|^p. Rounding error is uniform, so its share is (step / 2)^p / (p + 1) a value."""
+    def best_grid(
+        self, bits: int = 8, symmetric: bool = False, is_bounded: bool = False, through: Curve | None = None
+    ) -> ActivationGrid:
+        """Minimise Σ |error|^p, where the error is measured after the activation `through`, if there is one.
+
+        Rounding error is uniform, so its share is (slope · step / 2)^p / (p + 1) a value.
+        """
         span, levels = self.high - self.low, 2**bits - 1
         if span < 1e-30:
             return _spanning(0, levels, levels, symmetric)
@@ -64,10 +77,13 @@ class Histogram:
             values, counts = np.append(values, ends), np.append(counts, [1, 1])
         values, shares = values / span, np.geomspace(1, 0.05, _CANDIDATES)
         lows, highs = shares * ends[0] / span, shares * ends[1] / span
-        below = (lows[:, None] - values).clip(min=0) ** _POWER @ counts
-        above = (values - highs[:, None]).clip(min=0) ** _POWER @ counts
+        seen, at_lows, at_highs = (through(one * span) / span if through else one for one in (values, lows, highs))
+        below = (np.abs(at_lows[:, None] - seen) * (values < lows[:, None])) ** _POWER @ counts
+        above = (np.abs(seen - at_highs[:, None]) * (values > highs[:, None])) ** _POWER @ counts
+        slopes = (through(values * span + _NUDGE) - seen * span) / _NUDGE if through else None
+        exposed = self.exposed if slopes is None else np.abs(slopes) ** _POWER @ counts
         steps = (2 * np.maximum(highs, -lows[:, None]) if symmetric else highs - lows[:, None]) / levels
-        errors = below[:, None] + above + self.exposed * (steps / 2) ** _POWER / (_POWER + 1)
+        errors = below[:, None] + above + exposed * (steps / 2) ** _POWER / (_POWER + 1)
         low, high = np.unravel_index(errors.argmin(), errors.shape)
         return _spanning(float(lows[low] * span), float(highs[high] * span), levels, symmetric)
 

@@ -9,6 +9,7 @@ from modeltool.core.errors import InputError, some
 from modeltool.onnxfile.graph import Builder, attribute, constant, copy_of, is_op, normalise, operand, redirect, tidy
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.qdq import embeddings
+from modeltool.quantization.qdq.lowering import MOVES_ON_CODES
 
 
 def dequantize_graph(model: OnnxModel) -> OnnxModel:
@@ -20,7 +21,9 @@ def dequantize_graph(model: OnnxModel) -> OnnxModel:
             redirect(node.outputs[0], builder.constant(f"{node.outputs[0].name}_float", array), builder)
         elif (rows := embeddings.float_lookup(node, builder)) is not None:
             redirect(node.outputs[0], rows, builder)
-        elif is_op(node, "DequantizeLinear") and (source := _before_quantizing(node, builder)) is not None:
+        elif is_op(node, "Shape") and (maker := node.inputs[0].producer()) and is_op(maker, "QuantizeLinear"):  # type: ignore[union-attr]
+            node.replace_input_with(0, maker.inputs[0])
+        elif is_op(node, "DequantizeLinear") and (source := _unrounded(node.inputs[0], node, builder)) is not None:
             redirect(node.outputs[0], source, builder)
     tidy(ir_model)
     result = replace(model, ir_model=ir_model, path=None)
@@ -33,11 +36,49 @@ def dequantize_graph(model: OnnxModel) -> OnnxModel:
     return result
 
 
-def _before_quantizing(node: ir.Node, builder: Builder) -> ir.Value | None:
-    quantizer = node.inputs[0].producer() if node.inputs[0] else None
-    if quantizer is None or not is_op(quantizer, "QuantizeLinear") or quantizer.inputs[0] is None:
+def _grid(node: ir.Node) -> tuple[np.ndarray | None, np.ndarray]:
+    zero_point = constant(operand(node, 2))
+    return constant(node.inputs[1]), np.zeros(()) if zero_point is None else zero_point.astype(np.float64)
+
+
+def _unrounded(codes: ir.Value | None, restoring: ir.Node, builder: Builder) -> ir.Value | None:
+    """What the DequantizeLinear `restoring` would make of these codes, had they never been rounded."""
+    maker = codes.producer() if codes else None
+    if maker is None or (source := operand(maker, 0)) is None:
         return None
-    source, scale, zero_point = (quantizer.inputs[0], constant(quantizer.inputs[1]), constant(operand(quantizer, 2)))
+    (scale, zero_point), name = _grid(restoring), f"{source.name}_float"
+    if is_op(maker, *MOVES_ON_CODES) and scale is not None and scale.size == 1:
+        if (inner := _unrounded(source, restoring, builder)) is None:
+            return None
+        operands = [inner, *maker.inputs[1:]]
+        if is_op(maker, "Pad"):
+            code = 0 if (given := constant(operand(maker, 2))) is None else given
+            operands[2:3] = [builder.constant(f"{name}.value", ((code - zero_point) * scale).astype(scale.dtype))]
+        return builder.node(maker.op_type, operands, name, **{one.name: one.value for one in maker.attributes.values()})
+    if not is_op(maker, "QuantizeLinear"):
+        return None
+    (own_scale, own_zero_point), value = _grid(maker), _with_its_rectifier(maker, source, builder)
+    if (
+        scale is None
+        or own_scale is None
+        or (np.array_equal(scale, own_scale) and np.all(zero_point == own_zero_point))
+    ):
+        return value
+    if scale.size > 1 or (own_scale.size > 1 and (attribute(maker, "axis", 1) != 1 or not source.shape)):
+        return None
+
+    def applied(op_type: str, value: ir.Value, numbers: np.ndarray) -> ir.Value:
+        numbers = numbers.reshape(-1, *[1] * len((source.shape or ())[2:])) if numbers.size > 1 else numbers
+        return builder.node(op_type, [value, builder.constant(f"{name}.numbers", numbers.astype(scale.dtype))], name)
+
+    units = applied("Div", value, own_scale)
+    if own_scale.size > 1:  # a picture, whose rounding also takes off the fractions that the zero points cannot hold
+        units = builder.node("Round", [units], name)
+    return applied("Mul", applied("Add", units, own_zero_point - zero_point), scale)
+
+
+def _with_its_rectifier(quantizer: ir.Node, source: ir.Value, builder: Builder) -> ir.Value:
+    scale, zero_point = constant(quantizer.inputs[1]), constant(operand(quantizer, 2))
     producer = source.producer()
     if scale is None or zero_point is None or scale.size > 1 or is_op(producer, "Relu", "Clip"):
         return source

@@ -11,7 +11,7 @@ from modeltool.onnxfile.graph import Builder, is_op, operand, redirect
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.numerics.ranges import LEVELS
 
-_AXES_AS_INPUT_OPSET = 18
+AXES_AS_INPUT_OPSET = 18
 
 
 def usual_zero_point(value: ir.Value) -> int:
@@ -22,7 +22,7 @@ def usual_zero_point(value: ir.Value) -> int:
 def row_steps(value: ir.Value, zero_point: int, builder: Builder) -> ir.Value:
     name, needs = f"{value.name}_step", []
     for op_type, room in (("ReduceMax", LEVELS - zero_point), ("ReduceMin", -zero_point)):
-        if builder.graph.opset_imports[""] >= _AXES_AS_INPUT_OPSET:
+        if builder.graph.opset_imports[""] >= AXES_AS_INPUT_OPSET:
             extreme = builder.node(op_type, [value, builder.constant(f"{name}.axes", np.array([-1], np.int64))], name)
         else:
             extreme = builder.node(op_type, [value], name, axes=[-1])

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.core.options import QuantizeOptions
 from modeltool.core.targets import Target
-from modeltool.onnxfile.graph import LAYER_TYPES, Builder, is_op, set_operand
+from modeltool.onnxfile.graph import LAYER_TYPES, Builder, bias_add, is_op, set_operand
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.numerics.ranges import LEVELS, ActivationGrid
 from modeltool.quantization.qdq.dynamic import row_steps, scale_result
-from modeltool.quantization.qdq.placement import Placement
+from modeltool.quantization.qdq.lowering import lower
+from modeltool.quantization.qdq.placement import MOVES, Placement, has_int8_kernels
 from modeltool.quantization.qdq.solve import Solution
 
 _INT32 = np.iinfo(np.int32)
@@ -21,10 +23,11 @@ def write_qdq(
     grids: Mapping[ir.Value, ActivationGrid],
     zero_points: Mapping[ir.Node, int],
     solutions: Mapping[ir.Node, Solution],
-    target: Target,
+    options: QuantizeOptions,
     builder: Builder,
 ) -> None:
     """Put integer weights into the graph, and round each tensor: on its grid, or by row around a zero point."""
+    target = options.deployment
     for layer in placement.layers:
         solution = solutions[layer.node]
         if layer.node in placement.integer and target.integer_bias and not is_op(layer.node, "MatMul"):
@@ -47,12 +50,26 @@ def write_qdq(
     for value, grid in grids.items():
         uses = placement.rounded_uses(value)
         quantized = builder.node("QuantizeLinear", [value, *operands(value, grid)], f"{value.name}_q")
+        shared = None
         for use in uses:
+            if is_op(use.node, "Shape") and target.is_onnxruntime:
+                use.node.replace_input_with(0, quantized)
+                continue
+            is_loose = use.node not in placement.on_integers and target.is_onnxruntime
+            if is_loose and shared is not None and not is_op(use.node, *LAYER_TYPES):
+                use.node.replace_input_with(use.idx, shared)
+                continue
             restored = builder.node("DequantizeLinear", [quantized, *constants[grid]], f"{value.name}_dq")
+            restored.type, restored.shape = value.type, value.shape
             if is_op(use.node, *LAYER_TYPES) and use.node not in placement.on_integers:
-                # Straight after a DequantizeLinear, the runtime would quantize this layer itself, coarsely.
-                restored = builder.node("Sum", [restored], f"{value.name}_float")
+                if _is_rounded_next(use.node, grids):  # the runtime would quantize such a layer itself, coarsely
+                    restored = builder.node("Sum", [restored], f"{value.name}_float")
+            elif is_loose and len(uses) > 1:
+                # The runtime gives each reader its own DequantizeLinear, and then finds no GELU or LayerNorm there.
+                restored = shared = builder.node("Identity", [restored], f"{value.name}_float")
             use.node.replace_input_with(use.idx, restored)
+    if has_int8_kernels(options):
+        lower(placement, builder)
     scaled: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
     for layer in placement.dynamic:
         value, grid = layer.input, ActivationGrid(1.0, zero_points[layer.node], LEVELS)
@@ -63,6 +80,13 @@ def write_qdq(
         steps, quantized = scaled[value]
         set_operand(layer.node, 0, builder.node("DequantizeLinear", [quantized, *constants[grid]], f"{value.name}_dq"))
         scale_result(layer, steps, builder)
+
+
+def _is_rounded_next(node: ir.Node, grids: Mapping[ir.Value, ActivationGrid]) -> bool:
+    """Whether the node's output reaches a quantizer through nothing but moves, rectifiers and a bias."""
+    readers = [one for value in node.outputs for one in value.consumers() if is_op(one, *MOVES, "Relu", "Clip", "Add")]
+    is_rounded = any(value in grids for value in node.outputs)
+    return is_rounded or any(_is_rounded_next(one, grids) for one in readers if not is_op(one, "Add") or bias_add(node))
 
 
 def _weight_name(layer: Layer) -> str:

@@ -8,14 +8,22 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.core.targets import Target
+from modeltool.core.options import QuantizeOptions
 from modeltool.onnxfile.graph import LAYER_TYPES, attribute, constant, is_constant, is_op, operand, sole_consumer
 from modeltool.quantization.layers import Layer, layers_of, obstacle
+from modeltool.quantization.patterns import (
+    activation_end,
+    hard_terms,
+    is_rectifier,
+    norm_terms,
+    pad_value,
+    scalar_operand,
+)
 from modeltool.quantization.plan import DYNAMIC, Plan
 
 # These only pick or rearrange values, so their output stays on their input's grid.
 MOVES = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split", "Pad", "Resize",
-         "DepthToSpace", "SpaceToDepth")  # fmt: skip
+         "DepthToSpace", "SpaceToDepth", "Tile")  # fmt: skip
 _ARITHMETIC = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Relu", "Clip")
 
 
@@ -47,7 +55,7 @@ class Placement:
 def activations(node: ir.Node) -> list[ir.Value]:
     """The inputs that must be on a grid for the node to run on integers."""
     takes_all = is_op(node, "Add", "Mul", "Concat") or is_product(node)
-    return [value for value in (node.inputs if takes_all else node.inputs[:1]) if value]
+    return [value for value in (node.inputs if takes_all else node.inputs[:1]) if value and not is_constant(value)]
 
 
 def is_product(node: ir.Node) -> bool:
@@ -55,26 +63,38 @@ def is_product(node: ir.Node) -> bool:
     return is_op(node, "MatMul") and not any(map(is_constant, node.inputs))
 
 
-def is_rectifier(node: ir.Node | None) -> bool:
-    """A ReLU, or a Clip from 0: the range of the quantizer after it does its work."""
-    if node is not None and is_op(node, "Clip"):
-        low, high = operand(node, 1), operand(node, 2)
-        return constant(low) == 0 and (high is None or is_constant(high))
-    return is_op(node, "Relu")
+def has_int8_kernels(options: QuantizeOptions) -> bool:
+    """Whether the model is for ONNX Runtime's int8 kernels, for which more operators can be lowered to integers."""
+    return options.deployment.is_onnxruntime and options.activation_bits == 8
 
 
-def _fused_end(node: ir.Node) -> ir.Value:
-    after = sole_consumer(node.outputs[0])
-    is_fused = after is not None and is_rectifier(after) and not is_op(node, *MOVES, "Relu", "Clip")
-    return after.outputs[0] if after is not None and is_fused else node.outputs[0]
+def _fused_end(node: ir.Node, fuses_gates: bool = False) -> ir.Value:
+    """The output of the node, or of the activation that its kernel computes too."""
+    value, after = node.outputs[0], sole_consumer(node.outputs[0])
+    if fuses_gates and is_op(node, "Conv") and (end := activation_end(value)):
+        return end
+    is_fused = after is not None and is_rectifier(after) and not is_op(node, *MOVES, "Relu", "Clip", "Concat")
+    return after.outputs[0] if after is not None and is_fused else value
 
 
-def _has_kernel(node: ir.Node) -> bool:
-    if not is_op(node, *MOVES, *_ARITHMETIC) or any(map(is_constant, activations(node))):
+def _can_be_lowered(node: ir.Node) -> bool:
+    """Whether `lowering` can spell the node with operators that have a kernel."""
+    if is_op(node, "HardSigmoid"):
+        return hard_terms(node)[0] > 0
+    if norm_terms(node) is not None:
+        return len(node.outputs[0].shape or ()) > 2
+    return bool(np.isfinite(scalar_operand(node, "Add", "Mul") or np.nan))
+
+
+def _has_kernel(node: ir.Node, lowers: bool) -> bool:
+    if lowers and _can_be_lowered(node):
+        return True
+    operands = node.inputs if is_op(node, "Add", "Mul", "Concat") else node.inputs[:1]
+    if not is_op(node, *MOVES, *_ARITHMETIC) or any(map(is_constant, operands)):
         return False
     if is_op(node, "Pad"):
         value = operand(node, 2)
-        return value is None or constant(value) == 0
+        return value is None or constant(value) == 0 or (lowers and is_constant(value))
     if is_op(node, "Resize"):
         return attribute(node, "mode", "nearest") != "cubic"
     if is_op(node, "Clip"):
@@ -83,8 +103,8 @@ def _has_kernel(node: ir.Node) -> bool:
     return not (is_op(node, "MaxPool") and len(node.outputs) > 1) and not (is_op(node, "AveragePool") and is_dilated)
 
 
-def place(graph: ir.Graph, plan: Plan, target: Target, attention: bool) -> Placement:
-    reasons = {}
+def place(graph: ir.Graph, plan: Plan, options: QuantizeOptions) -> Placement:
+    reasons, target = {}, options.deployment
     for node in graph.all_nodes():
         if is_op(node, *LAYER_TYPES) and (reason := obstacle(node) if node.graph is graph else "it is in a subgraph"):
             reasons[node] = reason
@@ -104,12 +124,12 @@ def place(graph: ir.Graph, plan: Plan, target: Target, attention: bool) -> Place
             reasons[node] = "no integer kernel takes a transposed convolution of this form"
         else:
             static.append(node)
-    for node in graph if attention else ():
+    for node in graph if options.attention else ():
         if is_product(node) and node.outputs[0].dtype in (None, ir.DataType.FLOAT):
             static.append(node)
             del reasons[node]
     if target.quantizes_outputs:
-        integer, grids = _regions(graph, static, heads)
+        integer, grids = _regions(graph, static, heads, options)
         return Placement(layers, integer, dynamic, reasons, grids)
     skips = _skips(graph, static)
     tensors = [*(value for node in static for value in activations(node)), *skips.values()]
@@ -120,7 +140,7 @@ def _skips(graph: ir.Graph, static: list[ir.Node]) -> dict[ir.Node, ir.Value]:
     """For each Add of a convolution's output, its other input. The runtime fuses such an Add into the Conv."""
     skips, convolutions = {}, {node for node in static if is_op(node, "Conv")}
     for node in graph:
-        summands = activations(node) if is_op(node, "Add") else []
+        summands = [value for value in node.inputs if value] if is_op(node, "Add") else []
         fusing = [one for one in summands if one.producer() in convolutions and sole_consumer(one)]
         if fusing and not is_constant(other := summands[summands[0] is fusing[0]]):
             skips[node] = other
@@ -128,17 +148,19 @@ def _skips(graph: ir.Graph, static: list[ir.Node]) -> dict[ir.Node, ir.Value]:
 
 
 def _regions(
-    graph: ir.Graph, static: list[ir.Node], heads: set[ir.Value]
+    graph: ir.Graph, static: list[ir.Node], heads: set[ir.Value], options: QuantizeOptions
 ) -> tuple[dict[ir.Node, ir.Value | None], dict[ir.Value, ir.Value]]:
     """The layers, and the operators between them that can stay on integers."""
     # Forward: what could run on integers, since all its inputs are on a grid anyway.
-    integer = {node: _fused_end(node) for node in static}
+    integer = {node: _fused_end(node, options.deployment.fuses_gates) for node in static}
     wanted = {value for node in static for value in activations(node)}
     on_grid = wanted | {end for node, end in integer.items() if is_op(node, "Conv")}
-    possible = []
+    possible, lowers = [], has_int8_kernels(options)
     for node in graph:
         fused = node.outputs[0] in on_grid and is_rectifier(node) and node.inputs[0] not in on_grid
-        if not fused and _has_kernel(node) and all(value in on_grid for value in activations(node)):
+        if lowers and is_op(node, "Pad") and node.outputs[0] in wanted and _has_kernel(node, lowers):
+            on_grid.update(activations(node))  # padding bytes is cheaper than padding floats
+        if not fused and _has_kernel(node, lowers) and all(value in on_grid for value in activations(node)):
             possible.append(node)
             on_grid.update([_fused_end(node), *node.outputs[1:]])
     # Backward: of those, only what leads to an integer layer. Anywhere else, rounding would buy nothing.
@@ -166,32 +188,22 @@ def reaching_outputs(graph: ir.Graph) -> set[ir.Value]:
 def _grid_owner(value: ir.Value, integer: Mapping[ir.Node, ir.Value | None]) -> ir.Value:
     """The tensor whose values choose this one's grid: the end of its chain of moves and joins."""
     while (producer := value.producer()) in integer and is_op(producer, *MOVES):
+        if pad_value(producer) < 0 and _is_rectified(activations(producer)[0]):  # type: ignore[arg-type]
+            break
         value = activations(producer)[0]  # type: ignore[arg-type]
     while (after := sole_consumer(value)) in integer and is_op(after, *MOVES, "Concat"):
         assert after is not None
-        if len(after.outputs) > 1 or attribute(after, "mode") == "linear":
+        # A rectifier is fused only into a grid that starts at zero.
+        needs_zero = _is_rectified(value) and not _is_rectified(after.outputs[0])
+        if len(after.outputs) > 1 or attribute(after, "mode") == "linear" or needs_zero:
             break
         value = integer[after] or value
     return value
 
 
-def relevant_range(value: ir.Value) -> tuple[ir.Value | None, float, float]:
-    """The bounds beyond which the tensor's readers tell no values apart, after any tensor that they add first."""
-    readers = [use.node for use in value.uses()]
-    types = sorted(node.op_type for node in readers)
-    if types == ["Add"] and is_rectifier(sole_consumer(readers[0].outputs[0])):
-        return next(other for other in readers[0].inputs if other is not value), 0, np.inf
-    is_gate = len(readers) == 2 and any(sole_consumer(node.outputs[0]) in readers for node in readers)
-    if types == ["HardSwish"] or (types == ["HardSigmoid", "Mul"] and is_gate):
-        return None, _hard_bounds(readers)[0], np.inf
-    if types == ["HardSigmoid"]:
-        return None, *_hard_bounds(readers)
-    if types == ["Mul", "Sigmoid"] and is_gate:
-        return None, -8, np.inf  # SiLU(−8) is −0.003
-    return (None, -8, 8) if types == ["Sigmoid"] else (None, -np.inf, np.inf)
-
-
-def _hard_bounds(readers: list[ir.Node]) -> tuple[float, float]:
-    gate = next((node for node in readers if is_op(node, "HardSigmoid")), None)
-    alpha, beta = (attribute(gate, "alpha", 0.2), attribute(gate, "beta", 0.5)) if gate else (1 / 6, 0.5)
-    return (-beta / alpha, (1 - beta) / alpha) if alpha > 0 else (-np.inf, np.inf)
+def _is_rectified(value: ir.Value) -> bool:
+    """Whether every element comes from a rectifier."""
+    node = value.producer()
+    if node is not None and is_op(node, *MOVES, "Concat"):
+        return pad_value(node) >= 0 and all(map(_is_rectified, activations(node)))
+    return is_rectifier(node)

@@ -31,7 +31,7 @@ class Solution:
     bits: int = 8
 
     def broadcast_scale(self, layer: Layer) -> np.ndarray:
-        return self.scale.reshape([-1 if axis == layer.output_axis else 1 for axis in range(self.integers.ndim)])
+        return layer.by_output(self.scale)
 
 
 def limits_for(layer: Layer, bits: int, target: Target, runs_on_integers: bool, device: torch.device) -> WeightLimits:

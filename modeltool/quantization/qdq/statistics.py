@@ -13,7 +13,8 @@ from modeltool.onnxfile.graph import LAYER_TYPES, is_op, key
 from modeltool.quantization.efforts import Effort
 from modeltool.quantization.numerics.covariance import Covariance
 from modeltool.quantization.numerics.ranges import Histogram
-from modeltool.quantization.qdq.placement import Placement, relevant_range
+from modeltool.quantization.patterns import relevant_range
+from modeltool.quantization.qdq.placement import Placement
 
 _VALUES_A_SAMPLE = 2**15  # of each tensor, for its histogram
 _BYTES_A_RUN = 2**27
@@ -109,8 +110,11 @@ def _count_values(
     # A stride that shares no factor with the size cannot fall in step with the tensor's rows or channels.
     step = next(n for n in range(-(-values.numel() // most), 2**31) if n == 1 or np.gcd(n, values.numel()) == 1)
     picked = slice(int(random.integers(step)), None, step)
-    sample = values.flatten()[picked]
     added, floor, ceiling = relevant_range(value)
+    if isinstance(floor, np.ndarray):  # one for each channel
+        values = torch.maximum(values, values.new_tensor(floor).view(-1, *[1] * (values.ndim - 2)))
+        low, floor = float(values.min()), -np.inf
+    sample = values.flatten()[picked]
     if added is None:
         exposed = (sample != 0) & (sample > floor) & (sample < ceiling)
         sample, low, high = sample.clamp(floor, ceiling), max(low, floor), min(high, ceiling)

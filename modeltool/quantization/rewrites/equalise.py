@@ -18,8 +18,8 @@ from modeltool.onnxfile.graph import constant, is_op, operand, set_operand, sole
 from modeltool.quantization.efforts import EFFORTS
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.numerics.ranges import LEVELS
+from modeltool.quantization.patterns import is_rectifier
 from modeltool.quantization.plan import STATIC, Precision
-from modeltool.quantization.qdq.placement import is_rectifier
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped, Tensors
 
 _POWERS = (0.25, 0.5, 0.75, 1.0)  # how much of the way to equal ranges

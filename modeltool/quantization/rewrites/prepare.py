@@ -1,15 +1,48 @@
 """The rewrites that run before calibration, in their order."""
 
 from modeltool.onnxfile.graph import tidy
-from modeltool.quantization.rewrites import equalise, smoothing, stem, transposed
+from modeltool.quantization.qdq.placement import has_int8_kernels
+from modeltool.quantization.rewrites import (
+    affine,
+    equalise,
+    gates,
+    groups,
+    heads,
+    moves,
+    padding,
+    shuffles,
+    smoothing,
+    stem,
+    transposed,
+)  # fmt: skip
 from modeltool.quantization.rewrites.rewrite import Draft, Rewrite, RewriteRecord, Skipped
 
 REWRITES = (
-    Rewrite("exact pixels", stem.find, stem.apply),
     Rewrite("transposed convolution", transposed.find, transposed.apply),
+    Rewrite("hard gates", gates.find_hard, gates.apply_hard),
+    Rewrite("constant Mul and Add", affine.find, affine.apply),
+    Rewrite("PReLU", gates.find_prelu, gates.apply_prelu, for_kernels=True),
+    Rewrite("channel shuffles", shuffles.find, shuffles.apply, for_kernels=True, is_tunable=True),
+    Rewrite("growing Concats", moves.find_growing, moves.apply_growing, for_kernels=True),
+    Rewrite("padded channels", padding.find, padding.apply, for_kernels=True, is_tunable=True),
+    Rewrite("merged groups", groups.find, groups.apply, for_kernels=True, is_tunable=True),
+    Rewrite("exact pixels", stem.find, stem.apply),
     Rewrite("even channels", equalise.find, equalise.apply),
+    Rewrite("shift into padding", affine.find_shifts, affine.apply_shift, for_kernels=True),
+    Rewrite("integer classifier", heads.find_classifier, heads.apply_classifier, for_kernels=True),
+    Rewrite("pointwise head", heads.find_pointwise, heads.apply_pointwise, for_kernels=True, is_tunable=True),
+    Rewrite("short Softmax", heads.find_softmax, heads.apply_softmax, for_kernels=True, is_tunable=True),
+    Rewrite("merged moves", moves.find_chains, moves.apply_chain, for_kernels=True, is_tunable=True),
+    Rewrite("upsampling by copies", moves.find_upsampling, moves.apply_upsampling, for_kernels=True, is_tunable=True),
     Rewrite("smoothing and scaling", smoothing.find, smoothing.apply),
 )
+
+
+def run_rewrites(draft: Draft) -> tuple[RewriteRecord, ...]:
+    """Run all that suit the target and that the plan does not leave out. Those with no candidate get no record."""
+    suited = [one for one in REWRITES if has_int8_kernels(draft.options) or not one.for_kernels]
+    records = [run_rewrite(one, draft) for one in suited if one.name not in draft.plan.without]
+    return tuple(record for record in records if record.applied or record.skipped)
 
 
 def run_rewrite(rewrite: Rewrite, draft: Draft) -> RewriteRecord:
@@ -20,5 +53,6 @@ def run_rewrite(rewrite: Rewrite, draft: Draft) -> RewriteRecord:
         else:
             rewrite.apply(found, draft)
             applied += 1
-    tidy(draft.model.ir_model)
+    if applied:
+        tidy(draft.model.ir_model)
     return RewriteRecord(rewrite.name, applied, tuple(skipped))

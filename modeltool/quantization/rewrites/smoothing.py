@@ -63,7 +63,7 @@ class SharedInput:
 def find(draft: Draft) -> Iterator[tuple[SharedInput, Choice]]:
     readers: dict[ir.Value, list[Layer]] = {}
     for layer in layers_of(draft.model.graph):
-        if layer.is_dense and draft.plan.layers[layer.name].on_integers:
+        if layer.is_dense and draft.plan.layers[layer.name].on_integers and layer.name not in draft.unsmoothed:
             readers.setdefault(layer.input, []).append(layer)
     if not readers:
         return

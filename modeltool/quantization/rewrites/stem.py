@@ -1,10 +1,14 @@
 """Feeding the first convolution the pixels themselves.
 
 Normalised images lie on one grid a channel: x = step·(u − offset), with u from 0 to 255. A single scale for
-the whole tensor cannot hold those three grids, and rounds every pixel. So the graph maps x back to u, and the
-convolution takes over the normalisation:  W x + c  =  (W·step) u + (c − W·step·offset).
+the whole tensor cannot hold those three grids, and rounds every pixel. So the graph maps x to u − z, for one zero
+point z, and the convolution takes over the rest:  W x  =  (W·step) (u − z) − W·step·(offset − z).
+
+The last term counts only the taps inside the picture. The direct kernel needs a fourth channel anyway, so that one
+marks the inside with a constant, and its weights hold the term.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -13,12 +17,14 @@ import onnx_ir as ir
 from modeltool.onnxfile.graph import attribute, set_operand
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.numerics.ranges import LEVELS, ActivationGrid
-from modeltool.quantization.plan import STATIC
 from modeltool.quantization.qdq.placement import reaching_outputs
+from modeltool.quantization.rewrites.padding import INPUT_MULTIPLE
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped
 from modeltool.quantization.samples import finite_inputs
 
-_CHANNEL_MULTIPLE = 4  # ONNX Runtime's direct convolution kernel takes only these; others go through im2col
+_MOST_DIRECT_TAPS = 25  # with more, the general kernel on three channels is faster than the direct one on four
+_MARK = 16  # large enough that its weights are no larger than the others
+_SAME_OFFSET = 1e-4
 _LEAST_LEVELS, _SAMPLES = 32, 32
 
 
@@ -29,7 +35,7 @@ def _pixel_grid(batches: Iterable[np.ndarray]) -> PixelGrid | None:
     """The grid that every value of each channel lies on, if there is one."""
     seen: list[np.ndarray] = []
     for batch in batches:
-        if batch.ndim != 4 or batch.shape[1] > _CHANNEL_MULTIPLE or batch.dtype != np.float32:
+        if batch.ndim != 4 or batch.shape[1] > INPUT_MULTIPLE or batch.dtype != np.float32:
             return None
         seen = seen or [np.empty(0, np.float32)] * batch.shape[1]
         seen = [np.union1d(known, batch[:, channel]) for channel, known in enumerate(seen)]
@@ -53,10 +59,10 @@ def _pixel_grid(batches: Iterable[np.ndarray]) -> PixelGrid | None:
 
 
 def find(draft: Draft) -> Iterator[tuple[Layer, PixelGrid] | Skipped]:
-    graph, heads = draft.model.graph, reaching_outputs(draft.model.graph)
+    graph, heads = draft.graph, reaching_outputs(draft.graph)
     for layer in layers_of(graph):
         is_first = layer.is_conv and layer.input.is_graph_input() and layer.node.outputs[0] not in heads
-        if not is_first or draft.plan.layers[layer.name].mode != STATIC or draft.options.deployment.symmetric:
+        if not is_first or not draft.is_static(layer.node) or draft.options.deployment.symmetric:
             continue
         position, few = list(graph.inputs).index(layer.input), finite_inputs(draft.data.at_most(_SAMPLES))
         if layer.name in draft.stored_integers:
@@ -71,24 +77,30 @@ def find(draft: Draft) -> Iterator[tuple[Layer, PixelGrid] | Skipped]:
 
 def apply(match: tuple[Layer, PixelGrid], draft: Draft) -> None:
     (layer, (step, offset)), builder = match, draft.builder
-    node, name = layer.node, f"{layer.input.name}_pixels"
-    extra = -len(step) % _CHANNEL_MULTIPLE
-    weight = layer.stored.astype(np.float64) * step[:, None, None]
-    bias = layer.bias_or_zeros() - (weight * offset[:, None, None]).sum((1, 2, 3))
-
-    def per_channel(values: np.ndarray, role: str) -> ir.Value:
-        return builder.constant(f"{name}.{role}", np.pad(values, (0, extra)).astype(np.float32)[:, None, None])
-
-    # The padding is zero before the mapping, not after it, so it moves out of the convolution.
-    top, left, bottom, right = layer.pads((0, 0))
-    pads = builder.constant(f"{name}.pads", np.array([0, 0, top, left, 0, extra, bottom, right], np.int64))
-    padded = builder.node("Pad", [layer.input, pads], f"{name}_padded")
-    scaled = builder.node("Mul", [padded, per_channel(1 / step, "scale")], f"{name}_scaled")
-    pixels = builder.node("Add", [scaled, per_channel(offset, "offset")], name)
-    weight = np.pad(weight, ((0, 0), (0, extra), (0, 0), (0, 0))).astype(np.float32)
-    node.attributes.pop("pads", None)
-    set_operand(node, 0, pixels)
-    set_operand(node, 1, builder.constant(f"{name}.weight", weight))
-    set_operand(node, 2, builder.constant(f"{name}.bias", bias.astype(np.float32)))
-    pixels.type = padded.type = scaled.type = ir.TensorType(ir.DataType.FLOAT)
-    draft.grids[pixels.name or name] = ActivationGrid(1.0, 0)
+    value, name = layer.input, f"{layer.input.name}_pixels"
+    zero_point = int(offset.mean().round())
+    weight, excess = layer.stored.astype(np.float64) * step[:, None, None], offset - zero_point
+    correction = -(weight * excess[:, None, None]).sum(1, keepdims=True)  # of each tap that is inside the picture
+    is_small = math.prod(weight.shape[2:]) <= _MOST_DIRECT_TAPS and draft.options.deployment.is_onnxruntime
+    extra = -len(step) % INPUT_MULTIPLE * is_small
+    is_uneven = layer.is_padded and np.abs(excess).max() > _SAME_OFFSET
+    if is_uneven and not extra:  # the padding is zero before the mapping, so it moves out of the convolution
+        top, left, bottom, right = layer.pads((0, 0))
+        pads = draft.integers(f"{name}.pads", [0, 0, top, left, 0, 0, bottom, right])
+        value = builder.node("Pad", [value, pads], f"{name}_padded")
+        layer.node.attributes.pop("pads", None)
+    for op_type, numbers in (("Mul", 1 / step), ("Add", excess)):
+        terms = builder.constant(f"{name}.terms", numbers.astype(np.float32)[:, None, None])
+        value = builder.node(op_type, [value, terms], name)
+        value.type = ir.TensorType(ir.DataType.FLOAT)
+    bias, weight = layer.bias_or_zeros(), np.pad(weight, ((0, 0), (0, extra), (0, 0), (0, 0)))
+    mark = _MARK if zero_point < LEVELS // 2 else -_MARK
+    if extra:
+        pads = draft.integers(f"{name}.pads", [0, 0, 0, 0, 0, extra, 0, 0])
+        value = builder.node("Pad", [value, pads, builder.constant(f"{name}.mark", np.float32(mark))], f"{name}_wide")
+        weight[:, -1:] = correction / mark
+    else:
+        bias = bias + correction.sum((1, 2, 3))
+    set_operand(layer.node, 0, value)
+    draft.set_weights(layer, weight, bias)
+    draft.grids[value.name or ""] = ActivationGrid(1.0, zero_point)

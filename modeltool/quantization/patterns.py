@@ -1,0 +1,140 @@
+"""Recognising small groups of nodes by what they compute, however an exporter spelled them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from modeltool.onnxfile.graph import attribute, constant, is_constant, is_op, operand, sole_consumer
+
+
+def source_of(node: ir.Node) -> ir.Value:
+    """The node's first input that is not a constant."""
+    return next(value for value in node.inputs if value is not None and not is_constant(value))
+
+
+def constant_operand(node: ir.Node | None, *types: str) -> np.ndarray | None:
+    """The float32 constant of a binary operator of these types, whose other operand is computed."""
+    if node is None or not is_op(node, *types) or sum(map(is_constant, node.inputs)) != 1:
+        return None
+    array = next(array for array in map(constant, node.inputs) if array is not None)
+    is_commutative = is_op(node, "Add", "Mul")
+    return array if array.dtype == np.float32 and (is_commutative or is_constant(node.inputs[1])) else None
+
+
+def scalar_operand(node: ir.Node | None, *types: str) -> float | None:
+    array = constant_operand(node, *types)
+    return array.item() if array is not None and array.size == 1 else None
+
+
+def by_channel(array: np.ndarray, rank: int) -> np.ndarray | None:
+    """The constant as a vector, if against a tensor of this rank it varies along axis 1 at most."""
+    shape = (1,) * (rank - array.ndim) + array.shape
+    return array.reshape(-1) if len(shape) == rank and array.size == shape[1] else None
+
+
+def norm_terms(node: ir.Node | None) -> tuple[np.ndarray, np.ndarray] | None:
+    """The scale and the shift of a BatchNormalization with fixed statistics."""
+    if node is None or not is_op(node, "BatchNormalization") or len(node.outputs) > 1 or is_constant(node.inputs[0]):
+        return None
+    arrays = [array for array in map(constant, node.inputs[1:]) if array is not None and array.dtype == np.float32]
+    if len(arrays) != 4 or attribute(node, "training_mode", 0):
+        return None
+    weight, bias, mean, variance = (array.astype(np.float64) for array in arrays)
+    scale = weight / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
+    return scale, bias - mean * scale
+
+
+def affine_terms(node: ir.Node | None, rank: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """The scale and the shift, each one number or one a channel, of a node that computes x · scale + shift."""
+    array = constant_operand(node, "Add", "Sub", "Mul", "Div")
+    vector = None if array is None else by_channel(array.astype(np.float64), rank)
+    if node is None or vector is None or not np.isfinite(vector).all() or (is_op(node, "Div") and not vector.all()):
+        return norm_terms(node)
+    if is_op(node, "Mul", "Div"):
+        return vector ** (1 if is_op(node, "Mul") else -1), np.zeros(1)
+    return np.ones(1), vector if is_op(node, "Add") else -vector
+
+
+def is_rectifier(node: ir.Node | None) -> bool:
+    """A ReLU, or a Clip from 0: the range of the quantizer after it does its work."""
+    if node is not None and is_op(node, "Clip"):
+        low, high = operand(node, 1), operand(node, 2)
+        return constant(low) == 0 and (high is None or is_constant(high))
+    return is_op(node, "Relu")
+
+
+def upper_bound(node: ir.Node) -> float:
+    """The top of a rectifier."""
+    return np.inf if (top := constant(operand(node, 2))) is None else top.item()
+
+
+def pad_value(node: ir.Node | None) -> float:
+    """What a Pad fills with, or 0 for any other node."""
+    value = constant(operand(node, 2)) if node is not None and is_op(node, "Pad") else None
+    return 0.0 if value is None else value.item()
+
+
+def hard_terms(node: ir.Node) -> tuple[float, float]:
+    """The slope and the offset of a HardSigmoid."""
+    return attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
+
+
+@dataclass(frozen=True, eq=False)
+class SelfGate:
+    """x · gate(x): SiLU where the gate is a Sigmoid, and hard-swish where it is a HardSigmoid or a Clip."""
+
+    gate: ir.Node
+    product: ir.Node
+    norm: ir.Node | None  # a BatchNormalization between x and the gate, which takes gains off the channels
+
+
+def self_gate(value: ir.Value) -> SelfGate | None:
+    """The activation x · gate(x), if nothing else reads this x."""
+    readers = list(value.consumers())
+    for first, product in (readers, readers[::-1]) if len(readers) == 2 and not value.is_graph_output() else ():
+        norm = first if norm_terms(first) else None
+        gate = sole_consumer(first.outputs[0]) if norm else first
+        is_gate = is_op(gate, "Sigmoid", "HardSigmoid") or (norm is not None and is_rectifier(gate))
+        if gate and is_gate and is_op(product, "Mul") and sole_consumer(gate.outputs[0]) is product:
+            return SelfGate(gate, product, norm)
+    return None
+
+
+def activation_end(value: ir.Value) -> ir.Value | None:
+    """The output of the SiLU, hard-swish, GELU or the like that alone reads this tensor."""
+    after, gated = sole_consumer(value), self_gate(value)
+    if after is not None and is_op(after, "HardSwish", "HardSigmoid", "Sigmoid", "Gelu", "LeakyRelu", "PRelu", "Mish"):
+        return after.outputs[0]
+    if gated is not None:
+        return gated.product.outputs[0]
+    erf = next((one for node in value.consumers() if is_op(one := sole_consumer(node.outputs[0]), "Erf")), None)
+    steps = [erf]  # GELU, spelled as x · (1 + erf(x / √2)) / 2, with the half taken at any point
+    while (
+        steps[-1] is not None and len(steps) < 4 and is_op(after := sole_consumer(steps[-1].outputs[0]), "Add", "Mul")
+    ):
+        steps.append(after)
+    return last.outputs[0] if len(steps) > 2 and len(value.uses()) == 2 and (last := steps[-1]) else None
+
+
+def relevant_range(value: ir.Value) -> tuple[ir.Value | None, float | np.ndarray, float]:
+    """The bounds beyond which the tensor's readers tell no values apart, after any tensor that they add first."""
+    after, gated = sole_consumer(value), self_gate(value)
+    if after is not None and is_op(after, "Add") and is_rectifier(sole_consumer(after.outputs[0])):
+        other = next(other for other in after.inputs if other is not value)
+        return (None, -np.inf, np.inf) if is_constant(other) else (other, 0, np.inf)
+    if gated is not None:
+        floor, terms = _gate_bounds(gated.gate)[0], norm_terms(gated.norm)
+        if terms is None:
+            return None, floor, np.inf
+        return None, (floor - terms[1]) / terms[0] if (terms[0] > 0).all() else -np.inf, np.inf
+    if after is not None and is_op(after, "Sigmoid", "HardSigmoid"):
+        return None, *_gate_bounds(after)
+    return None, -3 if is_op(after, "HardSwish") else -np.inf, np.inf
+
+
+def _gate_bounds(gate: ir.Node) -> tuple[float, float]:
+    if is_op(gate, "Sigmoid"):
+        return -8, 8  # SiLU(−8) is −0.003
+    slope, offset = hard_terms(gate) if is_op(gate, "HardSigmoid") else (1, 0)
+    return (-offset / slope, (1 - offset) / slope) if slope > 0 else (-np.inf, np.inf)

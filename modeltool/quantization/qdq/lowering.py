@@ -1,0 +1,148 @@
+"""Spelling operators that have no int8 kernel in ONNX Runtime with others that have one.
+
+This runs once the Q/DQ nodes are in place, so each node here reads a DequantizeLinear and feeds a QuantizeLinear.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from modeltool.onnxfile.graph import (
+    Builder,
+    attribute,
+    constant,
+    is_constant,
+    is_op,
+    redirect,
+    set_operand,
+    sole_consumer,
+)
+from modeltool.quantization.patterns import (
+    constant_operand,
+    hard_terms,
+    is_rectifier,
+    norm_terms,
+    pad_value,
+    scalar_operand,
+    source_of,
+)
+from modeltool.quantization.qdq.placement import Placement
+
+MOVES_ON_CODES = ("Pad", "Resize", "Tile")  # these may stand between a QuantizeLinear and its DequantizeLinear
+_LARGEST_BIAS = 2**30
+_NEAREST_TIE = 0.49
+_MANY_PIXELS = 400
+
+
+def lower(placement: Placement, builder: Builder) -> None:
+    for node in [node for node in builder.graph if node in placement.integer]:
+        if (terms := norm_terms(node)) is not None:
+            _norm_as_convolution(node, *terms, builder)
+        elif is_op(node, "HardSigmoid"):
+            _hard_sigmoid_as_add(node, builder)
+        elif is_rectifier(node):  # one that is not fused: the quantizer after a sum with zero does its work
+            set_operand(node, 0, _plus(source_of(node), 0, builder))
+        elif (number := scalar_operand(node, "Add", "Mul")) is not None:
+            set_operand(node, is_constant(node.inputs[1]), _on_a_grid(number, source_of(node), builder))
+        elif is_op(node, "Pad") or (is_op(node, "Resize") and attribute(node, "mode") == "linear"):
+            _move_codes(node, builder)
+        elif is_op(node, "Mul"):
+            _tile_gate(node, builder)
+    for node in [node for node in builder.graph if is_op(node, "QuantizeLinear")]:
+        _absorb_normalisation(node, builder)
+
+
+def _grid(node: ir.Node | None) -> tuple[np.ndarray, np.ndarray]:
+    """The scale and the zero point of a QuantizeLinear or DequantizeLinear."""
+    assert node is not None
+    return np.asarray(constant(node.inputs[1])), np.asarray(constant(node.inputs[2]))
+
+
+def _dequantized(
+    codes: ir.Value | np.ndarray, scale: np.ndarray, zero: np.ndarray, name: str, builder: Builder
+) -> ir.Value:
+    codes = codes if isinstance(codes, ir.Value) else builder.constant(f"{name}.codes", codes)
+    grid = [builder.constant(f"{name}.scale", scale.astype(np.float32)), builder.constant(f"{name}.zero_point", zero)]
+    return builder.node("DequantizeLinear", [codes, *grid], f"{name}_dq", axis=0 if scale.ndim else None)
+
+
+def _on_a_grid(number: float, like: ir.Value, builder: Builder) -> ir.Value:
+    """The number, exactly, as one step up or down on a grid of the same type as that of `like`."""
+    dtype = _grid(like.producer())[1].dtype
+    codes, zero = np.array(1 + np.sign(number), dtype), np.array(1, dtype)
+    return _dequantized(codes, np.array(abs(number) or 1), zero, f"{like.name}_number", builder)
+
+
+def _plus(value: ir.Value, number: float, builder: Builder) -> ir.Value:
+    return builder.node("Add", [value, _on_a_grid(number, value, builder)], f"{value.name}_sum")
+
+
+def _hard_sigmoid_as_add(node: ir.Node, builder: Builder) -> None:
+    """The slope costs nothing: the same codes are read with another scale. The output's grid does the clipping."""
+    restoring, name, (slope, offset) = source_of(node).producer(), f"{node.outputs[0].name}_hard", hard_terms(node)
+    assert restoring is not None
+    scale, zero = _grid(restoring)
+    total = _plus(_dequantized(source_of(restoring), scale * slope, zero, name, builder), offset, builder)
+    bounds = [builder.constant(f"{name}.bound", np.float32(bound)) for bound in (0, 1)]
+    redirect(node.outputs[0], builder.node("Clip", [total, *bounds], name, node), builder)
+
+
+def _norm_as_convolution(node: ir.Node, scale: np.ndarray, shift: np.ndarray, builder: Builder) -> None:
+    """A depthwise convolution with one tap. Each channel has a scale of its own, so its weight is exact."""
+    source, name, rank = source_of(node), f"{node.outputs[0].name}_depthwise", len(node.outputs[0].shape or ())
+    step = _grid(source.producer())[0]
+    units = np.maximum(np.abs(scale) / 127, np.abs(shift) / (step * _LARGEST_BIAS))
+    units = np.where(units > 1e-20, units, 1).astype(np.float32)
+    codes = (scale / units).round().astype(np.int8).reshape(-1, *[1] * (rank - 1))
+    weight = _dequantized(codes, units, np.zeros(len(units), np.int8), f"{name}.weight", builder)
+    sums = (shift / (step * units)).round().astype(np.int32)
+    bias = _dequantized(sums, step * units, np.zeros(len(units), np.int32), f"{name}.bias", builder)
+    redirect(node.outputs[0], builder.node("Conv", [source, weight, bias], name, group=len(units)), builder)
+
+
+def _move_codes(node: ir.Node, builder: Builder) -> None:
+    """Run the node on the bytes themselves. The runtime has the kernel, but does not choose it between DQ and Q."""
+    restoring, rounding = source_of(node).producer(), sole_consumer(node.outputs[0])
+    if restoring is None or rounding is None or _grid(restoring) != _grid(rounding):
+        return
+    (scale, zero), name = _grid(rounding), f"{node.outputs[0].name}_codes"
+    attributes = {one.name: one.value for one in node.attributes.values()}
+    moved = builder.node(node.op_type, [restoring.inputs[0], *node.inputs[1:]], name, **attributes)
+    if is_op(node, "Pad"):
+        limits = np.iinfo(zero.dtype)
+        code = np.clip(round(pad_value(node) / scale.item()) + zero.item(), limits.min, limits.max)
+        set_operand(moved.producer(), 2, builder.constant(f"{name}.value", np.array(code, zero.dtype)))  # type: ignore[arg-type]
+    redirect(rounding.outputs[0], moved, builder)
+
+
+def _tile_gate(node: ir.Node, builder: Builder) -> None:
+    """Repeat a squeeze-and-excite gate along one row. The kernel would otherwise start anew for every pixel."""
+    restorers = [value.producer() if value else None for value in node.inputs]
+    shapes = [value.shape if value else None for value in node.inputs]
+    for position, (gate, other) in enumerate((shapes, shapes[::-1])):
+        sizes = [size for size in (other or ())[2:] if isinstance(size, int)]
+        if gate and len(sizes) == 2 and gate[2:] == (1, 1) and np.prod(sizes) >= _MANY_PIXELS:
+            restoring, name = restorers[position], f"{node.outputs[0].name}_gate_row"
+            assert restoring is not None
+            repeats = builder.constant(f"{name}.repeats", np.array([1, 1, 1, sizes[1]], np.int64))
+            set_operand(restoring, 0, builder.node("Tile", [source_of(restoring), repeats], name))
+
+
+def _absorb_normalisation(rounding: ir.Node, builder: Builder) -> None:
+    """Round the picture in one pass, with a scale and a zero point for each channel, in place of Mul, Add and round.
+
+    The pixels lie on whole levels, so a zero point that is off by less than half a level finds the same ones.
+    """
+    add = source_of(rounding).producer()
+    mul = source_of(add).producer() if add and constant_operand(add, "Add") is not None else None
+    offsets, factors, (scale, zero) = constant_operand(add, "Add"), constant_operand(mul, "Mul"), _grid(rounding)
+    if mul is None or offsets is None or factors is None or scale != 1 or offsets.shape[1:] != (1, 1):
+        return
+    zeros, limits = offsets.ravel() + zero.item(), np.iinfo(zero.dtype)
+    fits = limits.min <= zeros.round().min() and zeros.round().max() <= limits.max and factors.shape == offsets.shape
+    if fits and np.abs(zeros - zeros.round()).max() < _NEAREST_TIE:
+        name = f"{rounding.outputs[0].name}_by_channel"
+        grid = [
+            builder.constant(f"{name}.scale", 1 / factors.ravel()),
+            builder.constant(f"{name}.zero_point", zeros.round().astype(zero.dtype)),
+        ]
+        redirect(rounding.outputs[0], builder.node("QuantizeLinear", [source_of(mul), *grid], name, axis=1), builder)

@@ -1,0 +1,62 @@
+"""The grid of every rounded tensor, from the calibration statistics."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from modeltool.core.options import QuantizeOptions
+from modeltool.onnxfile.graph import is_op
+from modeltool.quantization.numerics.ranges import ActivationGrid, Curve
+from modeltool.quantization.patterns import hard_terms, is_rectifier, self_gate, upper_bound
+from modeltool.quantization.qdq.placement import Placement
+from modeltool.quantization.qdq.statistics import CalibrationStatistics
+
+_COARSER = 1.4  # a step this much larger is as noisy as rounding twice
+
+
+def choose_grids(
+    placement: Placement,
+    statistics: CalibrationStatistics,
+    known: Mapping[str, ActivationGrid],
+    options: QuantizeOptions,
+) -> dict[str, ActivationGrid]:
+    """By the tensors' names. Those that are `known` for 8 bits need no statistics."""
+    members: dict[ir.Value, list[ir.Value]] = {}
+    for value, owner in placement.grids.items():
+        members.setdefault(owner, []).append(value)
+    grids, bits = {}, options.activation_bits
+    for owner, values in members.items():
+        # A grid that reached past the bound of a Clip would keep the runtime from fusing it.
+        is_bounded = any(is_op(value.producer(), "Clip", "Sigmoid", "HardSigmoid") for value in values)
+        histogram = statistics.histograms[owner.name or ""]
+        grids[owner] = (known.get(owner.name or "") if bits == 8 else None) or histogram.best_grid(
+            bits, options.deployment.symmetric, is_bounded, _curve(owner)
+        )
+    # A Concat only copies the inputs that have its grid, and looks every other byte up in a table.
+    for owner, values in reversed(members.items()):
+        joins = [node for value in values for node in value.consumers() if is_op(node, "Concat")]
+        offers = [grids[placement.grids[end]] for node in joins if (end := placement.integer.get(node))]
+        fitting = [grid for grid in offers if grid != grids[owner] and _can_stand_in(grid, grids[owner], values)]
+        if fitting and owner.name not in known:
+            grids[owner] = fitting[0]
+    return {value.name or "": grids[owner] for value, owner in placement.grids.items()}
+
+
+def _curve(value: ir.Value) -> Curve | None:
+    """The SiLU or hard-swish that alone reads the tensor."""
+    gated = self_gate(value)
+    if gated is None or gated.norm is not None:
+        return None
+    if is_op(gated.gate, "Sigmoid"):
+        return lambda x: x * (1 + np.tanh(x / 2)) / 2
+    slope, offset = hard_terms(gated.gate)
+    return lambda x: x * (slope * x + offset).clip(0, 1)
+
+
+def _can_stand_in(grid: ActivationGrid, own: ActivationGrid, values: list[ir.Value]) -> bool:
+    (low, high), (own_low, own_high) = grid.ends, own.ends
+    rectifiers = [node for value in values if (node := value.producer()) and is_rectifier(node)]
+    still_fuses = all(low == 0 and high <= upper_bound(node) for node in rectifiers)
+    covers = low <= own_low + own.scale and high >= own_high - own.scale
+    return still_fuses and covers and grid.scale <= _COARSER * own.scale

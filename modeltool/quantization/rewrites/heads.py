@@ -1,0 +1,86 @@
+"""The last layers of a model, whose output must stay float, in forms that cost less."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from modeltool.onnxfile.graph import LAYER_KEY, attribute, is_op
+from modeltool.quantization.layers import Layer, layers_of
+from modeltool.quantization.patterns import source_of
+from modeltool.quantization.plan import DYNAMIC, Precision
+from modeltool.quantization.policy import POOLED_FEATURES
+from modeltool.quantization.qdq.dynamic import AXES_AS_INPUT_OPSET
+from modeltool.quantization.qdq.placement import reaching_outputs
+from modeltool.quantization.rewrites.moves import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
+from modeltool.quantization.rewrites.rewrite import Draft, Skipped
+
+# At batch 1 a classifier waits on memory, so each float weight takes as long as this many integer products.
+_WEIGHT_COST, _LEAST_SHARE = 14, 0.05
+_SHORT_AXIS = 32
+
+
+def _products(layer: Layer, draft: Draft) -> int:
+    shape = draft.shape(layer.node.outputs[0])
+    return math.prod(shape[1:]) * layer.stored.size // layer.stored.shape[layer.output_axis]
+
+
+def find_classifier(draft: Draft) -> Iterator[Layer | Skipped]:
+    layers = layers_of(draft.graph)
+    for layer in layers if draft.options.dynamic is None else ():
+        if draft.plan.reasons.get(layer.name) == POOLED_FEATURES and layer.name not in draft.pinned:
+            is_slow = _WEIGHT_COST * layer.stored.size > _LEAST_SHARE * sum(_products(one, draft) for one in layers)
+            yield layer if is_slow else Skipped(layer.name, "it takes too little of the time")
+
+
+def apply_classifier(layer: Layer, draft: Draft) -> None:
+    """Scaling each sample's features at run time rounds them the least."""
+    draft.plan = draft.plan.changed({layer.name: Precision(draft.plan.layers[layer.name].bits, DYNAMIC)})
+
+
+def find_pointwise(draft: Draft) -> Iterator[Layer]:
+    heads = reaching_outputs(draft.graph)
+    for node in [node for node in draft.graph if node.outputs[0] in heads and draft.is_static(node)]:
+        layer = draft.editable(node)
+        if layer is None or layer.stored.shape[2:] != (1, 1) or layer.groups > 1 or layer.is_padded:
+            continue
+        if set(attribute(node, "strides", [1])) == {1} and layer.input not in heads:
+            yield layer
+
+
+def apply_pointwise(layer: Layer, draft: Draft) -> None:
+    """A 1×1 convolution as a MatMul, whose integer kernel gives a float output."""
+    builder, node, name = draft.builder, layer.node, f"{layer.name}.pointwise"
+    weight = builder.constant(f"{name}.weight", np.ascontiguousarray(layer.stored[:, :, 0, 0].T))
+    pixels = builder.node("Transpose", [layer.input], f"{name}_pixels", perm=TO_CHANNELS_LAST)
+    product = builder.node("MatMul", [pixels, weight], f"{name}_product", node)
+    value = builder.node("Add", [product, builder.constant(f"{name}.bias", layer.bias_or_zeros())], name)
+    result = builder.node("Transpose", [value], f"{name}_planes", node, perm=TO_CHANNELS_FIRST)
+    for one in (product, result):
+        one.producer().metadata_props[LAYER_KEY] = layer.name  # type: ignore[union-attr]
+    if (shape := node.outputs[0].shape) is not None:
+        value.shape = ir.Shape([shape[axis] for axis in TO_CHANNELS_LAST])
+    draft.unsmoothed.add(layer.name)
+    draft.replace(node.outputs[0], result)
+
+
+def find_softmax(draft: Draft) -> Iterator[ir.Node]:
+    """A Softmax over a short axis that is not the last, for which the runtime transposes twice and runs tiny rows."""
+    for node in [node for node in draft.graph if is_op(node, "Softmax") and attribute(node, "axis", -1) != -1]:
+        shape, axis = draft.shape(node.outputs[0]), attribute(node, "axis")
+        if shape and shape[axis] <= _SHORT_AXIS < math.prod(shape[axis % len(shape) + 1 :]):
+            yield node
+
+
+def apply_softmax(node: ir.Node, draft: Draft) -> None:
+    builder, source, name = draft.builder, source_of(node), f"{node.outputs[0].name}_softmax"
+    axes = [attribute(node, "axis") % len(draft.shape(source))]
+    as_input = draft.integers(f"{name}.axes", axes)
+    if draft.graph.opset_imports[""] >= AXES_AS_INPUT_OPSET:
+        peak = builder.node("ReduceMax", [source, as_input], f"{name}_peak")
+    else:
+        peak = builder.node("ReduceMax", [source], f"{name}_peak", axes=axes)
+    powers = builder.node("Exp", [builder.node("Sub", [source, peak], f"{name}_lowered")], f"{name}_powers")
+    total = builder.node("ReduceSum", [powers, as_input], f"{name}_total")
+    draft.replace(node.outputs[0], builder.node("Div", [powers, total], name, node))

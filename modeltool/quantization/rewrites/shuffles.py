@@ -1,0 +1,186 @@
+"""Channel shuffles, with the splits and concatenations around them, absorbed by the weights that read them.
+
+Each channel of such a tensor is a copy of one channel of an earlier tensor. A convolution takes its channels in any
+order, so it reads slices of those earlier tensors, and nothing is shuffled at run time.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+import onnx_ir as ir
+
+from modeltool.onnxfile.gains import note_places
+from modeltool.onnxfile.graph import (
+    attribute,
+    constant,
+    is_constant,
+    is_op,
+    layer_name,
+    operand,
+    set_operand,
+    sole_consumer,
+)
+from modeltool.quantization.layers import Layer
+from modeltool.quantization.patterns import is_rectifier, source_of
+from modeltool.quantization.rewrites.padding import DIRECT_WIDTH, INPUT_MULTIPLE, joins_channels
+from modeltool.quantization.rewrites.rewrite import Draft, Skipped
+
+Channel = tuple[ir.Value, int]
+_STEPS = ("Reshape", "Transpose", "Gather", "Slice", "Split", "Squeeze", "Unsqueeze")
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffled:
+    channels: list[Channel]  # where each channel of the tensor comes from
+    readers: list[tuple[Layer | None, list[Layer]]]  # a depthwise layer if there is one, and the dense ones behind it
+
+
+def find(draft: Draft) -> Iterator[Shuffled | Skipped]:
+    if not any(_may_shuffle(node) for node in draft.graph):
+        return
+    matches, origins = list[Shuffled | Skipped](), _origins(draft)
+    for value, channels in origins.items():
+        ends = [node for node in value.consumers() if not is_op(node, *_STEPS, "Concat", "Shape")]
+        if not ends or 2 * len(list(_runs(channels))) <= len(channels):
+            continue
+        readers = [found for node in ends if (found := _absorbers(node, draft))]
+        if len(readers) == len(ends):
+            matches.append(Shuffled(channels, readers))
+        else:
+            matches.append(Skipped(layer_name(ends[0]), "it needs its shuffled channels in their order"))
+    yield from matches
+    draft.shapes.clear()
+
+
+def _may_shuffle(node: ir.Node) -> bool:
+    before = source_of(node).producer() if is_op(node, "Transpose") and not is_constant(node.inputs[0]) else None
+    if before is None or not is_op(before, "Reshape") or is_constant(before.inputs[0]):
+        return False
+    is_reshaped_again = is_op(sole_consumer(node.outputs[0]), "Reshape")
+    return is_reshaped_again and is_op(source_of(before).producer(), "Concat", "Conv", "Relu")
+
+
+def _origins(draft: Draft) -> dict[ir.Value, list[Channel]]:
+    """The feature maps whose channels are all copies. Numbered elements are sent through the moves to find them."""
+    origins: dict[ir.Value, list[Channel]] = {}
+    numbers: dict[ir.Value, tuple[ir.Value, np.ndarray]] = {}  # the feature map that the moves began at
+
+    def channels_of(value: ir.Value) -> list[Channel]:
+        return origins.get(value) or [(value, at) for at in range(draft.shape(value)[1])]
+
+    def numbered(value: ir.Value) -> np.ndarray:
+        return np.arange(np.prod(draft.shape(value)), dtype=np.int32).reshape(draft.shape(value))
+
+    for node in draft.graph:
+        if joins_channels(node, draft):
+            origins[node.outputs[0]] = [one for value in node.inputs if value for one in channels_of(value)]
+        elif is_op(node, *_STEPS) and not is_constant(node.inputs[0]):
+            source = source_of(node)
+            if source not in numbers and len(draft.shape(source)) != 4:
+                continue
+            start, array = numbers.get(source) or (source, numbered(source))
+            for value, moved in zip(node.outputs, _moved(node, array, draft), strict=False):
+                picked = _picked_channels(numbered(start), moved)
+                if picked is None:
+                    numbers[value] = start, moved
+                else:
+                    available = channels_of(start)
+                    origins[value] = [available[at] for at in picked]
+    return origins
+
+
+def _moved(node: ir.Node, array: np.ndarray, draft: Draft) -> list[np.ndarray]:
+    """The node's outputs on this array, or none if they depend on more than shapes and constants."""
+    shapes, axis = [draft.shape(value) for value in node.outputs], attribute(node, "axis", 0)
+    if is_op(node, "Transpose"):
+        return [array.transpose(attribute(node, "perm"))]
+    if is_op(node, "Split"):
+        return np.split(array, np.cumsum([shape[axis] for shape in shapes])[:-1], axis)
+    if not is_op(node, "Gather", "Slice"):
+        return [array.reshape(shapes[0])]
+    if not all(value is None or is_constant(value) for value in node.inputs[1:]):
+        return []
+    operands = [np.asarray(constant(value)) for value in node.inputs[1:] if value]
+    if is_op(node, "Gather"):
+        return [array.take(operands[0], axis)]
+    starts, stops = operands[:2]
+    axes = np.arange(len(starts)) if (given := constant(operand(node, 3))) is None else given
+    steps = np.ones_like(starts) if (given := constant(operand(node, 4))) is None else given
+    cuts = {at % array.ndim: slice(*bounds) for at, *bounds in zip(axes, starts, stops, steps, strict=True)}
+    return [array[tuple(cuts.get(at, slice(None)) for at in range(array.ndim))]]
+
+
+def _picked_channels(whole: np.ndarray, moved: np.ndarray) -> np.ndarray | None:
+    """The channels of `whole` that `moved` consists of, if it is nothing but a choice of them."""
+    if not moved.size or moved.ndim != 4 or moved.shape[:1] + moved.shape[2:] != whole.shape[:1] + whole.shape[2:]:
+        return None
+    picked = moved[0, :, 0, 0] // whole[0, 0].size
+    return picked if picked.max() < whole.shape[1] and np.array_equal(whole[:, picked], moved) else None
+
+
+def _runs(channels: list[Channel]) -> Iterator[list[Channel]]:
+    for _, run in groupby(enumerate(channels), lambda pair: (pair[1][0], pair[1][1] - pair[0])):
+        yield [channel for _, channel in run]
+
+
+def _absorbers(node: ir.Node, draft: Draft) -> tuple[Layer | None, list[Layer]] | None:
+    layer = draft.editable(node)
+    if layer is None or layer.groups == 1:
+        return (None, [layer]) if layer else None
+    after = sole_consumer(node.outputs[0])
+    value = after.outputs[0] if after is not None and is_rectifier(after) else node.outputs[0]
+    dense = [one for use in value.uses() if (one := draft.editable(use.node)) and one.groups == 1]
+    is_private = len(dense) == len(value.uses()) and not value.is_graph_output()
+    return (layer, dense) if layer.is_depthwise and is_private else None
+
+
+def apply(match: Shuffled, draft: Draft) -> None:
+    has_depthwise = any(depthwise for depthwise, _ in match.readers)
+    order = _reading_order(match.channels, DIRECT_WIDTH if has_depthwise else INPUT_MULTIPLE, draft)
+    free: dict[Channel, list[int]] = {}
+    for at, channel in enumerate(order):
+        free.setdefault(channel, []).append(at)
+    places = np.array([free[channel].pop(0) for channel in match.channels])
+
+    def spread(array: np.ndarray, axis: int) -> np.ndarray:
+        wide = np.zeros((*array.shape[:axis], len(order), *array.shape[axis + 1 :]), np.float32)
+        wide[(slice(None),) * axis + (places,)] = array
+        return wide
+
+    value = _gathered(order, draft)
+    for depthwise, dense in match.readers:
+        set_operand((depthwise or dense[0]).node, 0, value)
+        if depthwise:
+            draft.set_weights(depthwise, spread(depthwise.stored, 0), spread(depthwise.bias_or_zeros(), 0))
+            depthwise.node.attributes["group"] = ir.AttrInt64("group", len(order))
+            note_places(depthwise.node, places)
+            depthwise.node.outputs[0].shape = dense[0].input.shape = None
+        for layer in dense:
+            draft.set_weights(layer, spread(layer.stored, 1))
+
+
+def _reading_order(channels: list[Channel], multiple: int, draft: Draft) -> list[Channel]:
+    """The channels by their tensor and index, and then some more that no weight reads, to fill the kernel's width."""
+    rank = {value: at for at, value in enumerate(dict.fromkeys(value for value, _ in channels))}
+    runs = list(_runs(sorted(channels, key=lambda channel: (rank[channel[0]], channel[1]))))
+    missing = -len(channels) % multiple
+    for run in runs:
+        value, first = run[0]
+        before = min(missing, first)
+        after = min(missing - before, draft.shape(value)[1] - first - len(run))
+        run[:] = [(value, at) for at in range(first - before, first + len(run) + after)]
+        missing -= before + after
+    return [channel for run in runs for channel in run]
+
+
+def _gathered(order: list[Channel], draft: Draft) -> ir.Value:
+    pieces = []
+    for run in _runs(order):
+        value, first = run[0]
+        if len(run) < draft.shape(value)[1]:
+            bounds = [draft.integers(f"{value.name}.cut", [one]) for one in (first, first + len(run), 1)]
+            value = draft.builder.node("Slice", [value, *bounds], f"{value.name}_part")
+        pieces.append(value)
+    return draft.builder.node("Concat", pieces, f"{pieces[0].name}_joined", axis=1) if pieces[1:] else pieces[0]
