@@ -78,5 +78,6 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 
 def feeds(names: Sequence[str], rows: np.ndarray) -> dict[str, np.ndarray]:
-    """A second input is an attention mask, and no text here is padded."""
-    return dict(zip(names, (np.array(rows), np.ones(rows.shape, np.int64)), strict=False))
+    """A second input is an attention mask, and no text here is padded. A third holds the tokens' types."""
+    others = (np.full(rows.shape, value, np.int64) for value in (1, 0))
+    return dict(zip(names, (np.array(rows), *others), strict=False))

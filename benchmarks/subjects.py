@@ -70,7 +70,8 @@ def _arrays(kind: str, data: Path) -> Iterator[np.ndarray]:
     from torchvision.transforms import v2
 
     if kind == "text":
-        yield from _token_arrays()
+        rows = quotations(_DISTILBERT, _TOKENS)
+        yield from (rows[:250], rows[250:], np.array([]))
         return
     if kind in ("cifar10", "fashion"):
         folder, first = (data / kind, "train") if kind == "cifar10" else (ROOT / "sample_models", "calib")
@@ -92,14 +93,13 @@ def _arrays(kind: str, data: Path) -> Iterator[np.ndarray]:
     yield np.array([] if kind in ("detr", "dinov2") else [int(label) for _, label in rows])
 
 
-def _token_arrays() -> Iterator[np.ndarray]:
-    """Quotations from Debian's fortunes package, each cut to the same length. They have no labels."""
+def quotations(tokenizer: str, tokens: int) -> np.ndarray:
+    """The tokens of quotations from Debian's fortunes package, each cut to the same length, in a seeded order."""
     from transformers import AutoTokenizer
 
     texts = [text for name in ("art", "literature", "people") for text in (_FORTUNES / name).read_text().split("\n%\n")]
-    found = AutoTokenizer.from_pretrained(_DISTILBERT)(texts, truncation=True, max_length=_TOKENS)["input_ids"]
-    rows = np.random.default_rng(0).permutation([row for row in found if len(row) == _TOKENS])
-    yield from (rows[:250], rows[250:], np.array([]))
+    found = AutoTokenizer.from_pretrained(tokenizer)(texts, truncation=True, max_length=tokens)["input_ids"]
+    return np.random.default_rng(0).permutation([row for row in found if len(row) == tokens])
 
 
 def _sample_statistics() -> dict[str, Any]:

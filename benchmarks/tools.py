@@ -17,6 +17,7 @@ import onnx
 from common import feeds
 
 Job = Callable[[Path, Path, Path], Any]
+_PER_CHANNEL_OPSET = 13
 
 
 def _samples(model: Path, calib: Path, size: int = 1) -> Iterator[dict[str, np.ndarray]]:
@@ -33,7 +34,7 @@ def _modeltool(share_of_int8: float | None = None, **options: Any) -> Job:
     def job(model: Path, calib: Path, output: Path) -> None:
         if share_of_int8:
             options["max_size"] = share_of_int8 * model.with_suffix(".modeltool-default.onnx").stat().st_size / 1e6
-        names = [one.name for one in onnx.load(model).graph.input] if "text" in calib.name else []
+        names = [one.name for one in onnx.load(model).graph.input] if np.load(calib, "r").dtype == np.int64 else []
         report = quantize(model, feeds(names, np.load(calib)) if names else calib, output=output, **options)
         if not report.passed:
             raise SystemExit(f"missed its budget: {report.budgets}")
@@ -69,6 +70,42 @@ def _ort(unsigned: bool = False, method: str = "MinMax", **options: Any) -> Job:
     return job
 
 
+def _ort_prepared() -> Job:
+    """As its manual advises: per channel, after its own preprocessing, which also lifts weights out of nodes."""
+    from onnxruntime import quantization
+
+    quantize = _ort(per_channel=True, reduce_range=True)
+
+    def job(model: Path, calib: Path, output: Path) -> None:
+        loaded = onnx.load(model)
+        if next(one.version for one in loaded.opset_import if not one.domain) < _PER_CHANNEL_OPSET:
+            loaded = onnx.version_converter.convert_version(loaded, _PER_CHANNEL_OPSET)
+        weights = {one.name for one in loaded.graph.initializer}
+        for port in [one for one in loaded.graph.input if one.name in weights]:
+            loaded.graph.input.remove(port)
+        loaded.ir_version, prepared = max(loaded.ir_version, 7), output.with_suffix(".prepared.onnx")
+        onnx.save(loaded, prepared)
+        quantization.quant_pre_process(prepared, prepared, skip_symbolic_shape=True)
+        quantize(prepared, calib, output)
+        prepared.unlink()
+
+    return job
+
+
+def _nncf_in_openvino() -> Job:
+    """Writes OpenVINO's own format, so OUTPUT ends in .xml."""
+    import nncf
+    import openvino
+
+    def job(model: Path, calib: Path, output: Path) -> None:
+        samples, loaded = list(_samples(model, calib)), openvino.Core().read_model(model)
+        loaded.reshape({name: array.shape for name, array in samples[0].items()})
+        kind = nncf.ModelType.TRANSFORMER if len(samples[0]) > 1 else None
+        openvino.save_model(nncf.quantize(loaded, nncf.Dataset(samples), model_type=kind), output, False)
+
+    return job
+
+
 def _nncf(overflow_fix: str | None = None, transformer: bool = False, batch: int = 10) -> Job:
     import nncf
 
@@ -92,12 +129,16 @@ TOOLS: dict[str, Callable[[], Job]] = {
     "ort-u8s8-reduced": functools.partial(_ort, per_channel=True, reduce_range=True),
     "ort-u8u8": functools.partial(_ort, unsigned=True, per_channel=True),
     "ort-u8s8-vnni": functools.partial(_ort, per_channel=True),
+    "ort-prepared": _ort_prepared,
+    "nncf-openvino": _nncf_in_openvino,
     "nncf-defaults": _nncf,
     "nncf-mixed": functools.partial(_nncf, "enable"),
     "nncf-mixed-vnni": functools.partial(_nncf, "disable"),
     "modeltool-fast": functools.partial(_modeltool, effort="fast"),
     "modeltool-default": _modeltool,
     "modeltool-default-vnni": functools.partial(_modeltool, target="x86-vnni"),
+    "modeltool-openvino": functools.partial(_modeltool, target="openvino"),
+    "modeltool-tuned": functools.partial(_modeltool, tune=True),
     "modeltool-best": functools.partial(_modeltool, effort="best"),
     "modeltool-4-bit": functools.partial(_modeltool, bits=4),
     "modeltool-70%-size": functools.partial(_modeltool, 0.7),
