@@ -1,5 +1,7 @@
 """What every kind of data becomes: numbered samples that are read on demand."""
 
+import os
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -97,6 +99,13 @@ def is_image_name(name: str) -> bool:
 
 def is_sound_name(name: str) -> bool:
     return is_sample_name(name, SOUND_SUFFIXES)
+
+
+def listed_file(folder: Path, name: str) -> Path | None:
+    """Find the file that a list names, though it was written with Windows' slashes or macOS's accents."""
+    name = name.replace("\\", "/")
+    spellings = (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD")))
+    return next((folder / one for one in spellings if os.path.isfile(folder / one)), None)
 
 
 def sample_files(paths: Sequence[Any], targets: Sequence[Path] = (), **more: Any) -> Source:

@@ -13,11 +13,13 @@ import numpy as np
 
 from modeltool.core.errors import InputError, nearest, some
 from modeltool.core.files import read_text
+from modeltool.core.messages import warn
 from modeltool.data.source import LABEL_NAMES, SAMPLE_SUFFIXES, damaged_if, is_sample_name, named_labels
 
 Row = tuple[int, list[str]]  # the line number and the cells
 
 _SUFFIX = "|".join(map(re.escape, SAMPLE_SUFFIXES))
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A|NV\b|#+[\t;,|])")  # not a spreadsheet's error, such as #DIV/0! or #N/A
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*+"(?![^\t\n])')
 _THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}([.,])\d{3}")
 _PATH_THEN_REST = re.compile(rf"[\"']?(.*?(?:{_SUFFIX}))[\"']?(?:\s+(.*))?", re.IGNORECASE)
@@ -51,7 +53,7 @@ def rows(path: Path) -> Iterator[Row]:
         delimiter = _delimiter([line for _, line in numbered[:200]], "\t;,| ")
         for line_number, line in numbered:
             cells = _split(line, delimiter)
-            is_comment = line.startswith("#") and not any(map(is_sample_name, cells[:1]))
+            is_comment = _COMMENT.match(line) and not any(map(is_sample_name, cells[:1]))
             if cells and not is_comment and not re.fullmatch(r'"?sep=."?', line):
                 yield line_number, cells
 
@@ -154,6 +156,7 @@ def parse_labels(columns: list[list[str]], line_numbers: Sequence[int], path: Pa
     values = np.array(parsed, np.float64).T  # None becomes NaN
     unreadable = ~np.isfinite(values)
     if len(columns) == 1 and unreadable.mean() > 0.5:
+        _warn_about_spellings(set(columns[0]), path)
         return named_labels(columns[0])
     if unreadable.any():
         row, column = np.argwhere(unreadable)[0]
@@ -162,3 +165,12 @@ def parse_labels(columns: list[list[str]], line_numbers: Sequence[int], path: Pa
     require_clear_numbers((pair for cells in columns for pair in zip(line_numbers, cells, strict=True)), path)
     values = values[:, 0] if len(columns) == 1 else values
     return {"labels": values.astype(np.int64) if (values == values.round()).all() else values}
+
+
+def _warn_about_spellings(names: set[str], path: Path) -> None:
+    """Point out labels that are probably one class typed in two ways. Single letters may well differ by case."""
+    seen: dict[str, str] = {}
+    for name in sorted(name for name in names if len(name) > 1):
+        other = seen.setdefault(plain_name(unicodedata.normalize("NFKC", name)).rstrip("."), name)
+        if other != name:
+            warn(f"'{path}' has the labels '{other}' and '{name}'. If they are one class, spell them alike.")

@@ -12,6 +12,7 @@ from modeltool.checkpoint.programs import open_program
 from modeltool.checkpoint.read import Checkpoint
 from modeltool.core.errors import InputError
 from modeltool.core.formats import PROGRAMS
+from modeltool.core.messages import warn
 from modeltool.core.settings import Settings
 from modeltool.core.spec import InputSpec
 from modeltool.data.dataset import Data
@@ -99,6 +100,11 @@ def _with_samples(job: Job, opened: Callable[[Model], Job]) -> Job:
     for given in sets:
         _require_known_preprocessing(given)
         warn_about_preprocessing(given)
+        if isinstance(model, OnnxModel) and len(given.spec.tensors) > len(model.inputs.tensors):
+            warn(
+                f"'{model.label}' has no token_type_ids, so it cannot tell the two texts of a pair apart. "
+                "Export it again, with pairs as --data."
+            )
     samples = few_samples(sets[0])
     if isinstance(model, TorchModel):
         if sets[0].is_preprocessed() and (sized := with_working_size(model, samples)) is not model:

@@ -135,7 +135,7 @@ def read_config(given: PathLike | None) -> Config:
         document = document.get(table, {}) if isinstance(document, dict) else document
     if not isinstance(document, dict):
         raise InputError(f"'{path}' needs sections such as [tool.modeltool.model].")
-    if (version := document.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+    if (version := document.pop("version", CONFIG_VERSION)) not in (CONFIG_VERSION, str(CONFIG_VERSION)):
         raise InputError(f"'{path}' has version {version!r}, and this modeltool reads {CONFIG_VERSION}. Upgrade it.")
     for name, section in document.items():
         _check_section(name, section, path)

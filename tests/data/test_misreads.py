@@ -53,6 +53,12 @@ def test_headers_and_titles_are_no_samples(images, top):
     assert opened("list.csv", top + "a.png,cat\nb.png,dog\n").source.labels.tolist() == [0, 1]
 
 
+def test_a_class_typed_in_two_ways_is_pointed_out(images):
+    Path("list.csv").write_text("a.png,Cat.\nb.png,cat\na.png,a\nb.png,A\n")
+    (warning,) = (one for one in modeltool.data_stats("list.csv").warnings if "spell" in one)
+    assert "'Cat.' and 'cat'" in warning
+
+
 def test_a_folders_samples_do_not_vanish(images, monkeypatch):
     for name in "ab":
         Path("set", name).mkdir(parents=True)
@@ -72,7 +78,18 @@ def test_a_folders_samples_do_not_vanish(images, monkeypatch):
         opened("set")
 
 
-@pytest.mark.parametrize("top", ["a,b,c\nn/a,0,1\n", "a,b,c\n?,?,?\n", "a,b,c\nx,1,2\n", "NA,0,1\n", "x,1,1\n"])
+@pytest.mark.parametrize(
+    "top",
+    [
+        "a,b,c\nn/a,0,1\n",
+        "a,b,c\n?,?,?\n",
+        "a,b,c\nx,1,2\n",
+        "NA,0,1\n",
+        "x,1,1\n",
+        "a,b,c\n#DIV/0!,1,2\n",
+        "#N/A,1,2\n",
+    ],
+)
 def test_a_gap_does_not_make_a_row_the_header(top):
     with pytest.raises(InputError, match=f"Line {top.count(chr(10))} .*not a number"):
         opened("table.csv", top + "1,2,3\n4,5,6\n")
@@ -135,7 +152,7 @@ def takes_tokens():
 
 @pytest.mark.parametrize("second", ['{"text": null}', '{"text": ["no"]}', "{}", '{"text": "no", "label": 1}'])
 def test_a_missing_text_or_label_is_refused(takes_tokens, second):
-    with pytest.raises(InputError, match=r"Line 2 |Only 1 "):
+    with pytest.raises(InputError, match=r"Line 2 .*no text|Line 1 .*no label"):
         opened("texts.jsonl", f'{{"text": "yes"}}\n{second}\n', takes_tokens)
 
 
@@ -165,6 +182,11 @@ def test_coco_ids_may_be_text(images, text):
     (note,), (category,) = source.coco["annotations"], source.coco["categories"]
     assert [note["image_id"], note["category_id"]] == [source.labels[0], category["id"]] and category["name"]
     assert isinstance(note["image_id"], int) and isinstance(note["category_id"], int)
+
+
+def test_coco_finds_a_file_whose_accent_is_spelled_otherwise():
+    Image.new("L", (4, 4)).save("\u00e9.png")
+    assert opened("coco.json", coco(images=[{"id": 7, "file_name": ".\\e\u0301.png"}])).name(0) == "\u00e9.png"
 
 
 @pytest.mark.parametrize(

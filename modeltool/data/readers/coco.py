@@ -9,13 +9,13 @@ import numpy as np
 
 from modeltool.core.errors import InputError, brief, some
 from modeltool.core.files import read_text
-from modeltool.data.source import ReadRequest, Source, sample_files
+from modeltool.data.source import ReadRequest, Source, listed_file, sample_files
 
 
 def read_coco(path: Path, request: ReadRequest, images: Path | None = None) -> Source:
     try:
         document = json.loads(read_text(path))
-        names = [str(image["file_name"]).replace("\\", "/") for image in document["images"]]
+        names = [str(image["file_name"]) for image in document["images"]]
         document = _checked(document, path) if request.role == "data" else None
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise InputError(
@@ -23,14 +23,15 @@ def read_coco(path: Path, request: ReadRequest, images: Path | None = None) -> S
         ) from error
     split = path.stem.rpartition("_")[2]  # instances_val2017.json describes ../val2017
     near = [path.parent, path.parent / "images", path.parent.parent / split, path.parent.parent / "images"]
-    base = images or next((folder for folder in near if names and (folder / names[0]).is_file()), path.parent)
-    if missing := [name for name in names if not (base / name).is_file()]:
+    base = images or next((folder for folder in near if names and listed_file(folder, names[0])), path.parent)
+    files = [listed_file(base, name) for name in names]
+    if missing := [name for name, file in zip(names, files, strict=True) if file is None]:
         raise InputError(
             f"'{path}' names images that are not in '{base}': {some(missing, 3)}. "
             f"Pass --data IMAGE_FOLDER --labels {path}"
         )
     ids = document and np.array([image["id"] for image in document["images"]], np.int64)
-    return sample_files([base / name for name in names], labels=ids, coco=document)
+    return sample_files(files, labels=ids, coco=document)
 
 
 def _checked(document: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def _checked(document: dict[str, Any], path: Path) -> dict[str, Any]:
         "images": [one | {"id": images[_spelling(one["id"])]} for one in document["images"]],
         "annotations": annotations,
         "categories": [
-            {"id": categories[_spelling(one["id"])], "name": str(one.get("name", one["id"]))}
+            {"id": categories[_spelling(one["id"])], "name": str(one.get("name") or one["id"]).strip()}
             for one in document["categories"]
         ],
     }

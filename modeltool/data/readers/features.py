@@ -33,6 +33,8 @@ def read_features(path: Path, request: ReadRequest) -> Source:
         columns = [label_column(header, key, path) or 0 for key in request.options.input_key]
     elif label is None and shapes and prod(shapes[0]) == len(columns) - 1:
         raise InputError(f"One column of '{path}' must be the label. Name it or its number with --label-key.")
+    if not columns:
+        raise InputError(f"'{path}' has no columns but ids and labels. Choose the features with --input-key.")
     if max([*columns, label or 0]) >= width:
         raise InputError(f"'{path}' has only {width} columns. Check --label-key and --input-key.")
     names = tuple(header[at] for at in columns) if header else None
@@ -45,7 +47,10 @@ def read_features(path: Path, request: ReadRequest) -> Source:
         values = _numbers([cells[at] for at in columns])
         if not np.isfinite(values).all():
             bad = columns[int(np.isfinite(values).argmin())]
-            raise InputError(f"Line {line} of '{path}' has '{cells[bad]}' in column {bad + 1}, not a number.")
+            raise InputError(
+                f"Line {line} of '{path}' has '{cells[bad]}' in column {bad + 1}, not a number. Mend it, or choose "
+                "the columns with --input-key."
+            )
         are_bytes = are_bytes and bool((values == values.round().clip(0, 255)).all())
         has_commas = has_commas or "," in "".join(cells[at] for at in columns)
         features.append(values)

@@ -20,7 +20,7 @@ from modeltool.data.readers.coco import read_coco
 from modeltool.data.readers.features import read_features
 from modeltool.data.readers.folders import read_folder, read_pairs, subfolders
 from modeltool.data.readers.lists import read_list
-from modeltool.data.readers.numpy_files import map_npy, read_npy, read_npz
+from modeltool.data.readers.numpy_files import DAMAGE, map_npy, read_npy, read_npz
 from modeltool.data.readers.parquet import read_parquet
 from modeltool.data.readers.sentences import TEXT_SUFFIXES, read_sentences
 from modeltool.data.readers.tar import read_tar
@@ -47,7 +47,7 @@ FORMATS = (  # the first that matches reads the file
     Format(lambda path, _: _starts_with(path, np.lib.format.MAGIC_PREFIX), read_npy),
     Format(lambda path, _: _zip_holds(path, ".npy"), read_npz),
     Format(lambda path, _: _zip_holds(path, "data.pkl") or _starts_with(path, b"\x80"), read_tensors),
-    Format(lambda path, _: _starts_with(path, b"{"), read_coco),
+    Format(lambda path, _: path.suffix.lower() == ".json" or _starts_with(path, b"{"), read_coco),
     Format(lambda path, _: _lists_files(path), read_list),
     Format(lambda path, _: True, read_features),
 )
@@ -119,7 +119,7 @@ def _starts_with(path: Path, *marks: bytes) -> bool:
 def _zip_holds(path: Path, suffix: str) -> bool:
     if not _starts_with(path, b"PK\3\4", b"PK\5\6"):
         return False
-    with damaged_if((zipfile.BadZipFile,), path), zipfile.ZipFile(path) as archive:
+    with damaged_if(DAMAGE, path), zipfile.ZipFile(path) as archive:
         if not any(name.endswith((".npy", "data.pkl")) for name in archive.namelist()):
             raise InputError(f"'{path}' holds no arrays. Unpack a zip of images; save a spreadsheet as CSV.")
         return any(name.endswith(suffix) for name in archive.namelist())

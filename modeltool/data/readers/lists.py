@@ -1,12 +1,19 @@
 """Label lists: a table with a column of image or sound paths."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 from modeltool.core.errors import InputError, some
-from modeltool.data.source import LABEL_NAMES, ReadRequest, Source, is_image_name, is_sample_name, sample_files
+from modeltool.data.source import (
+    LABEL_NAMES,
+    ReadRequest,
+    Source,
+    is_image_name,
+    is_sample_name,
+    listed_file,
+    sample_files,
+)
 from modeltool.data.tables import Row, label_column, number, parse_labels, plain_name, rows
 
 _IGNORED_COLUMNS = ("", "id", "index", "unnamed: 0", "split")
@@ -80,13 +87,8 @@ def _locate(names: list[tuple[int, str]], listing: Path, images: Path | None) ->
     bases = [images] if images else []
     bases += [beside, *(beside / name for name in ("images", "data", listing.stem)), Path()]
 
-    def find(base: Path, name: str) -> Path | None:
-        name = name.replace("\\", "/")
-        spellings = (base / unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
-        return base / name if (base / name).is_file() else next(filter(Path.is_file, spellings), None)
-
-    base = max(bases, key=lambda base: sum(find(base, name) is not None for _, name in names[:20]))
-    found = [find(base, name) for _, name in names]
+    base = max(bases, key=lambda base: sum(listed_file(base, name) is not None for _, name in names[:20]))
+    found = [listed_file(base, name) for _, name in names]
     if missing := [f"'{name}' (line {line})" for (line, name), p in zip(names, found, strict=True) if p is None]:
         raise InputError(f"'{listing}' names missing files: {some(missing, 3)}. Paths start at the list's folder.")
     return [path for path in found if path]

@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from math import prod
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
@@ -13,11 +14,12 @@ from modeltool.core.limits import MAX_MODEL_BYTES, check_limit
 from modeltool.data.arrays import Unopened, from_arrays
 from modeltool.data.source import ReadRequest, Source, damaged_if
 
-_DAMAGE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+# zipfile raises RuntimeError for an unknown version or a password, and numpy parses a header as Python.
+DAMAGE = (ValueError, EOFError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
 def map_npy(path: Path) -> np.ndarray:
-    with damaged_if(_DAMAGE, path):
+    with damaged_if(DAMAGE, path):
         return np.load(path, mmap_mode="r")
 
 
@@ -26,7 +28,7 @@ def read_npy(path: Path, request: ReadRequest) -> Source:
 
 
 def read_npz(path: Path, request: ReadRequest) -> Source:
-    with damaged_if(_DAMAGE, path), zipfile.ZipFile(path) as archive:
+    with damaged_if(DAMAGE, path), zipfile.ZipFile(path) as archive:
         check_limit(sum(one.file_size for one in archive.infolist()), MAX_MODEL_BYTES, "unpacked bytes", path)
         members = [one for one in archive.infolist() if one.filename.endswith(".npy")]
         return from_arrays({one.filename[:-4]: _member(archive, one, path) for one in members}, request, path)

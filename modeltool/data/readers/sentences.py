@@ -35,8 +35,8 @@ def read_sentences(path: Path, request: ReadRequest) -> Source:
     records = list(_records(path, request))
     numbers, texts = [number for number, _, _ in records], [text for _, text, _ in records]
     labels = [label for _, _, label in records if label is not None]
-    if labels and len(labels) != len(texts):
-        raise InputError(f"Only {len(labels)} of the {len(texts)} texts in '{path}' have a label. Label all or none.")
+    if labels and (unlabelled := [number for number, _, label in records if label is None]):
+        raise InputError(f"Line {unlabelled[0]} of '{path}' has no label, and others do. Label all or none.")
     tokenizer, lock = processors.tokenizer(spec), threading.Lock()
     ids = next(one for one in spec.tensors if one.name == "input_ids")
     length = ids.shape[-1]

@@ -1,5 +1,6 @@
 """YOLO data sets: a data.yaml that names the splits and classes, and a text file of boxes for each image."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from modeltool.core.errors import InputError, brief, some
 from modeltool.core.files import read_text
 from modeltool.data.images import upright_size
 from modeltool.data.readers.folders import files_below
-from modeltool.data.source import ReadRequest, Source, is_image_name, sample_files
+from modeltool.data.source import ReadRequest, Source, is_image_name, listed_file, sample_files
 from modeltool.data.tables import lines, number
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -60,7 +61,7 @@ def _class_names(document: dict[str, Any], path: Path) -> list[str]:
     if isinstance(names, dict):
         by_text = {str(index): name for index, name in names.items()}
         names = [by_text.get(str(index)) for index in range(len(names))]
-    if not isinstance(names, list) or None in names or count not in (None, len(names)):
+    if not isinstance(names, list) or None in names or str(count) not in ("None", str(len(names))):
         raise InputError(f"'{path}' needs names: with one name for each class from 0, and as many as any nc: says.")
     return [str(name) for name in names]
 
@@ -69,10 +70,10 @@ def _locate(entry: str, document: dict[str, Any], path: Path) -> Path:
     """Find a split's folder or list: from `path:`, then beside the file, which may have moved with its data."""
     entry, root = (text.replace("\\", "/") for text in (entry, str(document.get("path") or "")))
     beside = path.absolute().parent
-    bases = [beside / Path(root).expanduser(), Path(root), beside, Path("datasets", root), Path("../datasets", root)]
+    bases = [beside / os.path.expanduser(root), Path(root), beside, Path("datasets", root), Path("../datasets", root)]
     # Roboflow writes ../train/images for a folder that lies beside the file.
     places = [base / name for base in bases[: None if root else 1] for name in (entry, entry.removeprefix("../"))]
-    found = next((place for place in places if place.exists()), None)
+    found = next((place for place in places if os.path.exists(place)), None)
     if found is None:
         raise InputError(f"'{path}' names '{places[0]}', which does not exist. Mend its path:. Nothing is downloaded.")
     return found
@@ -83,8 +84,7 @@ def _images(place: Path) -> list[Path]:
         return files_below(place, is_image_name)
     found = []
     for line, text in lines(place):
-        name = text.strip().replace("\\", "/")
-        image = next((one for one in (place.parent / name, Path(name).absolute()) if one.is_file()), None)
+        image = listed_file(place.parent, name := text.strip()) or listed_file(Path.cwd(), name)
         if image is None:
             raise InputError(f"Line {line} of '{place}' names '{name}', which does not exist.")
         found.append(image)
