@@ -146,7 +146,9 @@ class ScoreKeywords(TypedDict, total=False):
     """How to score the outputs."""
 
     task: Task | None
-    """What the model does. Default: from the labels."""
+    """What the model does. Default: from the labels, the architecture and the outputs."""
+    decode: Code | None
+    """How outputs become decisions: a layout such as 'yolov8', a function, or file.py:name. Default: detected."""
     output_key: str | None
     """Which of several outputs to score."""
     output_kind: Literal["logits", "probabilities"] | None
@@ -160,7 +162,7 @@ class ScoreKeywords(TypedDict, total=False):
     ignore_index: int | None
     """A label to leave out. Default for masks: 255."""
     threshold: float | None
-    """The probability above which a binary output says yes. Default: 0.5."""
+    """The probability from which a label or a box counts. Default: 0.5, or what the kind of detector uses."""
     metric: Code | None
     """Your own function of (outputs, targets)."""
     per_class: bool | None
@@ -250,6 +252,12 @@ class QuantizeKeywords(EvaluateKeywords, FilterKeywords, ExportKeywords, total=F
     """A budget: the most points of accuracy to lose on `data`."""
     min_fidelity: float | None
     """A budget: the lowest fidelity, in dB. Needs no labels."""
+    min_agreement: float | None
+    """A budget: the percentage of the model's decisions that must survive. Needs no labels."""
+    min_part_fidelity: float | None
+    """A budget: the lowest fidelity of any part of an output, in dB. Needs no labels."""
+    max_metric_loss: float | None
+    """The floor on labelled metrics: the percentage of any one that may be lost. Default: 30."""
     max_size: float | None
     """A budget: the largest file, in MB."""
     plan: PathLike | None
@@ -258,7 +266,7 @@ class QuantizeKeywords(EvaluateKeywords, FilterKeywords, ExportKeywords, total=F
     """Where to save the plan. Default: beside the output, after a search."""
 
 
-class CompareKeywords(ModelExportKeywords, total=False):
+class CompareKeywords(ModelExportKeywords, ScoreKeywords, total=False):
     """The keywords of `compare`."""
 
     backends: Names | None
@@ -269,6 +277,10 @@ class CompareKeywords(ModelExportKeywords, total=False):
     """The largest error allowed, as a share of the largest output."""
     min_fidelity: float | None
     """The lowest fidelity allowed."""
+    min_agreement: float | None
+    """The percentage of the reference's decisions that must survive. Default: a floor for wrecks."""
+    min_part_fidelity: float | None
+    """The lowest fidelity of any part of an output, in dB. Default: a floor for wrecks."""
     tf32: bool | None
     """Let a GPU round float32 to TF32."""
 

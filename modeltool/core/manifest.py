@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from modeltool.core.errors import InputError
+from modeltool.core.output_spec import OutputSpec
 from modeltool.core.report import plain
 from modeltool.core.spec import InputSpec
 
@@ -53,6 +54,7 @@ class Manifest:
     edits: tuple[Edit, ...] = ()
     packed: dict[str, PackedLayout] = field(default_factory=dict)
     origins: tuple[str, ...] = ()  # digests of the files, or hub names, that this model was made from
+    outputs: tuple[OutputSpec, ...] = ()
 
     def after(self, step: str, origin: str | None = None, **settings: Any) -> "Manifest":
         origins = (*self.origins, origin) if origin and origin not in self.origins else self.origins

@@ -44,13 +44,15 @@ def _text(value: Any) -> Any:
 
 Count = Annotated[int, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Percent = Annotated[float, Field(ge=0, le=100)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 Side = Annotated[int, Field(gt=0, le=16384)]
 Size = Annotated[tuple[Side, ...], Field(min_length=1, max_length=2), BeforeValidator(_numbers)]
 Text = Annotated[str, BeforeValidator(_text)]
-Task = Literal["classification", "binary", "multilabel", "segmentation", "detection", "regression", "restoration"]
+Task = Literal["classification", "binary", "multilabel", "segmentation", "detection", "regression", "restoration",
+               "embedding", "tokens", "ctc"]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -119,13 +121,14 @@ class Filter:
 @dataclass(frozen=True)
 class ScoreOptions:
     task: Task | None = None
+    decode: Any = None  # a decoder's name, file.py:function, or the callable
     output_key: str | None = None
     output_kind: Literal["logits", "probabilities"] | None = None
     top_k: Annotated[tuple[Count, ...], BeforeValidator(_numbers)] = ()
     label_smoothing: Fraction = 0.0
     class_weights: Annotated[tuple[Annotated[Finite, Field(ge=0)], ...], BeforeValidator(_numbers)] = ()
     ignore_index: int | None = None
-    threshold: Fraction = 0.5
+    threshold: Fraction | None = None
     metric: Any = None  # file.py:function, or the callable
     per_class: bool = False
 
@@ -155,6 +158,8 @@ class CompareOptions:
     device: str | None = None
     tolerance: Annotated[Finite, Field(ge=0)] | None = None
     min_fidelity: Finite | None = None
+    min_agreement: Percent | None = None
+    min_part_fidelity: Finite | None = None
     tf32: bool = False
 
 
@@ -185,6 +190,9 @@ class QuantizeOptions:
     uint8_input: bool = False
     max_drop: Annotated[Finite, Field(ge=0)] | None = None
     min_fidelity: Finite | None = None
+    min_agreement: Percent | None = None
+    min_part_fidelity: Finite | None = None
+    max_metric_loss: Percent | None = None
     max_size: Positive | None = None
     plan: Text | None = None
     save_plan: Text | None = None
@@ -202,7 +210,7 @@ class QuantizeOptions:
         return any(getattr(self, name) is not None for name in BUDGETS)
 
 
-BUDGETS = ("max_drop", "min_fidelity", "max_size")
+BUDGETS = ("max_drop", "min_fidelity", "min_agreement", "min_part_fidelity", "max_size")
 PLAN_SETTINGS = ("bits", "target", "effort", "activation_bits", "attention")
 INTEGER_ONLY = ("bits", "weights_only", "dynamic", "attention", "override", "plan", "save_plan")
 ONNX_ONLY = ("uint8_input", "activation_bits", "dynamic", "attention", "override", "min_fidelity", "max_size", "plan",

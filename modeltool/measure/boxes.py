@@ -38,7 +38,7 @@ def _align(ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray], prefix: s
     results: list[dict[str, list[np.ndarray]]] = [{name: [] for name in names} for _ in sides]
     for image in np.ndindex(shapes[0][:-1]):
         first, second = ({name.removeprefix(prefix): side[name][image] for name in names} for side in sides)
-        rows = _matches(first, second)
+        rows = matches(first, second)
         for result, own, matched in zip(results, (first, second), rows, strict=True):
             for name in names:
                 result[name].append(own[name.removeprefix(prefix)][matched])
@@ -54,15 +54,19 @@ def _align(ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray], prefix: s
         side |= {name: np.concatenate(parts) for name, parts in result.items()}
 
 
-def _matches(first: Outputs, second: Outputs) -> np.ndarray:
-    """Two rows of indices. The pairs with the most overlap and the nearest scores are taken first."""
-    ours, theirs = first["boxes"][:, None].astype(np.float64), second["boxes"][None].astype(np.float64)
-    shared = (
-        (np.minimum(ours[..., 2:], theirs[..., 2:]) - np.maximum(ours[..., :2], theirs[..., :2])).clip(min=0).prod(-1)
-    )
+def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The IoU of each of the first boxes with each of the second, both as x1, y1, x2, y2."""
+    ours, theirs = first[:, None].astype(np.float64), second[None].astype(np.float64)
+    sides = np.minimum(ours[..., 2:], theirs[..., 2:]) - np.maximum(ours[..., :2], theirs[..., :2])
+    shared = sides.clip(min=0).prod(-1)
     areas = sum((boxes[..., 2:] - boxes[..., :2]).clip(min=0).prod(-1) for boxes in (ours, theirs))
-    is_same = np.isclose(ours, theirs, rtol=1e-3, atol=1e-3).all(-1)  # also where a box has no area
-    overlap = np.where(is_same, 1, shared / np.maximum(areas - shared, 1e-30))
+    return shared / np.maximum(areas - shared, 1e-30)
+
+
+def matches(first: Outputs, second: Outputs) -> np.ndarray:
+    """Pair two lists of detections, as two rows of indices. The most overlap and the nearest scores go first."""
+    is_same = np.isclose(first["boxes"][:, None], second["boxes"], rtol=1e-4, atol=1e-3).all(-1)  # even with no area
+    overlap = np.where(is_same, 1, overlaps(first["boxes"], second["boxes"]))
     if "labels" in first and first["labels"].ndim == 1:
         overlap *= first["labels"][:, None] == second["labels"]
     candidates = np.argwhere(overlap >= _LEAST_OVERLAP)

@@ -1,7 +1,7 @@
 """How far one model's outputs lie from a reference's, streamed over batches."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +23,7 @@ class Difference:
     is_float: bool = True
     fault: str | None = None  # why the two cannot be compared at all
     shapes_differ: bool = False  # that is the fault
+    varies: bool = False  # its length depends on the data, so the figures only cover samples with equal lengths
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -34,6 +35,8 @@ def decibels(signal: float, noise: float) -> float:
 @dataclass
 class _Sums:
     has_classes: bool = True
+    varies: bool = False
+    is_covered: bool = False
     error: float = 0
     peak: float = 0
     signal: float = 0
@@ -47,6 +50,9 @@ class _Sums:
 
     def add(self, reference: np.ndarray, output: np.ndarray) -> None:
         self.is_float = reference.dtype.kind == "f"
+        if reference.shape != output.shape and self.varies and reference.ndim == output.ndim:
+            return
+        self.is_covered = True
         if reference.shape != output.shape:
             self.fault = f"the shapes differ: {shape_text(reference.shape)} and {shape_text(output.shape)}"
             self.shapes_differ = True
@@ -67,8 +73,8 @@ class _Sums:
         self.noise += float(np.square(first - second).sum())
 
     def result(self, name: str) -> Difference:
-        if self.fault:
-            return Difference(name, *(math.nan,) * 4, None, self.is_float, self.fault, self.shapes_differ)
+        if self.fault or not self.is_covered:
+            return Difference(name, *(math.nan,) * 4, None, self.is_float, self.fault, self.shapes_differ, self.varies)
         norms = math.sqrt(self.signal * self.other)
         return Difference(
             name=name,
@@ -78,18 +84,26 @@ class _Sums:
             fidelity_db=decibels(self.signal, self.noise),
             top1_agreement=100 * self.agreeing / self.rows if self.rows else None,
             is_float=self.is_float,
+            varies=self.varies,
         )
 
 
-def differences(pairs: Iterable[tuple[Outputs, Outputs]]) -> tuple[Difference, ...]:
-    """Measure each output against the reference's. They pair by name, or by position where the names differ."""
+def named_like(reference: Outputs, outputs: Outputs) -> Outputs:
+    """The outputs under the reference's names. They pair by name, or by position where the names differ."""
+    if len(reference) == len(outputs) and reference.keys() != outputs.keys():
+        return dict(zip(reference, outputs.values(), strict=True))
+    return outputs
+
+
+def differences(pairs: Iterable[tuple[Outputs, Outputs]], varying: Collection[str] = ()) -> tuple[Difference, ...]:
+    """Measure each output against the reference's. Only the `varying` ones may differ in length."""
     sums: dict[str, _Sums] = {}
     for reference, outputs in pairs:
-        if len(reference) == len(outputs) and reference.keys() != outputs.keys():
-            outputs = dict(zip(reference, outputs.values(), strict=True))
-        reference, outputs = aligned(reference, outputs)
+        reference, outputs = aligned(reference, named_like(reference, outputs))
         for name in {**reference, **outputs}:
-            entry = sums.setdefault(name, _Sums(has_classes=not name.endswith("boxes")))
+            entry = sums.setdefault(
+                name, _Sums(has_classes=not name.endswith("boxes") and name not in varying, varies=name in varying)
+            )
             if name in reference and name in outputs:
                 entry.add(np.asarray(reference[name]), np.asarray(outputs[name]))
             else:
@@ -98,13 +112,19 @@ def differences(pairs: Iterable[tuple[Outputs, Outputs]]) -> tuple[Difference, .
 
 
 def worst_error(found: Iterable[Difference]) -> float:
-    return max(math.inf if one.fault else one.max_relative_error for one in found)
+    return max((math.inf if one.fault else one.max_relative_error for one in _measured(found)), default=0.0)
 
 
 def worst_fidelity(found: Iterable[Difference]) -> float:
-    listed = list(found)
+    """The fidelity of the worst output, preferring floats of a fixed length. NaN if no output could be measured."""
+    listed = _measured(found)
     floats = [one for one in listed if one.is_float or one.fault] or listed
-    return min(-EXACT_DB if one.fault else one.fidelity_db for one in floats)
+    fixed = [one for one in floats if not one.varies or one.fault] or floats
+    return min((-EXACT_DB if one.fault else one.fidelity_db for one in fixed), default=math.nan)
+
+
+def _measured(found: Iterable[Difference]) -> list[Difference]:
+    return [one for one in found if one.fault or not math.isnan(one.fidelity_db)]
 
 
 def describe_worst(found: Iterable[Difference]) -> str:

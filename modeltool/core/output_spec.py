@@ -1,0 +1,25 @@
+"""What a model's outputs mean. It travels with the model, as the input spec does."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    """The meaning of one output, or of several that are read together, such as boxes and their scores."""
+
+    kind: str  # such as "class scores" or "detections"
+    decoder: str  # a name as for --decode; of the user's own function only a label, since a file never chooses code
+    outputs: tuple[str, ...]
+    evidence: str
+    is_certain: bool = True
+    scores: Literal["logits", "probabilities"] | None = None
+    axis: int = -1  # along which the classes, or a detection's numbers, lie; 0 is the batch
+    classes: int | None = None
+    background: int | None = None  # the class that stands for nothing, such as CTC's blank
+    threshold: float | None = None  # the probability from which a label or a box counts
+    boxes: Literal["corners", "centres", "anchors"] | None = None  # anchors: offsets from places that are not known
+
+    def __str__(self) -> str:
+        layout = f" as {self.decoder}" if self.boxes else ""
+        return f"{', '.join(self.outputs)}: {'probably ' * (not self.is_certain)}{self.kind}{layout} ({self.evidence})"

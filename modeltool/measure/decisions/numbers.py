@@ -1,0 +1,52 @@
+"""Images and plain numbers. They hold no decisions, so only their worst part judges them."""
+
+import numpy as np
+
+from modeltool.core.output_spec import OutputSpec
+from modeltool.measure.decisions.base import Clues, Decoder, Fit, Guess, Section, channels_last
+from modeltool.measure.judging.known import follows_input
+
+
+def recognise_images(clues: Clues, name: str) -> Guess | None:
+    array = clues.first(name)
+    axis = 1 if array.ndim == 4 and array.shape[1] <= 4 else -1
+    if array.ndim != 4 or array.shape[axis] > 4:
+        return None
+    follows = follows_input(clues.batches[0].inputs, channels_last(array, axis))
+    fit = Fit.CERTAIN if follows else Fit.LIKELY if array.shape[axis] == 3 else Fit.POSSIBLE
+    return Guess(fit, (name,), "it follows the input image" if follows else "its shape", {"axis": axis})
+
+
+def recognise(clues: Clues, name: str) -> Guess:
+    details = {"axis": _axis_of_meaning(clues, name)}
+    if clues.first(name).ndim <= 2 and clues.has_real_inputs:
+        spreads = clues.columns(name).std(0) if clues.first(name).ndim == 2 else np.ones(1)
+        if 1 < len(spreads) <= 32 and spreads.max() > 10 * spreads.min():
+            return Guess(Fit.CERTAIN, (name,), "columns of different scales", details)
+    return Guess(Fit.LIKELY, (name,), "no other kind fits", details)
+
+
+def _axis_of_meaning(clues: Clues, name: str) -> int:
+    """The axis of fixed size along which the values' spread changes most from one index to the next."""
+    shapes = [seen.rows(name).shape for seen in clues.batches]
+    fixed = [axis for axis in range(1, len(shapes[0])) if len({shape[axis] for shape in shapes}) == 1]
+    if len(shapes[0]) <= 2 or not (fixed := [axis for axis in fixed if shapes[0][axis] > 1]):
+        return -1
+    if len(shapes[0]) >= 4 and shapes[0][1] == 1:
+        return 1
+
+    def unevenness(axis: int) -> float:
+        spreads = np.nan_to_num(clues.columns(name, axis), posinf=0, neginf=0).std(0)
+        steps = np.abs(np.diff(np.log(spreads + 1e-6 * spreads.max() + 1e-30)))
+        return float(steps.mean()) + 1 / shapes[0][axis]  # among equals, the shortest
+
+    return max(fixed, key=unevenness)
+
+
+def sections(spec: OutputSpec) -> list[Section]:
+    name = spec.outputs[0]
+    return [Section(name, lambda seen: channels_last(seen.rows(name), spec.axis), is_decided=False, splits=True)]
+
+
+IMAGES = Decoder("images", "images", ("restoration",), recognise_images, sections)
+DECODER = Decoder("numbers", "plain numbers", ("regression",), recognise, sections)

@@ -1,0 +1,1 @@
+"""Judging a model by its decisions and by the worst part of its outputs."""
