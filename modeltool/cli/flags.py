@@ -106,19 +106,23 @@ FILTER = [
     several("--dtype", "DTYPE", "Only of this type, such as float16."),
     several("--preset", "NAME", "decay, no-decay or no-aux."),
 ]
-SCORE = [
+MEANING = [
     choice(
         "--task",
-        "classification binary multilabel segmentation detection regression restoration",
-        "Default: from the labels.",
+        "classification binary multilabel segmentation detection regression restoration embedding tokens ctc",
+        "Default: from the labels, the architecture and the outputs.",
     ),
+    value("--decode", "NAME", "How outputs become decisions: a layout such as yolov8, or FILE.py:FUNCTION."),
     value("--output-key", "NAME", "Which of several outputs to score."),
     choice("--output-kind", "logits probabilities", "Default: from the values."),
+    value("--threshold", "P", "The probability from which a label or a box counts. Default: by the kind.", type=float),
+]
+SCORE = [
+    *MEANING,
     several("--top-k", "K", "Another k beside 1 and 5.", type=int),
     value("--label-smoothing", "X", "For the loss.", type=float),
     value("--class-weights", "A,B,...", "For the loss."),
     value("--ignore-index", "N", "A label to leave out. Default for masks: 255.", type=int),
-    value("--threshold", "P", "The probability above which a binary output says yes. Default: 0.5.", type=float),
     value("--metric", "FILE.py:NAME", "Your own function of (outputs, targets)."),
     setting("--per-class", "Add per-class figures and the confusion matrix."),
 ]

@@ -13,6 +13,7 @@ from modeltool.cli.flags import (
     DEVICE,
     EXPORT,
     FILTER,
+    MEANING,
     MODEL,
     OUTPUT,
     PRECISION,
@@ -123,6 +124,9 @@ def absorb_bn(model: str | None, **flags: Any) -> None:
     choice("--format", "pth onnx", "Default: onnx with --calib, or else pth."),
     value("--max-drop", "POINTS", "A budget: the most accuracy to lose on --data.", type=float),
     value("--min-fidelity", "DB", "A budget: the lowest fidelity. Needs no labels.", type=float),
+    value("--min-agreement", "PERCENT", "A budget: the decisions that must survive. Needs no labels.", type=float),
+    value("--min-part-fidelity", "DB", "A budget: the lowest fidelity of any part of an output.", type=float),
+    value("--max-metric-loss", "PERCENT", "The floor on labelled metrics. Default: 30.", type=float),
     value("--max-size", "MB", "A budget: the largest file.", type=float),
     value("--plan", "FILE", "Give each layer the precision that this saved plan names."),
     value("--save-plan", "FILE", "Where to save the plan. Default: beside the output, after a search."),
@@ -152,6 +156,7 @@ def quantize(model: str | None, **flags: Any) -> None:
     *PRECISION,
     *CALIB,
     *DATA,
+    *MEANING,
     *FILTER,
     *EXPORT,
     *MODEL,
@@ -213,6 +218,9 @@ def evaluate(model: str | None, **flags: Any) -> None:
     value("--device", "DEVICE", "Only the CPU and this device, which must be present. Default: every one present."),
     value("--tolerance", "X", "The largest error allowed, as a share of the largest output.", type=float),
     value("--min-fidelity", "DB", "The lowest fidelity allowed.", type=float),
+    value("--min-agreement", "PERCENT", "The decisions that must survive. Default: a floor for wrecks.", type=float),
+    value("--min-part-fidelity", "DB", "The same for the worst part of any output.", type=float),
+    *MEANING,
     switch("--layers", "Find the first layer that diverges."),
     value("--save", "FILE.npz", "Record the inputs and the reference's outputs."),
     value("--against", "FILE.npz", "Check MODEL against such a recording."),
@@ -225,7 +233,7 @@ def compare(model: str | None, **flags: Any) -> None:
     """Compare outputs across models, runtimes and devices."""
     from modeltool.reports.comparisons import compare_text
 
-    on_model(modeltool.compare, compare_text, model, flags, "data", "export")
+    on_model(modeltool.compare, compare_text, model, flags, "data", "export", "eval")
 
 
 @main.command()

@@ -1,6 +1,6 @@
 """`modeltool analyze`."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Unpack
 
@@ -14,6 +14,7 @@ from modeltool.core.options import Filter
 from modeltool.core.report import Report, with_warnings
 from modeltool.core.settings import parse_settings
 from modeltool.measure.difference import decibels, worst_fidelity
+from modeltool.measure.judging.yardstick import Figures
 from modeltool.measure.parity import ParityLimits
 from modeltool.models.job import open_job
 from modeltool.onnxfile.graph import is_constant
@@ -28,6 +29,7 @@ from modeltool.quantization.search.sensitivity import Sensitivity, measure_sensi
 from modeltool.runners.deployed import runner_as_deployed
 from modeltool.steps.expect import expect_of
 from modeltool.steps.export import to_float_graph
+from modeltool.steps.inspect_calibration import inspect_calibration, with_output_spec
 
 
 @dataclass(frozen=True)
@@ -35,17 +37,17 @@ class LayerError:
     name: str
     operator: str
     precision: str
-    share: float  # percent of the noise at the model's outputs
+    share: float  # percent of the noise in the worst part of the outputs
     weights_db: float  # the fidelity if only these weights were rounded
     activations_db: float | None  # the same for the tensors that belong to the layer
-    gain_db: float  # estimated, from leaving the layer in float
+    gain_db: float  # of the worst part, estimated, from leaving the layer in float
     weight_outliers: float  # the largest weight of a channel over its RMS, at worst
     activation_range: tuple[float, float] | None  # of the noisiest of its tensors
     activation_outliers: float | None  # that tensor's largest magnitude over its 99.9th percentile
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnalyzeReport(Report):
+class AnalyzeReport(Figures, Report):
     """How much of the quantization noise each layer causes."""
 
     source: str
@@ -80,37 +82,44 @@ def analyze(
     job = open_job(model, settings, data if calib is None else None, calib)
     assert job.calib is not None
     source, samples = to_float_graph(job.model, Filter(), settings.export)[0], samples_for(job.calib, settings.quantize)
-    expected = expect_of(job.model, samples.held, source.model, settings.data.seed)
+    meaning = inspect_calibration(source.model, samples.fit, settings.score, None)
+    expected = expect_of(job.model, samples.held, with_output_spec(source.model, meaning), settings, samples.held)
     request = QuantizeRequest(settings.quantize, settings.filter, source.stored_integers, place)
     calibrated, _ = calibrated_for(with_taken_branches(source.model, samples.fit.first().inputs), samples, request)
-    sensitivity = measure_sensitivity(calibrated, samples.held)
+    sensitivity = measure_sensitivity(calibrated, samples.held, meaning)
     runner = runner_as_deployed(calibrated.build(calibrated.plan), settings.quantize.deployment)
-    found = expected.judge(runner, job.model.label, ParityLimits()).outputs
-    weights = sum(sensitivity.weights.values())
-    activations = sum(sensitivity.tensors.values()) + sum(sensitivity.rows.values())
+    found = expected.judge(runner, job.model.label, ParityLimits())
+    weights = sum(one[0] for one in sensitivity.weights.values())
+    activations = sum(one[0] for one in (*sensitivity.tensors.values(), *sensitivity.rows.values()))
     return AnalyzeReport(
         source=job.model.label,
         preprocessing=job.calib.preprocessing(),
-        fidelity_db=worst_fidelity(found),
+        fidelity_db=worst_fidelity(found.outputs),
         predicted_db=decibels(1, weights + activations),
         weights_db=decibels(1, weights),
         activations_db=decibels(1, activations),
-        layers=tuple(sorted(_rows(calibrated, sensitivity, weights + activations), key=lambda row: -row.share)),
+        layers=tuple(sorted(_rows(calibrated, sensitivity), key=lambda row: -row.share)),
+        **found.figures(),
     )
 
 
-def _rows(calibrated: Calibrated, sensitivity: Sensitivity, total: float) -> list[LayerError]:
+def _rows(calibrated: Calibrated, sensitivity: Sensitivity) -> list[LayerError]:
     plan, placement = calibrated.plan, calibrated.place(calibrated.plan)
-    weights, tensors = Counter[str](), dict[str, list[tuple[float, ir.Value]]]()
+    total = sensitivity.by_part(plan, placement)
+    worst = int(total.argmax())
+    weights = defaultdict[str, np.ndarray](lambda: sensitivity.nothing)
+    tensors: dict[str, list[tuple[np.ndarray, ir.Value]]] = {}
     for (node, _), noise in sensitivity.weights.items():
-        weights[Layer(node).name] += noise  # type: ignore[assignment]
+        weights[Layer(node).name] = weights[Layer(node).name] + noise
     for value, noise in (*sensitivity.tensors.items(), *sensitivity.rows.items()):
         tensors.setdefault(_owner(value, placement), []).append((noise, value))
     rows = []
     for name, layer in {layer.name: layer for layer in placement.layers}.items():
         own, without = tensors.get(name, []), plan.changed({name: FLOAT})
-        of_tensors = sum(noise for noise, _ in own)
-        histogram = calibrated.statistics.histograms[max(own, key=lambda pair: pair[0])[1].name or ""] if own else None
+        of_tensors = sum((noise for noise, _ in own), sensitivity.nothing)
+        histogram = (
+            calibrated.statistics.histograms[max(own, key=lambda pair: pair[0][worst])[1].name or ""] if own else None
+        )
         matrix = layer.matrix().flatten(0, 1)
         ratios = matrix.abs().amax(1) / matrix.square().mean(1).sqrt()
         rows.append(
@@ -118,10 +127,10 @@ def _rows(calibrated: Calibrated, sensitivity: Sensitivity, total: float) -> lis
                 name=name,
                 operator=layer.node.op_type,
                 precision=str(plan.layers[name]),
-                share=100 * (weights[name] + of_tensors) / total if total else 0.0,
-                weights_db=decibels(1, weights[name]),
-                activations_db=decibels(1, of_tensors) if own else None,
-                gain_db=decibels(total, sensitivity.of_plan(without, calibrated.place(without))),
+                share=float(100 * (weights[name] + of_tensors)[worst] / total[worst]) if total[worst] else 0.0,
+                weights_db=decibels(1, weights[name][0]),
+                activations_db=decibels(1, of_tensors[0]) if own else None,
+                gain_db=decibels(total[worst], sensitivity.by_part(without, calibrated.place(without)).max()),
                 weight_outliers=float(np.nan_to_num(ratios.numpy()).max()),
                 activation_range=(histogram.low, histogram.high) if histogram else None,
                 activation_outliers=histogram.outlier_ratio() if histogram else None,

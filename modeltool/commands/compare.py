@@ -10,10 +10,14 @@ from modeltool.core.keywords import CompareKeywords, DataSource, ModelSource
 from modeltool.core.options import CompareOptions, option_names, pick
 from modeltool.core.report import with_warnings
 from modeltool.core.settings import Settings, parse_settings
+from modeltool.measure.decisions.base import Seen
+from modeltool.measure.decisions.facts import facts_of
+from modeltool.measure.judging.meaning import meaning_of
+from modeltool.measure.judging.yardstick import Yardstick
 from modeltool.measure.parity import CompareReport, judge
-from modeltool.measure.recording import read_recording, write_recording
+from modeltool.measure.recording import SEEDED, read_recording, write_recording
 from modeltool.models.opening import open_model
-from modeltool.runners.backends import open_runner, runs_checkpoints
+from modeltool.runners.backends import runs_checkpoints
 from modeltool.steps.contest import Contest, choose_backends
 
 
@@ -35,7 +39,9 @@ def compare(
     """
     own = option_names(CompareOptions)
     contest = Contest(pick(CompareOptions, options))
-    settings = parse_settings({name: value for name, value in options.items() if name not in own}, "data", "export")
+    settings = parse_settings(
+        {name: value for name, value in options.items() if name not in own}, "data", "export", "score"
+    )
     if against is not None:
         if other is not None or layers or save:
             raise InputError("--against checks one model against a recording. Leave out OTHER, --layers and --save.")
@@ -55,10 +61,12 @@ def _against(source: Any, path: PathLike, settings: Settings, contest: Contest) 
     backends, absent = choose_backends(contest.options, torch=is_checkpoint, onnx=not is_checkpoint)
     if wrong := [one for one in backends if runs_checkpoints(one) != is_checkpoint]:
         raise InputError(f"'{model.label}' does not run on {wrong[0]}. Export it first, or change --backends.")
+    batches, is_real = [Seen(*batch) for batch in recording.batches], recording.described != SEEDED
+    yardstick = Yardstick(batches, meaning_of(batches, facts_of(model), settings.score, has_real_inputs=is_real))
     found = []
     for backend in backends:
-        runner = open_runner(model, backend, tf32=contest.options.tf32)
-        outputs = ((expected, runner(inputs)) for inputs, expected in recording.batches)
-        limits = contest.limits([recording.precision, runner.precision], backend, recording.tolerance)
-        found.append(judge(f"{recording.source}, as recorded", model.label, backend, outputs, limits))
+        runner = contest.runner(model, backend)
+        outputs = [runner(seen.inputs) for seen in batches]
+        limits = contest.limits([recording.precision, runner.precision], backend, recording.tolerance, is_real)
+        found.append(judge(f"{recording.source}, as recorded", model.label, backend, yardstick, outputs, limits))
     return contest.report(found, recording.described, absent)

@@ -14,6 +14,7 @@ from modeltool.core.ranks import join
 from modeltool.core.report import with_warnings
 from modeltool.core.settings import parse_settings
 from modeltool.core.text import csv_cell
+from modeltool.measure.decisions.facts import facts_of
 from modeltool.measure.evaluate import Evaluation
 from modeltool.measure.evaluate import evaluate as score
 from modeltool.measure.paired import pair
@@ -54,9 +55,10 @@ def evaluate(
     second = None if baseline is None else open_second(baseline, settings, job.model, data)
     assert job.data is not None
     runner = runner_for(job.model, device, DTYPES.get(dtype, dtype))
-    result, paired = score(runner, job.data, settings.score, ranks), None
+    result, paired = score(runner, job.data, settings.score, ranks, facts_of(job.model)), None
     if second is not None and second.data is not None:
-        paired = pair(score(runner_for(second.model, device), second.data, settings.score, ranks), result)
+        facts = facts_of(second.model, job.model)
+        paired = pair(score(runner_for(second.model, device), second.data, settings.score, ranks, facts), result)
     if table is not None and ranks.writes:
         write_text(table, _predictions(result))
     return eval_report(job.model, runner.backend, result, paired, max_drop)

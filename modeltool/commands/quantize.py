@@ -14,19 +14,19 @@ from modeltool.core.report import with_warnings
 from modeltool.core.settings import Settings, parse_settings
 from modeltool.core.targets import USUAL_TARGET
 from modeltool.measure.difference import describe_worst
-from modeltool.measure.parity import ParityLimits
 from modeltool.models.job import Job, open_job
 from modeltool.models.paths import format_of, is_onnx, output_path, require_output
 from modeltool.models.saving import as_written, size_of
 from modeltool.quantization.engine import samples_for
 from modeltool.quantization.options import check_graph_options, precision_tag, with_plan_settings
 from modeltool.runners.deployed import runner_as_deployed
+from modeltool.steps.budgets import budgets_and_floors, limits_of
 from modeltool.steps.expect import expect_of
 from modeltool.steps.export import to_float_graph
 from modeltool.steps.quantize_checkpoint import WeightsReport, quantize_checkpoint
 from modeltool.steps.quantize_onnx import quantize_onnx
 from modeltool.steps.score import score_against
-from modeltool.steps.verify_quantized import GraphReport, measure_speed, verify_quantized, with_budgets
+from modeltool.steps.verify_quantized import GraphReport, find_clipping, measure_speed, verify_quantized
 
 
 @overload
@@ -129,14 +129,16 @@ def _to_onnx(job: Job, settings: Settings, path: Path, device: str) -> GraphRepo
     result, made, plan = quantize_onnx(source, samples, settings, device, job.data)
     with as_written(result, path) as written:
         runner = runner_as_deployed(written, device=device)
-        expected = expect_of(job.model, samples.held if samples else None, written, settings.data.seed)
-        found = expected.judge(runner, written.label, ParityLimits())
-        if any(one.fault and not one.shapes_differ for one in found.outputs):
+        expected = expect_of(job.model, samples.held if samples else None, written, settings, job.data or job.calib)
+        found = expected.judge(runner, written.label, limits_of(options))
+        if any(one.fault for one in found.outputs):
             cause = describe_worst(found.outputs)
             raise VerificationError(f"The quantized model is broken: {cause}. Check the calibration data.")
         evaluation = score_against(job, written, runner, settings, device)
-        report = verify_quantized(written, source.model, made, samples, runner, found)
-        report = with_budgets(report, options, found, evaluation)
+        report = verify_quantized(written, source.model, made, samples, runner, expected, found)
+        budgets = budgets_and_floors(options, found, evaluation, report.size_bytes)
+        report = replace(report, budgets=budgets, passed=all(one.passed for one in budgets), evaluation=evaluation)
+        report = replace(report, clipped=find_clipping(written, job.data, samples))
         speed = measure_speed(source.model, written, expected, device)
     output = path if report.passed else beside(path, ".rejected.onnx")
     result.save(output)

@@ -12,6 +12,7 @@ from modeltool.core.options import ScoreOptions
 from modeltool.core.ranks import ALONE, Ranks
 from modeltool.data.dataset import Data
 from modeltool.data.source import Source
+from modeltool.measure.decisions.facts import Facts
 from modeltool.measure.tasks import binary, classification, custom, detection, regression, restoration, segmentation
 from modeltool.measure.tasks.base import Columns, Context, Records, Scores
 from modeltool.runners.base import Runner
@@ -37,6 +38,7 @@ class Evaluation:
     columns: Columns
     skipped: tuple[str, ...]
     context: Context
+    own_metrics: tuple[str, ...] = ()  # those of the user's function
 
     @property
     def headline(self) -> str:
@@ -48,12 +50,29 @@ class Evaluation:
         return self.scores.metrics.get(self.headline, np.nan)
 
 
-def evaluate(runner: Runner, data: Data, options: ScoreOptions, ranks: Ranks = ALONE) -> Evaluation:
+def has_metric(options: ScoreOptions) -> bool:
+    return options.task is None or options.task in TASKS or options.metric is not None
+
+
+def task_of(runner: Runner, data: Data, options: ScoreOptions) -> str:
+    """What the data will be scored as."""
+    if options.task in TASKS:
+        return options.task
+    return "custom" if options.metric else _infer_task(runner, Context(data, options))
+
+
+def evaluate(
+    runner: Runner, data: Data, options: ScoreOptions, ranks: Ranks = ALONE, facts: Facts | None = None
+) -> Evaluation:
     if options.task == "detection" or getattr(data.source, "coco", None) is not None:
         detection.require_pycocotools()
         data = data.in_batches_of(1)
     context = Context(data, options)
-    name = options.task or ("custom" if options.metric else _infer_task(runner, context))
+    if not has_metric(options):
+        raise InputError(f"--task {options.task} has no built-in metric. Pass --metric, or use compare.")
+    name = task_of(runner, data, options)
+    if name == "detection":
+        context = replace(context, decode=detection.decoder_for(runner, context, facts or Facts()))
     tasks = list(dict.fromkeys([name, *(["custom"] if options.metric else [])]))
     parts: dict[str, list[Records]] = {task: [] for task in tasks}
     total = data.batch_count and -(-data.batch_count // ranks.count)
@@ -75,7 +94,8 @@ def evaluate(runner: Runner, data: Data, options: ScoreOptions, ranks: Ranks = A
         raise InputError(f"No sample of '{data.label}' is left to score. Check the data and --ignore-index.")
     scores = [TASKS[task].summarise(records[task], context) for task in tasks]
     metrics = dict(itertools.chain.from_iterable(one.metrics.items() for one in scores))
-    return Evaluation(name, replace(scores[0], metrics=metrics), records[name].columns, skipped, context)
+    own = tuple(scores[-1].metrics) if options.metric else ()
+    return Evaluation(name, replace(scores[0], metrics=metrics), records[name].columns, skipped, context, own)
 
 
 def _merged(parts: list[Records]) -> Records:

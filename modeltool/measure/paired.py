@@ -1,6 +1,6 @@
 """Two models on the same samples. Pairing cancels what they share, so far smaller gaps show."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,9 +8,13 @@ from modeltool.core.errors import InputError
 from modeltool.core.messages import warn
 from modeltool.measure.evaluate import TASKS, Evaluation
 from modeltool.measure.intervals import of_mean, paired_shares
-from modeltool.measure.metrics import metric_row
+from modeltool.measure.metrics import METRICS, metric_row
+from modeltool.measure.verdict import Verdict
 
 MOST_FLIPS_LISTED = 1000
+METRIC_LOSS_FLOOR = 30.0
+_FEWEST_FLIPS = 3  # fewer samples lost than this say nothing, however few there are
+_TRIVIAL_ERROR = 10  # times the reference's, for an error whose trivial level is not known
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,15 @@ class Flip:
 
 
 @dataclass(frozen=True)
+class Collapse:
+    metric: str
+    before: float
+    after: float
+    percent: float  # lost, of what the baseline scores above a model that ignores its input
+    is_clear: bool  # it is large enough to count, in the metric's own units
+
+
+@dataclass(frozen=True)
 class Paired:
     metric: str
     baseline: float
@@ -34,6 +47,7 @@ class Paired:
     gained: int | None = None
     lost: int | None = None
     flipped: tuple[Flip, ...] = ()
+    collapse: Collapse | None = None  # of the metric that lost the most
 
     @property
     def drop(self) -> float:
@@ -42,6 +56,36 @@ class Paired:
 
 
 def pair(baseline: Evaluation, model: Evaluation) -> Paired:
+    paired = _paired(baseline, model)
+    is_clear = paired.lost is None or paired.lost - (paired.gained or 0) >= _FEWEST_FLIPS or model.task == "multilabel"
+    names = [name for name in baseline.scores.metrics if name in METRICS or name in baseline.own_metrics]
+    found = [one for name in names if (one := _collapse(name, baseline, model, is_clear))]
+    return replace(paired, collapse=max(found, key=lambda one: (one.is_clear, one.percent), default=None))
+
+
+def _collapse(name: str, baseline: Evaluation, model: Evaluation, may_be_clear: bool) -> Collapse | None:
+    row, before, after = metric_row(name), baseline.scores.metrics[name], model.scores.metrics.get(name, np.nan)
+    is_own = name in baseline.own_metrics
+    trivial = _TRIVIAL_ERROR * before * row.is_error if is_own or not row.trivial else row.trivial(baseline.columns)
+    # A baseline that is hardly better than trivial has no skill to measure a loss by, so a share of its value serves.
+    skill, loss = max(row.loss(before, trivial), 0.1 * abs(before)), row.loss(before, after)
+    if not skill > 0 or np.isnan(loss):
+        return None
+    is_clear = may_be_clear and (is_own or loss >= row.least_collapse)
+    return Collapse(name, before, after, float(100 * loss / skill), bool(is_clear))
+
+
+def floor_on_metrics(paired: Paired | None, limit: float | None) -> list[Verdict]:
+    """Fail a model on which a labelled metric collapsed. A limit of 100 switches this off."""
+    if paired is None or (found := paired.collapse) is None or limit == 100:
+        return []
+    note = f"{'the floor; ' * (limit is None)}{found.metric} {found.before:.4g} → {found.after:.4g}"
+    limit = METRIC_LOSS_FLOOR if limit is None else limit
+    note += "; too small a change to count" * (found.percent > limit and not found.is_clear)
+    return [Verdict("max_metric_loss", found.percent <= limit or not found.is_clear, found.percent, limit, note)]
+
+
+def _paired(baseline: Evaluation, model: Evaluation) -> Paired:
     before, after = baseline.columns, model.columns
     if baseline.task != model.task or not all(
         np.array_equal(before[n], after[n]) for n in ("id", "label") if n in after

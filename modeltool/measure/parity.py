@@ -1,17 +1,22 @@
 """Judging whether two runners compute the same. Running them is the caller's business."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from modeltool.core.examples import Arrays
 from modeltool.core.report import Report
 from modeltool.measure.difference import Difference, differences, worst_error, worst_fidelity
+from modeltool.measure.judging.floors import floors_and_limits
+from modeltool.measure.judging.yardstick import Figures, Yardstick
+from modeltool.measure.verdict import Verdict, at_least
 from modeltool.runners.base import Runner
 
 TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "float16": 2e-2}
-QUANTIZED_FIDELITY_DB = 12.0
+_FIDELITY_ON_INVENTED_INPUTS_DB = 12.0  # of a quantized model; on real ones, its decisions judge it
+_FLOAT_AGREEMENT = 99.0  # of outputs whose length depends on the data, where a tolerance cannot reach
 _ROUNDINGS = 8  # float32 runtimes may differ by this many times what one rounding of the input changes
 _LOOSEST_FLOAT32 = 2e-3
 
@@ -20,6 +25,8 @@ _LOOSEST_FLOAT32 = 2e-3
 class ParityLimits:
     tolerance: float | None = None
     min_fidelity: float | None = None
+    min_agreement: float | None = None  # None, here and below: the floor
+    min_part_fidelity: float | None = None
 
     def needs(self, error: float, fidelity: float) -> list[str]:
         """The flags under which these figures would pass. Empty if they do."""
@@ -39,7 +46,7 @@ class LayerDifference:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Figures):
     reference: str
     candidate: str
     backend: str
@@ -48,8 +55,13 @@ class Comparison:
     min_fidelity: float | None
     would_pass_with: str | None  # the flags, where this failed and some would do
     outputs: tuple[Difference, ...]
+    verdicts: tuple[Verdict, ...] = ()  # on the agreement and the worst part
     layers: tuple[LayerDifference, ...] | None = None
     first_divergence: str | None = None
+
+    @property
+    def all_verdicts(self) -> tuple[Verdict, ...]:
+        return (*at_least("min_fidelity", worst_fidelity(self.outputs), self.min_fidelity), *self.verdicts)
 
 
 @dataclass(frozen=True)
@@ -59,8 +71,8 @@ class Absent:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareReport(Report):
-    """Each model and backend against the reference."""
+class CompareReport(Figures, Report):
+    """Each model and backend against the reference. The figures at the top are those of the worst comparison."""
 
     passed: bool
     inputs: str
@@ -70,11 +82,11 @@ class CompareReport(Report):
     saved: str | None = None
 
 
-def usual_limits(precisions: Iterable[str], float32_tolerance: float = TOLERANCES["float32"]) -> ParityLimits:
-    """The default limits for these precisions: on the largest error, or for a quantized model on fidelity."""
+def usual_limits(precisions: Iterable[str], float32_tolerance: float, has_real_inputs: bool) -> ParityLimits:
+    """The default limits for these precisions: on the largest error, or for a quantized model only the floors."""
     kinds = set(precisions)
     if "quantized" in kinds:
-        return ParityLimits(min_fidelity=QUANTIZED_FIDELITY_DB)
+        return ParityLimits(min_fidelity=None if has_real_inputs else _FIDELITY_ON_INVENTED_INPUTS_DB)
     return ParityLimits(max(float32_tolerance, *(TOLERANCES[kind] for kind in kinds)))
 
 
@@ -85,17 +97,43 @@ def float32_tolerance(runner: Runner, inputs: Arrays) -> float:
     nudged = {
         name: np.nextafter(array, np.inf) if array.dtype == np.float32 else array for name, array in inputs.items()
     }
-    floor = worst_error(differences([(runner(inputs), runner(nudged))]))
+    found = differences([(runner(inputs), runner(nudged))])
+    floor = worst_error(one for one in found if not one.shapes_differ)
     return float(f"{np.clip(_ROUNDINGS * floor, TOLERANCES['float32'], _LOOSEST_FLOAT32):.1e}")
 
 
 def judge(
-    reference: str, candidate: str, backend: str, outputs: Iterable[tuple[Arrays, Arrays]], limits: ParityLimits
+    reference: str, candidate: str, backend: str, yardstick: Yardstick, outputs: Sequence[Arrays], limits: ParityLimits
 ) -> Comparison:
-    found = differences(outputs)
+    found, figures = yardstick.measure(outputs)
     needs, is_broken = limits.needs(worst_error(found), worst_fidelity(found)), any(one.fault for one in found)
-    advice = " ".join(needs) if needs and not is_broken else None
-    passed = not needs and not is_broken
+    if limits.tolerance is not None and limits.min_agreement is None and yardstick.varying:
+        limits = replace(limits, min_agreement=None if figures.agreement is None else _FLOAT_AGREEMENT)
+    verdicts = [] if is_broken else floors_and_limits(figures, limits.min_agreement, limits.min_part_fidelity)
+    failed = [one for one in verdicts if not one.passed]
+    needs += [f"--{one.name.replace('_', '-')} {max(0, math.floor(one.value or 0))}" for one in failed]
     return Comparison(
-        reference, f"{candidate} ({backend})", backend, passed, limits.tolerance, limits.min_fidelity, advice, found
+        reference,
+        f"{candidate} ({backend})",
+        backend,
+        not needs and not is_broken,
+        limits.tolerance,
+        limits.min_fidelity,
+        " ".join(needs) if needs and not is_broken else None,
+        found,
+        tuple(verdicts),
+        **figures.figures(),
+    )
+
+
+def compare_report(
+    found: Sequence[Comparison], inputs: str, absent: Iterable[Absent], tf32: bool = False
+) -> CompareReport:
+    def rank(one: Comparison) -> tuple[float, ...]:
+        return one.passed, *(math.inf if value is None else value for value in (one.agreement, one.part_fidelity_db))
+
+    worst = min(found, key=rank, default=Figures())
+    passed = all(one.passed for one in found)
+    return CompareReport(
+        passed=passed, inputs=inputs, tf32=tf32, comparisons=tuple(found), absent=tuple(absent), **worst.figures()
     )

@@ -13,6 +13,7 @@ from modeltool.core.files import PathLike, existing, explain_impostor, staged
 from modeltool.core.limits import MAX_RECORDING_BYTES, check_limit
 
 RECORDING_VERSION = 1
+SEEDED = "seeded random values"  # how a recording describes inputs that were invented
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import dataclasses
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -29,13 +29,15 @@ _ENTRIES_A_STAGE = 4
 class Cache:
     folder: Path | None
     work: Path
+    near: Path = Path()  # the config's folder, from which the user's files are named
+    imported: Callable[[], Iterable[Path]] = tuple  # the user's files so far: a stage may import more than its key knew
     reused: list[str] = dataclasses.field(default_factory=list)
 
     def stage(self, name: str, key: str, kind: type[Value], compute: Callable[[Path], Value]) -> tuple[Value, Path]:
         """Fetch or compute a stage: its value, and the folder into which `compute` wrote its files."""
         files = self.work / name
         entry = self.folder / f"{name}-{key[:32]}" if self.folder else None
-        if entry is not None and (found := _fetch(entry, files, kind)) is not None:
+        if entry is not None and (found := _fetch(entry, files, kind, self.near)) is not None:
             logger.info("Reusing the stage '%s'", name)
             self.reused.append(name)
             return found, files
@@ -45,14 +47,15 @@ class Cache:
             value = compute(files)
         if entry is not None:
             try:
-                _store(entry, files, {"value": plain(value, keep_nan=True), "warnings": warnings})
+                code = {os.path.relpath(path, self.near): sha256(path) for path in self.imported()}
+                _store(entry, files, {"value": plain(value, keep_nan=True), "warnings": warnings, "code": code})
                 _evict(entry.parent, name)
             except OSError as error:
                 warn(f"The cache in '{entry.parent}' cannot be written ({error.strerror}), so nothing is kept.")
         return value, files
 
 
-def _fetch(entry: Path, files: Path, kind: type[Value]) -> Value | None:
+def _fetch(entry: Path, files: Path, kind: type[Value], near: Path) -> Value | None:
     if not entry.is_dir():
         return None
     try:
@@ -63,6 +66,8 @@ def _fetch(entry: Path, files: Path, kind: type[Value]) -> Value | None:
         if digests != _digests(files):
             raise ValueError("damaged")
         document = json.loads((files / "value.json").read_bytes())
+        if any(sha256(near / name) != digest for name, digest in document["code"].items()):
+            raise ValueError("outdated")
         reader = TypeAdapter[Any](cast(Any, kind | None), config=ConfigDict(arbitrary_types_allowed=True))
         value = reader.validate_python(document["value"])
         os.utime(entry)

@@ -5,7 +5,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from modeltool.measure.parity import QUANTIZED_FIDELITY_DB, Absent, CompareReport, Comparison, ParityLimits
+from modeltool.core.examples import Arrays
+from modeltool.measure.judging.floors import warn_about_doubt
+from modeltool.measure.parity import (
+    Absent,
+    CompareReport,
+    Comparison,
+    ParityLimits,
+    compare_report,
+    judge,
+    usual_limits,
+)
 from modeltool.measure.timing import interleaved
 from modeltool.models.job import Job, Model, runner_for
 from modeltool.onnxfile.graph import graph_inputs
@@ -15,11 +25,12 @@ from modeltool.quantization.samples import Samples
 from modeltool.runners.backends import USUAL, open_runner, runs_checkpoints, why_absent
 from modeltool.runners.deployed import runner_as_deployed
 from modeltool.runners.graph_runner import fixed_batch
+from modeltool.steps.budgets import budgets_of, limits_of
 from modeltool.steps.compare import with_layers
 from modeltool.steps.expect import expect_of
 from modeltool.steps.quantize_onnx import Quantization
 from modeltool.steps.score import EvalReport
-from modeltool.steps.verify_quantized import TIMING_SECONDS, GraphReport, measure_speed, verify_quantized, with_budgets
+from modeltool.steps.verify_quantized import TIMING_SECONDS, GraphReport, find_clipping, measure_speed, verify_quantized
 
 _LATENCY_SECONDS, _GATED_TIMING_SECONDS = 0.1, 3
 
@@ -38,15 +49,19 @@ class Checks:
     """Holds a run's files against the user's model: on `data`, or else on samples that nothing was fitted to."""
 
     def __init__(self, recipe: Recipe, job: Job, products: Products) -> None:
+        self.job, self.shipped_outputs = job, list[Arrays]()
         self.recipe, self.products, required = recipe, products, recipe.required_backends
         self.data = job.data or (products.samples.held if products.samples else job.calib)
-        self.expected = expect_of(products.trained, self.data, products.final, recipe.settings.data.seed)
+        self.expected = expect_of(products.trained, self.data, products.final, recipe.settings, self.data)
         named = dict.fromkeys([*(["onnxruntime:cpu"] if recipe.gates.backends else USUAL), *required])
         self.absent = {one: reason for one in named if (reason := why_absent(one))}
         self.present = [one for one in named if one not in self.absent and one != "torch:cpu"]
 
     def of_float(self) -> CompareReport:
-        limits, found = ParityLimits(self.recipe.gates.max_parity_error or self.expected.tolerance), []
+        gates, found = self.recipe.gates, []
+        limits = ParityLimits(gates.max_parity_error or self.expected.tolerance)
+        if self.products.final is self.products.floating:
+            limits = replace(limits, min_agreement=gates.min_agreement, min_part_fidelity=gates.min_part_fidelity)
         for backend in self.present:
             model = self.products.trained if runs_checkpoints(backend) else self.products.floating
             if model.runtime == "torch" or not runs_checkpoints(backend):
@@ -56,14 +71,27 @@ class Checks:
     def of_quantized(self, made: Quantization, evaluation: EvalReport | None) -> tuple[GraphReport, CompareReport]:
         recipe, gates, options = self.recipe, self.recipe.gates, self.recipe.settings.quantize
         floating, final, samples = self.products.floating, self.products.final, self.products.samples
-        limits = ParityLimits(min_fidelity=QUANTIZED_FIDELITY_DB if gates.min_fidelity is None else gates.min_fidelity)
+        usual = usual_limits(["quantized"], 0, self.expected.has_real_inputs)
+        least = usual.min_fidelity if gates.min_fidelity is None else gates.min_fidelity
+        limits = ParityLimits(None, least, gates.min_agreement, gates.min_part_fidelity)
         runner = runner_as_deployed(final, device=recipe.device)
-        on_held = shipped = self.expected.judge(runner, final.label, limits)
-        if options.min_fidelity is not None and samples and samples.held is not self.data:
-            held = expect_of(self.products.trained, samples.held, final, recipe.settings.data.seed)
-            on_held = held.judge(runner, final.label, limits)
-        report = verify_quantized(final, floating, made, samples, runner, shipped)
-        report = with_budgets(report, options, on_held, None if options.max_drop is None else evaluation)
+        expected, self.shipped_outputs = self.expected, self.expected.outputs_of(runner)
+        shipped = judge(expected.title, final.label, runner.backend, expected.yardstick, self.shipped_outputs, limits)
+        warn_about_doubt(shipped, shipped.all_verdicts)
+        report = verify_quantized(final, floating, made, samples, runner, expected, shipped)
+        on_held = shipped
+        if samples and limits_of(options) != ParityLimits():  # the search aimed at the calibration data
+            if samples.held is not self.data:
+                expected = expect_of(self.products.trained, samples.held, final, recipe.settings, self.data)
+            on_held = expected.judge(runner, final.label, limits_of(options))
+        budgets = budgets_of(options, on_held, evaluation, report.size_bytes)
+        report = replace(
+            report,
+            budgets=budgets,
+            passed=all(one.passed for one in budgets),
+            evaluation=None if options.max_drop is None else evaluation,
+            clipped=find_clipping(final, self.job.data, samples),
+        )
         found = [with_layers(shipped, floating, final, self.expected.inputs[0])]
         for backend in recipe.required_backends:
             if backend in self.present and not runs_checkpoints(backend) and backend != "onnxruntime:cpu":
@@ -79,5 +107,4 @@ class Checks:
         return float(np.median(interleaved([call], _LATENCY_SECONDS, least_rounds=2)))
 
     def _report(self, found: list[Comparison]) -> CompareReport:
-        absent, passed = tuple(Absent(*pair) for pair in self.absent.items()), all(one.passed for one in found)
-        return CompareReport(passed=passed, inputs=self.expected.described, comparisons=tuple(found), absent=absent)
+        return compare_report(found, self.expected.described, (Absent(*pair) for pair in self.absent.items()))

@@ -4,9 +4,7 @@ import os
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import Field
+from typing import Any
 
 from modeltool.core.errors import InputError, nearest
 from modeltool.core.files import PathLike, existing, read_text
@@ -17,6 +15,7 @@ from modeltool.core.options import (
     Finite,
     ModelOptions,
     Names,
+    Percent,
     Positive,
     QuantizeOptions,
     RecalibrateOptions,
@@ -31,9 +30,6 @@ CONFIG_VERSION = 1
 CONFIG_NAME = "modeltool.toml"
 
 
-Percent = Annotated[float, Field(ge=0, le=100)]
-
-
 @dataclass(frozen=True)
 class Gates:
     min_top1: Percent | None = None
@@ -41,6 +37,9 @@ class Gates:
     max_metrics: dict[str, Finite] = field(default_factory=dict)
     max_drop: Finite | None = None
     min_fidelity: Finite | None = None
+    min_agreement: Percent | None = None
+    min_part_fidelity: Finite | None = None
+    max_metric_loss: Percent | None = None
     max_size_mb: Positive | None = None
     min_speedup: Positive | None = None
     min_integer_share: Percent | None = None
@@ -96,7 +95,7 @@ _PATHS = {
     "gates": ("baseline",),
     "run": ("output", "cache"),
 }
-_CODE = {"model": ("arch",), "data": ("preprocess",), "eval": ("metric",)}
+_CODE = {"model": ("arch",), "data": ("preprocess",), "eval": ("metric", "decode")}
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,17 @@ from modeltool.core.errors import brief, some
 from modeltool.core.report import REPORT_VERSION
 from modeltool.measure.difference import describe_worst, worst_error, worst_fidelity
 from modeltool.measure.metrics import metric_row
-from modeltool.measure.parity import QUANTIZED_FIDELITY_DB, Comparison
+from modeltool.measure.paired import floor_on_metrics
+from modeltool.measure.parity import Comparison
 from modeltool.measure.verdict import Verdict, at_least, at_most
 from modeltool.pipeline.config import Gates
 from modeltool.reports.run_report import RunReport
 
 _QUALITY = (
-    'Run modeltool analyze to see the layers at fault. Under [quantize], try effort = "best", a min_fidelity to '
+    'Run modeltool analyze to see the layers at fault. Under [quantize], try effort = "best", a min_agreement to '
     "search for, or more calibration samples."
 )
+_WRECKED = f"{_QUALITY} If such a model is what you want, set this limit under [gates]."
 _TOO_LOW = f"If the checkpoint scores too low itself, check its preprocessing and labels. Otherwise: {_QUALITY}"
 _TOO_LARGE = "Under [quantize], set max_size or bits = 4."
 _TOO_SLOW = "See which layers compute in float, and time the files with modeltool bench on a quiet machine."
@@ -60,7 +62,11 @@ def check_gates(gates: Gates, report: RunReport, required: list[str], baseline: 
         *_advised(_DIVERGES, _parity(report)),
         *(one for advice, found in _limits(gates, report) for one in _advised(advice, found, _UNMEASURED)),
         *_advised(_REGRESSED, _regressions(gates, report, baseline) if baseline else ()),
-        *_advised(_QUALITY, (replace(one, note="the budget under [quantize]") for one in budgets), _UNMEASURED),
+        *_advised(
+            _QUALITY,
+            (replace(one, note="the budget under [quantize]" + f"; {one.note}" * bool(one.note)) for one in budgets),
+            _UNMEASURED,
+        ),
     )
 
 
@@ -80,6 +86,8 @@ def _parity(report: RunReport) -> Iterator[Verdict]:
 def _of_comparison(name: str, one: Comparison) -> Verdict:
     if any(output.fault for output in one.outputs):
         return Verdict(name, False, None, one.tolerance, describe_worst(one.outputs))
+    if failed := [verdict for verdict in one.verdicts if not verdict.passed]:
+        return replace(failed[0], name=name, note=f"{failed[0].name}: {failed[0].note or 'too low'}")
     if one.tolerance is None:
         return Verdict(name, one.passed, worst_fidelity(one.outputs), one.min_fidelity)
     return Verdict(name, one.passed, worst_error(one.outputs), one.tolerance)
@@ -103,10 +111,14 @@ def _limits(gates: Gates, report: RunReport) -> Iterator[tuple[str, list[Verdict
     for bound, judge, limits in (("min", at_least, gates.min_metrics), ("max", at_most, gates.max_metrics)):
         for name, limit in limits.items():
             yield _QUALITY, judge(f"{bound} {name}", metrics.get(name), limit, unknown)
-    is_gated = gates.min_metrics or gates.max_metrics or {gates.min_top1, gates.max_drop, gates.min_fidelity} != {None}
-    if quantized and (not is_gated or any(one.fault for one in quantized.outputs)):  # a wreck needs no gate to fail
-        floor = at_least("min_fidelity", report.fidelity_db, QUANTIZED_FIDELITY_DB)
-        yield _QUALITY, [replace(one, note="the default") for one in floor]
+    shipped = report.shipped
+    if quantized and gates.min_fidelity is None:  # only where the inputs are invented
+        floor = at_least("min_fidelity", report.fidelity_db, shipped.min_fidelity)
+        yield _QUALITY, [replace(one, note="the default without data") for one in floor]
+    if quantized and any(one.fault for one in shipped.outputs):
+        yield _QUALITY, [Verdict("outputs", False, None, None, describe_worst(shipped.outputs), _QUALITY)]
+    yield _WRECKED, [one for one in shipped.verdicts if quantized or getattr(gates, one.name) is not None]
+    yield _WRECKED, floor_on_metrics(paired, gates.max_metric_loss)
 
 
 def _regressions(gates: Gates, report: RunReport, baseline: Baseline) -> Iterator[Verdict]:

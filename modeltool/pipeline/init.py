@@ -17,6 +17,7 @@ from modeltool.core.usercode import names_python_file, parse_arguments
 from modeltool.models.job import Job, open_job
 from modeltool.models.paths import is_named
 from modeltool.pipeline.config import CONFIG_NAME, CONFIG_VERSION, is_path
+from modeltool.pipeline.first_gates import first_gates
 from modeltool.steps.export import require_float
 
 _PATH_KEYS = ("path", "data", "calib", "classes", "labels", "tokenizer")
@@ -93,11 +94,10 @@ def _text(job: Job, model: list[str], data: list[str], calibrates: bool, is_labe
         "[quantize]",
         *(() if calibrates else ["weights_only = true  # smaller, but no faster; remove this line once calib is set"]),
         '# effort = "best"  # slower to make, and more faithful',
-        "# min_fidelity = 30  # search for the cheapest mix of precisions that reaches this",
+        "# min_agreement = 98  # search for the cheapest mix of precisions that keeps this share of the decisions",
         "",
-        "[gates]  # any that fails makes the run exit 1",
-        f"{'' if is_labelled else '# '}max_drop = 1.0  # points of accuracy, against the checkpoint",
-        f"{'# ' if is_labelled else ''}min_fidelity = 15  # dB, against the checkpoint",
+        "[gates]  # any that fails makes the run exit 1, and so does a wreck",
+        *first_gates(job, is_labelled),
         "# min_speedup = 1.2",
         "# max_size_mb = 25",
     ]

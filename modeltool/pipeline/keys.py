@@ -7,6 +7,7 @@ import json
 import sys
 import sysconfig
 from collections.abc import Iterable
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 
 from modeltool.checkpoint.assemble import TorchModel
+from modeltool.checkpoint.families.table import is_library
 from modeltool.core.cpu import this_cpu
 from modeltool.core.files import sha256
 from modeltool.core.report import plain
@@ -27,6 +29,7 @@ from modeltool.models.job import Model
 from modeltool.onnxfile.read import external_files
 
 _PACKAGE = Path(__file__).resolve().parent.parent
+_LIBRARY_FOLDERS = [_PACKAGE, *(Path(sysconfig.get_path(kind)).resolve() for kind in ("stdlib", "purelib", "platlib"))]
 _LIBRARIES = ("torch", "torchvision", "timm", "transformers", "onnx", "onnx-ir", "onnxscript", "onnxruntime",
               "onnxruntime-gpu", "openvino", "numpy", "pillow")  # fmt: skip
 
@@ -46,32 +49,37 @@ def environment() -> str:
     return digest(versions(), this_cpu().features, [sha256(path) for path in sorted(_PACKAGE.rglob("*.py"))])
 
 
-def user_code(model: Model, settings: Settings, references: Iterable[Any], near: Path) -> str:
-    """A digest of the files of the user's functions and layers, and every file that was imported from beside them."""
-    given = [settings.model.arch, settings.data.preprocess, settings.score.metric, *references]
-    named = [
-        one
-        for one in given
-        if isinstance(one, str) and not one.startswith(("timm:", "torchvision:", "transformers:", "hf:"))
-    ]
+@dataclass(frozen=True)
+class UserCode:
+    """The user's functions and layers, and the folders from which they may import more."""
+
+    files: frozenset[Path]
+    roots: frozenset[Path]
+
+    def imported(self) -> set[Path]:
+        """Their own files, and every file that has been imported from beside them so far."""
+        modules = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
+        paths = (Path(name).resolve() for name in modules if isinstance(name, str) and self.roots)
+        beside = {
+            path
+            for path in paths
+            for root in self.roots
+            if path.is_relative_to(root)
+            and not any(path.is_relative_to(one) and not root.is_relative_to(one) for one in _LIBRARY_FOLDERS)
+        }
+        return {path for path in beside | self.files if path.is_file()}
+
+    def digest(self) -> str:
+        return digest(sorted(map(sha256, self.imported())))
+
+
+def user_code(model: Model, settings: Settings, references: Iterable[Any], near: Path) -> UserCode:
+    given = [settings.model.arch, settings.data.preprocess, settings.score.metric, settings.score.decode, *references]
+    named = [one for one in given if isinstance(one, str) and not one.startswith("hf:") and not is_library(one)]
     things: list[Any] = [import_callable(one, "the code") for one in named if ":" in one and not Path(one).exists()]
     roots = {near.resolve(), *(_root(path) for thing in things if (path := _file(thing)))} if things else set()
     things += {type(part) for part in model.module.modules()} if isinstance(model, TorchModel) else ()
-    imported = (
-        Path(name).resolve()
-        for module in list(sys.modules.values())
-        if isinstance(name := vars(module).get("__file__") if module else None, str)
-    )
-    libraries = [_PACKAGE, *(Path(sysconfig.get_path(kind)).resolve() for kind in ("stdlib", "purelib", "platlib"))]
-    roots = {root for root in roots if root not in libraries}
-    beside = {
-        path
-        for path in imported
-        for root in roots
-        if path.is_relative_to(root)
-        and not any(path.is_relative_to(one) and not root.is_relative_to(one) for one in libraries)
-    }
-    return digest(sorted(sha256(path) for path in {*beside, *filter(None, map(_file, things))} if path.is_file()))
+    return UserCode(frozenset(filter(None, map(_file, things))), frozenset(roots) - set(_LIBRARY_FOLDERS))
 
 
 def _file(thing: Any) -> Path | None:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from PIL import Image
 
 from modeltool.data.dataset import Data
 from modeltool.measure.paired import Flip
 from modeltool.onnxfile.model import OnnxModel
+from modeltool.pipeline.changes import as_image
 from modeltool.quantization.layers import layers_of
 from modeltool.reports.run_report import Distribution
 
@@ -34,16 +34,9 @@ def thumbnails(data: Data, flips: Sequence[Flip]) -> dict[int, bytes]:
     found = {}
     for batch in replace(data, indices=np.array([flip.number for flip in flips[:_THUMBNAILS]])).batches():
         for number, array in zip(batch.ids.tolist(), next(iter(batch.inputs.values())), strict=True):
-            pixels = np.moveaxis(array, 0, -1) if array.ndim == 3 and len(array) in (1, 3) else array
-            if pixels.ndim != 3 or pixels.shape[2] not in (1, 3):
+            if (image := as_image(array, array, _SIDE)) is None:
                 return {}
-            pixels = np.nan_to_num(pixels.astype(np.float32))
-            pixels = 255 * (pixels - pixels.min((0, 1))) / np.ptp(pixels, (0, 1)).clip(min=1e-9)
-            image, file = (
-                Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)).astype(np.uint8)),
-                io.BytesIO(),
-            )
-            image.thumbnail((_SIDE, _SIDE))
+            file = io.BytesIO()
             image.save(file, "PNG")
             found[number] = file.getvalue()
     return found

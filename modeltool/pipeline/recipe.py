@@ -2,7 +2,7 @@
 
 import glob
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +78,12 @@ def settings_for(config: Config, stage: str) -> Settings:
 
 def read_recipe(config: Config, output: PathLike | None, device: str | None, use_cache: bool) -> Recipe:
     own, gates = pick(RunOptions, config.options("run")), pick(Gates, config.options("gates"))
+    settings = settings_for(config, "quantize")
+    if gates.max_metric_loss is None:
+        gates = replace(gates, max_metric_loss=settings.quantize.max_metric_loss)
     recipe = Recipe(
         config=config,
-        settings=settings_for(config, "quantize"),
+        settings=settings,
         gates=gates,
         folder=Path(output or own.output or config.file.parent / DEFAULT_FOLDER),
         cache=Path(own.cache or config.file.parent / DEFAULT_CACHE) if use_cache else None,

@@ -16,7 +16,7 @@ from modeltool.models.job import Job, open_job
 from modeltool.models.saving import size_of
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.pipeline import keys, pictures
-from modeltool.pipeline.cache import Cache
+from modeltool.pipeline.changes import changed_samples
 from modeltool.pipeline.checks import Checks, Products
 from modeltool.pipeline.config import Gates, read_config
 from modeltool.pipeline.gates import check_gates, read_baseline
@@ -24,8 +24,8 @@ from modeltool.pipeline.publish import publish
 from modeltool.pipeline.recipe import Recipe, read_recipe
 from modeltool.pipeline.stages import Scored, Stages
 from modeltool.quantization.engine import samples_for
-from modeltool.reports.run_report import Pictures, RunPlan, RunReport, Stage
-from modeltool.runners.backends import require, runs_checkpoints
+from modeltool.reports.run_report import Pictures, RunPlan, RunReport, Stage, shipped_in
+from modeltool.runners.backends import require
 from modeltool.steps.export import require_float
 from modeltool.steps.score import eval_report
 
@@ -86,7 +86,7 @@ def _run(recipe: Recipe, warnings: list[str]) -> RunReport:
             logger.info("Loading %s", recipe.config.model)
             job = open_job(recipe.config.model, recipe.settings, recipe.data, recipe.calib)
             require_float(job.model)
-            stages = Stages(recipe, job, Cache(recipe.cache, scratch))
+            stages = Stages(recipe, job, scratch)
             report, floating, final = _measure(recipe, job, stages)
             gates = check_gates(recipe.gates, report, recipe.required_backends, baseline)
             report = replace(report, gates=gates, passed=all(gate.passed for gate in gates), warnings=tuple(warnings))
@@ -129,7 +129,7 @@ def _measure(recipe: Recipe, job: Job, stages: Stages) -> tuple[RunReport, OnnxM
     }
     of_source = job.model.weight_bytes, checks.latency(trained)  # last, since torch's threads spin on after their work
     flips = evaluation.baseline.flipped if evaluation and evaluation.baseline and recipe.thumbnails else ()
-    shipped = (quantized_compared or compared).comparisons
+    shipped = shipped_in(quantized_compared or compared)
     report = RunReport(
         model=recipe.config.model,
         finished=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -137,7 +137,8 @@ def _measure(recipe: Recipe, job: Job, stages: Stages) -> tuple[RunReport, OnnxM
         output=final.path,
         metric=after.evaluation.headline if after else None,
         accuracy=after.evaluation.value if after else None,
-        fidelity_db=worst_fidelity(next(one for one in shipped if not runs_checkpoints(one.backend)).outputs),
+        fidelity_db=worst_fidelity(shipped.outputs),
+        **shipped.figures(),
         size_bytes=size_of(final.path),
         data_digest=stages.data_digest or stages.calib_digest,
         cpu=str(this_cpu()),
@@ -156,6 +157,9 @@ def _measure(recipe: Recipe, job: Job, stages: Stages) -> tuple[RunReport, OnnxM
             pictures.distributions(floating),
             pictures.thumbnails(job.data, flips) if job.data else {},
             final.inputs.classes or (),
+            changed_samples(checks.expected, checks.shipped_outputs, checks.data, final.inputs.classes or ())
+            if recipe.thumbnails and quantized
+            else (),
         ),
     )
     return report, floating, final
@@ -176,7 +180,7 @@ def _provenance(recipe: Recipe, job: Job, stages: Stages) -> dict[str, Any]:
         "inputs": {
             "model": source,
             "config": sha256(recipe.config.file),
-            "code": stages.code_digest,
+            "code": stages.code.digest(),
             "data": stages.data_digest,
             "calib": stages.calib_digest,
         },
@@ -206,4 +210,9 @@ def _plan(recipe: Recipe) -> RunPlan:
     }
     given = config.options("gates")
     gates = [f"{one.name} = {given[one.name]}" for one in fields(Gates) if one.name in given]
-    return RunPlan(config=config.file, steps=steps, gates=("parity", *gates), output=recipe.folder / recipe.final_name)
+    return RunPlan(
+        config=config.file,
+        steps=steps,
+        gates=("parity", "the floors", *gates),
+        output=recipe.folder / recipe.final_name,
+    )

@@ -15,7 +15,8 @@ from modeltool.core.errors import InputError
 from modeltool.core.files import sha256, write_text
 from modeltool.core.options import ModelOptions
 from modeltool.core.settings import Settings
-from modeltool.measure.evaluate import Evaluation, evaluate
+from modeltool.measure.decisions.facts import facts_of
+from modeltool.measure.evaluate import Evaluation, evaluate, has_metric
 from modeltool.measure.tasks.base import Context, Scores
 from modeltool.models.job import Job, Model, as_taken_by, runner_for
 from modeltool.onnxfile.model import OnnxModel
@@ -47,12 +48,13 @@ class Scored:
 class Stages:
     """Runs the steps through the cache. A method takes its input's key, or a file whose content is the key."""
 
-    def __init__(self, recipe: Recipe, job: Job, cache: Cache) -> None:
-        self.recipe, self.job, self.cache, settings = recipe, job, cache, recipe.settings
+    def __init__(self, recipe: Recipe, job: Job, scratch: Path) -> None:
+        self.recipe, self.job, settings, near = recipe, job, recipe.settings, recipe.config.file.parent.resolve()
         self.data_digest, self.calib_digest = keys.data_digest(job.data), keys.data_digest(job.calib)
-        code = keys.user_code(job.model, settings, (recipe.data, recipe.calib), recipe.config.file.parent)
-        self.code_digest, self.model_digest = code, keys.model_digest(job.model)
-        self._common = keys.digest(keys.environment(), code, recipe.device)
+        self.code = keys.user_code(job.model, settings, (recipe.data, recipe.calib), near)
+        self.cache = Cache(recipe.cache, scratch, near, self.code.imported)
+        self.model_digest = keys.model_digest(job.model)
+        self._common = keys.digest(keys.environment(), self.code.digest(), recipe.device)
         self.source_key = keys.digest(self._common, self.model_digest, settings.model.arch_args, settings.model.outputs)
         # What reaches the model depends on the options, and on the model's own record of its inputs.
         self._reading = keys.digest(replace(settings.data, workers=None), job.model.inputs, self._tokenizer())
@@ -113,7 +115,7 @@ class Stages:
         options = replace(settings.quantize, save_plan=None)
         scored = None if options.max_drop is None else self.job.data
         plan = options.plan and sha256(Path(options.plan))
-        depends = (options, plan, settings.filter, settings.export, settings.score, scored and scored.size, name)
+        depends = (options, plan, settings.filter, settings.export, settings.score, scored and self.data_digest, name)
         key = keys.digest(self._common, keys.model_digest(source.model), self.calib_digest, self._reading, *depends)
 
         def compute(files: Path) -> Quantization:
@@ -128,14 +130,14 @@ class Stages:
 
     def score(self, stage: str, model: Model, key: str | None = None) -> Scored | None:
         """Score the model, cached. An ONNX file of ours is keyed by its content; any other model passes `key`."""
-        if self.job.data is None:
+        if self.job.data is None or not has_metric(self.recipe.settings.score):
             return None
         options, device = self.recipe.settings.score, self.recipe.device
         data = self.job.data if key else as_taken_by(self.job.data, model)
 
         def compute(files: Path) -> EvalReport:
             runner = runner_for(model, device) if key else runner_as_deployed(model, device=device)  # type: ignore[arg-type]
-            result = evaluate(runner, data, options)
+            result = evaluate(runner, data, options, facts=facts_of(model))
             np.savez(
                 files / "columns.npz",
                 allow_pickle=False,
@@ -150,4 +152,6 @@ class Stages:
             columns = dict(stored)
         confusion = None if report.confusion is None else np.array(report.confusion)
         scores = Scores(report.metrics, report.intervals, report.per_class, confusion, report.output_kind)
-        return Scored(report, Evaluation(report.task, scores, columns, report.skipped, Context(data, options)))
+        return Scored(
+            report, Evaluation(report.task, scores, columns, report.skipped, Context(data, options), report.own_metrics)
+        )

@@ -7,6 +7,7 @@ import torch
 
 from modeltool.core.options import Filter, QuantizeOptions
 from modeltool.data.dataset import Data
+from modeltool.measure.judging.meaning import Meaning
 from modeltool.onnxfile.graph import layer_name
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.calibrated import Calibrated, calibrate
@@ -45,6 +46,7 @@ class QuantizeRequest:
     stored_integers: Mapping[str, torch.Tensor]
     device: torch.device
     saved: Plan | None = None
+    meaning: Meaning | None = None  # of the outputs; a search needs it
 
 
 def samples_for(calib: Data, options: QuantizeOptions) -> Samples:
@@ -82,10 +84,10 @@ def quantize_graph(
     calibrated, wanted = calibrated_for(model, samples, request)
     if request.saved is not None:
         plan = wanted.plan
-    elif samples is not None and samples.search is not None:
-        plan = within_budget(calibrated, samples.search, wanted.pinned, scored)
-    elif samples is not None and EFFORTS[request.options.effort].spare_time:
-        plan = within_spare_time(calibrated, samples.fit, wanted.pinned)  # it only ranks, and promises no figure
+    elif samples is not None and samples.search is not None and request.meaning:
+        plan = within_budget(calibrated, samples.search, request.meaning, wanted.pinned, scored)
+    elif samples is not None and EFFORTS[request.options.effort].spare_time and request.meaning:
+        plan = within_spare_time(calibrated, samples.fit, request.meaning, wanted.pinned)  # it only ranks
     else:
         plan = calibrated.plan
     placement, graph = calibrated.place(plan), calibrated.model.graph

@@ -11,6 +11,7 @@ from modeltool.core.messages import progress, warn
 from modeltool.data.dataset import Data
 
 _FEWEST_TO_SPLIT = 4
+_ENOUGH = 16  # fewer samples give a fidelity that is off by several dB
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def set_aside(data: Data, share: float, most: int) -> tuple[Data, Data]:
     size = data.size or sum(len(batch.ids) for batch in data.at_most(int(most / share)).batches())
     if size < _FEWEST_TO_SPLIT:
         return data, data
-    count = int(np.clip(size * share, 1, most))
+    count = int(np.clip(size * share, min(_ENOUGH, max(1, size // 3)), most))
     part = data.at_most(count)
     if data.indices is None or part.indices is None:
         return replace(data, skip=data.skip + count), part

@@ -1,6 +1,7 @@
 """Text for the report of analyze."""
 
 from modeltool.commands.analyze import AnalyzeReport
+from modeltool.reports.figures import figure_facts
 from modeltool.reports.tables import blocks, facts, table
 
 _HEADERS = ("layer", "precision", "noise %", "weights dB", "activations dB", "gain in float dB", "weight outliers",
@@ -29,6 +30,10 @@ def analyze_text(report: AnalyzeReport, top: int) -> str:
             "all together",
             f"{report.fidelity_db:.1f} dB measured, {report.predicted_db:.1f} dB from the sum of the parts",
         ),
-        ("next", "quantize --min-fidelity DB searches for a plan; --override 'LAYER=float' sets one layer"),
+        *figure_facts(report),
+        (
+            "next",
+            "quantize --min-agreement N searches for a plan; --override 'LAYER=float' sets one layer",
+        ),
     )
     return blocks(table(_HEADERS, rows), summary)

@@ -1,10 +1,13 @@
 """Text for the reports of compare and bench. None of this imports torch."""
 
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from modeltool.measure.difference import Difference
 from modeltool.measure.parity import CompareReport, Comparison
+from modeltool.measure.verdict import Verdict
+from modeltool.reports.figures import figure_facts
 from modeltool.reports.tables import blocks, facts, size, table
 
 if TYPE_CHECKING:
@@ -25,7 +28,7 @@ def differences_table(outputs: Iterable[Difference]) -> str:
             one.top1_agreement,
         )
         for one in listed
-        if not one.fault
+        if not one.fault and not math.isnan(one.fidelity_db)
     )
     faults = facts(*((one.name or "outputs", one.fault) for one in listed))
     return blocks(table(("output", "max error", "relative", "cosine", "dB", "same top-1 %"), rows), faults)
@@ -39,15 +42,23 @@ def _layers_table(comparison: Comparison) -> str:
     return table(("layer", "relative", "dB"), ((r.name, r.max_relative_error, round(r.fidelity_db, 1)) for r in rows))
 
 
+def _failure(verdict: Verdict) -> str:
+    figures = "" if verdict.value is None else f" is {verdict.limit:g}, and the model has {verdict.value:.1f}"
+    return f"{verdict.name}{figures}{f' ({verdict.note})' * bool(verdict.note)}"
+
+
 def compare_text(report: CompareReport) -> str:
     parts = []
     for one in report.comparisons:
         limits = [f"relative error at most {one.tolerance:g}"] if one.tolerance is not None else []
         limits += [f"at least {one.min_fidelity:g} dB"] if one.min_fidelity is not None else []
+        limits += [f"{v.name} {v.limit:g}" for v in one.verdicts if v.passed and one.tolerance is None]
         advice = f"; it would pass with {one.would_pass_with}" * bool(one.would_pass_with)
         ending = facts(
+            *figure_facts(one),
             ("first to diverge", one.first_divergence or ("no layer" if one.layers else None)),
             ("limit", " and ".join(limits)),
+            *(("failed", _failure(verdict)) for verdict in one.verdicts if not verdict.passed),
             ("verdict", "PASSED" if one.passed else f"FAILED{advice}"),
         )
         head = facts(("reference", one.reference), ("candidate", one.candidate))

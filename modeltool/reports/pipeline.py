@@ -1,10 +1,11 @@
 """The report of a whole run, for the terminal and as Markdown."""
 
 from modeltool.core.text import markdown_cell
+from modeltool.reports.figures import figure_facts, interval_text, verdicts_table
 from modeltool.reports.measurements import change_text
 from modeltool.reports.run_report import RunPlan, RunReport
 from modeltool.reports.tables import blocks, facts, size, table
-from modeltool.reports.transforms import absorb_summary, speed_text, verdicts_table
+from modeltool.reports.transforms import absorb_summary, speed_text
 
 
 def headline(report: RunReport) -> str:
@@ -20,13 +21,15 @@ def summary(report: RunReport) -> list[tuple[str, str]]:
         if quantized and quantized.integer_share
         else ""
     )
+    inputs = report.compare.inputs.partition(";")[0]
     pairs = (
         ("preprocessing", report.eval.preprocessing if report.eval else quantized and quantized.preprocessing),
         ("recalibrated", report.recalibrate and f"{len(report.recalibrate.layers)} BN layers"),
         ("folded", report.absorb and absorb_summary(report.absorb)),
         ("quantized", quantized and f"for {quantized.target}{': ' * bool(precisions)}{precisions}{share}"),
         ("accuracy", paired and change_text(paired)),
-        ("fidelity", f"{report.fidelity_db:.1f} dB on {report.compare.inputs.partition(';')[0]}"),
+        ("fidelity", f"{report.fidelity_db:.1f} dB{interval_text(report.fidelity_interval)} on {inputs}"),
+        *figure_facts(report),
         ("speed-up", quantized and speed_text(quantized.speed)),
         ("CPU", report.cpu),
         ("absent", ", ".join(one.backend for one in report.compare.absent)),

@@ -6,8 +6,10 @@ from pathlib import Path
 from modeltool.batchnorm.recalibrate import Drift
 from modeltool.core.errors import DeviceError
 from modeltool.core.report import NOT_IN_JSON, Report
-from modeltool.measure.parity import CompareReport
+from modeltool.measure.judging.yardstick import Figures
+from modeltool.measure.parity import CompareReport, Comparison
 from modeltool.measure.verdict import Verdict
+from modeltool.runners.backends import runs_checkpoints
 from modeltool.steps.export import ExportReport
 from modeltool.steps.fold import AbsorbReport
 from modeltool.steps.recalibrate import RecalibrateReport
@@ -32,14 +34,30 @@ class Distribution:
 
 
 @dataclass(frozen=True)
+class View:
+    """What one model made of a sample."""
+
+    text: str
+    picture: bytes | None = None  # a JPEG file
+
+
+@dataclass(frozen=True)
+class ChangedSample:
+    name: str
+    before: View
+    after: View
+
+
+@dataclass(frozen=True)
 class Pictures:
     distributions: tuple[Distribution, ...] = ()
     thumbnails: dict[int, bytes] = field(default_factory=dict)  # PNG files, by the sample's number
     classes: tuple[str, ...] = ()
+    changed: tuple[ChangedSample, ...] = ()  # the most changed first
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunReport(Report):
+class RunReport(Figures, Report):
     """The gates of a run, and the report of each of its stages."""
 
     passed: bool = False
@@ -68,10 +86,19 @@ class RunReport(Report):
     pictures: Pictures = field(default_factory=Pictures, metadata=NOT_IN_JSON, repr=False)
 
     @property
+    def shipped(self) -> Comparison:
+        """The final ONNX file against the checkpoint."""
+        return shipped_in(self.quantized_compare or self.compare)
+
+    @property
     def exit_code(self) -> int:
         """0 if every gate passed, 3 if only a required device is missing, and otherwise 1."""
         failed = [gate for gate in self.gates if not gate.passed]
         return 0 if not failed else DeviceError.exit_code if all(gate.is_of_device for gate in failed) else 1
+
+
+def shipped_in(report: CompareReport) -> Comparison:
+    return next(one for one in report.comparisons if not runs_checkpoints(one.backend))
 
 
 @dataclass(frozen=True, kw_only=True)

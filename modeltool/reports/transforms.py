@@ -1,13 +1,12 @@
 """Text for the reports of commands that write a model."""
 
 from collections import Counter
-from collections.abc import Iterable
 
 from modeltool.commands.dequantize import DequantizeReport
 from modeltool.core.errors import some
 from modeltool.core.spec import shape_text
 from modeltool.measure.timing import SpeedUp
-from modeltool.measure.verdict import Verdict
+from modeltool.reports.figures import figure_facts, interval_text, verdicts_table
 from modeltool.reports.measurements import change_text
 from modeltool.reports.tables import blocks, facts, size, table
 from modeltool.steps.export import ExportReport
@@ -16,7 +15,7 @@ from modeltool.steps.quantize_checkpoint import WeightsReport
 from modeltool.steps.recalibrate import RecalibrateReport
 from modeltool.steps.verify_quantized import GraphReport
 
-_NOT_WRITTEN = "nothing: FAILED, the drop is larger than --max-drop"
+_NOT_WRITTEN = "nothing: FAILED"
 
 
 def absorb_summary(report: AbsorbReport) -> str:
@@ -84,7 +83,9 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
         )
         grid = f"{report.bits} bits, {'symmetric' if report.symmetric else 'asymmetric'}, per {report.granularity}"
         return blocks(
-            table(("tensor", "shape", "max error", "relative", "dB"), errors), facts(("weights", grid), *ending)
+            table(("tensor", "shape", "max error", "relative", "dB"), errors),
+            verdicts_table("budget", report.budgets),
+            facts(("weights", grid), *figure_facts(report), *ending),
         )
     layers = len(report.integer_layers) + len(report.float_layers)
     share = f", {report.integer_share:.2f} % of the compute" if report.integer_share is not None else ""
@@ -95,7 +96,11 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
         ("precisions", ", ".join(f"{name} ×{count}" for name, count in report.precisions.items())),
         ("integer layers", f"{len(report.integer_layers)} of {layers}{share}" if report.precisions else None),
         ("smoothed", f"{report.smoothed_tensors} tensors" if report.smoothed_tensors else None),
-        ("fidelity", f"{report.fidelity_db:.1f} dB on {samples} ({report.backend})"),
+        (
+            "fidelity",
+            f"{report.fidelity_db:.1f} dB{interval_text(report.fidelity_interval)} on {samples} ({report.backend})",
+        ),
+        *figure_facts(report),
         ("speed-up", speed_text(report.speed) + f" on {report.cpu}" * (report.speed is not None)),
         *ending[:2],
         ("plan", report.plan),
@@ -119,14 +124,6 @@ def rewrites_table(report: GraphReport) -> str:
         reasons = Counter(skipped.reason for skipped in one.skipped).most_common(1)
         rows.append((one.name, one.applied, len(one.skipped), reasons[0][0] if reasons else ""))
     return table(("rewrite", "applied", "skipped", "most often because"), rows)
-
-
-def verdicts_table(title: str, verdicts: Iterable[Verdict], style: str = "table") -> str:
-    rows = (
-        (v.name, v.value, v.limit, ("passed" if v.passed else "FAILED") + f": {v.note}" * bool(v.note))
-        for v in verdicts
-    )
-    return table((title, "value", "limit", "result"), rows, style)
 
 
 def dequantize_text(report: DequantizeReport) -> str:

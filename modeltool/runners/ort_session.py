@@ -109,6 +109,7 @@ def open_session(
     arena: bool = True,
     save_optimised: Path | None = None,
     settings: dict[str, str] | None = None,
+    profile: Path | None = None,
 ) -> Any:
     ort = runtime()
     providers = _providers(source, device, tf32)
@@ -123,6 +124,8 @@ def open_session(
         options.add_session_config_entry(key, value)
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if profile:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
     if save_optimised:
         options.optimized_model_filepath = str(save_optimised)
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")

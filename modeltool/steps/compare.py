@@ -21,6 +21,7 @@ from modeltool.steps.contest import Contest, choose_backends
 from modeltool.steps.expect import DEFAULT_SAMPLES, expect
 
 _SAVED_SAMPLES, _LAYER_SAMPLES = 32, 4
+_DIVERGED_DB = 12.0  # for a layer, where no limit says otherwise
 
 
 def compare_models(
@@ -34,7 +35,7 @@ def compare_models(
     home, is_alone = native_backend(first.model), other is None and first.model.runtime != "torch"
     reference = OnnxRunner(first.model, optimise=False) if is_alone else open_runner(first.model, home)  # type: ignore[arg-type]
     reference.backend += ", unoptimised" * is_alone
-    expected = expect(reference, first, second, settings.data.seed, _SAVED_SAMPLES if records else DEFAULT_SAMPLES)
+    expected = expect(reference, first, second, settings, first.data, _SAVED_SAMPLES if records else DEFAULT_SAMPLES)
     exported = functools.cache(lambda: export_model(second.model, settings.export).model)  # type: ignore[arg-type]
     found = []
     for backend in backends:
@@ -44,18 +45,19 @@ def compare_models(
         candidate = exported() if side is None else (first, second)[side].model
         if candidate is first.model and backend == home and not is_alone:
             continue
-        runner, at = open_runner(candidate, backend, tf32=contest.options.tf32), int(side != 0)
+        runner, at = contest.runner(candidate, backend), int(side != 0)
         # An integer checkpoint's weights are the same floats in torch and in its export.
         is_same = first.model.runtime == "torch" and (other is None or side == 0)
         precisions = ["float32"] if is_same else [expected.precision, runner.precision]
-        result = expected.judge(runner, candidate.label, contest.limits(precisions, backend, expected.tolerance), at)
+        limits = contest.limits(precisions, backend, expected.tolerance, expected.has_real_inputs)
+        result = expected.judge(runner, candidate.label, limits, at)
         sample = expected.inputs[0][0], expected.inputs[0][at]
         found.append(with_layers(result, first.model, candidate, sample) if layers else result)
     if other is not None and all(runs_checkpoints(one) and not _runs(second.model, one) for one in backends):
         raise InputError(f"'{second.model.label}' runs on none of {', '.join(backends)}. Change --backends.")
     if not found and not records:
         raise InputError(f"{home} is the reference, so there is nothing to compare it with. Add a backend or a model.")
-    batches = list(zip((ours for ours, _ in expected.inputs), expected.outputs, strict=True))
+    batches = [(seen.inputs, seen.outputs) for seen in expected.yardstick.batches]
     name = f"{Path(first.model.label).name} ({home})"
     origin = expected.described.partition(" of ")[0]  # without the data's path
     recording = Recording(name, expected.precision, expected.tolerance, origin, batches)
@@ -73,5 +75,6 @@ def with_layers(result: Comparison, reference: Model, candidate: Model, inputs: 
     if not rows:
         warn("The two models have no layer names in common, so their layers cannot be compared.")
     limits = ParityLimits(result.tolerance, result.min_fidelity)
+    limits = ParityLimits(min_fidelity=_DIVERGED_DB) if limits == ParityLimits() else limits
     first = next((row.name for row in rows if limits.needs(row.max_relative_error, row.fidelity_db)), None)
     return replace(result, layers=rows, first_divergence=first)

@@ -2,29 +2,43 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from modeltool.core.devices import parse_device
 from modeltool.core.errors import InputError
 from modeltool.core.options import CompareOptions
-from modeltool.measure.parity import Absent, CompareReport, Comparison, ParityLimits, usual_limits
-from modeltool.runners.backends import USUAL, parse_backends, require, runs_checkpoints, why_absent
+from modeltool.measure.judging.floors import warn_about_doubt
+from modeltool.measure.parity import Absent, CompareReport, Comparison, ParityLimits, compare_report, usual_limits
+from modeltool.runners.backends import USUAL, open_runner, parse_backends, require, runs_checkpoints, why_absent
+from modeltool.runners.base import Runner
+from modeltool.runners.deployed import runner_as_deployed
 
 
 @dataclass(frozen=True)
 class Contest:
     options: CompareOptions
 
-    def limits(self, precisions: list[str], backend: str, float32_tolerance: float) -> ParityLimits:
-        if self.options.tolerance is not None or self.options.min_fidelity is not None:
-            return ParityLimits(self.options.tolerance, self.options.min_fidelity)
-        is_rounded = self.options.tf32 and not backend.endswith(":cpu")
-        return usual_limits(precisions + ["tf32"] * is_rounded, float32_tolerance)
+    def runner(self, model: Any, backend: str) -> Runner:
+        """Open the model on a backend. The CPU would compute an fp16 model in float32, so its rounding is simulated."""
+        if backend == "onnxruntime:cpu" and model.target is not None and not model.target.is_integer:
+            runner = runner_as_deployed(model)
+            runner.backend = backend
+            return runner
+        return open_runner(model, backend, tf32=self.options.tf32)
+
+    def limits(self, precisions: list[str], backend: str, tolerance: float, has_real_inputs: bool) -> ParityLimits:
+        """The limits that were given, or else the usual ones. `tolerance` is for float32."""
+        options = self.options
+        given = ParityLimits(options.tolerance, options.min_fidelity, options.min_agreement, options.min_part_fidelity)
+        if given != ParityLimits():
+            return given
+        is_rounded = options.tf32 and not backend.endswith(":cpu")
+        return usual_limits(precisions + ["tf32"] * is_rounded, tolerance, has_real_inputs)
 
     def report(self, found: Sequence[Comparison], inputs: str, absent: Sequence[Absent]) -> CompareReport:
-        passed = all(one.passed for one in found)
-        return CompareReport(
-            passed=passed, inputs=inputs, tf32=self.options.tf32, comparisons=tuple(found), absent=tuple(absent)
-        )
+        for one in (one for one in found if one.tolerance is None):
+            warn_about_doubt(one, one.all_verdicts)
+        return compare_report(found, inputs, absent, self.options.tf32)
 
 
 def choose_backends(options: CompareOptions, *, torch: bool, onnx: bool) -> tuple[list[str], list[Absent]]:

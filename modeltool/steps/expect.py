@@ -1,5 +1,6 @@
 """Running a reference model once, to hold any number of others against it."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,10 +11,15 @@ from modeltool.checkpoint.example import example_arrays, usable_batch
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays, seeded_inputs
 from modeltool.core.messages import progress, warn
+from modeltool.core.settings import Settings
 from modeltool.data.dataset import Data
+from modeltool.measure.decisions.base import Seen
+from modeltool.measure.decisions.facts import facts_of
+from modeltool.measure.judging.meaning import first_of, meaning_of, must_run_singly, singly, task_that_labels_fit
+from modeltool.measure.judging.yardstick import Yardstick
 from modeltool.measure.parity import Comparison, ParityLimits, float32_tolerance, judge
+from modeltool.measure.recording import SEEDED
 from modeltool.models.job import Job, Model, as_taken_by, runner_for
-from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners.base import Runner
 
 DEFAULT_SAMPLES = 256
@@ -30,48 +36,70 @@ class Expectation:
     tolerance: float  # for float32
     described: str
     inputs: list[tuple[Arrays, Arrays]]  # each batch as the first and as the second model takes it
-    outputs: list[Arrays]
+    numbers: list[int]  # of the samples in their source
+    yardstick: Yardstick
+
+    @property
+    def has_real_inputs(self) -> bool:
+        return self.yardstick.meaning.has_real_inputs
+
+    def outputs_of(self, runner: Runner, side: int = 1) -> list[Arrays]:
+        return [runner(pair[side]) for pair in progress(self.inputs, runner.backend)]
 
     def judge(self, runner: Runner, name: str, limits: ParityLimits, side: int = 1) -> Comparison:
-        found = (runner(pair[side]) for pair in progress(self.inputs, runner.backend))
-        return judge(self.title, name, runner.backend, zip(self.outputs, found, strict=True), limits)
+        return judge(self.title, name, runner.backend, self.yardstick, self.outputs_of(runner, side), limits)
 
     def first_samples(self, count: int) -> list[Arrays]:
         """One batch of this size, as each of the two models takes it."""
         return [{n: np.resize(a, (count, *a.shape[1:])) for n, a in side.items()} for side in self.inputs[0]]
 
 
-def expect_of(model: Model, data: Data | None, result: OnnxModel, seed: int) -> Expectation:
+def expect_of(model: Model, data: Data | None, result: Model, settings: Settings, labelled: Data | None) -> Expectation:
     """What the user's model gives on the data, to judge the `result` that was made from it."""
-    reference = runner_for(model, "cpu")
-    return expect(reference, Job(model, data, None), Job(result, data and as_taken_by(data, result), None), seed)
+    second = Job(result, data and as_taken_by(data, result), None)
+    return expect(runner_for(model, "cpu"), Job(model, data, None), second, settings, labelled)
 
 
-def expect(reference: Runner, first: Job, second: Job, seed: int, most: int = DEFAULT_SAMPLES) -> Expectation:
-    inputs, outputs, size, count = [], [], 0, 0
-    for pair in progress(_input_pairs(first, second, seed, most), "Running the reference"):
-        inputs.append(pair)
-        outputs.append(reference(pair[0]))
-        count += len(next(iter(pair[0].values())))
-        size += sum(getattr(array, "nbytes", 0) for arrays in (pair[0], outputs[-1]) for array in arrays.values())
+def expect(
+    reference: Runner, first: Job, second: Job, settings: Settings, labelled: Data | None, most: int = DEFAULT_SAMPLES
+) -> Expectation:
+    """Run the reference on the first job's data. The labels of `labelled` may help to tell what its outputs mean."""
+    facts, pairs = facts_of(first.model, second.model), _input_pairs(first, second, settings.data.seed, most)
+    pairs = itertools.chain([start := next(pairs)], pairs)
+    if must_run_singly(reference, start[0], facts):
+        pairs = (one for a, b, ids in pairs for one in zip(singly(a), singly(b), ids[:, None], strict=True))
+    inputs, numbers, batches, size = [], [], [], 0
+    for ours, theirs, ids in progress(pairs, "Running the reference"):
+        inputs.append((ours, theirs))
+        numbers += ids.tolist()
+        batches.append(Seen(ours, reference(ours)))
+        size += sum(getattr(array, "nbytes", 0) for arrays in (ours, batches[-1].outputs) for array in arrays.values())
         if size > _MOST_BYTES:
             break
-    if not any(np.any(array) for found in outputs for array in found.values()):
+    if not any(np.any(array) for seen in batches for array in seen.outputs.values()):
         warn("The reference gives only zeros or nothing on these inputs, so agreeing with it proves little.")
-    described = "seeded random values"
+    meaning = meaning_of(batches, facts, settings.score, has_real_inputs=first.data is not None)
+    is_open = meaning.specs and not meaning.specs[0].is_certain and not meaning.varying
+    if labelled and is_open and (task := task_that_labels_fit(reference, labelled, settings.score)):
+        meaning = meaning_of(batches, facts, settings.score, labelled_task=task)
+    described = SEEDED
     if first.data is not None:
-        described = f"{count} samples of {first.data.label}; {first.data.preprocessing()}"
-    title, tolerance = f"{first.model.label} ({reference.backend})", float32_tolerance(reference, inputs[0][0])
-    return Expectation(title, reference.precision, tolerance, described, inputs, outputs)
+        described = f"{len(numbers)} samples of {first.data.label}; {first.data.preprocessing()}"
+    title, tolerance = (
+        f"{first.model.label} ({reference.backend})",
+        float32_tolerance(reference, first_of(inputs[0][0], 4)),
+    )
+    return Expectation(title, reference.precision, tolerance, described, inputs, numbers, Yardstick(batches, meaning))
 
 
-def _input_pairs(first: Job, second: Job, seed: int, most: int) -> Iterator[tuple[Arrays, Arrays]]:
+def _input_pairs(first: Job, second: Job, seed: int, most: int) -> Iterator[tuple[Arrays, Arrays, np.ndarray]]:
+    """Each batch as the first and as the second model takes it, with its samples' numbers."""
     kinds = {job.model.inputs.tensors[0].dtype == "uint8" for job in (first, second) if job.model.inputs.tensors}
     if first.data is not None and second.data is not None:
         data, twin = (one.at_most(first.data.options.limit or most) for one in (first.data, second.data))
         if len(kinds) <= 1:
-            return ((batch.inputs, batch.inputs) for batch in data.batches())
-        return ((a.inputs, b.inputs) for a, b in zip(data.batches(), twin.batches(), strict=True))
+            return ((batch.inputs, batch.inputs, batch.ids) for batch in data.batches())
+        return ((a.inputs, b.inputs, a.ids) for a, b in zip(data.batches(), twin.batches(), strict=True))
     if len(kinds) > 1:
         raise InputError("One model takes uint8 pixels and the other floats. Pass --data, so each gets its own.")
     model = first.model if first.model.inputs.tensors else first.model.with_inputs(second.model.inputs)
@@ -80,4 +108,4 @@ def _input_pairs(first: Job, second: Job, seed: int, most: int) -> Iterator[tupl
         seeded = [example_arrays(model, size if is_free else None, seed + size) for size in _SEEDED_BATCHES]
     else:
         seeded = [seeded_inputs(model.inputs.tensors, size, seed + size) for size in _SEEDED_BATCHES]
-    return ((one, one) for one in seeded)
+    return ((one, one, np.arange(Seen(one, {}).count)) for one in seeded)

@@ -18,13 +18,17 @@ from modeltool.core.filters import matches
 from modeltool.core.options import ONNX_ONLY, QuantizeOptions
 from modeltool.core.report import NOT_IN_JSON, Report
 from modeltool.core.settings import Settings
+from modeltool.measure.judging.yardstick import Figures
 from modeltool.measure.tensors import Change, change
+from modeltool.measure.verdict import Verdict
 from modeltool.models.job import open_job
 from modeltool.models.paths import is_named
 from modeltool.models.saving import after_step
 from modeltool.models.structure import Structure, open_structure
 from modeltool.quantization.checkpoint import granularity, is_weight, quantize_tensors
 from modeltool.runners.torch_runner import TorchRunner
+from modeltool.steps.budgets import budgets_and_floors, limits_of
+from modeltool.steps.expect import expect_of
 from modeltool.steps.score import EvalReport, score_against
 
 
@@ -35,7 +39,7 @@ class TensorError(Change):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WeightsReport(Report):
+class WeightsReport(Figures, Report):
     """What `quantize` made of a checkpoint's weights."""
 
     output: Path | None = None
@@ -48,6 +52,7 @@ class WeightsReport(Report):
     size_bytes: int
     tensors: tuple[TensorError, ...]
     evaluation: EvalReport | None
+    budgets: tuple[Verdict, ...] = ()  # and with any budget, the floors
     model: nn.Module | None = field(default=None, metadata=NOT_IN_JSON, repr=False)
 
 
@@ -61,6 +66,10 @@ def quantize_checkpoint(source: Any, data: Any, settings: Settings, device: str)
     for name in ONNX_ONLY:
         if getattr(options, name) != getattr(usual, name):
             raise InputError(f"--{name.replace('_', '-')} is for ONNX models. Pass --calib, or leave it out.")
+    if data is None and options.has_budget:
+        raise InputError(
+            "A budget needs samples. Pass --data to judge the checkpoint on, or --calib for an ONNX model."
+        )
     require_healthy(before)
     names = _chosen_names(structure, settings)
     after = quantize_tensors(before, names, options, torch_device(device))
@@ -71,15 +80,23 @@ def quantize_checkpoint(source: Any, data: Any, settings: Settings, device: str)
     after = after_step(after, before, "quantize", bits=options.weight_bits, granularity=granularity(options))
 
     evaluation = module = None
+    figures, budgets = Figures(), tuple[Verdict, ...]()
     if data is not None or not is_named(source):
         job = open_job(source, settings, data)
         assert isinstance(job.model, TorchModel)
         result = TorchModel(clone(job.model.module), after)
         load_tensors(result.module, after)
         module = labelled_module(result)
-        evaluation = score_against(job, result, TorchRunner(result, device), settings, device)
+        if job.data is not None:
+            runner = TorchRunner(result, device)
+            evaluation = score_against(job, result, runner, settings, device)
+            expected = expect_of(job.model, job.data, result, settings, job.data)
+            figures = found = expected.judge(runner, result.label, limits_of(options))
+            budgets = budgets_and_floors(options, found, evaluation, after.nbytes)
     return after if structure.model else _with_own_prefix(after), WeightsReport(
-        passed=evaluation is None or evaluation.passed,
+        **figures.figures(),
+        budgets=budgets,
+        passed=all(one.passed for one in budgets),
         bits=options.weight_bits,
         granularity=granularity(options),
         symmetric=not options.asymmetric,

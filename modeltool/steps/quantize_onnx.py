@@ -21,8 +21,8 @@ from modeltool.quantization.rewrites.rewrite import RewriteRecord
 from modeltool.quantization.rewrites.simplify import simplified
 from modeltool.quantization.rewrites.uint8_input import require_image_input, with_uint8_input
 from modeltool.quantization.samples import Samples, finite_inputs
-from modeltool.runners.onnx_runner import OnnxRunner
 from modeltool.steps.export import FloatGraph
+from modeltool.steps.inspect_calibration import inspect_calibration, with_output_spec
 
 _FP16_SAMPLES = 64
 
@@ -52,12 +52,16 @@ def quantize_onnx(
         require_image_input(model)
         if not samples.fit.is_preprocessed():
             raise InputError("--uint8-input needs images or uint8 arrays to calibrate on, not floats.")
+    # First of all, so that data that does not fit is named before any rewriting hides why.
+    scored = None if options.max_drop is None else scored
+    meaning = inspect_calibration(model, samples.fit if samples else None, settings.score, scored)
     if samples:
-        OnnxRunner(model)(samples.fit.first().inputs)  # data that does not fit is named before any rewriting hides why
         model = with_taken_branches(model, samples.fit.first().inputs)
     if options.deployment.is_integer:
         saved = read_plan(options.plan)[0] if options.plan else None
-        request = QuantizeRequest(options, settings.filter, source.stored_integers, torch_device(device), saved)
+        request = QuantizeRequest(
+            options, settings.filter, source.stored_integers, torch_device(device), saved, meaning
+        )
         done = quantize_graph(model, samples, request, scored.size if scored else None)
     else:
         done = _in_half(model, samples, settings.filter)
@@ -76,7 +80,9 @@ def quantize_onnx(
         float_layers=done.float_layers,
     )
     facts = {"bits": report.bits, "effort": report.effort, "target": report.target, "seed": settings.data.seed}
-    result = replace(result, manifest=result.manifest.after("quantize", model.origin, **facts))
+    result = with_output_spec(
+        replace(result, manifest=result.manifest.after("quantize", model.origin, **facts)), meaning
+    )
     return result, report, plan_text(done.plan, options) if done.plan else None
 
 

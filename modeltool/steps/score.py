@@ -5,7 +5,8 @@ from typing import Any
 
 from modeltool.core.report import Report
 from modeltool.core.settings import Settings
-from modeltool.measure.evaluate import Evaluation, evaluate
+from modeltool.measure.decisions.facts import facts_of
+from modeltool.measure.evaluate import Evaluation, evaluate, has_metric
 from modeltool.measure.paired import Paired, pair, warn_if_unresolved
 from modeltool.models.job import Job, Model, as_taken_by, runner_for
 from modeltool.runners.base import Runner
@@ -30,6 +31,7 @@ class EvalReport(Report):
     output_kind: str | None
     per_class: tuple[dict[str, Any], ...]
     confusion: list[list[int]] | None
+    own_metrics: tuple[str, ...] = ()  # those of --metric
     baseline: Paired | None = None
     passed: bool = True  # False only where `max_drop` is exceeded
 
@@ -56,6 +58,7 @@ def eval_report(
         output_kind=scores.output_kind,
         per_class=scores.per_class,
         confusion=None if scores.confusion is None else scores.confusion.tolist(),
+        own_metrics=result.own_metrics,
         baseline=paired,
         passed=paired is None or max_drop is None or paired.drop <= max_drop + 1e-9,
     )
@@ -63,9 +66,9 @@ def eval_report(
 
 def score_against(job: Job, result: Model, runner: Runner, settings: Settings, device: str) -> EvalReport | None:
     """Score the `result` that `runner` runs, paired with the job's own model. None where there is no data."""
-    if job.data is None:
+    if job.data is None or not has_metric(settings.score):
         return None
     baseline = runner_for(job.model, device if job.model.runtime == "torch" else "cpu")
-    before = evaluate(baseline, job.data, settings.score)
-    after = evaluate(runner, as_taken_by(job.data, result), settings.score)
+    before = evaluate(baseline, job.data, settings.score, facts=facts_of(job.model))
+    after = evaluate(runner, as_taken_by(job.data, result), settings.score, facts=facts_of(result, job.model))
     return eval_report(result, runner.backend, after, pair(before, after), settings.quantize.max_drop)

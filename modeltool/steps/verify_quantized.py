@@ -5,31 +5,40 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modeltool.core.cpu import this_cpu
+from modeltool.core.errors import some
 from modeltool.core.messages import warn
-from modeltool.core.options import QuantizeOptions
 from modeltool.core.report import Report
+from modeltool.data.dataset import Data
+from modeltool.measure.clipping import Clipped, clipped_tensors
 from modeltool.measure.difference import Difference, describe_worst, worst_fidelity
-from modeltool.measure.parity import QUANTIZED_FIDELITY_DB, Comparison
+from modeltool.measure.judging.yardstick import Figures
+from modeltool.measure.parity import Comparison
 from modeltool.measure.timing import SpeedUp, interleaved, speed_up
-from modeltool.measure.verdict import Verdict, at_least, at_most
+from modeltool.measure.verdict import Verdict
+from modeltool.models.job import as_taken_by
 from modeltool.models.saving import size_of
+from modeltool.onnxfile.graph import graph_inputs, is_op, layer_name
 from modeltool.onnxfile.model import OnnxModel
+from modeltool.quantization.engine import FloatLayer
 from modeltool.quantization.samples import Samples
 from modeltool.runners.base import Runner
 from modeltool.runners.deployed import runners_to_time
-from modeltool.runners.onnx_runner import kernels
+from modeltool.runners.graph_runner import fixed_batch
+from modeltool.runners.kernels import Kernels, kernels_of
 from modeltool.runners.openvino_runner import OpenVinoRunner
 from modeltool.steps.expect import Expectation
 from modeltool.steps.quantize_onnx import Quantization
 from modeltool.steps.score import EvalReport
 
 TIMING_SECONDS = 0.5
-_INTEGER_KERNELS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat", "Convolution u8", "Convolution i8",
-                    "FullyConnected u8", "FullyConnected i8", "MatMul u8", "MatMul i8")  # fmt: skip
+_CLIPPING_SAMPLES = 16
+_OPENVINO_INTEGER_KERNELS = [
+    f"{name} {kind}" for name in ("Convolution", "FullyConnected", "MatMul") for kind in ("u8", "i8")
+]
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraphReport(Quantization, Report):
+class GraphReport(Quantization, Figures, Report):
     """What `quantize` made of a model, and how the ONNX file measures against it."""
 
     output: Path | None = None  # named *.rejected.onnx if it missed a budget
@@ -45,7 +54,8 @@ class GraphReport(Quantization, Report):
     speed: SpeedUp | None = None  # None where this machine is not the target
     cpu: str
     kernels: dict[str, int]
-    budgets: tuple[Verdict, ...] = ()
+    budgets: tuple[Verdict, ...] = ()  # and with any budget, the floors
+    clipped: tuple[Clipped, ...] = ()  # on the data that is scored
     plan: Path | None = None
     evaluation: EvalReport | None = None
 
@@ -56,33 +66,31 @@ def verify_quantized(
     made: Quantization,
     samples: Samples | None,
     runner: Runner,
+    expected: Expectation,
     found: Comparison,
 ) -> GraphReport:
     """Report on a file that `runner` runs, given how it compared with the user's model."""
     assert written.path is not None and written.target is not None
-    running = runner.kernels() if isinstance(runner, OpenVinoRunner) else {}
+    running: dict[str, int] = {}
     if written.target.is_integer and written.target.is_onnxruntime:
-        running = kernels(written)
-    on_integers = sum(running.get(name, 0) for name in _INTEGER_KERNELS)
-    if running and on_integers < len(made.integer_layers):
-        warn(
-            f"The runtime has integer kernels for only {on_integers} of the {len(made.integer_layers)} integer layers."
-        )
-        made = replace(made, integer_share=None)
-    fidelity = worst_fidelity(found.outputs)
+        kernels = kernels_of(written, expected.first_samples(fixed_batch(graph_inputs(written.ir_model)) or 1)[1])
+        running, made = kernels.counts, _as_it_runs(made, kernels, written)
+    elif any(is_op(node, "LSTM", "GRU", "RNN") for node in written.graph.all_nodes()):
+        made = replace(made, integer_share=None)  # only ONNX Runtime tells how much work those do
+    if isinstance(runner, OpenVinoRunner):
+        running = runner.kernels()
+        if (count := sum(running.get(name, 0) for name in _OPENVINO_INTEGER_KERNELS)) < len(made.integer_layers):
+            warn(f"The runtime has integer kernels for only {count} of the {len(made.integer_layers)} integer layers.")
+            made = replace(made, integer_share=None)
     if any(one.fault for one in found.outputs):
-        warn(f"The fidelity could not be measured: {describe_worst(found.outputs)}. Score the model with --data.")
-    elif fidelity < QUANTIZED_FIDELITY_DB:
-        warn(
-            f"The fidelity is only {fidelity:.1f} dB. Score the model with --data before you ship it. "
-            "modeltool analyze shows the layers at fault, and --min-fidelity searches for a better plan."
-        )
+        warn(f"The fidelity could not be measured: {describe_worst(found.outputs)}.")
     return GraphReport(
         **vars(made),
+        **found.figures(),
         preprocessing=samples.held.preprocessing() if samples else None,
         held_back_samples=samples.held_back if samples else 0,
         backend=runner.backend,
-        fidelity_db=fidelity,
+        fidelity_db=worst_fidelity(found.outputs),
         outputs=found.outputs,
         source_bytes=floating.weight_bytes,
         size_bytes=size_of(written.path),
@@ -91,17 +99,38 @@ def verify_quantized(
     )
 
 
-def with_budgets(
-    report: GraphReport, options: QuantizeOptions, on_held: Comparison, evaluation: EvalReport | None
-) -> GraphReport:
-    """Hold the file to each budget. The search aimed at the calibration data, so fidelity is that on `on_held`."""
-    drop = evaluation.baseline.drop if evaluation and evaluation.baseline else None
-    budgets = (
-        *at_most("max_drop", drop, options.max_drop, "it needs labelled data"),
-        *at_least("min_fidelity", worst_fidelity(on_held.outputs), options.min_fidelity),
-        *at_most("max_size", report.size_bytes / 1e6, options.max_size),
+def _as_it_runs(made: Quantization, kernels: Kernels, written: OnnxModel) -> Quantization:
+    """Count from the runtime's kernels, and list as float each layer that it runs in float against the plan."""
+    layers: dict[str | None, str] = {}
+    for node in written.graph.all_nodes():
+        layers |= {value.name: layer_name(node) for value in node.inputs[1:2] if value} | {node.name: layer_name(node)}
+    listed = {one.name for one in made.float_layers}
+    names = (
+        next((layers[n] for n in one.names if n and n in layers), None) for one in kernels.work if not one.on_integers
     )
-    return replace(report, budgets=budgets, passed=all(one.passed for one in budgets), evaluation=evaluation)
+    unplanned = [name for name in dict.fromkeys(names) if name is not None and name not in listed]
+    if lost := [name for name in unplanned if name in made.integer_layers]:
+        warn(f"The runtime has no integer kernel for these layers of the plan: {some(lost)}.")
+    return replace(
+        made,
+        integer_share=kernels.integer_share if made.precisions else None,
+        integer_layers=tuple(name for name in made.integer_layers if name not in lost),
+        float_layers=(*made.float_layers, *(FloatLayer(name, "the runtime runs it in float") for name in unplanned)),
+    )
+
+
+def find_clipping(written: OnnxModel, data: Data | None, samples: Samples | None) -> tuple[Clipped, ...]:
+    """Find where the calibrated ranges cut off `data`, and warn about it."""
+    if data is None or samples is None:
+        return ()
+    new, old = (as_taken_by(one, written).at_most(_CLIPPING_SAMPLES).in_batches_of(2) for one in (data, samples.fit))
+    found = clipped_tensors(written, (one.inputs for one in new.batches()), (one.inputs for one in old.batches()))
+    for first in found[:1]:
+        warn(
+            f"'{data.label}' goes beyond the calibrated ranges of {len(found)} tensor(s). The first is that of "
+            f"'{first.layer}', which loses {first.percent:.0f} % of its energy. Calibrate on such samples too."
+        )
+    return found
 
 
 def measure_speed(
@@ -113,8 +142,9 @@ def measure_speed(
     calls = [functools.partial(runner, one) for runner, one in zip(runners, inputs, strict=True)]
     speed = speed_up(*interleaved(calls, seconds).T)
     if speed.ratio < 1:
+        is_smaller = written.path is not None and size_of(written.path) < floating.weight_bytes
         warn(
             f"The quantized model is no faster than the float one here ({speed.latency_ms:.2f} ms against "
-            f"{speed.reference_ms:.2f} ms). It is only smaller."
+            f"{speed.reference_ms:.2f} ms). It is {'only smaller' if is_smaller else 'no smaller either'}."
         )
     return speed

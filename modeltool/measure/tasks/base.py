@@ -1,6 +1,6 @@
 """What the tasks share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from modeltool.core.options import ScoreOptions
 from modeltool.data.classes import look_up, output_positions
 from modeltool.data.dataset import Batch, Data
 from modeltool.data.source import Source
+from modeltool.measure.decisions.base import Seen
 
 Columns = dict[str, np.ndarray]
 TINY = 1e-30
@@ -37,7 +38,12 @@ class Scores:
 class Context:
     data: Data
     options: ScoreOptions
+    decode: Callable[[Seen], np.ndarray] | None = None  # for detection: from one image's outputs to its boxes
     _positions: dict[int, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def threshold(self) -> float:
+        return 0.5 if self.options.threshold is None else self.options.threshold
 
     def output(self, outputs: Mapping[str, np.ndarray], batch: Batch) -> np.ndarray:
         key = self.options.output_key

@@ -34,7 +34,7 @@ def summarise(records: Records, context: Context) -> Scores:
         log_yes, log_no = np.log(values.clip(min=TINY)), np.log((1 - values).clip(min=TINY))
     else:
         log_yes, log_no = -np.logaddexp(0, -values), -np.logaddexp(0, values)
-    said = (values if is_probability else np.exp(log_yes)) > context.options.threshold
+    said = (values if is_probability else np.exp(log_yes)) > context.threshold
     right = (said == truth).all(1)
     columns.update(prediction=said, score=right)
     hits, mentions = (said & truth).sum(0), said.sum(0) + truth.sum(0)

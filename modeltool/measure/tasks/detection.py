@@ -3,40 +3,57 @@
 import contextlib
 import copy
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from modeltool.core.errors import InputError, missing_extra, some
 from modeltool.core.messages import warn
+from modeltool.core.spec import shape_text
 from modeltool.data.classes import look_up
 from modeltool.data.dataset import Batch
+from modeltool.measure.decisions.base import Seen
+from modeltool.measure.decisions.custom import as_boxes
+from modeltool.measure.decisions.facts import Facts
+from modeltool.measure.decisions.recognise import LAYOUTS
+from modeltool.measure.judging.meaning import meaning_of, observe
 from modeltool.measure.tasks.base import Context, Records, Scores
+from modeltool.runners.base import Runner
 
 SCORE = None
+_RECOGNISED_ON = 8
 _NAMES = ("map", "map50", "map75", "map_small", "map_medium", "map_large")
+
+
+def decoder_for(runner: Runner, context: Context, facts: Facts) -> Callable[[Seen], np.ndarray]:
+    """Recognise the layout on a few images. The result gives an image's rows of x1, y1, x2, y2, score and class."""
+    few = replace(context.data.at_most(_RECOGNISED_ON), skipped=set())
+    batches = observe(runner, (batch.inputs for batch in few.batches()), facts)
+    spec, decoder = meaning_of(batches, facts, context.options, labelled_task="detection").readings[0]
+    if spec.kind != "detections" or spec.boxes == "anchors":
+        shapes = some(f"{name} {shape_text(array.shape)}" for name, array in batches[0].outputs.items())
+        raise InputError(
+            f"The model's outputs ({shapes}) are in no known layout of finished boxes. "
+            "Turn them into boxes with --decode FILE.py:FUNCTION, or score them with --metric."
+        )
+    if (layout := LAYOUTS.get(spec.decoder)) is not None:
+        return lambda seen: next(iter(layout.read(seen, spec, layout.for_map)))
+    own = decoder.decode
+    assert own is not None
+    return lambda seen: as_boxes(next(iter(own(seen, spec))))
 
 
 def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) -> Records:
     """Decode one image's boxes, in the pixels of its file."""
     where, source = batch.framings[0], context.data.source
-    if getattr(source, "coco", None) is None or where is None:
-        raise InputError("Detection needs COCO annotations, and built-in preprocessing to map the boxes back.")
-    if {"boxes", "scores", "labels"} <= outputs.keys():
-        boxes, scores, labels = (outputs["boxes"].reshape(-1, 4), outputs["scores"].ravel(), outputs["labels"].ravel())
-    elif {"logits", "pred_boxes"} <= outputs.keys():  # DETR: the last class is "nothing", and boxes are shares
-        odds = np.exp(outputs["logits"][0] - outputs["logits"][0].max(-1, keepdims=True))
-        chances = (odds / odds.sum(-1, keepdims=True))[:, :-1]
-        centres, sizes = outputs["pred_boxes"][0, :, :2], outputs["pred_boxes"][0, :, 2:]
-        boxes = np.hstack([centres - sizes / 2, centres + sizes / 2]) * np.tile(where.size[::-1], 2)
-        scores, labels = chances.max(-1), chances.argmax(-1)
-    else:
-        raise InputError(
-            f"Detection needs the outputs boxes, scores and labels, or logits and pred_boxes; the model gives "
-            f"{some(outputs)}. Score other layouts with --metric."
-        )
+    if getattr(source, "coco", None) is None or where is None or context.decode is None:
+        raise InputError("Detection needs annotations, and built-in preprocessing to map the boxes back.")
+    rows = context.decode(Seen(batch.inputs, dict(outputs)))
+    boxes, scores, labels = rows[:, :4], rows[:, 4], rows[:, 5]
     boxes = (boxes - np.tile(where.offset[::-1], 2)) / np.tile(where.scale[::-1], 2)
+    boxes = boxes.clip(0, np.tile(where.original[::-1], 2))
     found = np.empty(1, object)
     found[0] = np.column_stack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2], scores, labels])
     return Records({"id": batch.ids, "image": np.asarray(batch.targets), "detections": found})

@@ -20,6 +20,7 @@ def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) ->
     values, truth = values.reshape(len(truth), -1), truth.reshape(len(truth), -1)
     error = values.astype(np.float64) - truth
     columns = {"id": batch.ids, "score": np.abs(error).mean(1), "squared": np.square(error).mean(1)}
+    columns["some_labels"] = truth[:, np.linspace(0, truth.shape[1] - 1, _SHOWN_VALUES).round().astype(int)]
     return Records(columns | ({"prediction": values, "label": truth} if values.shape[1] <= _SHOWN_VALUES else {}))
 
 

@@ -29,7 +29,7 @@ def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) ->
         truth = mask[seen]
         if len(values) == 1:
             is_probability = context.is_probabilities((values >= 0) & (values <= 1))
-            said = (resized[0] if is_probability else 0.5 + 0.5 * np.tanh(resized[0] / 2)) > context.options.threshold
+            said = (resized[0] if is_probability else 0.5 + 0.5 * np.tanh(resized[0] / 2)) > context.threshold
             truth = np.where(truth == 255, 1, truth)  # black-and-white masks
         else:
             said = resized.argmax(0)

@@ -7,28 +7,56 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from modeltool.core.errors import InputError, brief
+from modeltool.core.errors import InputError, VerificationError, brief
+from modeltool.core.messages import warn
+from modeltool.measure.difference import describe_worst
 from modeltool.onnxfile.graph import Builder, attribute, constant, copy_of, is_op, normalise, operand, redirect, tidy
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.onnxfile.widen import widen
+from modeltool.quantization.declared_shapes import declare_outputs, forget_shapes, probe
 from modeltool.quantization.efforts import PER_CHANNEL_OPSET
 
+_HAS_ALLOWZERO = 14
 _CONVERTS_IN_PLACE = 18  # from this opset on, without the 2 GB limit of protobuf
 
 
 def simplified(model: OnnxModel) -> ir.Model:
+    """Simplify a copy of the graph, and check it against the source.
+
+    Only shapes that our own exporter wrote are trusted, and only while the check bears them out.
+    """
+    probes, is_ours = probe(model), any(step.name == "export" for step in model.manifest.steps)
+    for trusts_shapes in (True, False) if is_ours else (False,):
+        ir_model = _simplified(model, trusts_shapes, optimises=True)
+        if (found := probes.mismatch(ir_model)) is None:
+            break
+    if found is not None:
+        ir_model = _simplified(model, trusts_shapes=False, optimises=False)
+        if (still := probes.mismatch(ir_model)) is not None and still.shapes_differ:
+            raise VerificationError(f"'{model.label}' cannot be prepared for quantizing: {describe_worst([still])}.")
+        warn(f"The graph is quantized without simplifying it, since that changed it: {describe_worst([found])}.")
+    if not trusts_shapes:
+        declare_outputs(ir_model.graph, probes)
+    return ir_model
+
+
+def _simplified(model: OnnxModel, trusts_shapes: bool, optimises: bool) -> ir.Model:
     import onnxscript.optimizer
 
     ir_model = copy_of(model.ir_model)
     normalise(ir_model)
+    if not trusts_shapes:
+        forget_shapes(ir_model.graph)
     widen(ir_model)
     ir_model = at_opset(ir_model, PER_CHANNEL_OPSET, model.label)
     labels = {node.outputs[0].name: dict(node.metadata_props) for node in ir_model.graph}
     logging.getLogger("onnxscript").setLevel(logging.ERROR)
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(ir_model)
-    # Folds constants, BN and Pad into Conv, and MatMul with its Add into Gemm.
-    onnxscript.optimizer.optimize(ir_model, input_size_limit=2**28, output_size_limit=2**24)
+    if optimises:  # folds constants, BN and Pad into Conv, and MatMul with its Add into Gemm
+        onnxscript.optimizer.optimize(ir_model, input_size_limit=2**28, output_size_limit=2**24)
+    for node in ir_model.graph.all_nodes() if ir_model.opset_imports.get("", 0) < _HAS_ALLOWZERO else ():
+        node.attributes.pop("allowzero", None)  # the optimizer writes it for any opset
     for node in ir_model.graph:  # a fused node must not lose the layer's name, nor gain the rewriter's notes
         kept = labels.get(node.outputs[0].name, {}) | {k: v for k, v in node.metadata_props.items() if "modeltool" in k}
         node.metadata_props.clear()

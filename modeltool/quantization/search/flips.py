@@ -12,13 +12,11 @@ _FIDELITIES = np.arange(60, 0, -0.25)
 _NEAREST_SHARE = 0.3
 
 
-def fidelity_for_drop(outputs: list[np.ndarray], max_drop: float, scored: int | None) -> tuple[float, float] | None:
+def fidelity_for_drop(scores: np.ndarray, max_drop: float, scored: int | None) -> tuple[float, float]:
     """The dB at which the drop is expected to be within the limit, and at which it very likely is on `scored`
-    samples. None if the outputs are not class scores along their second axis.
+    samples. `scores` is samples × classes.
     """
-    if any(one.dtype.kind != "f" or one.ndim not in (2, 4) or one.shape[1] < 2 for one in outputs):
-        return None
-    rows = np.concatenate([np.moveaxis(one, 1, -1).reshape(-1, one.shape[1]) for one in outputs]).astype(np.float64)
+    rows = np.where(np.isfinite(scores), scores, scores[np.isfinite(scores)].min()).astype(np.float64)
     margins = np.sort(np.diff(np.sort(rows)[:, -2:]).ravel())
     # A few samples say little about the smallest margins, so take the density near zero to be flat.
     count = math.ceil(_NEAREST_SHARE * len(margins))

@@ -4,7 +4,7 @@ Small independent errors add in power, so these figures predict the noise of any
 """
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,9 @@ import onnx_ir as ir
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import progress
 from modeltool.data.dataset import Data
+from modeltool.measure.decisions.base import Seen
+from modeltool.measure.judging.meaning import Meaning
+from modeltool.measure.judging.yardstick import Yardstick
 from modeltool.onnxfile.graph import Builder, graph_inputs, key, set_operand
 from modeltool.quantization.calibrated import Calibrated
 from modeltool.quantization.layers import Layer
@@ -25,69 +28,66 @@ from modeltool.runners.graph_runner import fixed_batch, graph_feeds
 from modeltool.runners.segments import Segments
 
 _SAMPLES, _BATCH = 16, 4
+_NORM = 4
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """Noise power over signal power, summed over the model's outputs."""
+    """Each entry holds noise power over signal power: first for the whole outputs, and then for each of their parts."""
 
-    weights: dict[tuple[ir.Node, int], float]  # by layer and bits
-    tensors: dict[ir.Value, float]  # by the owner of a grid
-    rows: dict[ir.Value, float]  # by the input of dynamic layers
+    weights: dict[tuple[ir.Node, int], np.ndarray]  # by layer and bits
+    tensors: dict[ir.Value, np.ndarray]  # by the owner of a grid
+    rows: dict[ir.Value, np.ndarray]  # by the input of dynamic layers
     owners: dict[ir.Value, ir.Value]
+    nothing: np.ndarray
+
+    def by_part(self, plan: Plan, placement: Placement) -> np.ndarray:
+        weights = [self.weights[layer.node, plan.layers[layer.name].bits or 8] for layer in placement.layers]
+        tensors = [self.tensors[owner] for owner in dict.fromkeys(self.owners[value] for value in placement.grids)]
+        rows = [self.rows[value] for value in dict.fromkeys(one.input for one in placement.dynamic)]
+        return np.add.reduce([self.nothing, *weights, *tensors, *rows])
 
     def of_plan(self, plan: Plan, placement: Placement) -> float:
-        weights = sum(self.weights[layer.node, plan.layers[layer.name].bits or 8] for layer in placement.layers)
-        tensors = sum(self.tensors[owner] for owner in dict.fromkeys(self.owners[value] for value in placement.grids))
-        return (
-            weights + tensors + sum(self.rows[value] for value in dict.fromkeys(one.input for one in placement.dynamic))
-        )
+        """The noise of the worst part, as a norm over all, so that the next worst still counts."""
+        return float(np.linalg.norm(self.by_part(plan, placement), _NORM))
 
 
-def measure_sensitivity(calibrated: Calibrated, data: Data, other_bits: Collection[int] = ()) -> Sensitivity:
+def measure_sensitivity(
+    calibrated: Calibrated, data: Data, meaning: Meaning, other_bits: Collection[int] = ()
+) -> Sensitivity:
     plan, placement = calibrated.plan, calibrated.place(calibrated.plan)
-    segments = Segments(calibrated.model, _batches(calibrated, data.at_most(_SAMPLES)))
-    found = Sensitivity({}, {}, {}, placement.grids)
+    batches = list(_batches(calibrated, data.at_most(_SAMPLES), meaning))
+    specs, label = graph_inputs(calibrated.model.ir_model), calibrated.model.label
+    segments = Segments(calibrated.model, (graph_feeds(specs, batch, label) for batch in batches))
+    yardstick = Yardstick([Seen(*pair) for pair in zip(batches, segments.outputs, strict=True)], meaning)
+    found = Sensitivity({}, {}, {}, placement.grids, yardstick.noise_ratios(segments.outputs))
+
+    def noise(changed: list[ir.Node], edit: Callable[[ir.Graph], None]) -> np.ndarray:
+        return yardstick.noise_ratios(segments.variant(changed, edit)) if changed else found.nothing
+
     for layer in progress(placement.layers, "Rounding each layer alone"):
         changed = [layer.node, *(layer.bias_slot or ())[:1]]
         for bits in {plan.layers[layer.name].bits or 8, *other_bits}:
             edit = functools.partial(
                 _round_weights, calibrated, key(layer.node), bits, layer.node in placement.on_integers
             )
-            found.weights[layer.node, bits] = _noise(segments.outputs, segments.variant(changed, edit))
+            found.weights[layer.node, bits] = noise(changed, edit)
     static = {owner: placement.rounded_uses(owner) for owner in placement.grids.values()}
     dynamic = {one.input: one for one in placement.dynamic}
     for value, uses in progress(static.items(), "Rounding each tensor alone", len(static)):
         edit = functools.partial(_round_tensor, calibrated, value.name or "")
-        found.tensors[value] = (
-            _noise(segments.outputs, segments.variant([use.node for use in uses], edit)) if uses else 0
-        )
+        found.tensors[value] = noise([use.node for use in uses], edit)
     for value in progress(dynamic, "Scaling each tensor alone"):
         readers = [layer.node for layer in placement.dynamic if layer.input is value]
         edit = functools.partial(_round_rows, list(map(key, readers)), calibrated.zero_point(dynamic[value]))
-        found.rows[value] = _noise(segments.outputs, segments.variant(readers, edit))
+        found.rows[value] = noise(readers, edit)
     return found
 
 
-def _batches(calibrated: Calibrated, data: Data) -> Iterator[Arrays]:
-    specs = graph_inputs(calibrated.model.ir_model)
-    size = fixed_batch(specs)
-    for inputs in finite_inputs(data.in_batches_of(size or _BATCH)):
-        filled = {name: np.resize(array, (size or len(array), *array.shape[1:])) for name, array in inputs.items()}
-        yield graph_feeds(specs, filled, calibrated.model.label)
-
-
-def _noise(expected: list[Arrays], found: list[Arrays]) -> float:
-    total = 0.0
-    for name in (name for name, array in expected[0].items() if array.dtype.kind == "f"):
-        pairs = [
-            (a[name].astype(np.float64), b[name])
-            for a, b in zip(expected, found, strict=True)
-            if a[name].shape == b[name].shape
-        ]
-        signal = sum(np.square(a[np.isfinite(a)]).sum() for a, _ in pairs)
-        total += sum(np.square((a - b)[np.isfinite(a)]).sum() for a, b in pairs) / signal if signal else 0
-    return float(total)
+def _batches(calibrated: Calibrated, data: Data, meaning: Meaning) -> Iterator[Arrays]:
+    size = fixed_batch(graph_inputs(calibrated.model.ir_model))
+    for inputs in meaning.batches(finite_inputs(data.in_batches_of(size or _BATCH))):
+        yield {name: np.resize(array, (size or len(array), *array.shape[1:])) for name, array in inputs.items()}
 
 
 def _node(graph: ir.Graph, wanted: str) -> ir.Node:

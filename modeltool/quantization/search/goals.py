@@ -1,0 +1,131 @@
+"""Whether a plan meets the budgets on the search samples, with a margin for their luck and for the verdict's."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from modeltool.core.examples import Arrays
+from modeltool.core.messages import logger, warn
+from modeltool.core.options import QuantizeOptions
+from modeltool.data.dataset import Data
+from modeltool.measure.decisions import classes, numbers
+from modeltool.measure.decisions.base import Seen
+from modeltool.measure.difference import Difference, decibels, worst_fidelity
+from modeltool.measure.intervals import of_decibels
+from modeltool.measure.judging.floors import floors_and_limits
+from modeltool.measure.judging.meaning import Meaning
+from modeltool.measure.judging.yardstick import Figures, Yardstick
+from modeltool.quantization.calibrated import Calibrated
+from modeltool.quantization.plan import Plan
+from modeltool.quantization.samples import finite_inputs
+from modeltool.quantization.search.flips import fidelity_for_drop
+from modeltool.runners.deployed import runner_as_deployed
+from modeltool.runners.onnx_runner import OnnxRunner
+
+# A few samples hold few close calls. Errors made half as large again, in either direction, show more of them.
+_GAINS = (1.5, -1.5)
+# Of the decisions that change, the reference often had them wrong too, so a metric falls by only a share of that.
+_LOST_SHARE = 1 / 4
+_SLACK_DB = 0.25
+_ERROR_MARGIN = 1.15
+
+
+@dataclass(frozen=True)
+class Trial:
+    outputs: Sequence[Arrays]
+    differences: tuple[Difference, ...]
+    figures: Figures
+
+
+Goal = Callable[[Trial], bool]
+
+
+class Trials:
+    """Builds plans, and runs them on the search samples."""
+
+    def __init__(self, calibrated: Calibrated, data: Data, meaning: Meaning) -> None:
+        self.calibrated, reference = calibrated, OnnxRunner(calibrated.model)
+        batches = meaning.batches(finite_inputs(data.in_batches_of(8)))
+        self.yardstick = Yardstick([Seen(one, reference(one)) for one in batches], meaning)
+
+    def run(self, plan: Plan) -> Trial:
+        runner = runner_as_deployed(self.calibrated.build(plan), self.calibrated.options.deployment)
+        outputs = [runner(seen.inputs) for seen in self.yardstick.batches]
+        trial = Trial(outputs, *self.yardstick.measure(outputs))
+        logger.info("Trying a plan: %.1f dB", worst_fidelity(trial.differences))
+        return trial
+
+    def sure_agreement(self, trial: Trial) -> float:
+        if trial.figures.agreement is None or self.yardstick.varying:
+            return trial.figures.agreement or 0
+        found = []
+        for gain in _GAINS:
+            pairs = zip(self.yardstick.batches, trial.outputs, strict=True)
+            louder = [{n: _amplified(seen.outputs[n], a, gain) for n, a in ours.items()} for seen, ours in pairs]
+            found.append(self.yardstick.measure(louder)[1].agreement or 0)
+        return min(trial.figures.agreement, float(np.mean(found)))
+
+    def sure_fidelity(self, trial: Trial, name: str) -> float:
+        signal, noise = self.yardstick.energies(name, self.yardstick.as_seen(trial.outputs))
+        return _sure(decibels(signal.sum(), noise.sum()), of_decibels(signal, noise))
+
+
+def _amplified(reference: np.ndarray, found: np.ndarray, gain: float) -> np.ndarray:
+    if reference.dtype.kind != "f":
+        return found
+    with np.errstate(invalid="ignore"):
+        return np.where(np.isfinite(reference), reference + gain * (found - reference), reference)
+
+
+def _sure(value: float | None, interval: tuple[float, float] | None) -> float:
+    return interval[0] if interval else np.inf if value is None else value
+
+
+def goals_for(trials: Trials, options: QuantizeOptions, scored: int | None) -> list[Goal]:
+    """A goal for each budget on quality. `scored` counts the samples on which a drop will be judged."""
+    goals: list[Goal] = []
+    if (whole := options.min_fidelity) is not None:
+        goals.append(lambda one: _sure(worst_fidelity(one.differences), one.figures.fidelity_interval) >= whole)
+    if (part := options.min_part_fidelity) is not None:
+        goals.append(lambda one: all(_sure(p.fidelity_db, p.interval) >= part for p in one.figures.parts))
+    if (agreement := options.min_agreement) is not None:
+        goals.append(lambda one: trials.sure_agreement(one) >= agreement)
+    if options.max_drop is not None:
+        goals.append(_for_drop(trials, options.max_drop, scored))
+    if goals:  # the verdict holds the floors too
+        goals.append(lambda one: all(v.passed for v in floors_and_limits(one.figures, agreement, part)))
+    return goals
+
+
+def _for_drop(trials: Trials, max_drop: float, scored: int | None) -> Goal:
+    """Turn a drop of the labelled metric into a goal that needs no labels, by what the main output means.
+
+    A small test set makes the measured drop noisy. Guarding against that may cost up to the usual plan.
+    """
+    (spec, decoder), batches = trials.yardstick.readings[0], trials.yardstick.batches
+    name, usual = spec.outputs[0], trials.run(trials.calibrated.plan)
+    if decoder is numbers.DECODER:  # the mean absolute error rises by at most the mean absolute change
+
+        def change(trial: Trial) -> float:
+            pairs = zip(batches, trial.outputs, strict=True)
+            return float(np.mean(np.concatenate([np.abs(a.outputs[name] - b[name]).ravel() for a, b in pairs])))
+
+        return lambda one: _ERROR_MARGIN * change(one) <= max_drop
+    if decoder is classes.DECODER and (spec.classes or 0) > 1:
+        rows = np.concatenate([seen.rows(name).reshape(seen.count, -1) for seen in batches])
+        expected, likely = fidelity_for_drop(rows, max_drop, scored)
+        wanted = max(expected, min(likely, trials.sure_fidelity(usual, name) - _SLACK_DB))
+        return lambda one: trials.sure_fidelity(one, name) >= wanted
+    worst = usual.figures.part_fidelity_db or 0
+
+    def is_as_good(trial: Trial) -> bool:
+        return (trial.figures.part_fidelity_db or 0) >= worst - _SLACK_DB
+
+    if usual.figures.agreement is None:
+        warn(f"No decisions in '{name}' predict the drop, so --max-drop only judges the result.")
+        return is_as_good
+    return lambda one: (
+        trials.sure_agreement(one) >= 100 - max_drop
+        or (is_as_good(one) and (one.figures.agreement or 0) >= 100 - max_drop / _LOST_SHARE)
+    )

@@ -1,0 +1,33 @@
+"""Text for the figures that every verdict rests on."""
+
+from collections.abc import Iterable
+
+from modeltool.measure.judging.yardstick import Figures
+from modeltool.measure.verdict import Verdict
+from modeltool.reports.tables import table
+
+
+def interval_text(interval: tuple[float, float] | None) -> str:
+    return " (95 %: {:.1f} to {:.1f})".format(*interval) if interval else ""
+
+
+def figure_facts(figures: Figures) -> list[tuple[str, str]]:
+    """What the outputs mean, the agreement of each, and the worst part."""
+    pairs = [("output", str(spec)) for spec in figures.output_spec]
+    for one in figures.agreements if figures.has_real_inputs else ():
+        where = f" in {', '.join(one.outputs)}" * (len(figures.agreements) > 1)
+        count = f"{one.decisions:,} clear decisions{where}{', too few to judge by' * (not one.is_enough)}"
+        share = one.overall and f"{one.overall.value:.1f} %{interval_text(one.overall.interval)}: {one.overall.measure}"
+        pairs.append(("agreement", f"{share or 'not measured'}, on {count}"))
+    if figures.part_fidelity_db is not None:
+        value = f"{figures.part_fidelity_db:.1f} dB{interval_text(figures.part_fidelity_interval)}"
+        pairs.append(("worst part", f"{value}: {figures.worst_part}"))
+    return pairs
+
+
+def verdicts_table(title: str, verdicts: Iterable[Verdict], style: str = "table") -> str:
+    rows = (
+        (v.name, v.value, v.limit, ("passed" if v.passed else "FAILED") + f": {v.note}" * bool(v.note))
+        for v in verdicts
+    )
+    return table((title, "value", "limit", "result"), rows, style)

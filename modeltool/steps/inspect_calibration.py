@@ -1,0 +1,75 @@
+"""Reading the float model on a few calibration samples: what its outputs mean, and whether the samples will do."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from modeltool.core.examples import seeded_inputs
+from modeltool.core.messages import warn
+from modeltool.core.options import ScoreOptions
+from modeltool.data.dataset import Data
+from modeltool.measure.decisions.base import Seen
+from modeltool.measure.decisions.facts import facts_of
+from modeltool.measure.evaluate import has_metric, task_of
+from modeltool.measure.judging.agreement import WANTED
+from modeltool.measure.judging.meaning import Meaning, meaning_of, observe
+from modeltool.measure.judging.yardstick import Yardstick
+from modeltool.onnxfile.model import OnnxModel
+from modeltool.quantization.samples import finite_inputs
+from modeltool.runners.onnx_runner import OnnxRunner
+
+_SAMPLES, _FEWEST_TO_TELL = 24, 10
+
+
+def inspect_calibration(model: OnnxModel, calib: Data | None, options: ScoreOptions, scored: Data | None) -> Meaning:
+    """Recognise the outputs, and warn about degenerate samples. The task that `scored` poses overrides a guess."""
+    runner, facts = OnnxRunner(model), facts_of(model)
+    if calib is None:
+        batches = observe(runner, [seeded_inputs(model.inputs.tensors, None, 0)], facts)
+        return meaning_of(batches, facts, options, has_real_inputs=False)
+    batches = observe(runner, finite_inputs(calib.at_most(_SAMPLES).in_batches_of(8)), facts)
+    task = task_of(runner, scored, options) if scored and has_metric(options) else None
+    meaning = meaning_of(batches, facts, options, labelled_task=task)
+    if fault := _fault_of_inputs(batches, calib) or _fault_of_decisions(Yardstick(batches, meaning)):
+        warn(f"The calibration data '{calib.label}' {fault}")
+    return meaning
+
+
+def with_output_spec(model: OnnxModel, meaning: Meaning) -> OnnxModel:
+    return replace(model, manifest=replace(model.manifest, outputs=meaning.specs))
+
+
+def _fault_of_inputs(batches: Sequence[Seen], calib: Data) -> str | None:
+    samples = [row for seen in batches for row in np.atleast_1d(next(iter(seen.inputs.values())))]
+    advice = "The ranges will not fit real inputs. Calibrate on samples like those that the model will see."
+    if samples[0].size > 64 and samples[0].ndim > 1 and all(_is_blank(one) for one in samples):
+        return f"holds only blank samples, such as black images. {advice}"
+    if len(samples) > 1 and all(np.array_equal(one, samples[0]) for one in samples):
+        return f"holds the same sample again and again. {advice}"
+    is_image = samples[0].ndim == 3 and min(samples[0].shape) <= 4 and samples[0].dtype.kind == "f"
+    settings = calib.spec.preprocess
+    is_stated = settings and (settings.function or settings.pixel_max > 1)
+    if is_image and not is_stated and all(one.min() >= 0 and 32 < one.max() <= 255 for one in samples):
+        return "looks like unscaled pixels, from 0 to 255. Scale them, unless the model takes them so."
+    return None
+
+
+def _is_blank(sample: np.ndarray) -> bool:
+    """Whether each channel holds one value."""
+    return any(not np.ptp(np.moveaxis(sample, axis, 0).reshape(sample.shape[axis], -1), 1).any() for axis in (0, -1))
+
+
+def _fault_of_decisions(yardstick: Yardstick) -> str | None:
+    if not yardstick.readings or not (spec := yardstick.readings[0][0]).is_certain:
+        return None
+    tallies = yardstick.tallies(0, yardstick.batches)
+    classes = {int(label) for one in tallies for label in one.classes[one.counts[:, WANTED] > 0]}
+    rule = yardstick.readings[0][1].rule
+    if rule is None or len(classes) > rule.chooses or yardstick.samples < _FEWEST_TO_TELL:
+        return None
+    found = "gives the same class everywhere" if classes else "finds nothing"
+    return (
+        f"is of little use: in {yardstick.samples} of its samples the model {found} ({spec.kind}). The ranges may cut "
+        "off what it is meant to find. Check the preprocessing, and calibrate on samples that hold such things."
+    )
