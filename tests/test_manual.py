@@ -13,6 +13,7 @@ import pytest
 from support import ROOT, SAMPLE, cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RUN_ON_THE_SAMPLE = [page for page in PAGES if page.name != "models.md"]  # that one is in pipeline/test_recipes.py
 
 
 def examples(page):
@@ -24,7 +25,7 @@ def copy_the_sample():
         shutil.copy(SAMPLE / name, name)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in RUN_ON_THE_SAMPLE if examples(page)], ids=lambda page: page.name)
 def test_the_examples_run(page):
     copy_the_sample()
     for language, text in examples(page):

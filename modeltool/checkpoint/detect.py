@@ -27,7 +27,7 @@ def detect(checkpoint: Checkpoint) -> Detection:
     checkpoint, found = _matches(checkpoint)
     if not found:
         try:
-            if others := tuple(one for family in FAMILIES for one in family.match(checkpoint)):
+            if others := tuple(one for family in FAMILIES for one in family.match(checkpoint, {})):
                 return Detection(others, "keys and shapes")
         except DeviceError as error:  # the library is not installed
             warn(str(error))
@@ -59,8 +59,8 @@ def candidates(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Architect
         if (family := family_of(name)) is None:
             fitting = [saved_arguments(options.arch, checkpoint.notes)]
         elif not recorded and not fitting:
-            matched = [one.args for one in family.match(checkpoint) if one.name == name]
-            fitting = sorted(matched, key=lambda args: any(args.get(k, v) != v for k, v in options.arch_args.items()))
+            known = options.arch_args | {"name": name.partition(":")[2]}
+            fitting = [one.args for one in family.match(checkpoint, known)]
         return (Architecture(name, next(iter(recorded + fitting), {}) | options.arch_args),)
     if checkpoint.outline and not checkpoint.manifest.architectures:  # its layers may differ from any that fit
         raise InputError(

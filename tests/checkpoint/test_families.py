@@ -10,25 +10,11 @@ import torchvision
 from PIL import Image
 from support import assert_same_outputs, cli_json, randomised, refused
 from torch import nn
+from yolo import tiny_yolo
 
 import modeltool
 from modeltool.checkpoint.families.processors import observe
 from modeltool.data import images
-
-
-def tiny_yolo(head, *args):
-    """Build an Ultralytics model of three convolutions."""
-    tasks = pytest.importorskip("ultralytics.nn.tasks")
-    kind = {"Detect": "Detection", "Segment": "Segmentation", "Pose": "Pose", "Classify": "Classification"}[head]
-    config = {
-        "nc": 2,
-        "kpt_shape": [3, 2],
-        "backbone": [[-1, 1, "Conv", [8, 3, 2]]] * 3,
-        "head": [[-1 if head == "Classify" else [2], 1, head, ["nc", *args]]],
-    }
-    model = randomised(getattr(tasks, f"{kind}Model")(config, verbose=False).half().float())
-    model.names = {0: "cat", 1: "dog"}
-    return model.half().float()
 
 
 @pytest.mark.parametrize("head", [("Detect",), ("Segment", 4, 8), ("Pose", "kpt_shape"), ("Classify",)])
@@ -79,7 +65,8 @@ def test_an_smp_folder_names_its_architecture():
 
 def test_smp_is_detected_from_its_keys(monkeypatch):
     smp = pytest.importorskip("segmentation_models_pytorch")
-    monkeypatch.setattr(smp.encoders, "get_encoder_names", lambda: ["resnet34", "resnet18"])  # all take 10 s
+    few = {name: smp.encoders.encoders[name] for name in ("vgg11", "vgg13", "resnet34", "resnet18")}
+    monkeypatch.setattr(smp.encoders, "encoders", few)  # all of them take seconds
     torch.save(smp.FPN("resnet18", encoder_weights=None, in_channels=1, classes=5).state_dict(), "m.pth")
     (found,) = modeltool.inspect("m.pth").architectures
     assert (found.name, found.args) == ("smp:FPN", {"encoder_name": "resnet18", "in_channels": 1, "classes": 5})

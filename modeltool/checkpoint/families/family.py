@@ -40,8 +40,9 @@ class Family:
     default_inputs: Callable[[str, Args, Any], InputSpec] = lambda name, args, module: InputSpec()
     # The architecture and inputs, where the file or the config.json beside it states them.
     describe: Callable[[Checkpoint, Args], Manifest | None] = lambda checkpoint, config: None
-    # The architectures that these keys and shapes fit, for a library that the index does not cover.
-    match: Callable[[Checkpoint], list[Architecture]] = lambda checkpoint: []
+    # The architectures that these keys and shapes fit, for a library that the index does not cover. The
+    # user's own arguments, and the `name` in --arch, narrow the search.
+    match: Callable[[Checkpoint, Args], list[Architecture]] = lambda checkpoint, known: []
     # Which of a file's several sets of weights the library itself would load.
     preferred_key: Callable[[Args], str | None] = lambda states: None
     # Switches a module, in place, to the outputs that are deployed.

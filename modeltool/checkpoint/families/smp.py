@@ -46,26 +46,40 @@ def _describe(_: Checkpoint, config: Args) -> Manifest | None:
     return Manifest((Architecture(f"smp:{config['_model_class']}", args),))
 
 
-def _match(checkpoint: Checkpoint) -> list[Architecture]:
+def _match(checkpoint: Checkpoint, known: Args) -> list[Architecture]:
     """Build each encoder without memory, and then each decoder on those that fit."""
     view = next((one for one in checkpoint.without_prefixes() if _HEAD in one.tensors), None)
     encoder = {} if view is None else view.renamed("encoder.").shapes
     stem = next((shape for shape in encoder.values() if len(shape) == 4), None)
     if view is None or stem is None:
         return []
-    encoders = _library().encoders
-    names = [name for name in encoders.get_encoder_names() if _fits(encoder, encoders.get_encoder, name, stem[1])]
+    names = [known["encoder_name"]] if "encoder_name" in known else _fitting_encoders(encoder, stem[1])
     choices = [{"encoder_name": name, "in_channels": stem[1], "classes": view.shapes[_HEAD][0]} for name in names]
-    fitting = [(name, args) for args in choices for name in _decoders() if _fits(view.shapes, _build, name, args)]
+    decoders = [known["name"]] if "name" in known else _decoders()
+    fitting = [(name, args) for args in choices for name in decoders if _same(view.shapes, _shapes(_build, name, args))]
     return [Architecture(f"smp:{name}", args) for name, args in fitting]
 
 
-def _fits(shapes: Shapes, build: Callable[..., nn.Module], *arguments: Any) -> bool:
+def _fitting_encoders(shapes: Shapes, channels: int) -> list[str]:
+    library, names, ruled_out = _library().encoders, [], set()
+    for name, entry in library.encoders.items():
+        if entry["encoder"] not in ruled_out and (own := _shapes(library.get_encoder, name, channels)):
+            names += [name] if _same(shapes, own) else []
+            # The encoders of one class differ in depth and width, and start with a part of the same name.
+            is_kin = next(iter(own)).split(".")[0] in {key.split(".")[0] for key in shapes}
+            ruled_out |= set() if is_kin else {entry["encoder"]}
+    return names
+
+
+def _shapes(build: Callable[..., nn.Module], *arguments: Any) -> Shapes:
     with contextlib.suppress(Exception), warnings.catch_warnings(), without_memory():  # not every pair can be built
         warnings.simplefilter("ignore")
-        own = {name: tuple(tensor.shape) for name, tensor in build(*arguments).state_dict().items()}
-        return sorted_keys(own) == sorted_keys(shapes) and all(own[name] == shapes[name] for name in sorted_keys(own))
-    return False
+        return {name: tuple(tensor.shape) for name, tensor in build(*arguments).state_dict().items()}
+    return {}
+
+
+def _same(first: Shapes, second: Shapes) -> bool:
+    return sorted_keys(first) == sorted_keys(second) and all(first[key] == second[key] for key in sorted_keys(first))
 
 
 FAMILY = Family("smp", _build, default_inputs=_default_inputs, describe=_describe, match=_match)
