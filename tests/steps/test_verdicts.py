@@ -21,6 +21,8 @@ LAYERS = "h = MatMul(x, a)  r = Relu(h)  z = MatMul(r, b)"
 def graph(signature, body, path="m.onnx", opset=17, **weights):
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> g {signature} {{ {body} }}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items())
+    for node in model.graph.node:
+        node.name = f"makes_{node.output[0]}"
     onnx.save(model, path)
 
 
@@ -107,7 +109,8 @@ def test_init_gates_on_agreement_where_there_are_no_labels():
 
 def two_heads():
     """A large output with a wide layer behind it, and a small one whose layer has outliers that 4 bits cannot hold."""
-    body = "h = MatMul(x, a)  r = Relu(h)  p = MatMul(r, b)  q = Relu(p)  big = MatMul(q, c)  g = MatMul(r, d)  s = Relu(g)"
+    body = """h = MatMul(x, a)  r = Relu(h)  p = MatMul(r, b)  q = Relu(p)
+        big = MatMul(q, c)  g = MatMul(r, d)  s = Relu(g)"""
     weights = {name: noise(64, 64, seed=at) / 8 for at, name in enumerate("abd")}
     weights["d"][0] *= 12
     weights |= {"c": 500 * noise(64, 2), "e": noise(64, 2, seed=1)}
@@ -119,7 +122,7 @@ def two_heads():
 
 def test_the_search_and_analyze_steer_by_the_worst_part():
     calib, x = two_heads(), noise(500, 64, seed=5)
-    assert modeltool.analyze("m.onnx", calib, bits=4).layers[0].name == "g"
+    assert modeltool.analyze("m.onnx", calib, bits=4).layers[0].name == "makes_g"
     report = modeltool.quantize("m.onnx", calib, min_part_fidelity=24)
     reference, found = run_onnx("m.onnx", x)[0], run_onnx(report.output, x)[0]
     assert (
@@ -130,7 +133,8 @@ def test_the_search_and_analyze_steer_by_the_worst_part():
 
 def test_agreement_is_a_budget():
     weights = {name: noise(64, 64, seed=at) / 8 for at, name in enumerate("abc")} | {"d": noise(64, 8)}
-    body = "h = MatMul(x, a)  r = Relu(h)  p = MatMul(r, b)  q = Tanh(p)  s = MatMul(q, c)  t = Tanh(s)  logits = MatMul(t, d)"
+    body = """h = MatMul(x, a)  r = Relu(h)  p = MatMul(r, b)  q = Tanh(p)
+        s = MatMul(q, c)  t = Tanh(s)  logits = MatMul(t, d)"""
     graph("(float[N,64] x) => (float[N,8] logits)", body, **weights)
     x, kept = noise(2000, 64, seed=5), {}
     for wanted in (60, 97):
@@ -153,7 +157,8 @@ def test_max_drop_follows_the_output_key_and_a_regressors_own_units():
 
 HEAD = "c = Conv(x, w)  r = Relu(c)  d = Conv(r, v)"
 HEAD_WEIGHTS = {"w": noise(8, 3, 1, 1), "v": noise(4, 8, 1, 1)}
-FLATTEN = "t = Transpose<perm=[0,2,3,1]>(d)  n = Shape(t)  m = Slice(n, zero, one)  s = Concat<axis=0>(m, rest)  y = Reshape(t, s)"
+FLATTEN = """t = Transpose<perm=[0,2,3,1]>(d)  n = Shape(t)  m = Slice(n, zero, one)
+    s = Concat<axis=0>(m, rest)  y = Reshape(t, s)"""
 
 
 @pytest.mark.parametrize(("declared", "opset"), [("N,64,4", 17), ("1,64,4", 17), ("N,L", 17), ("N,L,4", 11)])
@@ -201,7 +206,8 @@ def test_an_output_of_varying_length_is_judged_by_its_entries():
 
 
 def test_the_integer_share_counts_every_kernel_that_carries_weights():
-    body = "t = Transpose<perm=[1,0,2]>(x)  o, h = RNN<hidden_size=32>(t, w, u)  s = Squeeze(h, zero)  p = MatMul(s, v)  y = Relu(p)"
+    body = """t = Transpose<perm=[1,0,2]>(x)  o, h = RNN<hidden_size=32>(t, w, u)  s = Squeeze(h, zero)
+        p = MatMul(s, v)  y = Relu(p)"""
     graph(
         "(float[N,9,16] x) => (float[N,8] y)",
         body,
@@ -212,7 +218,7 @@ def test_the_integer_share_counts_every_kernel_that_carries_weights():
     )
     report = modeltool.quantize("m.onnx", noise(64, 9, 16))
     assert report.integer_share == pytest.approx(100 * 32 * 8 / (9 * 32 * (16 + 32) + 32 * 8))
-    assert [one.name for one in report.float_layers] == ["o"]
+    assert [one.name for one in report.float_layers] == ["makes_o"]
     assert not any("only smaller" in one for one in report.warnings) or report.size_bytes < report.source_bytes
 
 

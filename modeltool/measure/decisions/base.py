@@ -93,6 +93,7 @@ class Section:
     is_decided: bool = True  # the decisions rest on it, so they can vouch for it
     splits: bool = False  # its channels may differ in meaning
     is_probability: bool = False
+    is_coordinates: bool = False  # of boxes, whose error counts only against the size of the picture
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from modeltool.measure.judging.agreement import SAME_NEIGHBOURS, Tally, tally_of
 _NAMES = re.compile(r"embed|hidden_state|pooler|feature", re.IGNORECASE)
 _NEIGHBOURS, _LEAST_WIDTH = 5, 32
 _TIE = 0.05  # of the spread of the similarities
+_MOST_NEARER = 0.25  # the share of the reference's vectors that may lie nearer to a sample than its own does
 _MOST_SAMPLES = 2048  # in one search for neighbours
 
 
@@ -50,9 +51,12 @@ def _neighbours(reference: np.ndarray, other: np.ndarray) -> Iterator[Tally]:
     tie = max(_TIE * ours[~np.eye(len(ours), dtype=bool)].std(), 1e-9) if count else 0
     for similarities in (ours, theirs):
         np.fill_diagonal(similarities, -np.inf)
-    for wanted, found in zip(ours, theirs, strict=True):
+    # A space that was turned keeps its neighbours, and yet finds nothing in an index of the reference's vectors.
+    across = other @ reference.T
+    is_in_place = (across > across.diagonal()[:, None] + tie).mean(1) <= _MOST_NEARER
+    for wanted, found, counts in zip(ours, theirs, is_in_place, strict=True):
         bound = np.sort(wanted)[-count] - tie
-        hits = int((wanted[np.argsort(-found)[:count]] >= bound).sum())
+        hits = int((wanted[np.argsort(-found)[:count]] >= bound).sum() * counts)
         is_firm = (wanted >= bound).sum() <= len(wanted) / 2
         yield tally_of_matches(hits, count, count, firm=int(is_firm and count > 0))
 

@@ -12,7 +12,7 @@ from modeltool.measure.decisions.scores import competition, form_of, is_yes_or_n
 from modeltool.measure.judging.agreement import SAME_MASKS, SAME_OVERLAPPING_MASKS, Tally, tally_of_choices
 from modeltool.measure.judging.known import follows_input
 
-_SEGMENTERS = re.compile(r"deeplab|fcn_|lraspp|semanticsegmentation|segmentation_models")
+SEGMENTERS = re.compile(r"deeplab|fcn_|lraspp|semanticsegmentation|segmentation_models")
 _MASK_NAMES = re.compile(r"mask|seg|logits", re.IGNORECASE)
 
 
@@ -39,7 +39,7 @@ def recognise(clues: Clues, name: str) -> Guess | None:
         is_split = rows.min() < -1 and not follows_input(seen.inputs, channels_last(array, axis))
         fit, evidence = Fit.LIKELY if is_split else Fit.POSSIBLE, "one map with values on both sides of 0"
     is_sigmoid = rows.shape[1] > 1 and form_of(rows) == "probabilities" and not sums_to_one(rows)
-    if not is_sigmoid and _SEGMENTERS.search(clues.architecture):
+    if not is_sigmoid and SEGMENTERS.search(clues.architecture):
         fit, evidence = Fit.CERTAIN, "the architecture"
     elif not is_sigmoid and _MASK_NAMES.search(name):
         fit, evidence = Fit.CERTAIN, "its name"

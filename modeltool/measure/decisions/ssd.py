@@ -87,10 +87,10 @@ def _read_queries(seen: Seen, spec: OutputSpec, cut: Cut) -> Iterator[np.ndarray
 
 
 def sections(spec: OutputSpec) -> list[Section]:
-    scores, boxes = spec.outputs
+    (scores, boxes), is_placed = spec.outputs, spec.boxes != "anchors"
     return [
         Section(scores, lambda seen: seen.rows(scores), is_probability=spec.scores == "probabilities"),
-        Section(boxes, lambda seen: seen.rows(boxes), is_decided=spec.boxes != "anchors"),
+        Section(boxes, lambda seen: seen.rows(boxes), is_decided=is_placed, is_coordinates=is_placed),
     ]
 
 

@@ -67,7 +67,8 @@ def _layout(name: str, first_class: int) -> Layout:
             def take(seen: Seen) -> np.ndarray:
                 return columns(seen, spec)[..., start:stop]
 
-            return Section(f"{spec.outputs[0]}: {title}", take, stop is not None, is_probability=4 <= start < end)
+            name = f"{spec.outputs[0]}: {title}"
+            return Section(name, take, stop is not None, is_probability=4 <= start < end, is_coordinates=start == 0)
 
         end = first_class + (spec.classes or 0)
         yield from (section("boxes", 0, 4), section("objectness", 4, first_class))

@@ -19,6 +19,7 @@ _OWN_PARTS = 16  # up to this many channels, each is a part. More are grouped by
 _BAND = 10  # the ratio of the scales within a group
 _FEWEST_FOR_A_MEAN = 4
 _DEAD = 1e-2  # a channel is nearly dead if its range is below this, and below this share of the widest one
+_LEAST_MOVE = 1e-2  # of the picture: boxes that hardly move are taken to move this far
 _ROUNDING = 4e-6  # of a channel's mean: float32 cannot hold less than this through a model
 
 
@@ -127,6 +128,8 @@ def _profile(reference: Sequence[Seen], section: Section, outputs: tuple[str, ..
     centre = _mean(batches, by_position) if centres and sizes.sum() >= _FEWEST_FOR_A_MEAN else 0
     signal = np.concatenate([energy(one - np.asarray(centre, one.dtype)) for one in batches])
     signal *= len(sizes) / (len(sizes) - 1) if by_position else 1  # a mean of few samples lies nearer to each
+    if section.is_coordinates:
+        signal += sizes[:, None] * np.square(_LEAST_MOVE * np.nan_to_num(high - low).max())
     # A channel that differs by position but not by sample has a wide range, and still nothing that varies.
     span = np.minimum(np.nan_to_num(high - low if centres else np.maximum(high, -low)), 2 * np.sqrt(signal.sum(0)))
     return _Profile(section, outputs, signal, sizes, mean, span)
