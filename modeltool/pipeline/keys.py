@@ -4,6 +4,7 @@ import functools
 import hashlib
 import inspect
 import json
+import os
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -58,19 +59,26 @@ class UserCode:
 
     def imported(self) -> set[Path]:
         """Their own files, and every file that has been imported from beside them so far."""
-        modules = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
-        paths = (Path(name).resolve() for name in modules if isinstance(name, str) and self.roots)
-        beside = {
-            path
-            for path in paths
-            for root in self.roots
-            if path.is_relative_to(root)
-            and not any(path.is_relative_to(one) and not root.is_relative_to(one) for one in _LIBRARY_FOLDERS)
-        }
+        modules = (vars(module).get("__file__") for module in list(sys.modules.values()) if module and self.roots)
+        paths = [(_resolved(os.path.dirname(os.path.abspath(name))), name) for name in modules if isinstance(name, str)]
+        folders = {folder for folder in {folder for folder, _ in paths} if self._holds(folder)}
+        beside = {Path(name).resolve() for folder, name in paths if folder in folders}
         return {path for path in beside | self.files if path.is_file()}
+
+    def _holds(self, folder: Path) -> bool:
+        return any(
+            not any(folder.is_relative_to(one) and not root.is_relative_to(one) for one in _LIBRARY_FOLDERS)
+            for root in self.roots
+            if folder.is_relative_to(root)
+        )
 
     def digest(self) -> str:
         return digest(sorted(map(sha256, self.imported())))
+
+
+@functools.cache
+def _resolved(folder: str) -> Path:
+    return Path(folder).resolve()  # cached, since thousands of modules are imported
 
 
 def user_code(model: Model, settings: Settings, references: Iterable[Any], near: Path) -> UserCode:
