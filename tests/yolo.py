@@ -1,10 +1,14 @@
+from unittest import mock
+
 import pytest
+from PIL import Image
 from support import randomised
 
 
 def tiny_yolo(head, *args):
     """Build an Ultralytics model of three convolutions."""
-    tasks = pytest.importorskip("ultralytics.nn.tasks")
+    with mock.patch.object(Image, "open", Image.open):  # which Ultralytics replaces for the whole process
+        tasks = pytest.importorskip("ultralytics.nn.tasks")
     kind = {"Detect": "Detection", "Segment": "Segmentation", "Pose": "Pose", "Classify": "Classification"}[head]
     config = {
         "nc": 2,

@@ -11,7 +11,9 @@ import logging
 import re
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
+from PIL import Image
 from torch import nn
 
 from modeltool.checkpoint.families.family import Args, Family, installed
@@ -41,11 +43,14 @@ _MOST_LAYERS, _MOST_REPEATS, _LARGEST = 512, 64, 2**17
 
 @contextlib.contextmanager
 def _library() -> Iterator[Any]:
-    """Import Ultralytics, and keep it from printing to stdout, where our JSON goes."""
+    """Import Ultralytics, and keep it from printing to stdout, where our JSON goes.
+
+    It also replaces Pillow's `open` with one that installs a package when an image is damaged, so that is put back.
+    """
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()), mock.patch.object(Image, "open", Image.open):
             yield installed(_HOME, "ultralytics")
     finally:
         logging.disable(level)
