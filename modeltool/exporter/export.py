@@ -27,7 +27,7 @@ from modeltool.core.spec import FREE, TensorSpec
 from modeltool.exporter.blame import blame
 from modeltool.exporter.capture import Axes, reads_values, root_cause, with_torch_export, with_torchscript
 from modeltool.exporter.names import name_layers
-from modeltool.exporter.opsets import chosen_opset, newest_for
+from modeltool.exporter.opsets import chosen_opset, fit_to_runtime
 from modeltool.measure.difference import describe_worst, differences, worst_error
 from modeltool.onnxfile.graph import graph_inputs
 from modeltool.onnxfile.model import OnnxModel
@@ -72,8 +72,7 @@ def export_model(model: TorchModel, options: ExportOptions) -> Exported:
                 checks += [(inputs, reference(inputs)) for inputs in more]
             continue
         name_layers(ir_model, {name for name, _ in model.module.named_modules() if name})
-        if options.min_runtime:
-            ir_model.ir_version = min(ir_model.ir_version, newest_for(options.min_runtime)[1])
+        fit_to_runtime(ir_model, options)
         _free_stale_sizes(ir_model, [expected for _, expected in checks])
         candidate = OnnxModel(ir_model, manifest, model.label, samples=model.samples)
         try:

@@ -1,6 +1,8 @@
-"""Which opset and IR version each release of ONNX Runtime loads."""
+"""What each release of ONNX Runtime loads: the opset, the IR version, and 4-bit weights."""
 
 import re
+
+import onnx_ir as ir
 
 from modeltool.core.errors import InputError
 from modeltool.core.options import ExportOptions
@@ -9,13 +11,40 @@ USUAL_OPSET = 18
 # The first minor release of 1.x that loads each opset and IR version.
 _RELEASES = {6: (13, 7), 8: (14, 7), 9: (15, 8), 11: (16, 8), 12: (17, 8), 14: (18, 8), 15: (19, 9), 17: (20, 9),
              18: (21, 10), 21: (22, 10), 23: (23, 10)}  # fmt: skip
+_CASTS_FROM_INT4 = 23
 
 
-def newest_for(release: str) -> tuple[int, int]:
+def _minor(release: str) -> int:
     match = re.fullmatch(r"1\.(\d+)(\.\d+)?", release)
     if not match or int(match[1]) < min(_RELEASES):
         raise InputError(f"Cannot export for ONNX Runtime '{release}'. Give --min-runtime 1.6 or later, as 1.16.")
-    return _RELEASES[max(minor for minor in _RELEASES if minor <= int(match[1]))]
+    return int(match[1])
+
+
+def newest_for(release: str) -> tuple[int, int]:
+    return _RELEASES[max(minor for minor in _RELEASES if minor <= _minor(release))]
+
+
+def loads_int4(options: ExportOptions) -> bool:
+    return not options.min_runtime or _minor(options.min_runtime) >= _CASTS_FROM_INT4
+
+
+def require_int4(options: ExportOptions) -> None:
+    if not loads_int4(options):
+        raise InputError(
+            f"Weights of 4 bits or fewer first load in ONNX Runtime 1.{_CASTS_FROM_INT4}, not in "
+            f"{options.min_runtime}. Raise --min-runtime, or use 5 bits or more."
+        )
+
+
+def fit_to_runtime(ir_model: ir.Model, options: ExportOptions) -> None:
+    """Refuse a graph that --min-runtime cannot load, and lower its IR version, in place, to one that it can."""
+    if not options.min_runtime:
+        return
+    if any(value.dtype == ir.DataType.INT4 for value in ir_model.graph.initializers.values()):
+        require_int4(options)
+    require_loadable(ir_model.opset_imports.get("", 0), options)
+    ir_model.ir_version = min(ir_model.ir_version, newest_for(options.min_runtime)[1])
 
 
 def require_loadable(opset: int, options: ExportOptions) -> None:

@@ -10,7 +10,7 @@ from modeltool.core.messages import warn
 from modeltool.core.options import Filter
 from modeltool.core.settings import Settings
 from modeltool.data.dataset import Data
-from modeltool.exporter.opsets import require_loadable
+from modeltool.exporter.opsets import fit_to_runtime, loads_int4, require_int4
 from modeltool.onnxfile.graph import layer_name
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.engine import FloatLayer, Quantized, QuantizeRequest, quantize_graph
@@ -48,6 +48,10 @@ def quantize_onnx(
 ) -> tuple[OnnxModel, Quantization, str | None]:
     """The quantized model, its report, and its plan as text. `scored` is where a drop in accuracy will be judged."""
     model, options = source.model, settings.quantize
+    if options.weight_bits <= 4 and options.deployment.is_onnxruntime:
+        require_int4(settings.export)
+    if options.has_budget and options.deployment.is_integer and not loads_int4(settings.export):
+        options = replace(options, bits=options.bits or 8)  # the search would start from 4
     if options.uint8_input and samples:
         require_image_input(model)
         if not samples.fit.is_preprocessed():
@@ -65,8 +69,8 @@ def quantize_onnx(
         done = quantize_graph(model, samples, request, scored.size if scored else None)
     else:
         done = _in_half(model, samples, settings.filter)
-    result = with_uint8_input(done.model) if options.uint8_input else done.model
-    require_loadable(result.ir_model.opset_imports.get("", 0), settings.export)
+    result = with_uint8_input(done.model, options.deployment) if options.uint8_input else done.model
+    fit_to_runtime(result.ir_model, settings.export)
     report = Quantization(
         bits=options.weight_bits,
         effort=options.effort,
