@@ -22,6 +22,7 @@ class Target:
     # input of a residual Add, for a runtime that finds the rest itself.
     quantizes_outputs: bool = True
     fuses_gates: bool = False  # its convolution computes SiLU, hard-swish and GELU before it rounds
+    strict_integers: bool = False  # an int8 constant may feed only DequantizeLinear, and a uint8 input only Cast
 
     @property
     def is_integer(self) -> bool:
@@ -44,7 +45,15 @@ TARGETS = {
     "arm": Target(processor="arm", signed=True),
     # OpenVINO saturates in the same way, and pairs the weights in an order of its own.
     "openvino": Target("openvino", weight_limit=64, fuses_gates=True),
-    "tensorrt": Target("tensorrt", "gpu", signed=True, symmetric=True, integer_bias=False, quantizes_outputs=False),
+    "tensorrt": Target(
+        "tensorrt",
+        "gpu",
+        signed=True,
+        symmetric=True,
+        integer_bias=False,
+        quantizes_outputs=False,
+        strict_integers=True,
+    ),
     "fp16": Target(processor="gpu", float_bits=16),
 }
 USUAL_TARGET = "portable"

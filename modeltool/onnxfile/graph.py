@@ -13,6 +13,7 @@ from modeltool.core.spec import FREE, TensorSpec
 
 LAYER_KEY = "modeltool.layer"
 LAYER_TYPES = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+RECURRENT_TYPES = ("LSTM", "GRU", "RNN")
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:

@@ -14,10 +14,18 @@ from modeltool.core.manifest import Manifest
 from modeltool.core.spec import InputSpec
 from modeltool.core.targets import TARGETS, Target
 from modeltool.onnxfile.describe import node_tensors
-from modeltool.onnxfile.graph import LAYER_TYPES, has_integer_weight
+from modeltool.onnxfile.graph import LAYER_TYPES, RECURRENT_TYPES, has_integer_weight
 from modeltool.onnxfile.write import weight_bytes, write_onnx
 
-_INTEGER_OPERATORS = ("QuantizeLinear", "DequantizeLinear", "QLinear", "QGemm", "Integer", "MatMulNBits")
+_INTEGER_OPERATORS = (
+    "QuantizeLinear",
+    "DequantizeLinear",
+    "QLinear",
+    "QGemm",
+    "Integer",
+    "MatMulNBits",
+    "DynamicQuantize",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +57,8 @@ class OnnxModel:
     def is_quantized(self) -> bool:
         nodes = list(self.graph.all_nodes())
         has_operators = any(part in node.op_type for node in nodes for part in _INTEGER_OPERATORS)
-        return has_operators or any(node.op_type in LAYER_TYPES and has_integer_weight(node) for node in nodes)
+        layers = (node for node in nodes if node.op_type in LAYER_TYPES + RECURRENT_TYPES)
+        return has_operators or any(map(has_integer_weight, layers))
 
     @property
     def target(self) -> Target | None:

@@ -18,7 +18,7 @@ from modeltool.quantization.layers import Layer
 from modeltool.quantization.numerics.ranges import ActivationGrid
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.policy import Choices
-from modeltool.quantization.qdq import embeddings
+from modeltool.quantization.qdq import embeddings, recurrent
 from modeltool.quantization.qdq.dynamic import usual_zero_point
 from modeltool.quantization.qdq.emit import write_qdq
 from modeltool.quantization.qdq.placement import Placement, place
@@ -84,7 +84,10 @@ class Calibrated:
         write_qdq(placement, grids, zero_points, solutions, self.options, builder)
         for node in embeddings.lookups(ir_model.graph):
             if bits := plan.layers[layer_name(node)].bits:
-                embeddings.quantize_lookup(node, bits, builder)
+                embeddings.quantize_lookup(node, bits, self.options.deployment, builder)
+        for node in recurrent.cells(ir_model.graph):
+            if (precision := plan.layers[layer_name(node)]).bits:
+                recurrent.quantize_cell(node, precision, self.options.deployment, builder)
         tidy(ir_model)
         return replace(self.model, ir_model=ir_model, path=None)
 

@@ -83,3 +83,18 @@ def test_fp16_keeps_what_would_overflow_in_float32():
     report = modeltool.quantize(plain_export(model, x), torch.randn(50, 16), target="fp16")
     assert [one.name.split("/")[1] for one in report.float_layers] == ["large", "small"]
     assert decibels(model(x).detach(), in_real_float16(report.output, x)) > 50
+
+
+def test_tensorrt_gets_int8_constants_only_in_dequantize_and_casts_a_uint8_input_first():
+    def wiring(m, x):
+        return m.cell(m.table((m.body(x) * 9).abs().long()).transpose(0, 1))[1][0]
+
+    model = Wired(wiring, body=between(lambda m, x: x), table=nn.Embedding(2**15, 32), cell=nn.GRU(32, 8))
+    model.body.first = conv(3)
+    source = plain_export(model, torch.randn(2, 3, 12, 12), do_constant_folding=True)
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 12, 12, 3), np.uint8)
+    output = modeltool.quantize(source, pixels, target="tensorrt", uint8_input=True, mean=0.5, std=0.25).output
+    graph, integers = onnx.load(output).graph, {n for n, one in initializers(output).items() if one.dtype == np.int8}
+    assert sum(one.size for name, one in initializers(output).items() if name in integers) > 2**20
+    assert {node.op_type for node in graph.node if node.input and node.input[0] in integers} == {"DequantizeLinear"}
+    assert [node.op_type for node in graph.node if graph.input[0].name in node.input] == ["Cast"]

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from modeltool.core.errors import InputError, some
 from modeltool.onnxfile.graph import Builder, attribute, constant, copy_of, is_op, normalise, operand, redirect, tidy
 from modeltool.onnxfile.model import OnnxModel
-from modeltool.quantization.qdq import embeddings
+from modeltool.quantization.qdq import embeddings, recurrent
 from modeltool.quantization.qdq.lowering import MOVES_ON_CODES
 
 
@@ -19,6 +19,8 @@ def dequantize_graph(model: OnnxModel) -> OnnxModel:
     for node in list(ir_model.graph):
         if (array := _float_constant(node)) is not None:
             redirect(node.outputs[0], builder.constant(f"{node.outputs[0].name}_float", array), builder)
+        elif node.op_type == recurrent.INTEGER_LSTM:
+            recurrent.make_float(node, builder)
         elif (rows := embeddings.float_lookup(node, builder)) is not None:
             redirect(node.outputs[0], rows, builder)
         elif is_op(node, "Shape") and (maker := node.inputs[0].producer()) and is_op(maker, "QuantizeLinear"):  # type: ignore[union-attr]

@@ -4,7 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from modeltool.core.filters import TensorInfo
-from modeltool.onnxfile.graph import Builder, attribute, constant, is_constant, is_op, layer_name, redirect
+from modeltool.core.targets import Target
+from modeltool.onnxfile.graph import Builder, attribute, constant, is_constant, is_op, layer_name, redirect, set_operand
+from modeltool.quantization.qdq.weights import float_weight
 
 _LEAST_ELEMENTS = 2**20  # a smaller table saves too little for the noise that it adds
 
@@ -28,10 +30,13 @@ def describe(node: ir.Node) -> TensorInfo:
     return TensorInfo(f"{layer_name(node)}.weight", table_of(node).shape, "float32", ("Embedding", "Gather"))
 
 
-def quantize_lookup(node: ir.Node, bits: int, builder: Builder) -> None:
+def quantize_lookup(node: ir.Node, bits: int, target: Target, builder: Builder) -> None:
     table, name = table_of(node), layer_name(node)
     scale = (np.abs(table).max(1, keepdims=True) / (2 ** (bits - 1) - 1)).clip(min=np.finfo(np.float32).tiny)
     integers = builder.constant(f"{name}.weight.integers", (table / scale).round().astype(np.int8))
+    if target.strict_integers:
+        set_operand(node, 0, float_weight(integers, scale.ravel(), 0, 2, f"{name}.weight", target, builder))
+        return
     rows = builder.node("Gather", [integers, node.inputs[1]], f"{name}_integers", node)
     steps = builder.constant(f"{name}.weight.scale", scale)
     scales = builder.node("Gather", [steps, node.inputs[1]], f"{name}_scale", node)

@@ -14,6 +14,7 @@ from modeltool.quantization.qdq.dynamic import row_steps, scale_result
 from modeltool.quantization.qdq.lowering import lower
 from modeltool.quantization.qdq.placement import MOVES, Placement, has_int8_kernels
 from modeltool.quantization.qdq.solve import Solution
+from modeltool.quantization.qdq.weights import float_weight
 
 _INT32 = np.iinfo(np.int32)
 
@@ -35,8 +36,12 @@ def write_qdq(
         else:
             float_bias(layer, solution, builder)
         integers = _integers(layer, solution, target, builder)
-        runs_on_integers = layer.node in placement.on_integers
-        set_operand(layer.node, 1, (_dequantized if runs_on_integers else _folded)(layer, solution, integers, builder))
+        if layer.node in placement.on_integers:
+            weight = _dequantized(layer, solution, integers, builder)
+        else:
+            layout = layer.output_axis, layer.stored.ndim
+            weight = float_weight(integers, solution.scale, *layout, _weight_name(layer), target, builder)
+        set_operand(layer.node, 1, weight)
     constants: dict[ActivationGrid, list[ir.Value]] = {}
 
     def operands(value: ir.Value, grid: ActivationGrid) -> list[ir.Value]:
@@ -75,7 +80,8 @@ def write_qdq(
         value, grid = layer.input, ActivationGrid(1.0, zero_points[layer.node], LEVELS)
         if value not in scaled:
             steps = row_steps(value, grid.zero_point, builder)
-            units = builder.node("Div", [value, steps], f"{value.name}_units")
+            inverse = builder.node("Reciprocal", [steps], f"{value.name}_inverse")  # a product is twice as fast as Div
+            units = builder.node("Mul", [value, inverse], f"{value.name}_units")
             scaled[value] = steps, builder.node("QuantizeLinear", [units, *operands(value, grid)], f"{value.name}_q")
         steps, quantized = scaled[value]
         set_operand(layer.node, 0, builder.node("DequantizeLinear", [quantized, *constants[grid]], f"{value.name}_dq"))
@@ -108,14 +114,6 @@ def _dequantized(layer: Layer, solution: Solution, integers: ir.Value, builder: 
     scale = builder.constant(f"{name}.scale", solution.scale)
     inputs = [integers, scale, builder.constant(f"{name}.zero_point", zero_point)]
     return builder.node("DequantizeLinear", inputs, f"{name}_dq", axis=layer.output_axis)
-
-
-def _folded(layer: Layer, solution: Solution, integers: ir.Value, builder: Builder) -> ir.Value:
-    """Float weights from Cast and Mul, which the runtime folds once. A DequantizeLinear would run on every call."""
-    name = _weight_name(layer)
-    floats = builder.node("Cast", [integers], f"{name}_cast", to=int(ir.DataType.FLOAT))
-    scale = builder.constant(f"{name}.scale", solution.broadcast_scale(layer))
-    return builder.node("Mul", [floats, scale], f"{name}_dq")
 
 
 def _integer_bias(layer: Layer, solution: Solution, input_scale: float, builder: Builder) -> None:

@@ -1,12 +1,14 @@
 """Moving the normalisation into the model, so that it takes images as they are decoded."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from modeltool.core.errors import InputError
 from modeltool.core.spec import Preprocess, TensorSpec
+from modeltool.core.targets import Target
 from modeltool.data.settings import image_shape, is_channels_last
 from modeltool.onnxfile.graph import Builder, redirect, tidy
 from modeltool.onnxfile.model import OnnxModel
@@ -19,7 +21,7 @@ def require_image_input(model: OnnxModel) -> tuple[TensorSpec, Preprocess]:
     return spec, settings
 
 
-def with_uint8_input(model: OnnxModel) -> OnnxModel:
+def with_uint8_input(model: OnnxModel, target: Target) -> OnnxModel:
     """The first input becomes uint8, as samples × height × width × channels. Changes the graph in place."""
     spec, settings = require_image_input(model)
     graph, builder = model.graph, Builder(model.graph)
@@ -27,9 +29,11 @@ def with_uint8_input(model: OnnxModel) -> OnnxModel:
     old.name = builder.name(f"{spec.name}_float")
     shape = old.shape and ir.Shape([old.shape[axis] for axis in order])
     value = pixels = ir.Value(name=spec.name, shape=shape, type=ir.TensorType(ir.DataType.UINT8))
-    if not is_channels_last(spec):
-        value = builder.node("Transpose", [value], f"{spec.name}_planes", perm=[0, 3, 1, 2])
-    value = builder.node("Cast", [value], f"{spec.name}_cast", to=int(ir.DataType.FLOAT))
+    steps: list[tuple[str, dict[str, Any]]] = [("Cast", {"to": int(ir.DataType.FLOAT)})]
+    if not is_channels_last(spec):  # bytes move faster than floats, so this comes first where it may
+        steps.insert(int(target.strict_integers), ("Transpose", {"perm": [0, 3, 1, 2]}))
+    for op_type, attributes in steps:
+        value = builder.node(op_type, [value], f"{spec.name}_{op_type.lower()}", **attributes)
     mean, std = np.array(settings.mean or [0]), np.array(settings.std or [1])
     for op_type, numbers in (("Mul", settings.pixel_max / 255 / std), ("Add", -mean / std)):
         array = numbers.astype(np.float32).reshape((-1,) if is_channels_last(spec) else (-1, 1, 1))
