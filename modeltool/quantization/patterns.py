@@ -117,6 +117,21 @@ def activation_end(value: ir.Value) -> ir.Value | None:
     return last.outputs[0] if len(steps) > 2 and len(value.uses()) == 2 and (last := steps[-1]) else None
 
 
+def gelu_nodes(graph: ir.Graph) -> set[ir.Node]:
+    """The scalar operators around each Erf or Tanh. A runtime finds a GELU there only if they stay as they are."""
+    found: set[ir.Node | None] = set()
+    for core in (node for node in graph if is_op(node, "Erf", "Tanh")):
+        plus_one = sole_consumer(core.outputs[0])
+        product = sole_consumer(plus_one.outputs[0]) if plus_one and scalar_operand(plus_one, "Add") == 1 else None
+        if product is not None and is_op(product, "Mul"):
+            found.update([sole_consumer(product.outputs[0]), product, *product.predecessors()])
+            steps = [core]  # back to x, which is at most three operators away
+            for _ in range(3):
+                steps = [one for node in steps for one in node.predecessors() if is_op(one, "Add", "Mul", "Div")]
+                found.update(steps)
+    return {node for node in found if node and scalar_operand(node, "Add", "Mul", "Div") is not None}
+
+
 def relevant_range(value: ir.Value) -> tuple[ir.Value | None, float | np.ndarray, float]:
     """The bounds beyond which the tensor's readers tell no values apart, after any tensor that they add first."""
     after, gated = sole_consumer(value), self_gate(value)

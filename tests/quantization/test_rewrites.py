@@ -21,7 +21,8 @@ from modeltool.quantization.rewrites.prepare import REWRITES, run_rewrite
 from modeltool.quantization.rewrites.rewrite import Draft
 from modeltool.quantization.rewrites.simplify import simplified
 from modeltool.quantization.samples import Samples
-from modeltool.runners.onnx_runner import OnnxRunner, kernels
+from modeltool.runners.kernels import kernels_of
+from modeltool.runners.onnx_runner import OnnxRunner
 
 INTEGER_KERNELS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat", "DynamicQuantizeMatMul")
 
@@ -114,6 +115,13 @@ def odd_residual():
     return around(lambda m, x: m.b(m.norm(y := m.a(x)).sigmoid() + 0.5) + y, 10, **modules)
 
 
+def island():
+    """A small depthwise convolution between two operators that have no integer kernel."""
+    modules = {"a": conv(8, 16), "cheap": conv(16, 16, groups=16), "b": conv(16, 16)}
+    model = between(lambda m, x: m.b(m.cheap(m.a(x).tanh()).tanh()), 16, **modules)
+    return model, noise(8, 36, 36)
+
+
 def classifier():
     return nn.Sequential(conv(), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 1000)), noise()
 
@@ -143,6 +151,7 @@ CASES = {
         lambda: around(lambda m, x: (x.relu() * torch.linspace(-1, 1, 8).view(8, 1, 1) + 2).tanh()),
     ],
     "PReLU": [lambda: sloped(1), lambda: sloped(8)],
+    "float islands": [island],
     "channel shuffles": [lambda: shuffled(False), lambda: shuffled(True)],
     "growing Concats": [dense_block],
     "padded channels": [ghost, odd_residual],
@@ -194,7 +203,7 @@ def test_every_rewritten_model_quantizes_and_can_be_undone(rewrite, seed):
     job = open_job(plain_export(model, x[:2]), parse_settings({}), None, x[:32])
     request = QuantizeRequest(QuantizeOptions(), Filter(), {}, torch.device("cpu"))
     done = quantize_graph(job.model, Samples(job.calib, None, job.calib), request, None)
-    running = kernels(done.model)
+    running = kernels_of(done.model, {"in0": x[:1].numpy()}).counts
     assert sum(running.get(name, 0) for name in INTEGER_KERNELS) >= len(done.integer_layers)
     for result in (done.model, dequantize_graph(done.model)):
         (found,) = OnnxRunner(result)({"in0": x[32:].numpy()}).values()

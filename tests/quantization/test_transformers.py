@@ -125,3 +125,13 @@ def test_a_text_model_quantizes_for_any_length(bert):
     assert report["passed"]
     assert str(Path.cwd()).encode() not in Path("bert.int8.onnx").read_bytes()
     assert "--tokenizer" in refused("compare", "bert.int8.onnx", "--data", "other.txt")
+
+
+def test_a_spelled_out_layer_norm_keeps_its_tiny_epsilon_and_its_fusion():
+    model = block()
+    model.norm.eps, model.norm.weight.data[:2], model.norm.bias.data[2] = 1e-12, 9, 1
+    source, x = plain_export(model, torch.randn(2, 10, 32), opset_version=13), torch.zeros(1, 10, 32)
+    output = modeltool.quantize(source, torch.randn(32, 10, 32)).output
+    assert np.isfinite(run_onnx(output, x)[0]).all()
+    for fused in ("LayerNormalization", "Gelu"):
+        assert sum(count for name, count in kernels(output).items() if name.endswith(fused)) == 1

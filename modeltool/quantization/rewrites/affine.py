@@ -12,7 +12,14 @@ import onnx_ir as ir
 from modeltool.onnxfile.gains import note_affine
 from modeltool.onnxfile.graph import attribute, is_op, set_operand, sole_consumer
 from modeltool.quantization.layers import Layer
-from modeltool.quantization.patterns import affine_terms, constant_operand, norm_terms, scalar_operand, source_of
+from modeltool.quantization.patterns import (
+    affine_terms,
+    constant_operand,
+    gelu_nodes,
+    norm_terms,
+    scalar_operand,
+    source_of,
+)
 from modeltool.quantization.rewrites.rewrite import Draft
 
 _LEAST_SCALE = 1e-12  # anything smaller cannot be divided by again
@@ -31,14 +38,16 @@ class Chain:
 
 
 def find(draft: Draft) -> Iterator[Chain]:
-    seen, spatial = set[ir.Node](), _feature_maps(draft.graph)
+    seen, spatial = gelu_nodes(draft.graph), _feature_maps(draft.graph)
     for first in list(draft.graph):
         is_candidate = norm_terms(first) or constant_operand(first, "Add", "Sub", "Mul", "Div") is not None
         if first in seen or not is_candidate or (source := source_of(first)) not in spatial:
             continue
         shape, nodes, node = draft.shape(source), [], first
         scale, shift = np.ones(1), np.zeros(1)
-        while len(shape) > 2 and (terms := affine_terms(node, len(shape))) and max(map(len, terms)) <= shape[1]:
+        while len(shape) > 2 and node not in seen and (terms := affine_terms(node, len(shape))):
+            if max(map(len, terms)) > shape[1]:
+                break
             scale, shift = scale * terms[0], shift * terms[0] + terms[1]
             nodes.append(node)
             node = sole_consumer(node.outputs[0])  # type: ignore[assignment]

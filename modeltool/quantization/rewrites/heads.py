@@ -17,20 +17,15 @@ from modeltool.quantization.rewrites.moves import TO_CHANNELS_FIRST, TO_CHANNELS
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped
 
 # At batch 1 a classifier waits on memory, so each float weight takes as long as this many integer products.
-_WEIGHT_COST, _LEAST_SHARE = 14, 0.05
+_WEIGHT_COST, _LEAST_SHARE = 14, 0.03
 _SHORT_AXIS = 32
-
-
-def _products(layer: Layer, draft: Draft) -> int:
-    shape = draft.shape(layer.node.outputs[0])
-    return math.prod(shape[1:]) * layer.stored.size // layer.stored.shape[layer.output_axis]
 
 
 def find_classifier(draft: Draft) -> Iterator[Layer | Skipped]:
     layers = layers_of(draft.graph)
     for layer in layers if draft.options.dynamic is None else ():
         if draft.plan.reasons.get(layer.name) == POOLED_FEATURES and layer.name not in draft.pinned:
-            is_slow = _WEIGHT_COST * layer.stored.size > _LEAST_SHARE * sum(_products(one, draft) for one in layers)
+            is_slow = _WEIGHT_COST * draft.products(layer) > _LEAST_SHARE * sum(map(draft.products, layers))
             yield layer if is_slow else Skipped(layer.name, "it takes too little of the time")
 
 

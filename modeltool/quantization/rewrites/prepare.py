@@ -8,13 +8,14 @@ from modeltool.quantization.rewrites import (
     gates,
     groups,
     heads,
+    islands,
     moves,
     padding,
     shuffles,
     smoothing,
     stem,
     transposed,
-)  # fmt: skip
+)
 from modeltool.quantization.rewrites.rewrite import Draft, Rewrite, RewriteRecord, Skipped
 
 REWRITES = (
@@ -22,6 +23,7 @@ REWRITES = (
     Rewrite("hard gates", gates.find_hard, gates.apply_hard),
     Rewrite("constant Mul and Add", affine.find, affine.apply),
     Rewrite("PReLU", gates.find_prelu, gates.apply_prelu, for_kernels=True),
+    Rewrite("float islands", islands.find, islands.apply, for_kernels=True, is_tunable=True),
     Rewrite("channel shuffles", shuffles.find, shuffles.apply, for_kernels=True, is_tunable=True),
     Rewrite("growing Concats", moves.find_growing, moves.apply_growing, for_kernels=True),
     Rewrite("padded channels", padding.find, padding.apply, for_kernels=True, is_tunable=True),
@@ -41,7 +43,8 @@ REWRITES = (
 def run_rewrites(draft: Draft) -> tuple[RewriteRecord, ...]:
     """Run all that suit the target and that the plan does not leave out. Those with no candidate get no record."""
     suited = [one for one in REWRITES if has_int8_kernels(draft.options) or not one.for_kernels]
-    records = [run_rewrite(one, draft) for one in suited if one.name not in draft.plan.without]
+    left_out = draft.plan.tuning.without if draft.plan.tuning else ()
+    records = [run_rewrite(one, draft) for one in suited if one.name not in left_out]
     return tuple(record for record in records if record.applied or record.skipped)
 
 

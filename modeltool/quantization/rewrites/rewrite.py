@@ -1,5 +1,6 @@
 """The shape that every rewrite has, and the model that rewrites work on."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -86,6 +87,10 @@ class Draft:
         if value not in self.shapes:
             self.shapes = dict.fromkeys([value], ()) | self._observed_shapes()
         return self.shapes[value]
+
+    def products(self, layer: Layer) -> int:
+        """The layer's multiply-accumulates on the batch that `shape` runs."""
+        return math.prod(self.shape(layer.node.outputs[0])) * layer.stored.size // layer.stored.shape[layer.output_axis]
 
     def _observed_shapes(self) -> dict[ir.Value, tuple[int, ...]]:
         self.graph.sort()

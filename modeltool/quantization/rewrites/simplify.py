@@ -10,6 +10,7 @@ from onnx_ir.passes import common as passes
 from modeltool.core.errors import InputError, VerificationError, brief
 from modeltool.core.messages import warn
 from modeltool.measure.difference import describe_worst
+from modeltool.onnxfile.epsilons import keeping_epsilons
 from modeltool.onnxfile.graph import Builder, attribute, constant, copy_of, is_op, normalise, operand, redirect, tidy
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.onnxfile.widen import widen
@@ -54,7 +55,8 @@ def _simplified(model: OnnxModel, trusts_shapes: bool, optimises: bool) -> ir.Mo
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(ir_model)
     if optimises:  # folds constants, BN and Pad into Conv, and MatMul with its Add into Gemm
-        onnxscript.optimizer.optimize(ir_model, input_size_limit=2**28, output_size_limit=2**24)
+        with keeping_epsilons(ir_model.graph):
+            onnxscript.optimizer.optimize(ir_model, input_size_limit=2**28, output_size_limit=2**24)
     for node in ir_model.graph.all_nodes() if ir_model.opset_imports.get("", 0) < _HAS_ALLOWZERO else ():
         node.attributes.pop("allowzero", None)  # the optimizer writes it for any opset
     for node in ir_model.graph:  # a fused node must not lose the layer's name, nor gain the rewriter's notes

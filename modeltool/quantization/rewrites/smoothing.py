@@ -3,6 +3,9 @@
 x Wᵀ + b = ((x − shift) / gain) (W · gain)ᵀ + (b + W shift), so the function stays the same. Some samples give
 the candidates for the shift and the gain. On other samples, each is scored by the rounding noise that reaches
 the layers' outputs:  step² · ‖W · gain‖²  from the input, and  Σ scale² · Σ variance / gain²  from the weights.
+
+Each candidate also costs passes over its tensors at run time. Noise is counted against the model's mean, and time
+against the mean time of its products, so a model pays for scaling where that removes most of its noise.
 """
 
 from collections.abc import Iterator
@@ -20,8 +23,9 @@ from modeltool.quantization.rewrites.rewrite import Draft, Tensors
 
 _POWERS = ((0.25, 0.25), (0.5, 0.5), (0.75, 0.25))  # of the input's spread, and of the weights' peak
 _ZERO_POINTS = torch.tensor([1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224])
-# Each extra pass over the tensor at run time must buy this much less noise.
-_PASS_PRICE, _DYNAMIC_PRICE, _FOLDED_PRICE = 1.15, 1.5, 1.03
+_PASS_COST = 17  # one element of an elementwise operator takes as long as this many integer products
+_EXCHANGE = 3  # 1 % more time must buy this many percent less noise
+_CHANGE_PRICE = 1.03  # the estimate rests on few samples
 _WEIGHT_LEVELS = 100  # between ±64 and ±127, with some gain from error feedback
 
 
@@ -36,6 +40,8 @@ class Choice:
     form: Form
     mode: str
     zero_point: int  # for dynamic scaling
+    noise: float  # over the variance of the layers' outputs
+    cost: float  # of the extra passes, in integer products
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +87,12 @@ def find(draft: Draft) -> Iterator[tuple[SharedInput, Choice]]:
     for tensors in second:
         for trial in trials:
             trial.add(trial.shared.rows(tensors))
-    yield from [(trial.shared, trial.best()) for trial in trials]
+    offers = [trial.choices() for trial in trials]
+    usual_noise = np.mean([min(one.noise for one in choices) for choices in offers])
+    rate = _EXCHANGE * usual_noise / max(1, np.mean([trial.products() for trial in trials]))
+    for trial, choices in zip(trials, offers, strict=True):
+        allowed = (one for one in choices if one.mode in trial.shared.modes)
+        yield trial.shared, min(allowed, key=lambda one: one.noise + rate * one.cost)
 
 
 class _Trial:
@@ -106,26 +117,34 @@ class _Trial:
     def add(self, rows: torch.Tensor) -> None:
         self.extremes = torch.stack(torch.cat([self.extremes, rows]).aminmax(dim=0))
         self.count += len(rows)
-        for form, total in zip(self.forms if DYNAMIC in self.shared.modes else (), self.steps, strict=False):
+        for form, total in zip(self.forms, self.steps, strict=True):
             changed = _applied(form, rows)
             low, high = changed.amin(1, keepdim=True), changed.amax(1, keepdim=True)
             total += torch.maximum(high / (LEVELS - _ZERO_POINTS), -low / _ZERO_POINTS).square().sum(0)
 
-    def best(self) -> Choice:
-        weights, options = self._weights().abs(), []
-        energy, price = weights.square().sum(0), _FOLDED_PRICE if self.shared.norm() else _PASS_PRICE
+    def products(self) -> int:
+        return self.count * sum(layer.stored.size for layer in self.shared.layers)
+
+    def choices(self) -> list[Choice]:
+        weights, found = self._weights().abs(), []
+        (outputs, inputs), energy = weights.shape, weights.square().sum(0)
+        signal = 12 * float((energy * self.variance).sum()) + 1e-30  # a step's noise is a twelfth of its square
         for form, steps in zip(self.forms, self.steps, strict=True):
             gain = torch.ones_like(energy) if form.gain is None else form.gain
             of_weights = ((weights * gain).amax(1) / _WEIGHT_LEVELS).square().sum() * (self.variance / gain**2).sum()
             low, high = _applied(form, self.extremes).aminmax()
             static_step = (high.clamp(min=0) - low.clamp(max=0)) / LEVELS
-            squares = {STATIC: static_step**2, DYNAMIC: steps.min() / max(1, self.count)}
-            passes = (form.gain is not None) + (form.shift is not None)
-            for mode in self.shared.modes:
-                noise = float(squares[mode] * (energy * gain**2).sum() + of_weights)
-                noise *= price**passes * _DYNAMIC_PRICE ** (mode == DYNAMIC)
-                options.append((noise, Choice(form, mode, int(_ZERO_POINTS[steps.argmin()]))))
-        return min(options, key=lambda option: option[0])[1]
+            changes = (form.gain is not None) + (form.shift is not None)
+            for mode, square in ((STATIC, static_step**2), (DYNAMIC, steps.min() / max(1, self.count))):
+                noise = float(square * (energy * gain**2).sum() + of_weights) * _CHANGE_PRICE**changes / signal
+                # Run-time scaling finds two extremes and scales the input, and then scales and shifts the output.
+                elements = changes * inputs * (self.shared.norm() is None) + (mode == DYNAMIC) * (
+                    3 * inputs + 2 * outputs
+                )
+                found.append(
+                    Choice(form, mode, int(_ZERO_POINTS[steps.argmin()]), noise, _PASS_COST * self.count * elements)
+                )
+        return found
 
 
 def _floored(values: torch.Tensor) -> torch.Tensor:
