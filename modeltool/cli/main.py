@@ -128,6 +128,7 @@ def absorb_bn(model: str | None, **flags: Any) -> None:
     value("--min-part-fidelity", "DB", "A budget: the lowest fidelity of any part of an output.", type=float),
     value("--max-metric-loss", "PERCENT", "The floor on labelled metrics. Default: 30.", type=float),
     value("--max-size", "MB", "A budget: the largest file.", type=float),
+    setting("--tune", "Time the alternatives on this machine, and keep the fastest. The plan records it."),
     value("--plan", "FILE", "Give each layer the precision that this saved plan names."),
     value("--save-plan", "FILE", "Where to save the plan. Default: beside the output, after a search."),
     setting("--uint8-input", "Take uint8 NHWC images, and normalise inside the model."),
@@ -166,9 +167,8 @@ def analyze(model: str | None, top: int | None, **flags: Any) -> None:
     """Rank the layers by the error that quantizing each causes."""
     from modeltool.reports.analysis import analyze_text
 
-    on_model(
-        modeltool.analyze, functools.partial(analyze_text, top=top or 20), model, flags, "data", "export", "quantize"
-    )
+    render = functools.partial(analyze_text, top=top or 20)
+    on_model(modeltool.analyze, render, model, flags, "data", "eval", "export", "quantize")
 
 
 @main.command()
@@ -243,6 +243,7 @@ def compare(model: str | None, **flags: Any) -> None:
     value("--batch-size", "N,N", "Default: 1."),
     value("--threads", "N,N", "Default: one a core."),
     value("--seconds", "X", "Of timing, for each batch size and thread count. Default: 2.", type=float),
+    switch("--operators", "Show the time of each kind of operator, for ONNX Runtime."),
     BACKENDS,
     DEVICE,
     TF32,

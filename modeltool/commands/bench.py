@@ -1,7 +1,7 @@
 """`modeltool bench`. For ONNX files it imports no torch."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, Unpack
 
@@ -22,6 +22,9 @@ from modeltool.onnxfile.graph import graph_inputs
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners.backends import native_backend, open_runner, parse_backends, require, runs_checkpoints
 from modeltool.runners.graph_runner import fixed_batch
+from modeltool.runners.operator_times import OperatorTime, operator_times
+
+_PROFILED = "onnxruntime:"
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Timing:
     peak_gpu_bytes: int | None
     speedup: float | None  # over the first row of this batch size and thread count
     speedup_spread: tuple[float, float] | None  # the middle half of the rounds
+    operators: tuple[OperatorTime, ...] = ()  # on request
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +71,8 @@ def bench(model: ModelSource, other: ModelSource | None = None, **options: Unpac
         entrants += [(one, backend) for backend in fitting or [native_backend(one, chosen.device)]]
     if unused := set(named) - {backend for _, backend in entrants}:
         raise InputError(f"No model here runs on {min(unused)}. Export the checkpoint first, or change --backends.")
+    if chosen.operators and not any(backend.startswith(_PROFILED) for _, backend in entrants):
+        raise InputError("--operators profiles ONNX Runtime, and no model here runs in it. Pass an ONNX file.")
     for _, backend in entrants:
         require(backend)
     fixed = next(
@@ -105,7 +111,9 @@ def _case(entrants: list[tuple[Any, str]], size: int, threads: int, options: Ben
         p50, p90, p99 = map(float, np.percentile(times, [50, 90, 99]))
         ratio, spread = (speed.ratio, speed.spread) if at else (None, None)
         rate = 1000 * size / float(times.mean())
-        rows.append(
-            Timing(model.label, backend, size, threads, len(times), p50, p90, p99, rate, *memory[at], ratio, spread)
-        )
+        row = Timing(model.label, backend, size, threads, len(times), p50, p90, p99, rate, *memory[at], ratio, spread)
+        if options.operators and backend.startswith(_PROFILED):
+            inputs, device = _inputs(model, entrants, size), backend.removeprefix(_PROFILED)
+            row = replace(row, operators=operator_times(model, inputs, device, threads))
+        rows.append(row)
     return rows

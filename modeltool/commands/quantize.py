@@ -115,7 +115,7 @@ def quantize(
     check_graph_options(chosen, has_calib)
     path = require_output(path)
     for output_name in (path, check_output(beside(path, ".rejected.onnx"))):
-        if chosen.has_budget and not (chosen.plan or chosen.save_plan):
+        if chosen.searches and not chosen.save_plan:
             check_output(beside(output_name, ".plan.json"))
     if chosen.save_plan:
         check_output(Path(chosen.save_plan))
@@ -143,6 +143,6 @@ def _to_onnx(job: Job, settings: Settings, path: Path, device: str) -> GraphRepo
     output = path if report.passed else beside(path, ".rejected.onnx")
     result.save(output)
     plan_file = None
-    if plan and (options.save_plan or (options.has_budget and not options.plan)):
+    if plan and (options.save_plan or options.searches):
         write_text(plan_file := Path(options.save_plan or beside(output, ".plan.json")), plan)
     return replace(report, output=output, plan=plan_file, speed=speed)

@@ -248,6 +248,8 @@ class QuantizeKeywords(EvaluateKeywords, FilterKeywords, ExportKeywords, total=F
     """As 'layer4.*=int4' or 'module-type:Linear=float'."""
     uint8_input: bool | None
     """Take uint8 NHWC images, and normalise inside the model."""
+    tune: bool | None
+    """Choose between forms of the model by timing them on this machine. The plan records the choice."""
     max_drop: float | None
     """A budget: the most points of accuracy to lose on `data`."""
     min_fidelity: float | None
@@ -298,5 +300,7 @@ class BenchKeywords(ModelKeywords, total=False):
     """The thread counts to time. Default: one a core."""
     seconds: float | None
     """Of timing, for each batch size and thread count. Default: 2."""
+    operators: bool | None
+    """Add the time of each kind of operator, for ONNX Runtime."""
     tf32: bool | None
     """Let a GPU round float32 to TF32."""

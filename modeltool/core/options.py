@@ -170,6 +170,7 @@ class BenchOptions:
     batch_size: Annotated[tuple[Count, ...], BeforeValidator(_numbers)] = ()
     threads: Annotated[tuple[Annotated[int, Field(gt=0, le=1024)], ...], BeforeValidator(_numbers)] = ()
     seconds: Annotated[Positive, Field(le=3600)] = 2.0
+    operators: bool = False
     tf32: bool = False
 
 
@@ -188,6 +189,7 @@ class QuantizeOptions:
     attention: bool = False
     override: Names = ()
     uint8_input: bool = False
+    tune: bool = False
     max_drop: Annotated[Finite, Field(ge=0)] | None = None
     min_fidelity: Finite | None = None
     min_agreement: Percent | None = None
@@ -209,14 +211,19 @@ class QuantizeOptions:
     def has_budget(self) -> bool:
         return any(getattr(self, name) is not None for name in BUDGETS)
 
+    @property
+    def searches(self) -> bool:
+        """Whether the plan comes from a search, and is therefore worth saving."""
+        return (self.has_budget or self.tune) and not self.plan
+
 
 BUDGETS = ("max_drop", "min_fidelity", "min_agreement", "min_part_fidelity", "max_size")
 PLAN_SETTINGS = ("bits", "target", "effort", "activation_bits", "attention")
-INTEGER_ONLY = ("bits", "weights_only", "dynamic", "attention", "override", "plan", "save_plan")
+INTEGER_ONLY = ("bits", "weights_only", "dynamic", "attention", "override", "plan", "save_plan", "tune")
 ONNX_ONLY = ("uint8_input", "activation_bits", "dynamic", "attention", "override", "min_fidelity", "max_size", "plan",
-             "save_plan")  # fmt: skip
+             "save_plan", "tune")  # fmt: skip
 CLASHES = (("dynamic", "weights_only"), ("attention", "weights_only"), ("plan", "override"), ("plan", "weights_only"),
-           ("plan", "dynamic"))  # fmt: skip
+           ("plan", "dynamic"), ("plan", "tune"), ("tune", "weights_only"))  # fmt: skip
 
 
 Group = TypeVar("Group")

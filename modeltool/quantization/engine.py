@@ -13,13 +13,16 @@ from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.calibrated import Calibrated, calibrate
 from modeltool.quantization.efforts import COARSE_CENTRING_SAMPLES, EFFORTS, INT4_AND_INT16_OPSET
 from modeltool.quantization.plan import Plan, read_plan
-from modeltool.quantization.policy import Choices, first_plan, replayed, require_possible
+from modeltool.quantization.policy import Choices, first_plan, replayed, require_possible, tuned
+from modeltool.quantization.qdq import recurrent
 from modeltool.quantization.qdq.recentre import recentre
+from modeltool.quantization.rewrites.gemm import make_gemms_plain
 from modeltool.quantization.rewrites.rewrite import RewriteRecord
 from modeltool.quantization.rewrites.simplify import at_opset, simplified
 from modeltool.quantization.samples import Samples, divide
 from modeltool.quantization.search.budget import within_budget, within_spare_time
 from modeltool.quantization.search.cost import integer_share, layer_macs
+from modeltool.quantization.search.tuning import tune
 
 
 @dataclass(frozen=True)
@@ -60,9 +63,14 @@ def samples_for(calib: Data, options: QuantizeOptions) -> Samples:
 
 def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeRequest) -> tuple[Calibrated, Choices]:
     options, ir_model, has_data = request.options, simplified(model), samples is not None
+    optional = make_gemms_plain(ir_model) | set(map(layer_name, recurrent.cells(ir_model.graph)))
     usual = first_plan(ir_model.graph, options, request.chosen, request.stored_integers, has_data)
-    wanted = usual if request.saved is None else replayed(request.saved, usual)
+    usual = tuned(usual, request.saved.tuning if request.saved else None)
+    wanted = usual if request.saved is None else replayed(request.saved, usual, optional)
     require_possible(wanted.plan, ir_model.graph, options, has_data)
+    if options.tune and samples is not None:
+        simple = replace(model, ir_model=ir_model, path=None)
+        wanted = tuned(usual, tune(model, simple, usual, samples.fit, options, request.stored_integers))
     has_int4 = any(one.bits and one.bits <= 4 for one in wanted.plan.layers.values())
     has_int4 = has_int4 or (options.has_budget and options.bits is None and request.saved is None)
     if options.activation_bits > 8 or (has_int4 and options.deployment.is_onnxruntime):
@@ -96,10 +104,17 @@ def quantize_graph(
     count = max(EFFORTS[request.options.effort].centring_samples, COARSE_CENTRING_SAMPLES * is_coarse)
     if samples is not None and count:
         recentre(result, calibrated.model, samples.fit.at_most(count), request.options.deployment)
+    on_integers = [layer.node for layer in placement.layers if layer.node in placement.on_integers]
+    reasons, target = dict(placement.reasons), request.options.deployment
+    for node, name in ((node, layer_name(node)) for node in recurrent.cells(graph)):
+        if recurrent.runs_on_integers(node, plan.layers[name], target):
+            on_integers.append(node)
+        else:
+            reasons[node] = plan.reasons.get(name) or recurrent.missing_kernel(node, target) or "the plan says so"
     return Quantized(
         model=result,
-        float_layers=tuple(FloatLayer(layer_name(node), reason) for node, reason in placement.reasons.items()),
-        integer_layers=tuple(layer.name for layer in placement.layers if layer.node in placement.on_integers),
+        float_layers=tuple(FloatLayer(layer_name(node), reason) for node, reason in reasons.items()),
+        integer_layers=tuple(map(layer_name, on_integers)),
         integer_share=integer_share(placement, layer_macs(graph, calibrated.statistics.shapes)),
         smoothed=calibrated.smoothed,
         rewrites=calibrated.rewrites,

@@ -6,6 +6,7 @@ from modeltool.core.errors import InputError
 from modeltool.core.options import CLASHES, INTEGER_ONLY, QuantizeOptions, pick
 from modeltool.quantization.plan import read_plan
 from modeltool.quantization.policy import parse_override
+from modeltool.runners.deployed import can_be_timed
 
 
 def _flag(name: str) -> str:
@@ -39,10 +40,17 @@ def check_graph_options(options: QuantizeOptions, has_calib: bool) -> None:
             raise InputError(f"{_flag(name)} is for integer models, not for --target fp16. Leave one out.")
     elif options.activation_bits == 16 and (options.dynamic or not options.deployment.is_onnxruntime):
         raise InputError("--activation-bits 16 is for static activations, with --target portable, x86-vnni or arm.")
+    if options.tune and (options.activation_bits == 16 or not can_be_timed(options.deployment)):
+        raise InputError(
+            f"--tune times int8 kernels on this machine, which has none for --target {options.target} at "
+            f"{options.activation_bits} bits. Run it where the model will run, or leave it out."
+        )
     if has_calib:
         return
-    if options.has_budget or options.attention or options.uint8_input:
-        raise InputError("A budget, --attention and --uint8-input need samples. Pass --calib; it needs no labels.")
+    if options.has_budget or options.attention or options.uint8_input or options.tune:
+        raise InputError(
+            "A budget, --tune, --attention and --uint8-input need samples. Pass --calib; it needs no labels."
+        )
     if not (options.weights_only or options.dynamic or options.plan or not options.deployment.is_integer):
         raise InputError(
             "An int8 ONNX model needs data to calibrate its activations. Pass --calib, which needs no labels, "

@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from modeltool.core.errors import InputError, brief
 from modeltool.core.files import PathLike, existing
@@ -42,12 +44,21 @@ def parse_precision(text: object, place: str) -> Precision:
 
 
 @dataclass(frozen=True)
+class Tuning:
+    """What timing the alternatives chose, and on which CPU."""
+
+    cpu: str
+    without: tuple[str, ...] = ()  # rewrites
+    in_float: tuple[str, ...] = ()  # layers
+
+
+@dataclass(frozen=True)
 class Plan:
     layers: dict[str, Precision]
     # What a search chose it for: "time", or a "budget", whose calibration samples the fit must leave out.
     searched_for: str | None = None
     reasons: dict[str, str] = field(default_factory=dict)  # why a layer computes in float
-    without: tuple[str, ...] = ()  # the rewrites that --tune found to be slower
+    tuning: Tuning | None = None
 
     def changed(self, layers: Mapping[str, Precision], reason: str | None = None) -> "Plan":
         reasons = self.reasons | dict.fromkeys(layers, reason) if reason else self.reasons
@@ -57,7 +68,8 @@ class Plan:
 def plan_text(plan: Plan, options: QuantizeOptions) -> str:
     settings = {name: getattr(options, name) for name in PLAN_SETTINGS}
     layers = {name: str(precision) for name, precision in plan.layers.items()}
-    document = {"version": PLAN_VERSION, **settings, "searched_for": plan.searched_for, "layers": layers}
+    tuning = {"tuning": asdict(plan.tuning)} if plan.tuning else {}
+    document = {"version": PLAN_VERSION, **settings, "searched_for": plan.searched_for, **tuning, "layers": layers}
     return json.dumps(document, indent=2) + "\n"
 
 
@@ -70,8 +82,9 @@ def read_plan(given: PathLike) -> tuple[Plan, dict[str, Any]]:
         if document["version"] != PLAN_VERSION:
             raise InputError(f"'{path}' has plan version {document['version']}, not {PLAN_VERSION}. Upgrade modeltool.")
         layers = {name: parse_precision(text, f"'{path}'") for name, text in document["layers"].items()}
+        tuning = TypeAdapter(Tuning).validate_python(document["tuning"]) if "tuning" in document else None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"'{path}' is not a plan ({brief(error, 120)}). Write one with --save-plan.") from error
     settings = {name: document[name] for name in PLAN_SETTINGS if name in document}
     pick(QuantizeOptions, settings, f" in '{path}'")
-    return Plan(layers, document.get("searched_for")), settings
+    return Plan(layers, document.get("searched_for"), tuning=tuning), settings

@@ -1,6 +1,6 @@
 """From options, filters and overrides to a first plan."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,8 +14,8 @@ from modeltool.onnxfile.describe import node_tensors
 from modeltool.onnxfile.graph import is_op, layer_name
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.numerics.rounding import WeightLimits
-from modeltool.quantization.plan import DYNAMIC, FLOAT, STATIC, WEIGHTS_ONLY, Plan, Precision, parse_precision
-from modeltool.quantization.qdq import embeddings
+from modeltool.quantization.plan import DYNAMIC, FLOAT, STATIC, WEIGHTS_ONLY, Plan, Precision, Tuning, parse_precision
+from modeltool.quantization.qdq import embeddings, recurrent
 from modeltool.quantization.qdq.solve import on_stored_grid
 
 # Below 8 bits, the smallest layers stay at 8, up to this share of all weights: they cost the most noise a byte.
@@ -40,6 +40,8 @@ def first_plan(
     layers = layers_of(graph)
     infos = {layer.name: node_tensors(layer.node)[0][0] for layer in layers}
     infos |= {layer_name(node): embeddings.describe(node) for node in embeddings.lookups(graph)}
+    cells = {layer_name(node): node for node in recurrent.cells(graph)}
+    infos |= {name: recurrent.describe(node) for name, node in cells.items()}
     wide = _kept_at_8_bits(layers)
     precisions = {
         layer.name: Precision(8 if layer.name in wide else options.weight_bits, _mode(layer, options, has_data))
@@ -51,6 +53,9 @@ def first_plan(
         plan = replace(plan, reasons=dict.fromkeys(infos, reason))
     elif head := _classifier_of_pooled_features(layers):
         plan = plan.changed({head: Precision(8)}, POOLED_FEATURES)
+    for name, node in cells.items():
+        why_not = "--weights-only" if options.weights_only else recurrent.reason_for_float(node, options)
+        plan = plan.changed({name: Precision(8, WEIGHTS_ONLY if why_not else DYNAMIC)}, why_not)
     pinned: set[str] = set()
     for layer in (layer for layer in layers if layer.name in stored_integers):
         pinned.add(layer.name)
@@ -114,8 +119,18 @@ def _override(text: str, infos: Mapping[str, TensorInfo]) -> dict[str, Precision
     return dict.fromkeys(names, precision)
 
 
-def replayed(saved: Plan, usual: Choices) -> Choices:
-    """The saved plan, checked against the model's layers."""
+def tuned(choices: Choices, tuning: Tuning | None) -> Choices:
+    """The choices, with the layers that were timed to be faster in float pinned there."""
+    if tuning is None:
+        return choices
+    layers = {name: Precision(one.bits) for name, one in choices.plan.layers.items() if name in tuning.in_float}
+    plan = replace(choices.plan.changed(layers, "--tune found it no faster on integers"), tuning=tuning)
+    return Choices(plan, choices.pinned | layers.keys(), choices.open_modes - layers.keys())
+
+
+def replayed(saved: Plan, usual: Choices, optional: Collection[str]) -> Choices:
+    """The saved plan, checked against the model's layers. Older plans lack the `optional` ones, which stay float."""
+    saved = replace(saved, layers=dict.fromkeys(sorted(usual.plan.layers.keys() & optional), FLOAT) | saved.layers)
     if odd := sorted(saved.layers.keys() ^ usual.plan.layers.keys()):
         raise InputError(f"The plan is for another model: only one of the two has {some(odd)}. Make a new plan.")
     same = {name: why for name, why in usual.plan.reasons.items() if saved.layers[name] == usual.plan.layers[name]}

@@ -86,4 +86,11 @@ def bench_text(report: "BenchReport") -> str:
     headers += ["GPU memory", "speed-up (middle half)"]
     shown = [at for at in range(len(headers)) if any(row[at] is not None for row in rows)]
     body = table([headers[at] for at in shown], ([row[at] for at in shown] for row in rows))
-    return blocks(body, facts(("CPU", report.cpu), ("TF32", "on" if report.tf32 else "off")))
+    profiles = (
+        table(
+            (f"{one.model}, batch {one.batch_size}, {one.threads} thread(s)", "calls", "ms", "%"),
+            ((row.operator, row.calls, row.ms, round(row.share, 1)) for row in one.operators),
+        )
+        for one in report.results
+    )
+    return blocks(body, *profiles, facts(("CPU", report.cpu), ("TF32", "on" if report.tf32 else "off")))

@@ -31,13 +31,17 @@ def runner_as_deployed(model: OnnxModel, target: Target | None = None, device: s
     return runner
 
 
-def runners_to_time(reference: OnnxModel, model: OnnxModel, device: str) -> tuple[GraphRunner, GraphRunner] | None:
-    """Both in the runtime that `model` was made for, or None if a timing here would say nothing about it."""
-    target = model.target or TARGETS[USUAL_TARGET]
-    if target.runtime == "openvino" and openvino_runner.is_installed():
-        return openvino_runner.OpenVinoRunner(reference), openvino_runner.OpenVinoRunner(model)
-    if not target.is_integer and device != "cpu":
-        return OnnxRunner(reference, device), OnnxRunner(model, device)
-    if not target.is_onnxruntime or target.processor == "gpu" or (target.processor == "arm" and this_cpu().is_x86):
-        return None
-    return OnnxRunner(reference), OnnxRunner(model)
+def can_be_timed(target: Target, device: str = "cpu") -> bool:
+    """Whether a timing on this machine says anything about the target."""
+    if target.runtime == "openvino":
+        return openvino_runner.is_installed()
+    if not target.is_integer:
+        return device != "cpu"
+    return target.processor != "gpu" and not (target.processor == "arm" and this_cpu().is_x86)
+
+
+def runner_to_time(model: OnnxModel, target: Target, device: str = "cpu") -> GraphRunner:
+    """A runner in the target's runtime, with nothing simulated."""
+    if target.runtime == "openvino":
+        return openvino_runner.OpenVinoRunner(model)
+    return OnnxRunner(model, "cpu" if target.is_integer else device)

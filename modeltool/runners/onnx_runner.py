@@ -1,13 +1,9 @@
 """Running an ONNX model in ONNX Runtime."""
 
-import tempfile
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 
 from modeltool.core.cpu import this_cpu
@@ -52,12 +48,3 @@ def exposing(model: OnnxModel, names: Iterable[str]) -> OnnxModel:
     ir_model.graph.outputs.clear()
     ir_model.graph.outputs.extend(values[name] for name in dict.fromkeys(names))
     return replace(model, ir_model=ir_model, path=None)
-
-
-def kernels(model: OnnxModel) -> dict[str, int]:
-    """The operators that ONNX Runtime really runs on this CPU, after its own fusions."""
-    with tempfile.TemporaryDirectory(prefix="modeltool-") as scratch:
-        optimised = Path(scratch, "optimised.onnx")
-        open_session(model.path or model.ir_model, model.label, save_optimised=optimised)
-        nodes = onnx.load(optimised, load_external_data=False).graph.node
-    return dict(Counter(node.op_type for node in nodes).most_common())

@@ -53,6 +53,8 @@ def compare_models(
         result = expected.judge(runner, candidate.label, limits, at)
         sample = expected.inputs[0][0], expected.inputs[0][at]
         found.append(with_layers(result, first.model, candidate, sample) if layers else result)
+        if layers and not found[-1].layers:
+            warn("The two models have no layer names in common, so their layers cannot be compared.")
     if other is not None and all(runs_checkpoints(one) and not _runs(second.model, one) for one in backends):
         raise InputError(f"'{second.model.label}' runs on none of {', '.join(backends)}. Change --backends.")
     if not found and not records:
@@ -72,8 +74,6 @@ def with_layers(result: Comparison, reference: Model, candidate: Model, inputs: 
     ours, theirs = ({name: array[:_LAYER_SAMPLES] for name, array in one.items()} for one in inputs)
     backend = result.backend.partition(",")[0]
     rows = layer_differences(taps(reference, native_backend(reference), ours), taps(candidate, backend, theirs))
-    if not rows:
-        warn("The two models have no layer names in common, so their layers cannot be compared.")
     limits = ParityLimits(result.tolerance, result.min_fidelity)
     limits = ParityLimits(min_fidelity=_DIVERGED_DB) if limits == ParityLimits() else limits
     first = next((row.name for row in rows if limits.needs(row.max_relative_error, row.fidelity_db)), None)

@@ -22,7 +22,7 @@ from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.engine import FloatLayer
 from modeltool.quantization.samples import Samples
 from modeltool.runners.base import Runner
-from modeltool.runners.deployed import runners_to_time
+from modeltool.runners.deployed import can_be_timed, runner_to_time
 from modeltool.runners.graph_runner import fixed_batch
 from modeltool.runners.kernels import Kernels, kernels_of
 from modeltool.runners.openvino_runner import OpenVinoRunner
@@ -136,8 +136,9 @@ def find_clipping(written: OnnxModel, data: Data | None, samples: Samples | None
 def measure_speed(
     floating: OnnxModel, written: OnnxModel, expected: Expectation, device: str, seconds: float = TIMING_SECONDS
 ) -> SpeedUp | None:
-    if (runners := runners_to_time(floating, written, device)) is None:
+    if written.target is None or not can_be_timed(written.target, device):
         return None
+    runners = [runner_to_time(model, written.target, device) for model in (floating, written)]
     inputs = expected.first_samples(runners[0].fixed_batch or 1)
     calls = [functools.partial(runner, one) for runner, one in zip(runners, inputs, strict=True)]
     speed = speed_up(*interleaved(calls, seconds).T)

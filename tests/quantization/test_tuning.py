@@ -1,0 +1,79 @@
+"""--tune, with timings that the tests decide, and time by operator."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from graphs import kernels
+from support import cli_json, decibels, plain_export, refused, run_onnx
+from test_rewrites import ghost
+
+from modeltool.quantization.search import tuning
+
+
+@pytest.fixture
+def source():
+    model, x = ghost()
+    np.save("x.npy", x)
+    return plain_export(model, x[:2])
+
+
+def tuned(source, monkeypatch, wins, beats_float=True):
+    """Tune as if the trials numbered in `wins` were faster. The last question is always about the float model."""
+    asked = []
+
+    def is_faster(call, rival):
+        asked.append(call())
+        return beats_float if rival.func.precision == "float32" else len(asked) in wins
+
+    monkeypatch.setattr(tuning, "is_faster", is_faster)
+    report = cli_json("quantize", source, "--calib", "x.npy", "--tune", "-o", "q.onnx")
+    again = cli_json("quantize", source, "--calib", "x.npy", "--plan", report["plan"], "-o", "again.onnx")
+    assert Path(again["output"]).read_bytes() == Path("q.onnx").read_bytes()
+    x = torch.randn(4, 8, 12, 12)
+    assert decibels(run_onnx(source, x)[0], run_onnx("q.onnx", x)[0]) > 25
+    return report, json.loads(Path(report["plan"]).read_text())["tuning"]
+
+
+def test_where_nothing_is_faster_the_default_stays(source, monkeypatch):
+    tuned(source, monkeypatch, wins=())
+    cli_json("quantize", source, "--calib", "x.npy", "-o", "default.onnx")
+    assert Path("default.onnx").read_bytes() == Path("q.onnx").read_bytes()
+
+
+def test_faster_forms_are_kept_recorded_and_replayed(source, monkeypatch):
+    report, choice = tuned(source, monkeypatch, wins=(1, 2))
+    assert choice["without"] == ["padded channels"] and choice["in_float"] == ["/first/Conv"]
+    assert "padded channels" not in [one["name"] for one in report["rewrites"]]
+    assert "--tune" in next(one["reason"] for one in report["float_layers"] if one["name"] == "/first/Conv")
+
+
+def test_a_model_that_integers_slow_down_computes_in_float(source, monkeypatch):
+    report, _ = tuned(source, monkeypatch, wins=(), beats_float=False)
+    assert not report["integer_layers"] and not {"QuantizeLinear", "DequantizeLinear", "Cast"} & set(kernels("q.onnx"))
+
+
+def test_a_clear_gain_counts_and_noise_does_not(monkeypatch):
+    for ratios, expected in (([1.1] * 9, True), ([1.01] * 9, False), ([0.9] * 4 + [1.2] * 5, False)):
+        monkeypatch.setattr(tuning, "interleaved", lambda *_, found=ratios: np.c_[found, np.ones(9)])
+        assert tuning.is_faster(None, None) is expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--calib", "x.npy", "--target", "tensorrt"], "this machine"),
+        (["--calib", "x.npy", "--weights-only"], "does not go with"),
+        (["--dynamic"], "--calib"),
+    ],
+)
+def test_refusals(source, flags, message):
+    assert message in refused("quantize", source, "--tune", *flags)
+
+
+def test_bench_gives_the_time_of_the_operators_that_run(source):
+    (row,) = cli_json("bench", source, "--operators", "--seconds", 0.01)["results"]
+    assert {one["operator"]: one["calls"] for one in row["operators"]} == kernels(source)
+    assert sum(one["share"] for one in row["operators"]) == pytest.approx(100)
