@@ -13,7 +13,7 @@ from tools import TOOLS
 from modeltool.core.cpu import this_cpu
 from modeltool.measure.timing import interleaved, speed_up
 from modeltool.onnxfile.read import read_onnx
-from modeltool.runners.onnx_runner import kernels
+from modeltool.runners.kernels import kernels_of
 
 HEADERS = ("tool", "dB", "top-1", "ms", "speed-up (middle half)", "integer convs", "MB", "seconds", "peak GB")
 
@@ -50,9 +50,8 @@ def compare_tools(subject: Subject, tools: list[str], seconds: float) -> list[li
         speed = speed_up(times[:, 0], times[:, column])
         ratio = f"{speed.ratio:.2f} ({speed.spread[0]:.2f} to {speed.spread[1]:.2f})"
         size = f"{file.stat().st_size / 1e6:.2f}"
-        rows.append(
-            [tool, *_quality(subject, file), f"{speed.latency_ms:.2f}", ratio, _convs(file), size, *costs[tool]]
-        )
+        timing = f"{speed.latency_ms:.2f}", ratio
+        rows.append([tool, *_quality(subject, file), *timing, _convs(subject, file), size, *costs[tool]])
     return rows + failures
 
 
@@ -73,8 +72,9 @@ def _quality(subject: Subject, file: Path) -> list[str]:
     return ["" if found is reference else " / ".join(decibels), top1]
 
 
-def _convs(file: Path) -> str:
-    running = kernels(read_onnx(file))
+def _convs(subject: Subject, file: Path) -> str:
+    model, sample = read_onnx(file), np.load(subject.test, mmap_mode="r")[:1]
+    running = kernels_of(model, feeds([one.name for one in model.graph.inputs], sample)).counts
     total = sum(count for name, count in running.items() if name.endswith("Conv"))
     return f"{running.get('QLinearConv', 0)} of {total}"
 

@@ -76,7 +76,8 @@ def _peer(model: Path, calib: np.ndarray, output: Path) -> None:
     proto = onnx.load(model)
     if proto.opset_import[0].version < 11:
         proto = onnx.version_converter.convert_version(proto, 13)
-    quant_pre_process(proto, output, skip_symbolic_shape=True)
+    onnx.save(proto, output)
+    quant_pre_process(output, output, skip_symbolic_shape=True)
     feeds = _feeds(output, calib)
     samples = ({n: a[at : at + 1] for n, a in feeds.items()} for at in range(len(calib)))
     reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(samples, None)})
@@ -111,7 +112,7 @@ def judged(name: str, data: Path, work: Path) -> list[dict]:
         report = modeltool.compare(model, file, data=_feeds(model, test), **lenient)
         figures = {key: getattr(report, key) for key in ("passed", "agreement", "part_fidelity_db")}
         rows.append({"damage": damage, "lost": 100 * (1 - after / before), "spec": report.output_spec[0], **figures})
-        print(name, f"{before:.3f}", rows[-1], flush=True)
+        print(name, damage, f"{before:.3f} → {after:.3f}", figures, flush=True)
     return rows
 
 
