@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,8 +10,15 @@ from nets import Net
 from pretend_gpu import pretend_gpu
 from support import ROOT, randomised
 
+from modeltool.measure.timing import interleaved
+from modeltool.steps import verify_quantized
+
+gc.set_threshold(100_000)  # tracing makes many objects, and collecting them so often takes a fifth of the time
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    if hasattr(os, "sched_setaffinity"):  # or else ONNX Runtime's threads spin on the other worker's core
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw")) % len(cores)]])
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +34,20 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("MODELTOOL_DEBUG", raising=False)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _brief_timing(monkeypatch):
+    """No test judges a speed, so the fewest rounds will do."""
+    monkeypatch.setattr(verify_quantized, "interleaved", lambda calls, _: interleaved(calls, 0, 2))
+
+
+@pytest.fixture
+def quick_export(monkeypatch):
+    """Export with TorchScript alone. torch.export is several times slower, and has its own tests."""
+    from modeltool.exporter import export
+
+    monkeypatch.delitem(export._EXPORTERS, "torch.export")
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ def copy_the_sample():
 
 
 @pytest.mark.parametrize("page", [page for page in RUN_ON_THE_SAMPLE if examples(page)], ids=lambda page: page.name)
-def test_the_examples_run(page):
+def test_the_examples_run(page, quick_export):
     copy_the_sample()
     for language, text in examples(page):
         if language == "python":

@@ -183,7 +183,7 @@ def test_a_decoder_that_does_not_fit_is_named():
     outputs = KINDS["classes"]()
     with pytest.raises(InputError, match="yolov8 fits none of the outputs"):
         judged(outputs, outputs, decode="yolov8")
-    with pytest.raises(InputError, match="Unknown decoder 'yolo8'.*yolov8"):
+    with pytest.raises(InputError, match=r"Unknown decoder 'yolo8'.*yolov8"):
         judged(outputs, outputs, decode="yolo8")
     with pytest.raises(InputError, match="gave 1 decisions for 48 samples"):
         judged(outputs, outputs, decode=lambda _: [1])

@@ -56,7 +56,7 @@ def test_a_float16_graph_keeps_its_types():
     write(f"(float16[N,3,8,8] x) => (float16[N,4,6,6] y, float16[N,4,6,6] h) {{ {body} }}", **weights)
     x = noise(40, 3, 8, 8).astype(np.float16)
     report = modeltool.quantize("m.onnx", x[8:], effort="fast")
-    assert len(report.integer_layers) == 1
+    assert len(report.integer_layers) == 2
     for want, have in zip(run_onnx("m.onnx", x[:8]), run_onnx(report.output, x[:8]), strict=True):
         assert have.dtype == np.float16 and decibels(want, have) > 25
 

@@ -31,7 +31,7 @@ EVERY_STAGE = {"score-checkpoint", "export", "score-float", "quantize", "score-q
 
 
 @pytest.fixture(autouse=True)
-def project(arrays):
+def project(arrays, quick_export):
     shutil.copy(ROOT / "tests/nets.py", "mine.py")
     configure()
 
@@ -60,6 +60,7 @@ def test_every_gate_passes_and_fails_at_its_limit():
         "min_speedup": (1e-3, 1e3),
         "min_integer_share": (90, 100),
         "max_parity_error": (1e-4, 1e-12),
+        "min_part_fidelity": (15, 90),
     }
     data = dict(np.load("data.npz"))
     data["y"][0] ^= 1
@@ -67,13 +68,16 @@ def test_every_gate_passes_and_fails_at_its_limit():
     configure(
         "[gates]\nmax_metrics = { loss = 9 }\n" + "".join(f"{name} = {loose}\n" for name, (loose, _) in limits.items())
     )
-    assert len(gates()) == 8 and assert_whole()["inputs"]["model"]["sha256"] == sha256(Path("net.pth"))
+    assert limits.keys() - gates().keys() == {"max_parity_error"}
+    assert assert_whole()["inputs"]["model"]["sha256"] == sha256(Path("net.pth"))
     shipped = (OUT / "net.int8.onnx").read_bytes()
     configure(
         "[gates]\nmin_metrics = { miou = 1 }\n" + "".join(f"{name} = {tight}\n" for name, (_, tight) in limits.items())
     )
     found = gates(status=1)
-    assert len(found) == 8 and all(not gate["passed"] and gate["advice"] for gate in found.values())
+    failed = {name: gate["advice"] for name, gate in found.items() if not gate["passed"]}
+    assert failed.keys() == {*limits, "min miou", "parity onnxruntime:cpu"} - {"max_parity_error"}
+    assert all(failed.values())
     assert "not measured" in found["min miou"]["note"]
     assert assert_whole()["model"] == "net.int8.rejected.onnx"
     assert not (OUT / "net.int8.onnx").exists() and not (OUT / "net.onnx").exists()
@@ -143,7 +147,7 @@ def test_a_file_that_the_factory_imports_counts_too():
 
 
 def test_recalibration_is_a_stage_of_its_own():
-    configure("[recalibrate]\n[quantize]\nenabled = false\n")
+    configure("[recalibrate]\n[quantize]\nenabled = false\n[gates]\nmax_metric_loss = 100\n")
     first, second = modeltool.run(), modeltool.run()
     assert "recalibrate" in second.reused and second.drift == first.drift and second.passed
     expected = modeltool.recalibrate_bn("net.pth", "calib.npy", arch="mine.py:Net").output
@@ -234,7 +238,10 @@ def test_a_dry_run_shows_the_plan_and_paths_follow_the_file(monkeypatch):
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     plan = cli_json("run", "..", "--dry-run")
-    assert (plan["output"], plan["gates"]) == ("../modeltool-out/net.int8.onnx", ["parity", "max_drop = 1"])
+    assert (plan["output"], plan["gates"]) == (
+        "../modeltool-out/net.int8.onnx",
+        ["parity", "the floors", "max_drop = 1"],
+    )
     assert "would write" in cli("run", "..", "--dry-run").stdout and not Path("..", OUT).exists()
 
 

@@ -14,11 +14,10 @@ from PIL import Image
 from support import ROOT, cli_json, decibels, run_onnx
 from yolo import tiny_yolo
 
-from modeltool.exporter import export as exporting
+pytestmark = pytest.mark.usefixtures("quick_export")
 
 
-def follow(heading, monkeypatch):
-    monkeypatch.delitem(exporting._EXPORTERS, "torch.export")  # several times slower, and tested elsewhere
+def follow(heading):
     section = (ROOT / "docs/models.md").read_text().partition(f"## {heading}\n")[2]
     lines = re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1].splitlines()
     report = [cli_json(*shlex.split(line)[1:]) for line in lines][-1]
@@ -41,7 +40,7 @@ def draw(folder, count, seed):
     return corners
 
 
-def test_ultralytics(monkeypatch):
+def test_ultralytics():
     for split, seed in (("train", 0), ("val", 1)):
         Path(split, "labels").mkdir(parents=True)
         for number, (left, top) in enumerate(draw(split, 16, seed)):
@@ -49,7 +48,7 @@ def test_ultralytics(monkeypatch):
     Path("data.yaml").write_text("train: train/images\nval: val/images\nnames: [cat, dog]")
     model = tiny_yolo("Detect")
     torch.save({"ema": model.half(), "model": None, "train_args": {"imgsz": 64}}, "best.pt")
-    report, x = follow("Ultralytics", monkeypatch), torch.rand(3, 3, 64, 64)
+    report, x = follow("Ultralytics"), torch.rand(3, 3, 64, 64)
     assert report["eval"]["task"] == "detection" and "letterbox 64x64" in report["eval"]["preprocessing"]
     (found,) = run_onnx("modeltool-out/best.onnx", x)
     assert decibels(model.float()(x)[0].detach(), found) > 90
@@ -81,7 +80,7 @@ class Segmenter(lightning.LightningModule):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_lightning(monkeypatch):
+def test_lightning():
     lightning = pytest.importorskip("lightning")
     Path("train.py").write_text(TRAIN)
     draw("train", 16, 0)
@@ -93,11 +92,11 @@ def test_lightning(monkeypatch):
     trainer = lightning.Trainer(accelerator="cpu", max_steps=20, barebones=True)
     trainer.fit(runpy.run_path("train.py")["Segmenter"](8, 0.03), iter([batch] * 20))
     trainer.save_checkpoint("last.ckpt")
-    report = follow("Lightning", monkeypatch)
+    report = follow("Lightning")
     assert report["eval"]["task"] == "segmentation" and report["accuracy"] > 80
 
 
-def test_ssdlite(monkeypatch):
+def test_ssdlite():
     draw("train", 6, 0)
     boxes = [[*corner, 20, 20] for corner in draw("val", 3, 1)]
     document = {
@@ -114,5 +113,5 @@ def test_ssdlite(monkeypatch):
     with torch.no_grad():
         model.head(list(model.backbone(model.transform(images)[0].tensors).values()))
     torch.save(model.state_dict(), "ssdlite.pth")
-    report = follow("torchvision detectors", monkeypatch)
+    report = follow("torchvision detectors")
     assert report["export"]["inputs"][0]["shape"] == [1, 3, 320, 320] and report["eval"]["task"] == "detection"

@@ -59,7 +59,7 @@ def test_sixteen_bit_activations_are_more_faithful():
     (_, eight), (report, sixteen) = (quantized(model, activation_bits=bits) for bits in (8, 16))
     assert sixteen > eight + 6
     assert {one.dtype.name for one in initializers(report.output).values() if not one.ndim} >= {"uint16"}
-    assert report.integer_share is None and any("integer kernels for only 0" in one for one in report.warnings)
+    assert report.integer_share == 0 and any("no integer kernel" in one for one in report.warnings)
 
 
 def test_weights_only_needs_no_data():

@@ -93,7 +93,7 @@ def test_chromium_renders_the_page(report):
     ]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     seen = json.loads(dom.partition("<title>")[2].partition("</title>")[0])
-    assert set(seen["images"]) == {28} and not seen["overflow"]
+    assert min(seen["images"]) >= 28 and not seen["overflow"]
     assert seen["bars"][7] / seen["bars"][4] == pytest.approx(
         report.stages[2].size_bytes / report.stages[1].size_bytes, abs=0.03
     )

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
 from support import NET, SAMPLE, Wired, cli, cli_json, plain_export, refused
@@ -154,7 +155,7 @@ def test_a_silent_fall_back_to_the_cpu_is_no_pass(net, monkeypatch):
     monkeypatch.setattr(
         ort_session,
         "_providers",
-        lambda device, _: [("CUDAExecutionProvider", {})] * (device != "cpu") + ["CPUExecutionProvider"],
+        lambda _source, device, _tf32: [("CUDAExecutionProvider", {})] * (device != "cpu") + ["CPUExecutionProvider"],
     )
     assert "fell back" in refused("compare", "plain.onnx", "--backends", "onnxruntime:cuda", status=3)
 
@@ -167,11 +168,11 @@ def test_both_builds_of_the_runtime_are_a_fault(net, monkeypatch):
 
 
 def test_a_provider_that_got_no_node_is_refused():
-    session = ort_session.open_session(backends._probe(), "", settings={"session.record_ep_graph_assignment_info": "1"})
-    ort_session._require_provider(session, "CPUExecutionProvider")
+    probe, settings = ir.from_onnx_text(backends._PROBE), {"session.record_ep_graph_assignment_info": "1"}
+    session = ort_session.open_session(probe, "", settings=settings)
     session.get_providers = lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"]
     with pytest.raises(modeltool.DeviceError):
-        ort_session._require_provider(session, "CUDAExecutionProvider")
+        ort_session._require_provider(session, "CUDAExecutionProvider", "", "")
 
 
 @pytest.mark.parametrize(
