@@ -19,9 +19,10 @@ from modeltool.quantization.numerics.ranges import ActivationGrid
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.policy import Choices
 from modeltool.quantization.qdq import embeddings, recurrent
+from modeltool.quantization.qdq.drift import bias_shifts, gated_tensors, measure_drift
 from modeltool.quantization.qdq.dynamic import usual_zero_point
 from modeltool.quantization.qdq.emit import write_qdq
-from modeltool.quantization.qdq.placement import Placement, place
+from modeltool.quantization.qdq.placement import Placement, has_int8_kernels, place
 from modeltool.quantization.qdq.scales import choose_grids
 from modeltool.quantization.qdq.solve import Solution, limits_for, on_stored_grid, solve
 from modeltool.quantization.qdq.statistics import CalibrationStatistics, gather, in_small_runs, needed_tensors
@@ -47,6 +48,7 @@ class Calibrated:
     zero_points: dict[str, int] = field(default_factory=dict)
     smoothed: int = 0
     rewrites: tuple[RewriteRecord, ...] = ()
+    drift: dict[str, np.ndarray] = field(default_factory=dict)  # the mean rounding error of tensors, by channel
     _solved: dict[tuple[str, int, bool], Solution] = field(default_factory=dict, init=False)
 
     def place(self, plan: Plan, graph: ir.Graph | None = None) -> Placement:
@@ -79,6 +81,9 @@ class Calibrated:
             layer.node: self.solution(layer, plan.layers[layer.name].bits or 8, layer.node in placement.on_integers)
             for layer in progress(placement.layers, "Rounding")
         }
+        for node, shift in bias_shifts(ir_model.graph, placement, self.drift).items():
+            if solution := solutions.get(node):
+                solutions[node] = replace(solution, bias=(0 if solution.bias is None else solution.bias) - shift)
         grids = {value: self.grids[value.name or ""] for value in placement.grids}
         zero_points = {layer.node: self.zero_point(layer) for layer in placement.dynamic}
         write_qdq(placement, grids, zero_points, solutions, self.options, builder)
@@ -116,5 +121,10 @@ def calibrate(
     owners = {value.name or "": owner.name or "" for value, owner in placement.grids.items()}
     statistics.shapes = {name: statistics.shapes.get(owner, ()) for name, owner in owners.items()} | statistics.shapes
     grids = choose_grids(placement, statistics, draft.grids, options)
-    found = statistics, grids, draft.zero_points, draft.smoothed, records
+    drift = {}
+    if effort.centring_samples and has_int8_kernels(options) and (gates := gated_tensors(placement)):
+        runner = OnnxRunner(model, inner=[value.name or "" for value in gates])
+        runs = in_small_runs(runner, finite_inputs(data.at_most(effort.centring_samples)))
+        drift = measure_drift((arrays for _, arrays in runs), gates, grids)
+    found = statistics, grids, draft.zero_points, draft.smoothed, records, drift
     return Calibrated(model, draft.plan, options, stored_integers, device, *found)

@@ -139,16 +139,17 @@ def relevant_range(value: ir.Value) -> tuple[ir.Value | None, float | np.ndarray
         other = next(other for other in after.inputs if other is not value)
         return (None, -np.inf, np.inf) if is_constant(other) else (other, 0, np.inf)
     if gated is not None:
-        floor, terms = _gate_bounds(gated.gate)[0], norm_terms(gated.norm)
+        floor, terms = gate_bounds(gated.gate)[0], norm_terms(gated.norm)
         if terms is None:
             return None, floor, np.inf
         return None, (floor - terms[1]) / terms[0] if (terms[0] > 0).all() else -np.inf, np.inf
     if after is not None and is_op(after, "Sigmoid", "HardSigmoid"):
-        return None, *_gate_bounds(after)
+        return None, *gate_bounds(after)
     return None, -3 if is_op(after, "HardSwish") else -np.inf, np.inf
 
 
-def _gate_bounds(gate: ir.Node) -> tuple[float, float]:
+def gate_bounds(gate: ir.Node) -> tuple[float, float]:
+    """The inputs beyond which a gate is shut, and wide open."""
     if is_op(gate, "Sigmoid"):
         return -8, 8  # SiLU(−8) is −0.003
     slope, offset = hard_terms(gate) if is_op(gate, "HardSigmoid") else (1, 0)

@@ -5,18 +5,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from graphs import SHAPE, between, conv
-from support import Wired, decibels, plain_export, randomised
+from graphs import SHAPE, between, conv, quantized
+from support import Wired, decibels, plain_export, randomised, run_onnx
 from torch import nn
 from torch.nn import functional
 
+import modeltool
 from modeltool.core.options import Filter, QuantizeOptions
 from modeltool.core.settings import parse_settings
 from modeltool.models.job import open_job
 from modeltool.onnxfile.graph import Builder
+from modeltool.quantization import calibrated, engine
 from modeltool.quantization.engine import QuantizeRequest, quantize_graph
 from modeltool.quantization.policy import first_plan
 from modeltool.quantization.qdq.dequantize import dequantize_graph
+from modeltool.quantization.rewrites import equalise
 from modeltool.quantization.rewrites.prepare import REWRITES, run_rewrite
 from modeltool.quantization.rewrites.rewrite import Draft
 from modeltool.quantization.rewrites.simplify import simplified
@@ -37,12 +40,20 @@ def pixels(size=3):
     return nn.Sequential(conv(3, size=size, stride=2), nn.ReLU(), conv()), images
 
 
-def uneven():
-    model = between(lambda m, x: m.b(m.a(x).relu()), a=conv(), b=conv())
-    model.a.weight.data[2:] *= 0.03
-    model.a.bias.data[2:] *= 0.03
-    model.b.weight.data[:, 2:] /= 0.03
+def uneven(activation=lambda m, x: x.relu()):
+    """Two channels of `a` take its whole range, and `b` needs the others."""
+    model = between(lambda m, x: m.b(activation(m, m.a(x))), a=conv(8, 16), b=conv(16), gate=conv(16, 16, 1))
+    model.a.weight.data[:2] *= 60
+    model.b.weight.data[:, :2] /= 60
+    model.gate.weight.data[:, :2] /= 60
     return model, noise()
+
+
+def joined():
+    model, x = uneven(lambda m, x: torch.cat([m.gate(x.relu()), functional.max_pool2d(x.relu(), 3, 1, 1)], 1))
+    model.b = conv(32)
+    model.b.weight.data[:, 16:18] /= 60
+    return model, x
 
 
 def outliers():
@@ -157,7 +168,13 @@ CASES = {
     "padded channels": [ghost, odd_residual],
     "merged groups": [lambda: around(lambda m, x: m.b(m.a(x).relu()), 32, a=conv(8, 32), b=conv(32, 32, groups=8))],
     "exact pixels": [pixels, lambda: pixels(7)],
-    "even channels": [uneven],
+    "even channels": [
+        uneven,
+        lambda: uneven(lambda m, x: functional.silu(x)),
+        lambda: uneven(lambda m, x: functional.hardswish(x) + 0.3),
+        lambda: uneven(lambda m, x: (y := x.relu()) * m.gate(y.mean((2, 3), keepdim=True)).sigmoid()),
+        joined,
+    ],
     "shift into padding": [lambda: scaled_and_shifted("scalar", conv(stride=2, dilation=2))],
     "integer classifier": [classifier],
     "pointwise head": [head],
@@ -215,3 +232,30 @@ def test_a_rewrite_says_why_it_skips():
     record, _ = rewritten(*upsampling(2, 2, groups=2), rewrite)
     (skipped,) = record.skipped
     assert not record.applied and "up" in skipped.layer and "one group" in skipped.reason
+
+
+@pytest.mark.parametrize("activation", [functional.silu, functional.hardswish])
+def test_gains_through_a_gate_pay_and_stay_on_integers(activation, monkeypatch):
+    model, x = uneven(lambda m, x: activation(x))
+
+    def fidelity():
+        report = modeltool.quantize(plain_export(model, x[:2]), x[:32])
+        assert report.kernels["QuantizeLinear"] == 1
+        expected = model(x[32:]).detach().numpy()
+        return decibels(expected - expected.mean(0), run_onnx(report.output, x[32:])[0] - expected.mean(0))
+
+    with_gains = fidelity()
+    monkeypatch.setattr(equalise, "links", lambda *_: ())
+    assert with_gains > fidelity() + 6
+
+
+def test_the_mean_error_of_a_coarse_gate_is_taken_out(monkeypatch):
+    """Most values lie in SiLU's negative lobe, between two levels. Pooling removes all error but its mean."""
+    model = between(lambda m, x: m.b(functional.silu(m.a(x))), a=conv(), b=conv(size=1))
+    model.a.bias.data[:], model.a.bias.data[0], model.b.weight.data[:, 0] = -1.5, 60, 0
+    model.a.weight.data[1:] *= 0.3
+    monkeypatch.setattr(equalise, "links", lambda *_: ())
+    monkeypatch.setattr(engine, "recentre", lambda *_: None)
+    corrected = quantized(model)[1]
+    monkeypatch.setattr(calibrated, "bias_shifts", lambda *_: {})
+    assert corrected > quantized(model)[1] + 6

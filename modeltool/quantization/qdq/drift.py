@@ -1,0 +1,84 @@
+"""The mean error that rounding leaves in each channel of an activation, taken out by the layers that read it.
+
+SiLU and hard-swish put most values into a narrow lobe below zero, and a coarse grid rounds all of those the same way.
+The layers behind average random noise away, but pass such a mean on whole.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from modeltool.core.examples import Arrays
+from modeltool.onnxfile.graph import attribute, is_op
+from modeltool.quantization.layers import Layer, is_layer
+from modeltool.quantization.numerics.ranges import ActivationGrid
+from modeltool.quantization.patterns import SelfGate, hard_terms, norm_terms, self_gate
+from modeltool.quantization.qdq.placement import Placement, activations
+
+_KEEP_MEANS = ("Resize", "AveragePool", "GlobalAveragePool", "MaxPool", "Pad", "Add")
+_PIXELS_A_SAMPLE = 2048
+
+
+def gated_tensors(placement: Placement) -> dict[ir.Value, SelfGate]:
+    """The rounded outputs of convolutions that go into x · gate(x) on integers."""
+    gates = {value: self_gate(value) for value in placement.grids if is_op(value.producer(), "Conv")}
+    return {value: gated for value, gated in gates.items() if gated and gated.product in placement.integer}
+
+
+def measure_drift(
+    runs: Iterable[Arrays], gates: Mapping[ir.Value, SelfGate], grids: Mapping[str, ActivationGrid]
+) -> dict[str, np.ndarray]:
+    """For each activation's output, the mean error by channel from rounding both its input and itself."""
+    found: dict[ir.Value, list[torch.Tensor]] = {gated.product.outputs[0]: [] for gated in gates.values()}
+    for arrays in runs:
+        for value, gated in gates.items():
+            x, output = torch.from_numpy(arrays[value.name or ""]).flatten(2), gated.product.outputs[0]
+            x = x[..., :: x.shape[2] // _PIXELS_A_SAMPLE | 1]
+            coarse = _rounded(x, grids[value.name or ""])
+            gate = _rounded(_gate(coarse, gated), grids[gated.gate.outputs[0].name or ""])
+            found[output].append((_rounded(coarse * gate, grids[output.name or ""]) - x * _gate(x, gated)).mean(2))
+    return {value.name or "": _trusted_mean(torch.cat(rows)) for value, rows in found.items()}
+
+
+def _rounded(values: torch.Tensor, grid: ActivationGrid) -> torch.Tensor:
+    return (values / grid.scale).round_().mul_(grid.scale).clamp_(*grid.ends)
+
+
+def _gate(x: torch.Tensor, gated: SelfGate) -> torch.Tensor:
+    if terms := norm_terms(gated.norm):
+        scale, shift = (torch.tensor(one, dtype=x.dtype)[:, None] for one in terms)
+        x = x * scale + shift
+    slope, offset = hard_terms(gated.gate) if is_op(gated.gate, "HardSigmoid") else (1, 0)
+    return x.sigmoid() if is_op(gated.gate, "Sigmoid") else (x * slope + offset).clamp_(0, 1)
+
+
+def _trusted_mean(rows: torch.Tensor) -> np.ndarray:
+    """The mean over the samples, shrunk where it is no larger than its own standard error."""
+    mean = rows.mean(0)
+    doubt = rows.var(0) / len(rows) if len(rows) > 1 else mean**2
+    return (mean * (1 - doubt / (mean**2 + 1e-30)).clamp(min=0)).numpy()
+
+
+def bias_shifts(graph: ir.Graph, placement: Placement, drift: Mapping[str, np.ndarray]) -> dict[ir.Node, np.ndarray]:
+    """Follow the mean errors to the convolutions that read them. Gives what each one's output gains from them."""
+    errors: dict[ir.Value, np.ndarray] = {}
+    shifts = {}
+    for node in graph if drift else ():
+        output, inputs = node.outputs[0], activations(node)
+        carried = [errors[value] for value in inputs if value in errors]
+        if output.name in drift and node in placement.integer:
+            errors[output] = drift[output.name]
+        elif not carried:
+            continue
+        elif is_layer(node) and (layer := Layer(node)).is_conv:
+            if len(carried[0]) == layer.groups * layer.stored.shape[1]:
+                shifts[node] = (layer.stored * layer.by_input(carried[0])).reshape(len(layer.stored), -1).sum(1)
+        elif is_op(node, "Concat") and attribute(node, "axis") == 1 and len(carried) == len(inputs):
+            errors[output] = np.concatenate(carried)
+        elif is_op(node, *_KEEP_MEANS) and len({len(one) for one in carried}) == 1:
+            errors[output] = np.sum(carried, axis=0)
+        elif terms := norm_terms(node):
+            errors[output] = carried[0] * terms[0]
+    return shifts
