@@ -8,7 +8,7 @@ import numpy as np
 from modeltool.core.output_spec import OutputSpec
 from modeltool.measure.decisions import classes, multilabel
 from modeltool.measure.decisions.base import Clues, Decoder, Fit, Guess, Section, Seen, channels_last, whole_output
-from modeltool.measure.decisions.scores import competition, form_of, is_yes_or_no, sums_to_one
+from modeltool.measure.decisions.scores import are_rivals, competition, form_of, is_yes_or_no, sums_to_one
 from modeltool.measure.judging.agreement import SAME_MASKS, SAME_OVERLAPPING_MASKS, Tally, tally_of_choices
 from modeltool.measure.judging.known import follows_input
 
@@ -32,7 +32,8 @@ def recognise(clues: Clues, name: str) -> Guess | None:
     rows = clues.columns(name, axis)
     if rows.shape[1] > 1:
         fit, evidence = competition(clues, name, rows)
-        fit = Fit.POSSIBLE if fit == Fit.LIKELY else fit  # as are feature maps and heat maps
+        if fit == Fit.LIKELY and not are_rivals(rows):  # feature maps and heat maps have one scale too
+            fit = Fit.POSSIBLE
     elif form_of(rows) == "probabilities":
         fit, evidence = is_yes_or_no(clues, name, rows), "a sigmoid on each pixel"
     else:

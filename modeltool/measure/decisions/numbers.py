@@ -5,7 +5,7 @@ import numpy as np
 from modeltool.core.output_spec import OutputSpec
 from modeltool.measure.decisions.base import Clues, Decoder, Fit, Guess, Section, channels_last
 from modeltool.measure.decisions.masks import SEGMENTERS
-from modeltool.measure.decisions.scores import is_yes_or_no, sums_to_one
+from modeltool.measure.decisions.scores import are_rivals, is_yes_or_no, sums_to_one
 from modeltool.measure.judging.known import follows_input
 
 
@@ -15,12 +15,13 @@ def recognise_images(clues: Clues, name: str) -> Guess | None:
     if array.ndim != 4 or array.shape[axis] > 4:
         return None
     follows, rows = follows_input(clues.batches[0].inputs, channels_last(array, axis)), clues.columns(name, axis)
+    width, given = array.shape[axis], next(iter(clues.batches[0].inputs.values()))
+    is_alike = width in (*given.shape[1:2], *given.shape[-1:]) and rows.std() < 2 * given.std()
     # The scores of a mask can follow the picture too, where the objects are the bright parts.
     is_decisive = clues.makers.get(name) == "Sigmoid" and is_yes_or_no(clues, name, rows) == Fit.CERTAIN
-    if sums_to_one(rows) or is_decisive or SEGMENTERS.search(clues.architecture):
+    if sums_to_one(rows) or is_decisive or (are_rivals(rows) and not is_alike) or SEGMENTERS.search(clues.architecture):
         return Guess(Fit.POSSIBLE, (name,), "its shape", {"axis": axis})
-    width, given = array.shape[axis], next(iter(clues.batches[0].inputs.values())).shape
-    is_picture = width in (1, 3, *given[1:2], given[-1])
+    is_picture = is_alike or width in (1, 3)
     fit = Fit.CERTAIN if follows and is_picture else Fit.LIKELY if follows or width == 3 else Fit.POSSIBLE
     return Guess(fit, (name,), "it follows the input image" if follows else "its shape", {"axis": axis})
 

@@ -54,6 +54,11 @@ def competition(clues: Clues, name: str, rows: np.ndarray) -> tuple[Fit, str]:
     return Fit.LIKELY, "columns of one scale"
 
 
+def are_rivals(rows: np.ndarray) -> bool:
+    """Whether one of a few columns falls where another rises, as a background's score does. Colours rise together."""
+    return 1 < rows.shape[1] <= 32 and len(rows) >= _FEWEST_ROWS and bool((np.corrcoef(rows.T) < -0.5).any())
+
+
 def is_yes_or_no(clues: Clues, name: str, rows: np.ndarray) -> Fit:
     """How sure it is that each value is the probability of a yes. Regressed shares do not gather at 0 and 1."""
     if not in_unit_range(rows) or sums_to_one(rows) or clues.makers.get(name, "Sigmoid") != "Sigmoid":
