@@ -12,6 +12,7 @@ from pathlib import Path
 
 import deployed
 import numpy as np
+import onnxruntime
 import subjects
 import tasks
 from common import feeds, parser, print_machine, print_table
@@ -90,6 +91,7 @@ def main() -> None:
     arguments.add_argument("--operators", action="store_true", help="show the time by operator in ONNX Runtime")
     options = arguments.parse_args()
     logging.disable(logging.WARNING)
+    onnxruntime.set_default_logger_severity(3)
     speeds, qualities = {}, []
     for name in options.models:
         subject = deployed.prepare(name, options.data, options.work / "deployed")

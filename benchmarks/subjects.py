@@ -131,7 +131,8 @@ def outputs(model: Path, inputs: Path, as_vnni: bool = False) -> list[np.ndarray
     """DETR's first two outputs are its logits and boxes; the rest are inner states."""
     opened, arrays = session(model, as_vnni), np.load(inputs, mmap_mode="r")
     names = [one.name for one in opened.get_inputs()]
-    parts = [opened.run(None, feeds(names, arrays[at : at + 4]))[:2] for at in range(0, len(arrays), 4)]
+    size = 1 if opened.get_inputs()[0].shape[0] == 1 else 4
+    parts = [opened.run(None, feeds(names, arrays[at : at + size]))[:2] for at in range(0, len(arrays), size)]
     return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
 

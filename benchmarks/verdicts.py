@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import subjects
 from common import parser, print_machine, print_table
 from tasks import TASKS
@@ -121,6 +122,7 @@ def main() -> None:
     arguments.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
     options = arguments.parse_args()
     logging.disable(logging.WARNING)
+    onnxruntime.set_default_logger_severity(3)
     (work := options.work / "verdicts").mkdir(parents=True, exist_ok=True)
     print_machine()
     results = {name: judged(name, options.data, work) for name in options.models}

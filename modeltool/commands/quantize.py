@@ -139,7 +139,9 @@ def _to_onnx(job: Job, settings: Settings, path: Path, device: str) -> GraphRepo
         budgets = budgets_and_floors(options, found, evaluation, report.size_bytes)
         report = replace(report, budgets=budgets, passed=all(one.passed for one in budgets), evaluation=evaluation)
         report = replace(report, clipped=find_clipping(written, job.data, samples))
-        speed = measure_speed(source.model, written, expected, device)
+        inputs = expected.smallest_batch(source.model)
+        del runner, expected  # they hold much memory, and timing opens two more sessions
+        speed = measure_speed(source.model, written, inputs, device)
     output = path if report.passed else beside(path, ".rejected.onnx")
     result.save(output)
     plan_file = None

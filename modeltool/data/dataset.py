@@ -50,6 +50,7 @@ class Data:
     limit: int | None = None  # streams only; otherwise `indices` holds the choice
     skip: int = 0  # streams only: how many samples to pass over at the start
     skipped: set[str] = field(default_factory=set)
+    largest_batch: int = 2**31
 
     @property
     def size(self) -> int | None:
@@ -58,7 +59,7 @@ class Data:
     @property
     def batch_size(self) -> int:
         own = self.source.batch_size if isinstance(self.source, Loader) else None
-        return self.options.batch_size or own or DEFAULT_BATCH_SIZE
+        return min(self.options.batch_size or own or DEFAULT_BATCH_SIZE, self.largest_batch)
 
     @property
     def batch_count(self) -> int | None:
@@ -74,6 +75,9 @@ class Data:
 
     def in_batches_of(self, size: int) -> "Data":
         return replace(self, options=replace(self.options, batch_size=size))
+
+    def sample_bytes(self) -> int:
+        return max(1, sum(array.nbytes for array in self.first().inputs.values()))
 
     def first(self, count: int = 1) -> Batch:
         """A few samples from across the data."""

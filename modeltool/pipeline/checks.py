@@ -18,13 +18,11 @@ from modeltool.measure.parity import (
 )
 from modeltool.measure.timing import interleaved
 from modeltool.models.job import Job, Model, runner_for
-from modeltool.onnxfile.graph import graph_inputs
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.pipeline.recipe import Recipe
 from modeltool.quantization.samples import Samples
 from modeltool.runners.backends import USUAL, open_runner, runs_checkpoints, why_absent
 from modeltool.runners.deployed import runner_as_deployed
-from modeltool.runners.graph_runner import fixed_batch
 from modeltool.steps.budgets import budgets_of, limits_of
 from modeltool.steps.compare import with_layers
 from modeltool.steps.expect import expect_of
@@ -97,13 +95,12 @@ class Checks:
             if backend in self.present and not runs_checkpoints(backend) and backend != "onnxruntime:cpu":
                 found.append(self.expected.judge(open_runner(final, backend), final.label, limits))
         seconds = TIMING_SECONDS if gates.min_speedup is None else _GATED_TIMING_SECONDS
-        speed = measure_speed(floating, final, self.expected, recipe.device, seconds)
+        speed = measure_speed(floating, final, self.expected.smallest_batch(floating), recipe.device, seconds)
         return replace(report, speed=speed), self._report(found)
 
     def latency(self, model: Model) -> float:
         """Milliseconds for one sample, or for the smallest batch that the float graph takes."""
-        size = fixed_batch(graph_inputs(self.products.floating.ir_model)) or 1
-        call = functools.partial(runner_for(model, "cpu"), self.expected.first_samples(size)[0])
+        call = functools.partial(runner_for(model, "cpu"), self.expected.smallest_batch(self.products.floating)[0])
         return float(np.median(interleaved([call], _LATENCY_SECONDS, least_rounds=2)))
 
     def _report(self, found: list[Comparison]) -> CompareReport:

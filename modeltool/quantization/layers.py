@@ -164,8 +164,10 @@ class Layer:
         # Whole pixels are copied far faster than rows of three taps, so each tap looks up its pixel by number.
         pixels = values.movedim(1, -1).reshape(-1, values.shape[1])
         numbers = torch.arange(1, len(pixels) + 1, device=values.device).view(len(values), 1, *values.shape[2:])
-        taps = self._windows(numbers).reshape(-1, prod(self.stored.shape[2:]))
-        taps = taps[_some(len(taps), count, random).to(values.device)]
+        windows = self._windows(numbers)
+        places = windows.shape[: values.ndim - 1]
+        chosen = np.unravel_index(_some(prod(places), count, random).numpy(), places)
+        taps = windows[tuple(torch.from_numpy(one).to(values.device) for one in chosen)].flatten(1)
         patches = pixels.index_select(0, (taps.flatten() - 1).clamp(min=0)).view(*taps.shape, -1)
         patches[taps == 0] = 0  # the padding
         return patches.mT.reshape(len(taps), self.groups, -1).transpose(0, 1)

@@ -20,7 +20,10 @@ from modeltool.measure.judging.yardstick import Yardstick
 from modeltool.measure.parity import Comparison, ParityLimits, float32_tolerance, judge
 from modeltool.measure.recording import SEEDED
 from modeltool.models.job import Job, Model, as_taken_by, runner_for
+from modeltool.onnxfile.graph import graph_inputs
+from modeltool.onnxfile.model import OnnxModel
 from modeltool.runners.base import Runner
+from modeltool.runners.graph_runner import fixed_batch
 
 DEFAULT_SAMPLES = 256
 _SEEDED_BATCHES = (1, 3, 4)
@@ -49,8 +52,9 @@ class Expectation:
     def judge(self, runner: Runner, name: str, limits: ParityLimits, side: int = 1) -> Comparison:
         return judge(self.title, name, runner.backend, self.yardstick, self.outputs_of(runner, side), limits)
 
-    def first_samples(self, count: int) -> list[Arrays]:
-        """One batch of this size, as each of the two models takes it."""
+    def smallest_batch(self, graph: OnnxModel) -> list[Arrays]:
+        """One sample, or as many as the graph's fixed batch holds, as each of the two models takes them."""
+        count = fixed_batch(graph_inputs(graph.ir_model)) or 1
         return [{n: np.resize(a, (count, *a.shape[1:])) for n, a in side.items()} for side in self.inputs[0]]
 
 

@@ -19,7 +19,8 @@ from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.samples import finite_inputs
 from modeltool.runners.onnx_runner import OnnxRunner
 
-_SAMPLES, _FEWEST_TO_TELL = 24, 10
+_SAMPLES, _FEWEST, _FEWEST_TO_TELL = 24, 4, 10
+_MOST_BYTES = 2**26  # of inputs
 
 
 def inspect_calibration(model: OnnxModel, calib: Data | None, options: ScoreOptions, scored: Data | None) -> Meaning:
@@ -28,7 +29,8 @@ def inspect_calibration(model: OnnxModel, calib: Data | None, options: ScoreOpti
     if calib is None:
         batches = observe(runner, [seeded_inputs(model.inputs.tensors, None, 0)], facts)
         return meaning_of(batches, facts, options, has_real_inputs=False)
-    batches = observe(runner, finite_inputs(calib.at_most(_SAMPLES).in_batches_of(8)), facts)
+    count = int(np.clip(_MOST_BYTES // calib.sample_bytes(), _FEWEST, _SAMPLES))
+    batches = observe(runner, finite_inputs(calib.at_most(count).in_batches_of(8)), facts)
     task = task_of(runner, scored, options) if scored and has_metric(options) else None
     meaning = meaning_of(batches, facts, options, labelled_task=task)
     if fault := _fault_of_inputs(batches, calib) or _fault_of_decisions(Yardstick(batches, meaning)):

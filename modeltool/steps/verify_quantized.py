@@ -6,6 +6,7 @@ from pathlib import Path
 
 from modeltool.core.cpu import this_cpu
 from modeltool.core.errors import some
+from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
 from modeltool.core.report import Report
 from modeltool.data.dataset import Data
@@ -17,13 +18,12 @@ from modeltool.measure.timing import SpeedUp, interleaved, speed_up
 from modeltool.measure.verdict import Verdict
 from modeltool.models.job import as_taken_by
 from modeltool.models.saving import size_of
-from modeltool.onnxfile.graph import graph_inputs, is_op, layer_name
+from modeltool.onnxfile.graph import is_op, layer_name
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.engine import FloatLayer
 from modeltool.quantization.samples import Samples
 from modeltool.runners.base import Runner
 from modeltool.runners.deployed import can_be_timed, runner_to_time
-from modeltool.runners.graph_runner import fixed_batch
 from modeltool.runners.kernels import Kernels, kernels_of
 from modeltool.runners.openvino_runner import OpenVinoRunner
 from modeltool.steps.expect import Expectation
@@ -73,7 +73,7 @@ def verify_quantized(
     assert written.path is not None and written.target is not None
     running: dict[str, int] = {}
     if written.target.is_integer and written.target.is_onnxruntime:
-        kernels = kernels_of(written, expected.first_samples(fixed_batch(graph_inputs(written.ir_model)) or 1)[1])
+        kernels = kernels_of(written, expected.smallest_batch(written)[1])
         running, made = kernels.counts, _as_it_runs(made, kernels, written)
     elif any(is_op(node, "LSTM", "GRU", "RNN") for node in written.graph.all_nodes()):
         made = replace(made, integer_share=None)  # only ONNX Runtime tells how much work those do
@@ -134,12 +134,12 @@ def find_clipping(written: OnnxModel, data: Data | None, samples: Samples | None
 
 
 def measure_speed(
-    floating: OnnxModel, written: OnnxModel, expected: Expectation, device: str, seconds: float = TIMING_SECONDS
+    floating: OnnxModel, written: OnnxModel, inputs: list[Arrays], device: str, seconds: float = TIMING_SECONDS
 ) -> SpeedUp | None:
+    """Time the two models in turns, each on its own of the `inputs`."""
     if written.target is None or not can_be_timed(written.target, device):
         return None
     runners = [runner_to_time(model, written.target, device) for model in (floating, written)]
-    inputs = expected.first_samples(runners[0].fixed_batch or 1)
     calls = [functools.partial(runner, one) for runner, one in zip(runners, inputs, strict=True)]
     speed = speed_up(*interleaved(calls, seconds).T)
     if speed.ratio < 1:

@@ -238,10 +238,8 @@ def test_a_dry_run_shows_the_plan_and_paths_follow_the_file(monkeypatch):
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     plan = cli_json("run", "..", "--dry-run")
-    assert (plan["output"], plan["gates"]) == (
-        "../modeltool-out/net.int8.onnx",
-        ["parity", "the floors", "max_drop = 1"],
-    )
+    assert plan["output"] == "../modeltool-out/net.int8.onnx"
+    assert plan["gates"] == ["parity", "the floors", "max_drop = 1"]
     assert "would write" in cli("run", "..", "--dry-run").stdout and not Path("..", OUT).exists()
 
 

@@ -87,6 +87,8 @@ def _varies(batches: Sequence[Seen], name: str, may_vary: bool) -> bool:
 def task_that_labels_fit(runner: Runner, data: Data, options: ScoreOptions) -> str | None:
     """Tell class scores from plain numbers by the labels, if the main output clearly predicts those."""
     outputs, labels = [], []
+    if data.first().targets is None:
+        return None
     for batch in data.at_most(_LABELLED).batches():
         if batch.targets is None or len({np.shape(one) for one in batch.targets}) > 1:
             return None
