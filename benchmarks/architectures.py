@@ -38,7 +38,8 @@ def departure(saved: catalogue.Saved, path: Path) -> tuple[float, float]:
     for row in range(CALIBRATED, CALIBRATED + CHECKED):
         inputs = [array[row : row + 1] for array in saved.inputs.values()]
         with torch.no_grad():
-            result = saved.module(*map(torch.tensor, inputs))
+            named = dict(zip(saved.inputs, map(torch.tensor, inputs), strict=True))
+            result = saved.module(**named) if "input_ids" in named else saved.module(*named.values())
         outputs = session.run(None, {one.name: array for one, array in zip(session.get_inputs(), inputs, strict=False)})
         want, have = next(leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)).numpy(), outputs[0]
         if isinstance(result, list) and isinstance(result[0], dict):  # boxes come in any order and number

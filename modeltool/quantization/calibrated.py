@@ -19,13 +19,14 @@ from modeltool.quantization.numerics.ranges import ActivationGrid
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.policy import Choices
 from modeltool.quantization.qdq import embeddings, recurrent
-from modeltool.quantization.qdq.drift import bias_shifts, gated_tensors, measure_drift
+from modeltool.quantization.qdq.drift import bias_shifts, drifting_tensors, measure_drift
 from modeltool.quantization.qdq.dynamic import usual_zero_point
 from modeltool.quantization.qdq.emit import write_qdq
 from modeltool.quantization.qdq.placement import Placement, has_int8_kernels, place
 from modeltool.quantization.qdq.scales import choose_grids
 from modeltool.quantization.qdq.solve import Solution, limits_for, on_stored_grid, solve
 from modeltool.quantization.qdq.statistics import CalibrationStatistics, gather, in_small_runs, needed_tensors
+from modeltool.quantization.rewrites.padding import joins_channels
 from modeltool.quantization.rewrites.prepare import run_rewrites
 from modeltool.quantization.rewrites.rewrite import Draft, RewriteRecord
 from modeltool.quantization.samples import finite_inputs
@@ -49,6 +50,7 @@ class Calibrated:
     smoothed: int = 0
     rewrites: tuple[RewriteRecord, ...] = ()
     drift: dict[str, np.ndarray] = field(default_factory=dict)  # the mean rounding error of tensors, by channel
+    widths: dict[str, int] = field(default_factory=dict)  # the channels of the tensors that are joined with those
     _solved: dict[tuple[str, int, bool], Solution] = field(default_factory=dict, init=False)
 
     def place(self, plan: Plan, graph: ir.Graph | None = None) -> Placement:
@@ -81,7 +83,7 @@ class Calibrated:
             layer.node: self.solution(layer, plan.layers[layer.name].bits or 8, layer.node in placement.on_integers)
             for layer in progress(placement.layers, "Rounding")
         }
-        for node, shift in bias_shifts(ir_model.graph, placement, self.drift).items():
+        for node, shift in bias_shifts(ir_model.graph, placement, self.drift, self.widths).items():
             if solution := solutions.get(node):
                 solutions[node] = replace(solution, bias=(0 if solution.bias is None else solution.bias) - shift)
         grids = {value: self.grids[value.name or ""] for value in placement.grids}
@@ -121,10 +123,12 @@ def calibrate(
     owners = {value.name or "": owner.name or "" for value, owner in placement.grids.items()}
     statistics.shapes = {name: statistics.shapes.get(owner, ()) for name, owner in owners.items()} | statistics.shapes
     grids = choose_grids(placement, statistics, draft.grids, options)
-    drift = {}
-    if effort.centring_samples and has_int8_kernels(options) and (gates := gated_tensors(placement)):
-        runner = OnnxRunner(model, inner=[value.name or "" for value in gates])
+    drift, widths = {}, {}
+    if effort.centring_samples and has_int8_kernels(options) and (watched := drifting_tensors(placement)):
+        runner = OnnxRunner(model, inner=[value.name or "" for value in watched])
         runs = in_small_runs(runner, finite_inputs(data.at_most(effort.centring_samples)))
-        drift = measure_drift((arrays for _, arrays in runs), gates, grids)
-    found = statistics, grids, draft.zero_points, draft.smoothed, records, drift
+        drift = measure_drift((arrays for _, arrays in runs), watched, grids, options.deployment.signed)
+        joined = (value for node in placement.integer if joins_channels(node, draft) for value in node.inputs if value)
+        widths = {value.name or "": draft.shape(value)[1] for value in joined}
+    found = statistics, grids, draft.zero_points, draft.smoothed, records, drift, widths
     return Calibrated(model, draft.plan, options, stored_integers, device, *found)

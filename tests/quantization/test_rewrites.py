@@ -249,6 +249,18 @@ def test_gains_through_a_gate_pay_and_stay_on_integers(activation, monkeypatch):
     assert with_gains > fidelity() + 6
 
 
+def test_the_mean_error_of_a_resize_on_bytes_is_taken_out(monkeypatch):
+    def wiring(m, x):
+        return torch.cat([x, functional.interpolate(m.a(x), scale_factor=2, mode="bilinear")], 1)
+
+    model = between(wiring, 16, a=conv(stride=2))
+    model.tail[0].weight.data.abs_()
+    monkeypatch.setattr(engine, "recentre", lambda *_: None)
+    corrected = quantized(model)[1]
+    monkeypatch.setattr(calibrated, "bias_shifts", lambda *_: {})
+    assert corrected > quantized(model)[1] + 4
+
+
 def test_the_mean_error_of_a_coarse_gate_is_taken_out(monkeypatch):
     """Most values lie in SiLU's negative lobe, between two levels. Pooling removes all error but its mean."""
     model = between(lambda m, x: m.b(functional.silu(m.a(x))), a=conv(), b=conv(size=1))

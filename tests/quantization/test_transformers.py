@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from graphs import initializers, kernels
+from graphs import between, conv, initializers, kernels, quantized
 from support import Wired, cli, cli_json, decibels, plain_export, refused, run_onnx
 from torch import nn
 
@@ -135,3 +135,8 @@ def test_a_spelled_out_layer_norm_keeps_its_tiny_epsilon_and_its_fusion():
     assert np.isfinite(run_onnx(output, x)[0]).all()
     for fused in ("LayerNormalization", "Gelu"):
         assert sum(count for name, count in kernels(output).items() if name.endswith(fused)) == 1
+
+
+def test_a_gelu_between_integer_convolutions_stays_one_operator():
+    report, _ = quantized(between(lambda m, x: m.b(nn.functional.gelu(x)), b=conv()))
+    assert report.kernels["Gelu"] == 1 and "Erf" not in report.kernels

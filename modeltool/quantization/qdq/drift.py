@@ -1,7 +1,7 @@
 """The mean error that rounding leaves in each channel of an activation, taken out by the layers that read it.
 
 SiLU and hard-swish put most values into a narrow lobe below zero, and a coarse grid rounds all of those the same way.
-The layers behind average random noise away, but pass such a mean on whole.
+A linear Resize on bytes rounds toward zero. The layers behind average random noise away, but pass such a mean on whole.
 """
 
 from collections.abc import Iterable, Mapping
@@ -21,25 +21,41 @@ _KEEP_MEANS = ("Resize", "AveragePool", "GlobalAveragePool", "MaxPool", "Pad", "
 _PIXELS_A_SAMPLE = 2048
 
 
-def gated_tensors(placement: Placement) -> dict[ir.Value, SelfGate]:
-    """The rounded outputs of convolutions that go into x · gate(x) on integers."""
+def drifting_tensors(placement: Placement) -> list[ir.Value]:
+    """The rounded outputs of convolutions that go into x · gate(x) on integers, and those of linear Resizes."""
     gates = {value: self_gate(value) for value in placement.grids if is_op(value.producer(), "Conv")}
-    return {value: gated for value, gated in gates.items() if gated and gated.product in placement.integer}
+    gated = [value for value, found in gates.items() if found and found.product in placement.integer]
+    return gated + [node.outputs[0] for node in placement.integer if is_linear_resize(node)]
 
 
 def measure_drift(
-    runs: Iterable[Arrays], gates: Mapping[ir.Value, SelfGate], grids: Mapping[str, ActivationGrid]
+    runs: Iterable[Arrays], watched: list[ir.Value], grids: Mapping[str, ActivationGrid], is_signed: bool
 ) -> dict[str, np.ndarray]:
-    """For each activation's output, the mean error by channel from rounding both its input and itself."""
-    found: dict[ir.Value, list[torch.Tensor]] = {gated.product.outputs[0]: [] for gated in gates.values()}
+    """The mean error by channel of each Resize, and of each gated activation from rounding its input and itself."""
+    found: dict[ir.Value, list[torch.Tensor]] = {}
     for arrays in runs:
-        for value, gated in gates.items():
-            x, output = torch.from_numpy(arrays[value.name or ""]).flatten(2), gated.product.outputs[0]
+        for value in watched:
+            x, grid = torch.from_numpy(arrays[value.name or ""]).flatten(2), grids[value.name or ""]
             x = x[..., :: x.shape[2] // _PIXELS_A_SAMPLE | 1]
-            coarse = _rounded(x, grids[value.name or ""])
-            gate = _rounded(_gate(coarse, gated), grids[gated.gate.outputs[0].name or ""])
-            found[output].append((_rounded(coarse * gate, grids[output.name or ""]) - x * _gate(x, gated)).mean(2))
+            if is_linear_resize(value.producer()) or (gated := self_gate(value)) is None:
+                output, error = value, truncated(x, grid, is_signed) - x.clamp(*grid.ends)
+            else:
+                output, coarse = gated.product.outputs[0], _rounded(x, grid)
+                gate = _rounded(_gate(coarse, gated), grids[gated.gate.outputs[0].name or ""])
+                error = _rounded(coarse * gate, grids[output.name or ""]) - x * _gate(x, gated)
+            found.setdefault(output, []).append(error.mean(2))
     return {value.name or "": _trusted_mean(torch.cat(rows)) for value, rows in found.items()}
+
+
+def is_linear_resize(node: ir.Node | None) -> bool:
+    return node is not None and is_op(node, "Resize") and attribute(node, "mode") == "linear"
+
+
+def truncated(values: torch.Tensor, grid: ActivationGrid, is_signed: bool) -> torch.Tensor:
+    """The values with their codes cut toward zero. A thousandth of a step keeps whole codes whole."""
+    zero_point = grid.zero_point - is_signed * (grid.levels + 1) // 2
+    codes = values.clamp(*grid.ends) / grid.scale + zero_point
+    return ((codes + 1e-3 * codes.sign()).trunc() - zero_point) * grid.scale
 
 
 def _rounded(values: torch.Tensor, grid: ActivationGrid) -> torch.Tensor:
@@ -61,7 +77,9 @@ def _trusted_mean(rows: torch.Tensor) -> np.ndarray:
     return (mean * (1 - doubt / (mean**2 + 1e-30)).clamp(min=0)).numpy()
 
 
-def bias_shifts(graph: ir.Graph, placement: Placement, drift: Mapping[str, np.ndarray]) -> dict[ir.Node, np.ndarray]:
+def bias_shifts(
+    graph: ir.Graph, placement: Placement, drift: Mapping[str, np.ndarray], widths: Mapping[str, int]
+) -> dict[ir.Node, np.ndarray]:
     """Follow the mean errors to the convolutions that read them. Gives what each one's output gains from them."""
     errors: dict[ir.Value, np.ndarray] = {}
     shifts = {}
@@ -69,14 +87,15 @@ def bias_shifts(graph: ir.Graph, placement: Placement, drift: Mapping[str, np.nd
         output, inputs = node.outputs[0], activations(node)
         carried = [errors[value] for value in inputs if value in errors]
         if output.name in drift and node in placement.integer:
-            errors[output] = drift[output.name]
+            is_resized = is_op(node, "Resize") and carried and len(carried[0]) == len(drift[output.name])
+            errors[output] = drift[output.name] + (carried[0] if is_resized else 0)
         elif not carried:
             continue
         elif is_layer(node) and (layer := Layer(node)).is_conv:
             if len(carried[0]) == layer.groups * layer.stored.shape[1]:
                 shifts[node] = (layer.stored * layer.by_input(carried[0])).reshape(len(layer.stored), -1).sum(1)
-        elif is_op(node, "Concat") and attribute(node, "axis") == 1 and len(carried) == len(inputs):
-            errors[output] = np.concatenate(carried)
+        elif is_op(node, "Concat") and attribute(node, "axis") == 1 and all(one.name in widths for one in inputs):
+            errors[output] = np.concatenate([errors.get(value, np.zeros(widths[value.name or ""])) for value in inputs])
         elif is_op(node, *_KEEP_MEANS) and len({len(one) for one in carried}) == 1:
             errors[output] = np.sum(carried, axis=0)
         elif terms := norm_terms(node):

@@ -10,6 +10,7 @@ from modeltool.core.targets import Target
 from modeltool.onnxfile.graph import LAYER_TYPES, Builder, bias_add, is_op, set_operand
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.numerics.ranges import LEVELS, ActivationGrid
+from modeltool.quantization.patterns import gelu_nodes
 from modeltool.quantization.qdq.dynamic import row_steps, scale_result
 from modeltool.quantization.qdq.lowering import lower
 from modeltool.quantization.qdq.placement import MOVES, Placement, has_int8_kernels
@@ -52,6 +53,7 @@ def write_qdq(
             constants[grid] = [builder.constant(f"{value.name}.{role}", one) for role, one in parts.items()]
         return constants[grid]
 
+    gelu = gelu_nodes(builder.graph)
     for value, grid in grids.items():
         uses = placement.rounded_uses(value)
         quantized = builder.node("QuantizeLinear", [value, *operands(value, grid)], f"{value.name}_q")
@@ -70,8 +72,10 @@ def write_qdq(
                 if _is_rounded_next(use.node, grids):  # the runtime would quantize such a layer itself, coarsely
                     restored = builder.node("Sum", [restored], f"{value.name}_float")
             elif is_loose and len(uses) > 1:
-                # The runtime gives each reader its own DequantizeLinear, and then finds no GELU or LayerNorm there.
-                restored = shared = builder.node("Identity", [restored], f"{value.name}_float")
+                # The runtime gives each reader its own DequantizeLinear, and then finds no GELU there. It removes an
+                # Identity before it looks, but not a Sum of one tensor.
+                spacer = "Sum" if not gelu.isdisjoint(one.node for one in uses) else "Identity"
+                restored = shared = builder.node(spacer, [restored], f"{value.name}_float")
             use.node.replace_input_with(use.idx, restored)
     if has_int8_kernels(options):
         lower(placement, builder)

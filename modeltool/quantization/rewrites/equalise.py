@@ -37,6 +37,8 @@ _WEIGHT_LEVELS = 200  # rounding with error feedback is about as good as plain r
 # In integer products for each element: what any layer takes to write it, and one more pass over it.
 _ELEMENT_COST, _PASS_COST = 50, 17
 _EXCHANGE = 3  # 1 % more time must buy this many percent less noise
+_MOST_ADDED = 0.015  # the share of the time for passes that a SiLU would not need otherwise
+_MAIN_SHARE = 0.1  # a tensor with this much of all the noise gets its pass even beyond that
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,14 +61,26 @@ def find(draft: Draft) -> Iterator[Offer | Skipped]:
     first, second = (_summaries(values, part) for part in draft.two_parts(values))
     offers = [_best(link, *([part[value] for value in _rounded(link)] for part in (first, second))) for link in found]
     costs = [_cost(offer.link, draft) for offer in offers]
-    rate = _EXCHANGE * sum(offer.before for offer in offers) / _whole_cost(draft) if any(costs) else 0
-    for offer, cost in zip(offers, costs, strict=True):
+    whole = _whole_cost(draft) if any(costs) else 1
+    total = sum(offer.before for offer in offers)
+    rate, spare = _EXCHANGE * total / whole, _MOST_ADDED * whole
+    for offer, cost in sorted(zip(offers, costs, strict=True), key=lambda pair: _price(*pair)):
+        added = cost if _adds_a_pass(offer.link) and offer.before - offer.after < _MAIN_SHARE * total else 0
         if offer.obstacle or offer.before <= (_LEAST_PAID_BENEFIT if cost else _LEAST_BENEFIT) * offer.after:
             yield Skipped(offer.link.maker.name, offer.obstacle or "it would remove too little noise")
-        elif offer.before - offer.after < rate * cost:
+        elif offer.before - offer.after < rate * cost or added > spare:
             yield Skipped(offer.link.maker.name, "it would take more time than its noise is worth")
         else:
+            spare -= added
             yield offer
+
+
+def _price(offer: Offer, cost: float) -> float:
+    return cost / max(offer.before - offer.after, 1e-30)
+
+
+def _adds_a_pass(link: Link) -> bool:
+    return link.gated is not None and is_op(link.gated.gate, "Sigmoid")
 
 
 def _rounded(link: Link) -> list[ir.Value]:
@@ -75,7 +89,7 @@ def _rounded(link: Link) -> list[ir.Value]:
 
 def _cost(link: Link, draft: Draft) -> float:
     """The time that the gains add. A hard gate and a shift each take half a pass even without them."""
-    of_gate = 0 if link.gated is None else 1 if is_op(link.gated.gate, "Sigmoid") else 0.5
+    of_gate = 0 if link.gated is None else 1 if _adds_a_pass(link) else 0.5
     if not (passes := of_gate + len(link.shifts) / 2):
         return 0
     is_direct = len(link.maker.stored) % DIRECT_WIDTH == 0

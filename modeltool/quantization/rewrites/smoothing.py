@@ -24,7 +24,8 @@ from modeltool.quantization.rewrites.rewrite import Draft, Tensors
 _POWERS = ((0.25, 0.25), (0.5, 0.5), (0.75, 0.25))  # of the input's spread, and of the weights' peak
 _ZERO_POINTS = torch.tensor([1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224])
 _PASS_COST = 17  # one element of an elementwise operator takes as long as this many integer products
-_EXCHANGE = 3  # 1 % more time must buy this many percent less noise
+_EXCHANGE = 6  # 1 % more time must buy this many percent less noise
+_MOST_FOR_TIME = 8  # no saving in time is worth more than this many times the noise
 _CHANGE_PRICE = 1.03  # the estimate rests on few samples
 _WEIGHT_LEVELS = 100  # between ±64 and ±127, with some gain from error feedback
 
@@ -91,8 +92,12 @@ def find(draft: Draft) -> Iterator[tuple[SharedInput, Choice]]:
     usual_noise = np.mean([min(one.noise for one in choices) for choices in offers])
     rate = _EXCHANGE * usual_noise / max(1, np.mean([trial.products() for trial in trials]))
     for trial, choices in zip(trials, offers, strict=True):
-        allowed = (one for one in choices if one.mode in trial.shared.modes)
-        yield trial.shared, min(allowed, key=lambda one: one.noise + rate * one.cost)
+        allowed = [one for one in choices if one.mode in trial.shared.modes]
+        most = max(usual_noise, _MOST_FOR_TIME * min(one.noise for one in allowed))
+        yield (
+            trial.shared,
+            min((one for one in allowed if one.noise <= most), key=lambda one: one.noise + rate * one.cost),
+        )
 
 
 class _Trial:
