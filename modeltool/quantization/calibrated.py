@@ -16,6 +16,7 @@ from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.efforts import COARSE_BLOCK, COARSE_PATCHES, EFFORTS
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.numerics.ranges import ActivationGrid
+from modeltool.quantization.numerics.rounding import WeightLimits
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.policy import Choices
 from modeltool.quantization.qdq import embeddings, recurrent
@@ -51,6 +52,7 @@ class Calibrated:
     rewrites: tuple[RewriteRecord, ...] = ()
     drift: dict[str, np.ndarray] = field(default_factory=dict)  # the mean rounding error of tensors, by channel
     widths: dict[str, int] = field(default_factory=dict)  # the channels of the tensors that are joined with those
+    trained: Mapping[str, Solution] = field(default_factory=dict)  # by the layer's key; these replace the solved ones
     _solved: dict[tuple[str, int, bool], Solution] = field(default_factory=dict, init=False)
 
     def place(self, plan: Plan, graph: ir.Graph | None = None) -> Placement:
@@ -60,12 +62,15 @@ class Calibrated:
     def zero_point(self, layer: Layer) -> int:
         return self.zero_points.get(key(layer.node)) or usual_zero_point(layer.input)
 
+    def limits(self, layer: Layer, bits: int, on_integers: bool, device: torch.device) -> WeightLimits:
+        # With 16-bit activations the runtime has no integer kernel that could saturate.
+        may_saturate = on_integers and self.options.activation_bits == 8
+        return limits_for(layer, bits, self.options.deployment, may_saturate, device)
+
     def solution(self, layer: Layer, bits: int, on_integers: bool) -> Solution:
         if (case := (key(layer.node), bits, on_integers)) not in self._solved:
             grid = self.grids.get(layer.input.name or "") if on_integers else None
-            # With 16-bit activations the runtime has no integer kernel that could saturate.
-            may_saturate = on_integers and self.options.activation_bits == 8
-            limits = limits_for(layer, bits, self.options.deployment, may_saturate, self.device)
+            limits = self.limits(layer, bits, on_integers, self.device)
             scale, stored_integers = grid.scale if grid else None, self.stored_integers.get(layer.name)
             on_cpu = replace(limits, partners=None if limits.partners is None else limits.partners.cpu())
             kept = None if stored_integers is None else on_stored_grid(layer, stored_integers, scale or np.inf, on_cpu)
@@ -76,16 +81,22 @@ class Calibrated:
                 self._solved[case] = replace(kept or solve(layer, seen, scale, limits, effort, self.device), bits=bits)
         return self._solved[case]
 
-    def build(self, plan: Plan) -> OnnxModel:
-        ir_model = copy_of(self.model.ir_model)
-        placement, builder = self.place(plan, ir_model.graph), Builder(ir_model.graph)
+    def solutions(self, graph: ir.Graph, placement: Placement, plan: Plan) -> dict[ir.Node, Solution]:
+        if self.trained:
+            return {layer.node: self.trained[key(layer.node)] for layer in placement.layers}
         solutions = {
             layer.node: self.solution(layer, plan.layers[layer.name].bits or 8, layer.node in placement.on_integers)
             for layer in progress(placement.layers, "Rounding")
         }
-        for node, shift in bias_shifts(ir_model.graph, placement, self.drift, self.widths).items():
+        for node, shift in bias_shifts(graph, placement, self.drift, self.widths).items():
             if solution := solutions.get(node):
                 solutions[node] = replace(solution, bias=(0 if solution.bias is None else solution.bias) - shift)
+        return solutions
+
+    def build(self, plan: Plan) -> OnnxModel:
+        ir_model = copy_of(self.model.ir_model)
+        placement, builder = self.place(plan, ir_model.graph), Builder(ir_model.graph)
+        solutions = self.solutions(ir_model.graph, placement, plan)
         grids = {value: self.grids[value.name or ""] for value in placement.grids}
         zero_points = {layer.node: self.zero_point(layer) for layer in placement.dynamic}
         write_qdq(placement, grids, zero_points, solutions, self.options, builder)

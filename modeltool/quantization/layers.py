@@ -1,5 +1,6 @@
 """A Conv, ConvTranspose, Gemm or MatMul node as a matrix product: groups × outputs × columns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import cast
@@ -123,26 +124,14 @@ class Layer:
 
     def pads(self, sizes: tuple[int, ...]) -> list[int]:
         """Before and after each spatial axis, in ONNX's order."""
-        mode, rank = attribute(self.node, "auto_pad", "NOTSET"), len(sizes)
-        if not mode.startswith("SAME"):
-            return list(attribute(self.node, "pads", [0] * 2 * rank))
-        axes = zip(sizes, self._axes(), strict=True)
-        totals = [max(0, (-(-n // step) - 1) * step + reach - n) for n, (reach, step, _) in axes]
-        halves = [total // 2 for total in totals], [total - total // 2 for total in totals]
-        return halves[0] + halves[1] if mode == "SAME_UPPER" else halves[1] + halves[0]
-
-    def _axes(self) -> list[tuple[int, int, int]]:
-        """For each spatial axis: the kernel's reach, the stride and the dilation."""
-        kernel = self.stored.shape[2:]
-        strides, dilations = (attribute(self.node, name, [1] * len(kernel)) for name in ("strides", "dilations"))
-        return [((size - 1) * gap + 1, step, gap) for size, step, gap in zip(kernel, strides, dilations, strict=True)]
+        return window_pads(self.node, self.stored.shape[2:], sizes)
 
     def _windows(self, values: torch.Tensor) -> torch.Tensor:
         """A view of samples × positions… × channels × taps…"""
         rank, pads = values.ndim - 2, self.pads(tuple(values.shape[2:]))
         last_axis_first = [pads[at + side] for at in range(rank)[::-1] for side in (0, rank)]
         values = torch.nn.functional.pad(values, last_axis_first) if any(pads) else values
-        for axis, (reach, step, gap) in enumerate(self._axes()):
+        for axis, (reach, step, gap) in enumerate(_window_axes(self.node, self.stored.shape[2:])):
             values = values.unfold(2 + axis, reach, step)[..., ::gap]
         return values.movedim(1, 1 + rank)
 
@@ -171,6 +160,23 @@ class Layer:
         patches = pixels.index_select(0, (taps.flatten() - 1).clamp(min=0)).view(*taps.shape, -1)
         patches[taps == 0] = 0  # the padding
         return patches.mT.reshape(len(taps), self.groups, -1).transpose(0, 1)
+
+
+def window_pads(node: ir.Node, kernel: Sequence[int], sizes: Sequence[int]) -> list[int]:
+    """The padding of a convolution or a pool on an input of these spatial sizes, in ONNX's order."""
+    mode, rank = attribute(node, "auto_pad", "NOTSET"), len(sizes)
+    if not mode.startswith("SAME"):
+        return list(attribute(node, "pads", [0] * 2 * rank))
+    axes = zip(sizes, _window_axes(node, kernel), strict=True)
+    totals = [max(0, (-(-n // step) - 1) * step + reach - n) for n, (reach, step, _) in axes]
+    halves = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    return halves[0] + halves[1] if mode == "SAME_UPPER" else halves[1] + halves[0]
+
+
+def _window_axes(node: ir.Node, kernel: Sequence[int]) -> list[tuple[int, int, int]]:
+    """For each spatial axis: the kernel's reach, the stride and the dilation."""
+    strides, dilations = (attribute(node, name, [1] * len(kernel)) for name in ("strides", "dilations"))
+    return [((size - 1) * gap + 1, step, gap) for size, step, gap in zip(kernel, strides, dilations, strict=True)]
 
 
 def _some(total: int, count: int, random: np.random.Generator) -> torch.Tensor:

@@ -86,9 +86,9 @@ def bias_shifts(
     for node in graph if drift else ():
         output, inputs = node.outputs[0], activations(node)
         carried = [errors[value] for value in inputs if value in errors]
-        if output.name in drift and node in placement.integer:
-            is_resized = is_op(node, "Resize") and carried and len(carried[0]) == len(drift[output.name])
-            errors[output] = drift[output.name] + (carried[0] if is_resized else 0)
+        if (own := drift.get(output.name or "")) is not None and node in placement.integer:
+            is_resized = is_op(node, "Resize") and carried and len(carried[0]) == len(own)
+            errors[output] = own + (carried[0] if is_resized else 0)
         elif not carried:
             continue
         elif is_layer(node) and (layer := Layer(node)).is_conv:

@@ -30,10 +30,16 @@ def describe(node: ir.Node) -> TensorInfo:
     return TensorInfo(f"{layer_name(node)}.weight", table_of(node).shape, "float32", ("Embedding", "Gather"))
 
 
-def quantize_lookup(node: ir.Node, bits: int, target: Target, builder: Builder) -> None:
-    table, name = table_of(node), layer_name(node)
+def rounded_table(node: ir.Node, bits: int) -> tuple[np.ndarray, np.ndarray]:
+    """The integers, and a scale for each row."""
+    table = table_of(node)
     scale = (np.abs(table).max(1, keepdims=True) / (2 ** (bits - 1) - 1)).clip(min=np.finfo(np.float32).tiny)
-    integers = builder.constant(f"{name}.weight.integers", (table / scale).round().astype(np.int8))
+    return (table / scale).round().astype(np.int8), scale
+
+
+def quantize_lookup(node: ir.Node, bits: int, target: Target, builder: Builder) -> None:
+    (codes, scale), name = rounded_table(node, bits), layer_name(node)
+    integers = builder.constant(f"{name}.weight.integers", codes)
     if target.strict_integers:
         set_operand(node, 0, float_weight(integers, scale.ravel(), 0, 2, f"{name}.weight", target, builder))
         return

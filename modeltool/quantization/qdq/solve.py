@@ -18,7 +18,7 @@ from modeltool.quantization.numerics.rounding import (
 from modeltool.quantization.qdq.statistics import LayerInput
 
 _CLIPS_BELOW = 31  # from 6 bits on, clipping any weight costs more than the finer steps gain
-_LARGEST_BIAS = 2**30  # leaves the other half of int32 to the sum of products
+LARGEST_BIAS = 2**30  # leaves the other half of int32 to the sum of products
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def solve(
     else:
         scale = smallest_scale(weights, limits)
     if bias is not None and input_scale is not None and layer.node.op_type != "MatMul":
-        needed = torch.tensor(np.abs(bias) / (input_scale * _LARGEST_BIAS), device=device)
+        needed = torch.tensor(np.abs(bias) / (input_scale * LARGEST_BIAS), device=device)
         scale = torch.maximum(scale, needed.expand(scale.numel()).view_as(scale).float())
     scale = torch.where(scale > 1e-20, scale, scale.max().clamp(min=1e-20) * 2**-10)
     if blocks:
@@ -85,7 +85,7 @@ def on_stored_grid(layer: Layer, integers: torch.Tensor, input_scale: float, lim
     integers = integers * scale.sign()
     scale = torch.where(scale == 0, scale.abs().max().clamp(min=1e-20), scale.abs())
     fits = ((weights / scale - integers).abs() <= 0.01 + integers.abs() / 128).all() and integers.abs().max() <= 127
-    overflows = bias is not None and (np.abs(bias) > _LARGEST_BIAS * input_scale * scale.flatten().numpy()).any()
+    overflows = bias is not None and (np.abs(bias) > LARGEST_BIAS * input_scale * scale.flatten().numpy()).any()
     if not fits or overflows:
         return None
     saturates = limits.pair is not None and bool((smallest_scale(integers, limits) > 1).any())

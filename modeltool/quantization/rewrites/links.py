@@ -72,7 +72,7 @@ def _follow(link: Link, layers: dict[ir.Node, Layer], draft: Draft) -> bool:
             link.bound = min(link.bound, upper_bound(node) if is_rectifier(node) else np.inf)
             waiting.append((node.outputs[0], offset + before, is_pooled or is_op(node, "GlobalAveragePool")))
     carrying = [value for value, _, _ in waiting]
-    products = (node for value in carrying[1:] if (node := value.producer()) and is_op(node, "Mul"))
+    products = (maker for value in carrying[1:] if (maker := value.producer()) and is_op(maker, "Mul"))
     return all(sum(one in carrying for one in node.inputs) == 1 for node in products)
 
 

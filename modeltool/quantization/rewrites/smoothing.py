@@ -89,7 +89,7 @@ def find(draft: Draft) -> Iterator[tuple[SharedInput, Choice]]:
         for trial in trials:
             trial.add(trial.shared.rows(tensors))
     offers = [trial.choices() for trial in trials]
-    usual_noise = np.mean([min(one.noise for one in choices) for choices in offers])
+    usual_noise = float(np.mean([min(one.noise for one in choices) for choices in offers]))
     rate = _EXCHANGE * usual_noise / max(1, np.mean([trial.products() for trial in trials]))
     for trial, choices in zip(trials, offers, strict=True):
         allowed = [one for one in choices if one.mode in trial.shared.modes]
