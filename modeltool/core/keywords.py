@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypedDict
 
 from modeltool.core.files import PathLike
 from modeltool.core.options import Task
+from modeltool.core.regime import Augmentation, Optimizer
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -266,6 +267,39 @@ class QuantizeKeywords(EvaluateKeywords, FilterKeywords, ExportKeywords, total=F
     """Give each layer the precision that this saved plan names."""
     save_plan: PathLike | None
     """Where to save the plan. Default: beside the output, after a search."""
+
+
+class FinetuneKeywords(QuantizeKeywords, total=False):
+    """The keywords of `finetune`."""
+
+    minutes: float | None
+    """The most time to take. Default: 20, unless epochs, steps or phases are given."""
+    epochs: float | None
+    """How many times to go through the calibration data."""
+    steps: int | None
+    """How many optimizer steps to take. Default: 1,000."""
+    optimizer: Optimizer | None
+    """Default: adam."""
+    lr: float | None
+    """The peak learning rate. Default: what suits the optimizer and the kind of model."""
+    phases: Sequence[Mapping[str, Any]] | None
+    """A regime, in place of the four above: the tables of [[finetune.phases]]."""
+    losses: Names | Mapping[str, float] | None
+    """Of distill, cross_entropy and bce, each with its weight. Default: distill."""
+    regularizers: Sequence[Mapping[str, Any]] | None
+    """Each with a kind, a strength and any filters."""
+    augmentation: Augmentation | Sequence[Augmentation] | None
+    """Default: crop, flip and mixup when only distilling, and otherwise crop."""
+    bn_mode: Literal["frozen", "recalibrate"] | None
+    """Whether a checkpoint's BN statistics are estimated anew at the end. Default: frozen."""
+    mixed_precision: bool | None
+    """Compute in bfloat16, with float32 weights."""
+    accumulate: int | None
+    """Batches for each optimizer step. Default: 1."""
+    sparsity: float | None
+    """The share of each layer's weights to set to zero."""
+    sparsity_pattern: Literal["unstructured", "2:4"] | None
+    """2:4 keeps two of every four neighbouring input channels."""
 
 
 class CompareKeywords(ModelExportKeywords, ScoreKeywords, total=False):

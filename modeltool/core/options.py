@@ -254,4 +254,6 @@ def pick(group: type[Group], options: Mapping[str, Any], place: str = "") -> Gro
         first = error.errors()[0]
         name = str(first["loc"][0])
         cause = first["msg"].removeprefix("Value error, ")
+        if len(first["loc"]) > 2 and isinstance(first["loc"][1], int):  # a key of one table in a list
+            cause = f"'{first['loc'][-1]}' of number {first['loc'][1] + 1}: {cause}"
         raise InputError(f"Bad value {given.get(name)!r} for '{name}'{place}: {cause}.") from error

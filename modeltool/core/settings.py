@@ -15,6 +15,7 @@ from modeltool.core.options import (
     check_names,
     pick,
 )
+from modeltool.core.regime import FinetuneOptions
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Settings:
     recalibrate: RecalibrateOptions = field(default_factory=RecalibrateOptions)
     export: ExportOptions = field(default_factory=ExportOptions)
     quantize: QuantizeOptions = field(default_factory=QuantizeOptions)
+    finetune: FinetuneOptions = field(default_factory=FinetuneOptions)
 
 
 GROUPS: dict[str, Any] = {
@@ -36,6 +38,7 @@ GROUPS: dict[str, Any] = {
     "recalibrate": RecalibrateOptions,
     "export": ExportOptions,
     "quantize": QuantizeOptions,
+    "finetune": FinetuneOptions,
 }
 
 

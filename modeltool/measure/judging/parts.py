@@ -5,7 +5,7 @@ output is split into parts that differ in meaning or scale, and the signal of ea
 away what is known without the model.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,6 +77,19 @@ class Parts:
         return np.array(
             [noise.sum() / part.signal.sum() for part, noise in zip(self._parts, self.noise(other), strict=True)]
         )
+
+    def weights(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+        """A weight for each value of one sample's outputs, so that Σ weight · error² is the parts' mean noise ratio."""
+        sizes = [int(np.prod(shape)) for shape in shapes.values()]
+        flat, places = np.zeros(sum(sizes), np.float32), np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+        numbered = Seen({}, {name: one.reshape(1, *shapes[name]) for name, one in zip(shapes, places, strict=True)})
+        for part in self._parts:
+            profile = self._profiles[part.profile]
+            taken = profile.section.take(numbered)
+            taken = taken[..., part.channels] if taken.shape[-1] == len(profile.mean) else taken
+            variance = part.signal.sum() / profile.sizes.sum() / len(part.channels)
+            flat[taken.ravel()] += 1 / (variance * taken.size * len(self._parts))
+        return {name: flat[one].reshape(shapes[name]) for name, one in zip(shapes, places, strict=True)}
 
     def measure(self, other: Sequence[Seen]) -> tuple[PartFidelity, ...]:
         """Every part's fidelity, the worst first."""

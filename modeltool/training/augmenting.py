@@ -1,0 +1,82 @@
+"""Changing a batch at random: crop, flip, mixup and CutMix. Targets are soft, so they mix as the inputs do."""
+
+from collections.abc import Callable, Collection
+
+import numpy as np
+
+from modeltool.core.errors import InputError
+
+# The first input, with its channels first if it is an image, and the targets if there are any.
+Pair = tuple[np.ndarray, np.ndarray | None]
+_SHIFT = 1 / 8  # of a side
+_MIXED = 0.5  # the share of the samples
+
+
+def _follows(images: np.ndarray, targets: np.ndarray | None) -> bool:
+    """Whether the targets are masks, which must move with the pixels."""
+    return targets is not None and targets.shape[2:] == images.shape[2:]
+
+
+def _crop(images: np.ndarray, targets: np.ndarray | None, random: np.random.Generator) -> Pair:
+    """Shift each picture, and mirror its edge into the gap."""
+    sides = images.shape[2:]
+    reach = [int(_SHIFT * side) for side in sides]
+    corners = random.integers(0, 2 * np.array(reach) + 1, (len(images), 2))
+
+    def shifted(planes: np.ndarray) -> np.ndarray:
+        wide = np.pad(planes, [(0, 0), (0, 0), *((one, one) for one in reach)], "reflect")
+        return np.stack([one[:, y : y + sides[0], x : x + sides[1]] for one, (y, x) in zip(wide, corners, strict=True)])
+
+    return shifted(images), shifted(targets) if targets is not None and _follows(images, targets) else targets
+
+
+def _flip(images: np.ndarray, targets: np.ndarray | None, random: np.random.Generator) -> Pair:
+    chosen = random.random((len(images), 1, 1, 1)) < 0.5
+    if targets is not None and _follows(images, targets):
+        targets = np.where(chosen, targets[..., ::-1], targets)
+    return np.where(chosen, images[..., ::-1], images), targets
+
+
+def _blend(array: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Each sample with this share of its neighbour in the batch."""
+    shares = shares.reshape(*shares.shape, *[1] * (array.ndim - shares.ndim)).astype(array.dtype)
+    return (1 - shares) * array + shares * np.roll(array, 1, 0)
+
+
+def _mixup(inputs: np.ndarray, targets: np.ndarray | None, random: np.random.Generator) -> Pair:
+    shares = random.random(len(inputs)) / 2 * (random.random(len(inputs)) < _MIXED)
+    return _blend(inputs, shares), None if targets is None else _blend(targets, shares)
+
+
+def _cutmix(images: np.ndarray, targets: np.ndarray | None, random: np.random.Generator) -> Pair:
+    pasted, sides = np.zeros((len(images), 1, *images.shape[2:]), np.float32), np.array(images.shape[2:])
+    for plane in (one for one in pasted if random.random() < _MIXED):
+        size = (sides * np.sqrt(random.random() / 2)).astype(int)
+        top, left = random.integers(0, sides - size + 1)
+        plane[0, top : top + size[0], left : left + size[1]] = 1
+    shares = pasted if _follows(images, targets) else pasted.mean((1, 2, 3))
+    return _blend(images, pasted), None if targets is None else _blend(targets, shares)
+
+
+# Each with whether it needs images.
+_ROWS: dict[str, tuple[Callable[..., Pair], bool]] = {
+    "crop": (_crop, True),
+    "flip": (_flip, True),
+    "mixup": (_mixup, False),
+    "cutmix": (_cutmix, True),
+}
+
+
+def possible(first_input: np.ndarray) -> list[str]:
+    is_float, is_image = first_input.dtype.kind == "f", first_input.ndim == 4
+    return [name for name, (_, needs_images) in _ROWS.items() if is_float and (is_image or not needs_images)]
+
+
+def augmented(inputs: np.ndarray, targets: np.ndarray | None, names: Collection[str], seed: list[int]) -> Pair:
+    if impossible := [name for name in _ROWS if name in names and name not in possible(inputs)]:
+        raise InputError(f"These inputs cannot take the augmentation {impossible[0]}. Pass --augmentation none.")
+    channels_last, random = inputs.ndim == 4 and inputs.shape[3] <= 4 < inputs.shape[1], np.random.default_rng(seed)
+    inputs = np.moveaxis(inputs, 3, 1) if channels_last else inputs
+    for change in (change for name, (change, _) in _ROWS.items() if name in names):
+        inputs, targets = change(inputs, targets, random)
+    return np.ascontiguousarray(np.moveaxis(inputs, 1, 3) if channels_last else inputs), targets

@@ -1,0 +1,236 @@
+"""The training loop. Every random choice follows from the seed and the step, so ranks and resumed runs agree."""
+
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from modeltool.core.devices import float32_precision
+from modeltool.core.messages import logger, progress, warn
+from modeltool.core.ranks import ALONE, Ranks
+from modeltool.core.regime import FinetuneOptions
+from modeltool.core.student import Student
+from modeltool.data.dataset import Data
+from modeltool.training.lessons import Course, Lesson
+from modeltool.training.phases import Stepper, phases_of
+from modeltool.training.pruning import apply_masks, masks_for
+from modeltool.training.regularizers import Regularizers
+from modeltool.training.state import State, key_of, read_state, save_state
+
+_ROWS, _ROWS_A_CHECK = 100, 8  # of the log
+_SECONDS_BETWEEN_SAVES = 30
+
+
+@dataclass(frozen=True)
+class LogRow:
+    step: int
+    epoch: int
+    phase: int
+    seconds: float
+    lr: float | None
+    loss: float | None  # the mean since the row before
+    held_loss: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """What training did. Losses are on the samples that were held back to choose the best state."""
+
+    steps: int
+    planned_steps: int  # more than `steps` where the time ran short
+    resumed_at: int | None
+    seconds: float
+    samples: int
+    held_samples: int
+    losses: dict[str, float]
+    augmentation: tuple[str, ...]
+    first_loss: float
+    best_loss: float
+    best_step: int  # 0: training did not help, and the model is the one that it started from
+    sparsity: float | None  # of the pruned layers
+    log: tuple[LogRow, ...]
+
+
+@dataclass(frozen=True)
+class Room:
+    """Where training runs, and until when."""
+
+    device: torch.device
+    ranks: Ranks = ALONE
+    deadline: float | None = None  # on the clock of time.monotonic
+    state_file: Path | None = None
+
+
+def mean_loss(course: Course, held: Data, run: Callable[[Lesson], list[torch.Tensor]]) -> float:
+    with torch.no_grad():
+        pairs = [(float(course.loss(run(one), one)), len(one)) for one in map(course.lesson, held.batches())]
+    return float(np.average([loss for loss, _ in pairs], weights=[count for _, count in pairs]))
+
+
+def train(student: Student, course: Course, data: Data, held: Data, options: FinetuneOptions, room: Room) -> Training:
+    """Train the student in place, and leave it in the state that did best on `held`."""
+    with float32_precision(), torch.enable_grad():
+        return _Run(student, course, data, held, options, room).finish()
+
+
+class _Run:
+    def __init__(
+        self, student: Student, course: Course, data: Data, held: Data, options: FinetuneOptions, room: Room
+    ) -> None:
+        self.student, self.course, self.data, self.held = student, course, data, held
+        self.options, self.room, self.state = options, room, State()
+        self.parameters = [one.parameter for one in student.tensors]
+        sizes = None if data.size else [len(batch.ids) for batch in data.batches()]
+        self.samples, batches = (sum(sizes), len(sizes)) if sizes else (data.size or 0, data.batch_count or 0)
+        self.phases = phases_of(options, batches / options.accumulate)
+        self.lengths = [phase.steps or 1 for phase in self.phases]
+        self.stepper, *_ = [Stepper(phase, student) for phase in self.phases]  # all, to refuse a bad one at once
+        self.regularizers = Regularizers(options.regularizers, student.tensors)
+        self.masks = masks_for(student.tensors, options)
+        apply_masks(self.masks)
+        self.module = _shared(student.module, room)
+        settings = replace(options, minutes=None), data.options.seed, data.batch_size, self.samples, course.losses
+        arrays = [one.detach().cpu().numpy() for one in self.parameters], data.first(4).inputs.values()
+        self.key = key_of((settings, course.context.options.label_smoothing), itertools.chain(*arrays))
+
+    def finish(self) -> Training:
+        resumed_at, total = self._resume(), sum(self.lengths)
+        state, lessons = self.state, self._lessons()
+        started, saved, first_step = time.monotonic(), time.monotonic(), state.step
+        origin, rate = started - state.seconds, None
+        if not state.log:
+            self._record(None, checks=True)
+        for row in progress(range(int(_ROWS * self._done() / total), _ROWS), "Training"):
+            while self._done() < total * (row + 1) / _ROWS:
+                rate = self.stepper.go_to(state.position)
+                state.losses.append(self._step(list(itertools.islice(lessons, self.options.accumulate))))
+                state.step, state.seconds = state.step + 1, time.monotonic() - origin
+                self._advance(state.losses[-1], (time.monotonic() - started) / (state.step - first_step))
+            if state.losses:
+                is_checked = (row + 1) % _ROWS_A_CHECK == 0 or state.phase == len(self.phases)
+                self._record(rate, is_checked)
+            if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
+                self._save()
+                saved = time.monotonic()
+        self._load(state.best)
+        zeros = sum(int((~mask).sum()) for mask in self.masks.values())
+        return Training(
+            steps=state.step,
+            planned_steps=total,
+            resumed_at=resumed_at,
+            seconds=state.seconds,
+            samples=self.samples,
+            held_samples=self.held.size or self.held.limit or 0,
+            losses=dict(self.course.losses),
+            augmentation=tuple(sorted(self.course.augmentation)),
+            first_loss=state.log[0]["held_loss"],
+            best_loss=state.best_loss,
+            best_step=state.best_step,
+            sparsity=zeros / sum(mask.numel() for mask in self.masks.values()) if self.masks else None,
+            log=tuple(LogRow(**row) for row in state.log),
+        )
+
+    def _done(self) -> float:
+        return sum(self.lengths[: self.state.phase]) + self.state.position
+
+    def _advance(self, loss: float, seconds_a_step: float) -> None:
+        """Move on by one planned step, or by as many as it takes to end the regime in time."""
+        state, left, stride = self.state, sum(self.lengths) - self._done(), 1.0
+        if self.room.deadline is not None:
+            affordable = (self.room.deadline - time.monotonic()) / seconds_a_step
+            stride = self.room.ranks.gather(max(1.0, left / (max(0.0, affordable) + 1)))[0]
+        if not math.isfinite(loss):
+            warn(f"The loss became {loss} at step {state.step}, so training stopped there. Lower the learning rate.")
+            stride = left
+        state.position, before = state.position + stride, state.phase
+        while state.phase < len(self.phases) and state.position >= self.lengths[state.phase] - 1e-9:
+            state.position, state.phase = max(0.0, state.position - self.lengths[state.phase]), state.phase + 1
+        if before < state.phase < len(self.phases):
+            self.stepper = Stepper(self.phases[state.phase], self.student)
+
+    def _lessons(self) -> Iterator[Lesson]:
+        state, seed = self.state, self.data.options.seed
+        while True:
+            order = replace(self.data, options=replace(self.data.options, seed=seed + state.epoch))
+            for batch in itertools.islice(order.batches(shuffle=True), state.batch, None):
+                state.batch += 1
+                yield self.course.lesson(batch, [seed, state.epoch, state.batch])
+            state.epoch, state.batch = state.epoch + 1, 0
+
+    def _outputs(self, module: torch.nn.Module, lesson: Lesson) -> list[torch.Tensor]:
+        return module({name: torch.tensor(array, device=self.room.device) for name, array in lesson.inputs.items()})
+
+    def _step(self, lessons: list[Lesson]) -> float:
+        ranks, count, total = self.room.ranks, sum(map(len, lessons)), 0.0
+        self.student.module.zero_grad()
+        with self.regularizers.dropping([self.data.options.seed, self.state.step]):
+            for lesson in lessons:
+                own = lesson.part(slice(ranks.index, None, ranks.count))
+                share, own = len(own) / count, own if len(own) else lesson.part(slice(1))  # every rank must take part
+                waits = lesson is not lessons[-1] and ranks.count > 1
+                with self.module.no_sync() if waits else contextlib.nullcontext():
+                    with torch.autocast(self.room.device.type, torch.bfloat16, self.options.mixed_precision):
+                        outputs = self._outputs(self.module, own)
+                    loss = share * self.course.loss(outputs, own)
+                    (ranks.count * loss).backward()  # the ranks' gradients are averaged, and these must add up
+                total += float(loss.detach())
+        self.regularizers.before_step()
+        self.stepper.optimizer.step()
+        self.regularizers.after_step()
+        self.student.constrain()
+        apply_masks(self.masks)
+        return sum(ranks.gather(total))
+
+    def _record(self, rate: float | None, checks: bool) -> None:
+        state, held = self.state, None
+        if checks:
+            held = mean_loss(self.course, self.held, lambda lesson: self._outputs(self.student.module, lesson))
+            held = self.room.ranks.gather(held)[0]
+            self.stepper.hear(held)
+            if held < state.best_loss or not state.best:
+                state.best_loss, state.best_step, state.best = held, state.step, self._values()
+        loss, phase = float(np.mean(state.losses)) if state.losses else None, min(state.phase + 1, len(self.phases))
+        state.log.append(vars(LogRow(state.step, state.epoch + 1, phase, round(state.seconds, 2), rate, loss, held)))
+        state.losses = []
+
+    def _values(self) -> list[torch.Tensor]:
+        return [one.detach().to("cpu", copy=True) for one in self.parameters]
+
+    def _load(self, values: list[torch.Tensor]) -> None:
+        for parameter, value in zip(self.parameters, values, strict=True):
+            parameter.data.copy_(value)
+
+    def _save(self) -> None:
+        if self.room.state_file is not None and self.room.ranks.writes and self.state.phase < len(self.phases):
+            parts = {"values": self._values(), "stepper": self.stepper.state(), "norms": self.regularizers.norms}
+            save_state(self.room.state_file, self.key, {"state": vars(self.state), **parts})
+
+    def _resume(self) -> int | None:
+        saved = self.room.ranks.gather(read_state(self.room.state_file, self.key) if self.room.ranks.writes else None)[
+            0
+        ]
+        if saved is None:
+            return None
+        self.state, self.regularizers.norms = State(**saved["state"]), saved["norms"]
+        self._load(saved["values"])
+        self.stepper = Stepper(self.phases[self.state.phase], self.student)
+        self.stepper.restore(saved["stepper"])
+        logger.info("Resuming at step %s", self.state.step)
+        return self.state.step
+
+
+def _shared(module: torch.nn.Module, room: Room) -> Any:
+    if room.ranks.count == 1:
+        return module
+    has_nccl = room.device.type == "cuda" and torch.distributed.is_nccl_available()
+    group = torch.distributed.new_group(backend="nccl") if has_nccl else None
+    return torch.nn.parallel.DistributedDataParallel(
+        module, process_group=group, broadcast_buffers=False, find_unused_parameters=True
+    )

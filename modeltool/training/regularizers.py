@@ -1,0 +1,75 @@
+"""Regularizers, one row each. They work on the gradients and the real values of the tensors that pass their filter."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from modeltool.core.errors import InputError
+from modeltool.core.filters import matches
+from modeltool.core.regime import Regularizer
+from modeltool.core.student import Trained
+
+# The derivative of each penalty by the real value w, which started at w₀: Σ|w|, Σw²/2 and Σ(w − w₀)²/2.
+_SLOPES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "l1": lambda value, _: value.sign(),
+    "l2": lambda value, _: value,
+    "pull": lambda value, start: value - start,
+}
+
+
+class Regularizers:
+    def __init__(self, chosen: Sequence[Regularizer], tensors: Sequence[Trained]) -> None:
+        self._rules = [(rule, _members(rule, tensors)) for rule in chosen]
+        pulled = (one for rule, members in self._rules if rule.kind == "pull" for one in members)
+        self._starts = {one: one.parameter.detach() * one.unit for one in pulled}
+        self.norms: dict[int, float] = {}  # the running norm of each rule that smooths
+
+    @contextmanager
+    def dropping(self, seed: Sequence[int]) -> Iterator[None]:
+        """DropConnect: inside the block, some weights are zero and the others larger. Gradients follow on leaving."""
+        random, changed = torch.Generator().manual_seed(hash(tuple(seed)) % 2**63), []
+        for rule, members in self._rules:
+            for one in members if rule.kind == "dropconnect" else ():
+                kept = torch.rand(one.parameter.shape, generator=random) >= rule.strength
+                factors = (kept / (1 - rule.strength)).to(one.parameter.device)
+                changed.append((one.parameter, one.parameter.detach().clone(), factors))
+                one.parameter.data.mul_(factors)
+        yield
+        for parameter, before, factors in reversed(changed):
+            parameter.data.copy_(before)
+            if parameter.grad is not None:
+                parameter.grad.mul_(factors)
+
+    @torch.no_grad()
+    def before_step(self) -> None:
+        for number, (rule, members) in enumerate(self._rules):
+            reached = {one: one.parameter.grad for one in members if one.parameter.grad is not None}
+            for one, gradient in reached.items() if rule.kind in _SLOPES else ():
+                value = one.parameter * one.unit
+                gradient += rule.strength * one.unit * _SLOPES[rule.kind](value, self._starts.get(one, value))
+            parameters = [one.parameter for one in reached]
+            if rule.kind == "clip":
+                torch.nn.utils.clip_grad_norm_(parameters, rule.strength)
+            elif rule.kind == "smooth":  # no gradient may be longer than the running mean of their lengths
+                norm = float(torch.nn.utils.get_total_norm(list(reached.values())))
+                self.norms[number] = rule.strength * self.norms.get(number, norm) + (1 - rule.strength) * norm
+                torch.nn.utils.clip_grad_norm_(parameters, self.norms[number])
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        for rule, members in self._rules:
+            for one in members if rule.kind == "max-norm" else ():
+                rows = (one.parameter * one.unit).reshape(len(one.parameter), -1)
+                factors = (rule.strength / rows.norm(dim=1)).clamp(max=1)
+                one.parameter.mul_(factors.view(-1, *[1] * (one.parameter.ndim - 1)))
+
+
+def _members(rule: Regularizer, tensors: Sequence[Trained]) -> list[Trained]:
+    """Without a filter, clipping and smoothing take every tensor, and the others only the weights."""
+    takes_all = bool(rule.has_conditions or rule.kind in ("clip", "smooth"))
+    found = [one for one in tensors if one.parameter.ndim and (takes_all or one.info.decays)]
+    found = [one for one in found if matches(rule, one.info)]
+    if not found:
+        raise InputError(f"The regularizer {rule.kind} matches no tensor. See their names with: modeltool params")
+    return found

@@ -1,0 +1,174 @@
+"""Schedules, regularizers, pruning, augmentation and losses, each against its closed form."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from modeltool.core.errors import InputError
+from modeltool.core.filters import TensorInfo
+from modeltool.core.options import pick
+from modeltool.core.output_spec import OutputSpec
+from modeltool.core.regime import FinetuneOptions, Group, Phase, Regularizer
+from modeltool.core.student import Student, Trained
+from modeltool.training.augmenting import augmented
+from modeltool.training.lessons import binary_cross_entropy, cross_entropy
+from modeltool.training.phases import Stepper
+from modeltool.training.pruning import masks_for
+from modeltool.training.regularizers import Regularizers
+
+
+def tensor(name="a.weight", shape=(4, 8), unit=1.0):
+    return Trained(TensorInfo(name, shape, "float32"), torch.nn.Parameter(torch.randn(shape)), unit, is_prunable=True)
+
+
+def stepper(tensors=None, **phase):
+    return Stepper(Phase(**{"steps": 100, "lr": 2.0} | phase), Student(None, tensors or [tensor()], 1))
+
+
+@pytest.mark.parametrize(
+    ("settings", "form"),
+    [
+        ({"schedule": "cosine"}, lambda share: (1 + math.cos(math.pi * share)) / 2),
+        ({"schedule": "linear"}, lambda share: 1 - share),
+        ({"schedule": "polynomial", "power": 3}, lambda share: (1 - share) ** 3),
+        ({"schedule": "step", "decay": 0.5, "decays": 3}, lambda share: 0.5 ** int(4 * share)),
+        ({"schedule": "constant"}, lambda share: 1),
+    ],
+)
+def test_schedules(settings, form):
+    made = stepper(warmup=0.2, **settings)
+    expected = [2 * step / 20 if step < 20 else 2 * form((step - 20) / 80) for step in range(100)]
+    assert [made.go_to(step) for step in range(100)] == pytest.approx(expected)
+
+
+def test_a_plateau_lowers_the_rate_after_its_patience():
+    made, rates = stepper(schedule="plateau", warmup=0, patience=1, decay=0.5), []
+    for step, loss in enumerate([5, 4, 4, 4, 3, 3, 3, 3]):
+        rates.append(made.go_to(step))
+        made.hear(loss)
+    assert rates == [2, 2, 2, 2, 1, 1, 1, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "move"),
+    [
+        ("sgd", lambda w, g: 0.1 * (g + 0.5 * w)),
+        ("adam", lambda w, g: 0.1 * (g + 0.5 * w).sign()),
+        ("adamw", lambda w, g: 0.1 * (g.sign() + 0.5 * w)),
+        ("rmsprop", lambda w, g: (g + 0.5 * w).sign()),
+        ("lars", lambda w, g: 0.1 * 1e-3 * w.norm() / (g.norm() + 0.5 * w.norm()) * (g + 0.5 * w)),
+    ],
+)
+def test_the_first_step_of_each_optimizer(optimizer, move):
+    one = tensor()
+    start, one.parameter.grad = one.parameter.detach().clone(), (gradient := torch.randn(4, 8)).clone()
+    stepper([one], optimizer=optimizer, lr=0.1, weight_decay=0.5, warmup=0).optimizer.step()
+    torch.testing.assert_close(one.parameter.detach(), start - move(start, gradient), atol=1e-4, rtol=0)
+
+
+def test_groups_set_rates_freeze_and_spare_biases_from_decay():
+    tensors = [tensor("a.weight"), tensor("a.bias", (4,)), tensor("b.weight"), tensor("c.weight")]
+    groups = (Group(name=("b",), lr=0.5, weight_decay=0.3), Group(name=("c",), lr=0))
+    made = stepper(tensors, weight_decay=0.1, warmup=0, groups=groups).optimizer.param_groups
+    assert [(one["lr"], one["weight_decay"], len(one["params"])) for one in made] == [
+        (2, 0.1, 1),
+        (2, 0, 1),
+        (0.5, 0.3, 1),
+    ]
+    with pytest.raises(InputError, match="Group 1"):
+        stepper(groups=(Group(name=("nothing",)),))
+
+
+@pytest.mark.parametrize(
+    ("kind", "penalty"),
+    [
+        ("l1", lambda w, start: w.abs().sum()),
+        ("l2", lambda w, start: w.square().sum() / 2),
+        ("pull", lambda w, start: (w - start).square().sum() / 2),
+    ],
+)
+def test_penalties_add_their_gradient_on_the_real_weights(kind, penalty):
+    one, bias = tensor(unit=torch.rand(4, 1)), tensor("a.bias", (4,))
+    rules, start = Regularizers([Regularizer(kind=kind, strength=0.3)], [one, bias]), one.parameter.detach() * one.unit
+    one.parameter.data += torch.randn(4, 8)
+    (expected,) = torch.autograd.grad(0.3 * penalty(one.parameter * one.unit, start), one.parameter)
+    one.parameter.grad, bias.parameter.grad = torch.ones(4, 8), torch.zeros(4)
+    rules.before_step()
+    torch.testing.assert_close(one.parameter.grad, 1 + expected)
+    assert not bias.parameter.grad.any()
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("clip", [0.5, 0.5, 0.25]), ("smooth", [2, 6, 0.25])])
+def test_clipping_and_smoothing_bound_the_gradient(kind, expected):
+    one, found = tensor(), []
+    rules = Regularizers([Regularizer(kind=kind, strength=0.5)], [one])
+    for norm in (2, 10, 0.25):
+        one.parameter.grad = norm * functional.normalize(torch.randn(32), dim=0).view(4, 8)
+        rules.before_step()
+        found.append(float(one.parameter.grad.norm()))
+    assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_max_norm_bounds_each_output():
+    one = tensor(unit=torch.tensor([[0.01], [1], [2], [3]]))
+    before = (one.parameter * one.unit).detach().norm(dim=1)
+    Regularizers([Regularizer(kind="max-norm", strength=1)], [one]).after_step()
+    torch.testing.assert_close((one.parameter * one.unit).detach().norm(dim=1), before.clamp(max=1))
+
+
+def test_dropconnect_keeps_the_mean_and_restores_the_weights():
+    one = tensor(shape=(100, 100))
+    start = one.parameter.detach().clone()
+    with Regularizers([Regularizer(kind="dropconnect", strength=0.2)], [one]).dropping([0, 1]):
+        factors = one.parameter.detach() / start
+        one.parameter.sum().backward()
+    assert set(factors.round(decimals=4).unique().tolist()) == {0, 1.25} and abs(factors.mean() - 1) < 0.02
+    assert torch.equal(one.parameter, start) and torch.allclose(one.parameter.grad, factors)
+
+
+def test_pruning_keeps_the_largest_real_weights():
+    one = tensor(shape=(6, 8, 3), unit=torch.rand(6, 1, 1))
+    sizes = (one.parameter * one.unit).detach().abs()
+    mask = masks_for([one], FinetuneOptions(sparsity=0.75))[one]
+    assert mask.sum() == 36 and sizes[mask].min() > sizes[~mask].max()
+    fours = masks_for([one], FinetuneOptions(sparsity_pattern="2:4"))[one].view(6, 2, 4, 3)
+    assert torch.equal(fours, sizes.view(6, 2, 4, 3) > sizes.view(6, 2, 4, 3).median(2, keepdim=True).values)
+
+
+@pytest.mark.parametrize("name", ["crop", "flip", "mixup", "cutmix"])
+def test_targets_change_with_their_pictures_and_each_epoch_differs(name):
+    images = np.random.default_rng(0).random((12, 2, 16, 16), np.float32)
+    first, masks = augmented(images, images, [name], [0, 1])
+    assert np.array_equal(first, masks) and np.array_equal(first, augmented(images, None, [name], [0, 1])[0])
+    assert not np.array_equal(first, images) and not np.array_equal(first, augmented(images, None, [name], [0, 2])[0])
+    labels = np.eye(12, dtype=np.float32)
+    planes, soft = augmented(labels[:, :, None, None].repeat(16, 2).repeat(16, 3), labels, [name], [0, 1])
+    np.testing.assert_allclose(planes.mean((2, 3)), soft, atol=1e-6)
+
+
+def test_label_losses_are_those_of_torch():
+    logits, labels = torch.randn(9, 5), torch.randint(5, (9,))
+    hot, spec = functional.one_hot(labels, 5).float(), OutputSpec("", "", (), "", scores="logits")
+    expected = functional.cross_entropy(logits, labels, label_smoothing=0.1)
+    torch.testing.assert_close(cross_entropy(logits, hot, spec, 0.1), expected)
+    chances = OutputSpec("", "", (), "", scores="probabilities")
+    torch.testing.assert_close(cross_entropy(logits.softmax(1), hot, chances, 0.1), expected)
+    expected = functional.binary_cross_entropy(logits.sigmoid(), 0.05 + 0.9 * hot)
+    torch.testing.assert_close(binary_cross_entropy(logits, hot, spec, 0.1), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"phases": [{"steps": 1}, {"optimiser": "sgd"}]}, "'optimiser' of number 2"),
+        ({"phases": [{"schedule": "lambda t: 1"}]}, "'schedule' of number 1"),
+        ({"regularizers": [{"kind": "dropconnect", "strength": 1}]}, "below 1"),
+        ({"losses": "mse"}, "losses"),
+    ],
+)
+def test_a_bad_regime_is_named(options, cause):
+    with pytest.raises(InputError, match=cause):
+        pick(FinetuneOptions, options)
