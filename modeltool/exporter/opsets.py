@@ -1,17 +1,19 @@
-"""What each release of ONNX Runtime loads: the opset, the IR version, and 4-bit weights."""
+"""What each release of ONNX Runtime loads: the opset, the IR version, and packed weights."""
 
 import re
 
+import onnx
 import onnx_ir as ir
 
 from modeltool.core.errors import InputError
 from modeltool.core.options import ExportOptions
+from modeltool.runners.ort_session import runtime
 
 USUAL_OPSET = 18
 # The first minor release of 1.x that loads each opset and IR version.
 _RELEASES = {6: (13, 7), 8: (14, 7), 9: (15, 8), 11: (16, 8), 12: (17, 8), 14: (18, 8), 15: (19, 9), 17: (20, 9),
-             18: (21, 10), 21: (22, 10), 23: (23, 10)}  # fmt: skip
-_CASTS_FROM_INT4 = 23
+             18: (21, 10), 21: (22, 10), 23: (23, 10), 24: (25, 13)}  # fmt: skip
+_CASTS_FROM_INT4, _CASTS_FROM_INT2 = 23, 24
 
 
 def _minor(release: str) -> int:
@@ -27,6 +29,13 @@ def newest_for(release: str) -> tuple[int, int]:
 
 def loads_int4(options: ExportOptions) -> bool:
     return not options.min_runtime or _minor(options.min_runtime) >= _CASTS_FROM_INT4
+
+
+def loads_int2(options: ExportOptions) -> bool:
+    """Whether --min-runtime, and the libraries here that must write and check the file, know 2-bit integers."""
+    releases = [one for one in (options.min_runtime, ".".join(runtime().__version__.split(".")[:2])) if one]
+    is_known = hasattr(onnx.TensorProto, "INT2") and hasattr(ir.DataType, "INT2")
+    return is_known and min(map(_minor, releases)) >= _CASTS_FROM_INT2
 
 
 def require_int4(options: ExportOptions) -> None:

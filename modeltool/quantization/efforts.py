@@ -25,3 +25,4 @@ COARSE_CENTRING_SAMPLES = 128  # there, the mean is also a larger share of the e
 
 PER_CHANNEL_OPSET = 13
 INT4_AND_INT16_OPSET = 21
+INT2_OPSET = 25

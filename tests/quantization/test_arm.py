@@ -26,7 +26,7 @@ pytestmark = [pytest.mark.arm, pytest.mark.skipif(not PYTHON, reason="run script
 # The runtime has other integer kernels for each: plain NEON, dot products, and matrix products.
 PROCESSORS = ("cortex-a72", "neoverse-n1", "max,sve=off,sme=off")
 TARGETS = ("portable", "arm")
-FORMS = {"8 bits": {}, "4 bits": {"bits": 4}, "4-bit weights": {"bits": 4, "weights_only": True}}
+FORMS = {"8 bits": {}, "4 bits": {"bits": 4}, "2 bits": {"bits": 2}, "4-bit weights": {"bits": 4, "weights_only": True}}
 ON_ARM = """
 import glob, json, platform, numpy, onnxruntime
 assert platform.machine() == "aarch64"

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from modeltool.core.options import QuantizeOptions
 from modeltool.core.targets import Target
 from modeltool.onnxfile.graph import LAYER_TYPES, Builder, bias_add, is_op, set_operand
+from modeltool.quantization.efforts import INT2_OPSET
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.numerics.ranges import LEVELS, ActivationGrid
 from modeltool.quantization.patterns import gelu_nodes
@@ -106,7 +107,8 @@ def _weight_name(layer: Layer) -> str:
 def _integers(layer: Layer, solution: Solution, target: Target, builder: Builder) -> ir.Value:
     name, integers = f"{_weight_name(layer)}.integers", solution.integers
     if solution.bits <= 4 and target.is_onnxruntime:  # the runtime folds the Cast, and keeps its int8 kernels
-        packed = builder.constant(name, integers.astype(ir.DataType.INT4.numpy()))
+        is_int2 = solution.bits == 2 and builder.graph.opset_imports[""] >= INT2_OPSET
+        packed = builder.constant(name, integers.astype(ir.DataType["INT2" if is_int2 else "INT4"].numpy()))
         return builder.node("Cast", [packed], f"{name}_int8", to=int(ir.DataType.INT8))
     unsigned = (integers.astype(np.int16) + 128).astype(np.uint8)
     return builder.constant(name, unsigned if solution.as_unsigned else integers)
