@@ -37,7 +37,7 @@ yolo12n yolo12n-cls yolo26n yolo26n-seg yolo26n-pose yolo26n-cls yolo26n-obb"""
 _TEXT = """albert bert bert-generation big_bird camembert convbert data2vec-text deberta deberta-v2 distilbert electra
 ernie esm flaubert fnet layoutlm longformer luke markuplm megatron-bert mobilebert modernbert mpnet nystromformer
 rembert roberta roberta-prelayernorm roc_bert roformer splinter squeezebert xlm xlm-roberta xlm-roberta-xl yoso
-canine clip_text_model eurobert funnel ibert lilt mra nomic_bert tapas"""
+canine clip_text_model eurobert ibert lilt mra nomic_bert tapas"""
 _VISION = """beit bit convnext convnextv2 cvt data2vec-vision deit dinov2 dinov2_with_registers focalnet hiera ijepa
 levit mobilenet_v1 mobilenet_v2 mobilevit mobilevitv2 poolformer pvt pvt_v2 regnet resnet segformer swiftformer swin
 swinv2 vit vit_msn yolos aimv2_vision_model clip_vision_model dinov3_convnext dinov3_vit dpt efficientnet glpn

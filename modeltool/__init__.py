@@ -26,6 +26,7 @@ __all__ = [
     "DoctorReport",
     "EvalReport",
     "ExportReport",
+    "FinetuneReport",
     "GraphReport",
     "InitReport",
     "InputError",
@@ -48,6 +49,7 @@ __all__ = [
     "doctor",
     "evaluate",
     "export",
+    "finetune",
     "frozen_bn",
     "init",
     "inspect",
@@ -71,6 +73,7 @@ if TYPE_CHECKING:
     from modeltool.commands.doctor import DoctorReport, doctor
     from modeltool.commands.evaluate import evaluate
     from modeltool.commands.export import export
+    from modeltool.commands.finetune import FinetuneReport, finetune
     from modeltool.commands.inspect import InspectReport, inspect
     from modeltool.commands.load import load, param_groups
     from modeltool.commands.params import ParamsReport, params
@@ -100,6 +103,7 @@ else:  # a type checker that saw `__getattr__` would accept any name
         "commands.doctor": ("DoctorReport", "doctor"),
         "commands.evaluate": ("evaluate",),
         "commands.export": ("export",),
+        "commands.finetune": ("FinetuneReport", "finetune"),
         "commands.inspect": ("InspectReport", "inspect"),
         "commands.load": ("load", "param_groups"),
         "commands.params": ("ParamsReport", "params"),

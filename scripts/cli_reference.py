@@ -18,6 +18,7 @@ GROUPS = {
     "Filter": flags.FILTER,
     "Export": flags.EXPORT,
     "Precision": flags.PRECISION,
+    "Budget": flags.BUDGETS,
     "Common": [flags.JSON, flags.LOG_FILE],
 }
 

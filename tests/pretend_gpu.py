@@ -129,5 +129,7 @@ def pretend_gpu():
         mode = PretendGpu()
         stubs = {name: mock.Mock(return_value=answer) for name, answer in answers.items()}
         stack.enter_context(mock.patch.multiple(torch.cuda, max_memory_allocated=lambda *_: mode.operations, **stubs))
+        stream = SimpleNamespace(is_capturing=lambda: False)  # which every optimizer step asks
+        stack.enter_context(mock.patch.object(torch.accelerator, "current_stream", return_value=stream))
         stack.enter_context(mock.patch.multiple(onnxruntime, **runtime))
         yield stack.enter_context(mode)

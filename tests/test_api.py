@@ -14,7 +14,7 @@ from test_compatibility import keywords
 import modeltool
 from modeltool.cli.main import main
 from modeltool.core import keywords as typed
-from modeltool.core import options
+from modeltool.core import options, regime
 
 GROUPS = {
     "ModelKeywords": options.ModelOptions,
@@ -24,6 +24,7 @@ GROUPS = {
     "ExportKeywords": options.ExportOptions,
     "RecalibrateKeywords": options.RecalibrateOptions,
     "QuantizeKeywords": options.QuantizeOptions,
+    "FinetuneKeywords": regime.FinetuneOptions,
     "CompareKeywords": options.CompareOptions,
     "BenchKeywords": options.BenchOptions,
 }

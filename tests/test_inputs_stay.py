@@ -30,6 +30,8 @@ COMMANDS = {
     f"export {TORCH} --data list.csv --classes classes.txt": [*CODE, *PICTURES],
     "quantize m.onnx --calib list.csv --data calib.npy --labels y.npy": [*GRAPH, *PICTURES[:2], "calib.npy", "y.npy"],
     "quantize net.pth": ["net.pth"],
+    f"finetune {TORCH} --calib calib.npy --sparsity 0.5": [*CODE, "calib.npy"],
+    "finetune m.onnx --calib calib.npy --bits 4": [*GRAPH, "calib.npy"],
     "dequantize int.pth": ["int.pth"],
     f"eval {TORCH} --data list.csv --classes classes.txt --baseline m.onnx": [*CODE, *GRAPH, *PICTURES],
     "eval m.onnx --data mine.py:samples --metric mine.py:metric": ["mine.py", "calib.npy"],
@@ -87,7 +89,9 @@ def another_name(name, chance):
 def test_every_input_as_every_output(project, command):
     words, chance = command.split(), random.Random(command)
     flags = OUTPUT_FLAGS & {name for option in main.commands[words[0]].params for name in option.opts}
-    flags -= {"--save-plan"} if words == ["quantize", "net.pth"] else set()  # a checkpoint has no plan
+    flags -= (
+        {"--save-plan"} if words[:2] in (["quantize", "net.pth"], ["finetune", "net.pth"]) else set()
+    )  # a checkpoint has no plan
     for flag in [*sorted(flags), "--log-file"]:
         for name in COMMANDS[command]:
             forget_user_code()

@@ -148,6 +148,18 @@ PRECISION = [
     setting("--attention", "Also run products of two activations on integers."),
     several("--override", "FILTER=PRECISION", "As 'layer4.*=int4' or 'module-type:Linear=float'."),
 ]
+BUDGETS = [
+    value("--max-drop", "POINTS", "A budget: the most accuracy to lose on --data.", type=float),
+    value("--min-fidelity", "DB", "A budget: the lowest fidelity. Needs no labels.", type=float),
+    value("--min-agreement", "PERCENT", "A budget: the decisions that must survive. Needs no labels.", type=float),
+    value("--min-part-fidelity", "DB", "A budget: the lowest fidelity of any part of an output.", type=float),
+    value("--max-metric-loss", "PERCENT", "The floor on labelled metrics. Default: 30.", type=float),
+    value("--max-size", "MB", "A budget: the largest file.", type=float),
+    setting("--tune", "Time the alternatives on this machine, and keep the fastest. The plan records it."),
+    value("--plan", "FILE", "Give each layer the precision that this saved plan names."),
+    value("--save-plan", "FILE", "Where to save the plan. Default: beside the output, after a search."),
+    setting("--uint8-input", "Take uint8 NHWC images, and normalise inside the model."),
+]
 
 OUTPUT = value("-o --output", "PATH", "Default: beside the model.")
 DEVICE = value("--device", "DEVICE", "cpu, cuda or cuda:N. Default: cpu.")

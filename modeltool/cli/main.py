@@ -8,6 +8,7 @@ import click
 import modeltool
 from modeltool.cli.flags import (
     BACKENDS,
+    BUDGETS,
     CALIB,
     DATA,
     DEVICE,
@@ -23,6 +24,7 @@ from modeltool.cli.flags import (
     TF32,
     choice,
     setting,
+    several,
     switch,
     using,
     value,
@@ -122,16 +124,7 @@ def absorb_bn(model: str | None, **flags: Any) -> None:
     OUTPUT,
     *PRECISION,
     choice("--format", "pth onnx", "Default: onnx with --calib, or else pth."),
-    value("--max-drop", "POINTS", "A budget: the most accuracy to lose on --data.", type=float),
-    value("--min-fidelity", "DB", "A budget: the lowest fidelity. Needs no labels.", type=float),
-    value("--min-agreement", "PERCENT", "A budget: the decisions that must survive. Needs no labels.", type=float),
-    value("--min-part-fidelity", "DB", "A budget: the lowest fidelity of any part of an output.", type=float),
-    value("--max-metric-loss", "PERCENT", "The floor on labelled metrics. Default: 30.", type=float),
-    value("--max-size", "MB", "A budget: the largest file.", type=float),
-    setting("--tune", "Time the alternatives on this machine, and keep the fastest. The plan records it."),
-    value("--plan", "FILE", "Give each layer the precision that this saved plan names."),
-    value("--save-plan", "FILE", "Where to save the plan. Default: beside the output, after a search."),
-    setting("--uint8-input", "Take uint8 NHWC images, and normalise inside the model."),
+    *BUDGETS,
     choice("--granularity", "tensor channel group", "Checkpoint: what shares a scale. Default: channel."),
     value("--group-size", "N", "Checkpoint: weights in a group. Default: 64.", type=int),
     setting("--asymmetric", "Checkpoint: add zero points."),
@@ -148,6 +141,43 @@ def quantize(model: str | None, **flags: Any) -> None:
     from modeltool.reports.transforms import quantize_text
 
     on_model(modeltool.quantize, quantize_text, model, flags, "data", "eval", "export", "quantize")
+
+
+@main.command()
+@model_argument
+@using(
+    OUTPUT,
+    value("--minutes", "X", "The most time to take. Default: 20, unless a length is given.", type=float),
+    value("--epochs", "X", "How many times to go through the calibration data.", type=float),
+    value("--steps", "N", "How many optimizer steps to take. Default: 1000.", type=int),
+    choice("--optimizer", "sgd adam adamw rmsprop lars", "Default: adam."),
+    value("--lr", "X", "The peak learning rate. Default: what suits the optimizer and the model.", type=float),
+    several("--loss", "NAME[=WEIGHT]", "distill, cross_entropy or bce. Default: distill.", "losses"),
+    value("--augmentation", "A,B", "Of crop, flip, mixup and cutmix, or none."),
+    value("--sparsity", "X", "Set this share of each layer's weights to zero. It saves no time on a CPU.", type=float),
+    choice("--sparsity-pattern", "unstructured 2:4", "Default: unstructured."),
+    choice("--bn-mode", "frozen recalibrate", "Checkpoint: whether to estimate the BN statistics anew at the end."),
+    setting("--mixed-precision", "Compute in bfloat16, with float32 weights."),
+    value("--accumulate", "N", "Batches for each optimizer step. Default: 1.", type=int),
+    *PRECISION,
+    *BUDGETS,
+    *CALIB,
+    *DATA,
+    *SCORE,
+    *FILTER,
+    *EXPORT,
+    *MODEL,
+    DEVICE,
+)
+def finetune(model: str | None, **flags: Any) -> None:
+    """Win back by training what fewer bits or pruning lose.
+
+    With --bits it writes an ONNX model, and otherwise a checkpoint. Phases and regularizers come from the config.
+    """
+    from modeltool.reports.transforms import finetune_text
+
+    flags |= {"phases": None, "regularizers": None}
+    on_model(modeltool.finetune, finetune_text, model, flags, "data", "eval", "export", "quantize", "finetune")
 
 
 @main.command()

@@ -9,7 +9,7 @@ from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError, VerificationError
 from modeltool.core.files import PathLike, beside, check_output, write_text
 from modeltool.core.keywords import DataSource, ModelSource, QuantizeKeywords
-from modeltool.core.options import Filter
+from modeltool.core.options import Filter, QuantizeOptions
 from modeltool.core.report import with_warnings
 from modeltool.core.settings import Settings, parse_settings
 from modeltool.core.targets import USUAL_TARGET
@@ -27,6 +27,7 @@ from modeltool.steps.quantize_checkpoint import WeightsReport, quantize_checkpoi
 from modeltool.steps.quantize_onnx import quantize_onnx
 from modeltool.steps.score import score_against
 from modeltool.steps.verify_quantized import GraphReport, find_clipping, measure_speed, verify_quantized
+from modeltool.training.loop import Room
 
 
 @overload
@@ -112,21 +113,28 @@ def quantize(
             return report
         save(checkpoint, path)
         return replace(report, output=path, size_bytes=size_of(path))
+    path = checked_for_onnx(chosen, has_calib, path)
+    return to_onnx(open_job(model, settings, data, calib), settings, path, device)
+
+
+def checked_for_onnx(chosen: QuantizeOptions, has_calib: bool, output: Path | None) -> Path:
+    """Check the options and every file that may be written, before any work."""
     check_graph_options(chosen, has_calib)
-    path = require_output(path)
+    path = require_output(output)
     for output_name in (path, check_output(beside(path, ".rejected.onnx"))):
         if chosen.searches and not chosen.save_plan:
             check_output(beside(output_name, ".plan.json"))
     if chosen.save_plan:
         check_output(Path(chosen.save_plan))
-    return _to_onnx(open_job(model, settings, data, calib), settings, path, device)
+    return path
 
 
-def _to_onnx(job: Job, settings: Settings, path: Path, device: str) -> GraphReport:
+def to_onnx(job: Job, settings: Settings, path: Path, device: str, room: Room | None = None) -> GraphReport:
+    """Quantize, train if there is a `room`, judge, and save."""
     options = settings.quantize
     source, _ = to_float_graph(job.model, Filter(), settings.export)
     samples = samples_for(job.calib, options) if job.calib else None
-    result, made, plan = quantize_onnx(source, samples, settings, device, job.data)
+    result, made, plan = quantize_onnx(source, samples, settings, device, job.data, room)
     with as_written(result, path) as written:
         runner = runner_as_deployed(written, device=device)
         expected = expect_of(job.model, samples.held if samples else None, written, settings, job.data or job.calib)
@@ -143,6 +151,8 @@ def _to_onnx(job: Job, settings: Settings, path: Path, device: str) -> GraphRepo
         del runner, expected  # they hold much memory, and timing opens two more sessions
         speed = measure_speed(source.model, written, inputs, device)
     output = path if report.passed else beside(path, ".rejected.onnx")
+    if room and not room.ranks.writes:
+        return replace(report, output=output, speed=speed)
     result.save(output)
     plan_file = None
     if plan and (options.save_plan or options.searches):

@@ -24,6 +24,7 @@ from modeltool.core.options import (
     option_names,
     pick,
 )
+from modeltool.core.regime import FinetuneOptions
 from modeltool.core.usercode import names_module, names_python_file, parse_arguments
 
 CONFIG_VERSION = 1
@@ -84,6 +85,7 @@ SECTIONS: dict[str, tuple[Any, ...]] = {
     "absorb": (_Switch, Filter),
     "export": (ExportOptions,),
     "quantize": (_Switch, QuantizeOptions, Filter),
+    "finetune": (_Switch, FinetuneOptions),
     "gates": (Gates,),
     "run": (RunOptions,),
 }
@@ -114,8 +116,8 @@ class Config:
         return {key: value for key, value in merged.items() if key not in ("path", "enabled")}
 
     def is_enabled(self, stage: str) -> bool:
-        """Whether a stage runs: recalibration if it has a section, and the others unless switched off."""
-        return self.sections.get(stage, {"enabled": stage != "recalibrate"}).get("enabled", True)
+        """Whether a stage runs. Recalibration and training need a section, and the others run unless switched off."""
+        return self.sections.get(stage, {"enabled": stage not in ("recalibrate", "finetune")}).get("enabled", True)
 
 
 def find_config(folder: Path) -> Path | None:

@@ -6,6 +6,7 @@ from typing import Any
 from modeltool.core.errors import InputError
 from modeltool.core.files import sha256
 from modeltool.core.options import BUDGETS, CLASHES, INTEGER_ONLY, ONNX_ONLY, PLAN_SETTINGS
+from modeltool.core.regime import ONE_PHASE
 from modeltool.core.targets import TARGETS, USUAL_TARGET
 from modeltool.models.paths import format_of
 from modeltool.pipeline.config import CONFIG_NAME, Config, find_config, read_config
@@ -21,10 +22,11 @@ _REPLACES = {
     "arch": ("arch_args",),
     "plan": (*PLAN_SETTINGS, *BUDGETS),
     "bits": ("plan",),
+    **dict.fromkeys(ONE_PHASE, ("phases",)),
     **dict.fromkeys(_IMAGE_STEPS, ("preprocess",)),
 }
 _CALIBRATION = {"calib", "calib_split", "holdout"}
-_RIVALS = (*CLASHES, ("exact", "momentum"), ("granularity", "group_size"))
+_RIVALS = (*CLASHES, ("exact", "momentum"), ("granularity", "group_size"), ("epochs", "steps"))
 
 
 def with_config(model: str | None, flags: dict[str, Any], sections: tuple[str, ...]) -> tuple[str, dict[str, Any]]:

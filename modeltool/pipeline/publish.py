@@ -16,6 +16,7 @@ from modeltool.reports.html import run_html
 from modeltool.reports.junit import run_junit
 from modeltool.reports.pipeline import run_markdown
 from modeltool.reports.run_report import RunReport
+from modeltool.training.log import log_csv
 
 RUN_MANIFEST_VERSION = 1
 
@@ -41,6 +42,8 @@ def publish(
     plan_text = plan.read_text() if plan.exists() else None
     if plan_text:
         write_text(draft / "plan.json", plan_text)
+    if report.finetune:
+        write_text(draft / "training.csv", log_csv(report.finetune))
     report = replace(
         report,
         folder=folder,
@@ -91,4 +94,5 @@ def _clear(folder: Path, deployable: list[str], passed: bool) -> None:
             *[previous] * passed,
         ):
             stale.unlink(missing_ok=True)
-    (folder / "plan.json").unlink(missing_ok=True)
+    for name in ("plan.json", "training.csv"):
+        (folder / name).unlink(missing_ok=True)

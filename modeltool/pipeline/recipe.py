@@ -17,10 +17,12 @@ from modeltool.models.paths import stem
 from modeltool.pipeline.config import Config, Gates, RunOptions, is_path
 from modeltool.quantization.options import check_graph_options, precision_tag, with_plan_settings
 from modeltool.runners.backends import parse_backends
+from modeltool.steps.finetune import require_trainable_graph
 
 DEFAULT_FOLDER, DEFAULT_CACHE = "modeltool-out", ".modeltool-cache"
 _MODEL_SUFFIXES = (".onnx", ".onnx.data", ".rejected.onnx", ".rejected.onnx.data", ".previous.onnx")
-_REPORTS = ("plan.json", "report.json", "report.html", "report.md", "junit.xml", "manifest.json", "history.csv")
+_REPORTS = ("plan.json", "report.json", "report.html", "report.md", "junit.xml", "manifest.json", "history.csv",
+            "training.csv")  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Recipe:
 
 
 def settings_for(config: Config, stage: str) -> Settings:
-    options = with_plan_settings(config.options("model", "data", "eval", "export", stage))
+    options = with_plan_settings(config.options("model", "data", "eval", "export", "finetune", stage))
     return parse_settings({k: v for k, v in options.items() if k not in ("data", "calib")}, *GROUPS)
 
 
@@ -105,6 +107,10 @@ def read_recipe(config: Config, output: PathLike | None, device: str | None, use
             raise InputError(f"In '{config.file}', where each flag is a key: {error}") from error
     if config.is_enabled("recalibrate") and not has_calib:
         raise InputError(f"'{config.file}' has nothing to recalibrate on. Add calib = \"...\" under [data].")
+    if config.is_enabled("finetune") and not has_calib:
+        raise InputError(f"'{config.file}' has nothing to train on. Add calib = \"...\" under [data].")
+    if config.is_enabled("finetune") and config.is_enabled("quantize"):
+        require_trainable_graph(settings, has_calib)
     inputs = {"The model": config.model, "The data": recipe.data, "The calibration data": recipe.calib}
     for what, source in (*inputs.items(), ("The class list", data.classes)):
         _require_source(source, what)

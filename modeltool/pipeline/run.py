@@ -102,6 +102,10 @@ def _measure(recipe: Recipe, job: Job, stages: Stages) -> tuple[RunReport, OnnxM
     if recipe.config.is_enabled("recalibrate"):
         trained, recalibration, key = stages.recalibrate()
         scores["recalibrated"] = stages.score("recalibrated", trained, key)
+    training = None
+    if recipe.config.is_enabled("finetune") and not recipe.config.is_enabled("quantize"):
+        trained, training, key = stages.finetune(trained, key)
+        scores["finetuned"] = stages.score("finetuned", trained, key)
     source, floated = stages.export(trained, key)
     floating = final = source.model
     scores["float ONNX"] = stages.score("float", floating)
@@ -147,6 +151,7 @@ def _measure(recipe: Recipe, job: Job, stages: Stages) -> tuple[RunReport, OnnxM
         drift=drift,
         source=before.report if before else None,
         recalibrate=recalibration,
+        finetune=made.training if made else training,
         absorb=floated.absorb,
         export=floated.export,
         quantize=quantized,
@@ -204,6 +209,7 @@ def _plan(recipe: Recipe) -> RunPlan:
         "absorb": "every BN layer that is safe to fold" if config.is_enabled("absorb") else "off",
         "export": recipe.float_name,
         "quantize": quantizing if config.is_enabled("quantize") else "off",
+        **({"finetune": f"on {calib}"} if config.is_enabled("finetune") else {}),
         "evaluate": f"on {recipe.data}" if recipe.data else "off: there is no data",
         "compare": ", ".join(recipe.required_backends) or "torch and ONNX Runtime, on every device present",
         "cache": str(recipe.cache or "off"),

@@ -1,5 +1,7 @@
 """The stages of a run that can be cached: all that depend on the inputs alone."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,9 +29,11 @@ from modeltool.pipeline.recipe import Recipe, settings_for
 from modeltool.quantization.samples import Samples
 from modeltool.runners.deployed import runner_as_deployed
 from modeltool.steps.export import FloatGraph, FloatReport, to_float_graph
+from modeltool.steps.finetune import finetune_checkpoint, room_for
 from modeltool.steps.quantize_onnx import Quantization, quantize_onnx
 from modeltool.steps.recalibrate import RecalibrateReport, recalibrate_job
 from modeltool.steps.score import EvalReport, eval_report
+from modeltool.training.loop import Room, Training
 
 _DRIFT_SAMPLES = 64
 
@@ -73,13 +77,40 @@ class Stages:
             return report
 
         report, files = self.cache.stage("recalibrate", key, RecalibrateReport, compute)
-        assert isinstance(self.job.model, TorchModel)
-        checkpoint = replace(
-            open_checkpoint(files / "model.pth", ModelOptions()), label=self.job.model.label, path=None
+        return self._read_back(files / "model.pth"), report, key
+
+    def finetune(self, model: Model, source_key: str) -> tuple[Model, Training, str]:
+        """Train the checkpoint itself, for a run that ships float."""
+        settings, calib = self.recipe.settings, self.job.calib
+        if not isinstance(model, TorchModel) or calib is None:
+            raise InputError(f"'{model.label}' is a graph, which can be trained only as an integer model.")
+        key = keys.digest(
+            source_key, self.calib_digest, self._reading, settings.finetune, settings.filter, settings.score
         )
+
+        def compute(files: Path) -> Training:
+            with self._room() as room:
+                result, report = finetune_checkpoint(model, calib, settings, room)
+            result.save(files / "model.pth")
+            return report
+
+        report, files = self.cache.stage("finetune", key, Training, compute)
+        return self._read_back(files / "model.pth"), report, key
+
+    @contextlib.contextmanager
+    def _room(self) -> Iterator[Room]:
+        """A killed run resumes from a state in the cache, which goes once training has ended."""
+        state = self.recipe.cache and self.recipe.cache / f"{self.recipe.final_name}.training.state"
+        yield room_for(self.recipe.settings, self.recipe.device, state)
+        if state:
+            state.unlink(missing_ok=True)
+
+    def _read_back(self, file: Path) -> Model:
+        assert isinstance(self.job.model, TorchModel)
+        checkpoint = replace(open_checkpoint(file, ModelOptions()), label=self.job.model.label, path=None)
         model = replace(self.job.model, module=clone(self.job.model.module), checkpoint=checkpoint)
         load_tensors(model.module, checkpoint)
-        return model, report, key
+        return model
 
     def observe_drift(self) -> tuple[Drift, ...]:
         """How far the stored BN statistics lie from those of the data. The model stays as it is."""
@@ -117,9 +148,11 @@ class Stages:
         plan = options.plan and sha256(Path(options.plan))
         depends = (options, plan, settings.filter, settings.export, settings.score, scored and self.data_digest, name)
         key = keys.digest(self._common, keys.model_digest(source.model), self.calib_digest, self._reading, *depends)
+        key = keys.digest(key, settings.finetune) if (trains := self.recipe.config.is_enabled("finetune")) else key
 
         def compute(files: Path) -> Quantization:
-            model, report, plan_text = quantize_onnx(source, samples, settings, self.recipe.device, scored)
+            with self._room() if trains else contextlib.nullcontext() as room:
+                model, report, plan_text = quantize_onnx(source, samples, settings, self.recipe.device, scored, room)
             model.save(files / name)
             if plan_text:
                 write_text(files / "plan.json", plan_text)

@@ -1,6 +1,6 @@
 """From a float ONNX model and the options to a quantized one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,7 +11,7 @@ from modeltool.measure.judging.meaning import Meaning
 from modeltool.onnxfile.graph import layer_name
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.calibrated import Calibrated, calibrate
-from modeltool.quantization.efforts import COARSE_CENTRING_SAMPLES, EFFORTS, INT4_AND_INT16_OPSET
+from modeltool.quantization.efforts import COARSE_CENTRING_SAMPLES, EFFORTS, INT2_OPSET, INT4_AND_INT16_OPSET
 from modeltool.quantization.plan import Plan, read_plan
 from modeltool.quantization.policy import Choices, first_plan, replayed, require_possible, tuned
 from modeltool.quantization.qdq import recurrent
@@ -23,6 +23,9 @@ from modeltool.quantization.samples import Samples, divide
 from modeltool.quantization.search.budget import within_budget, within_spare_time
 from modeltool.quantization.search.cost import integer_share, layer_macs
 from modeltool.quantization.search.tuning import tune
+
+# From the calibrated graph, the plan and the one-pass model to a better model.
+Trainer = Callable[[Calibrated, Plan, OnnxModel], OnnxModel]
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class QuantizeRequest:
     device: torch.device
     saved: Plan | None = None
     meaning: Meaning | None = None  # of the outputs; a search needs it
+    train: Trainer | None = None
+    loads_int2: bool = False  # of the runtime that the file is for
 
 
 def samples_for(calib: Data, options: QuantizeOptions) -> Samples:
@@ -75,6 +80,8 @@ def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeR
     has_int4 = has_int4 or (options.has_budget and options.bits is None and request.saved is None)
     if options.activation_bits > 8 or (has_int4 and options.deployment.is_onnxruntime):
         ir_model = at_opset(ir_model, INT4_AND_INT16_OPSET, model.label)
+    if request.loads_int2 and any(one.bits == 2 for one in wanted.plan.layers.values()):
+        ir_model = at_opset(ir_model, INT2_OPSET, model.label)
     widest = wanted
     if request.saved is not None and request.saved.searched_for:  # calibrate as the search did, before it chose float
         integer = {name: one for name, one in wanted.plan.layers.items() if one.on_integers}
@@ -104,6 +111,8 @@ def quantize_graph(
     count = max(EFFORTS[request.options.effort].centring_samples, COARSE_CENTRING_SAMPLES * is_coarse)
     if samples is not None and count:
         recentre(result, calibrated.model, samples.fit.at_most(count), request.options.deployment)
+    if request.train is not None:
+        result = request.train(calibrated, plan, result)
     on_integers = [layer.node for layer in placement.layers if layer.node in placement.on_integers]
     reasons, target = dict(placement.reasons), request.options.deployment
     for node, name in ((node, layer_name(node)) for node in recurrent.cells(graph)):

@@ -11,8 +11,8 @@ from modeltool.core.errors import InputError, nearest, some
 from modeltool.core.filters import TensorInfo, matches
 from modeltool.core.options import Filter, QuantizeOptions, check_names, pick
 from modeltool.onnxfile.describe import node_tensors
-from modeltool.onnxfile.graph import is_op, layer_name
-from modeltool.quantization.layers import Layer, layers_of
+from modeltool.onnxfile.graph import LAYER_TYPES, is_op, layer_name
+from modeltool.quantization.layers import Layer, layers_of, obstacle
 from modeltool.quantization.numerics.rounding import WeightLimits
 from modeltool.quantization.plan import DYNAMIC, FLOAT, STATIC, WEIGHTS_ONLY, Plan, Precision, Tuning, parse_precision
 from modeltool.quantization.qdq import embeddings, recurrent
@@ -139,7 +139,11 @@ def replayed(saved: Plan, usual: Choices, optional: Collection[str]) -> Choices:
 
 def require_possible(plan: Plan, graph: ir.Graph, options: QuantizeOptions, has_data: bool) -> None:
     if all(precision == FLOAT for precision in plan.layers.values()):
-        raise InputError("The model has no layer that can be quantized. Check the filters, if any.")
+        obstacles = {
+            reason: layer_name(node) for node in graph if is_op(node, *LAYER_TYPES) and (reason := obstacle(node))
+        }
+        causes = "".join(f" '{name}' is left out because {reason}." for reason, name in obstacles.items())
+        raise InputError(f"The model has no layer that can be quantized.{causes or ' Check the filters, if any.'}")
     for layer in layers_of(graph):
         mode = plan.layers[layer.name].mode
         if mode == STATIC and not has_data:

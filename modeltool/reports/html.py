@@ -11,6 +11,7 @@ from modeltool.core.version import VERSION
 from modeltool.reports.pipeline import headline, summary
 from modeltool.reports.run_report import Distribution, RunReport
 from modeltool.reports.tables import figure, size
+from modeltool.reports.training import curves
 
 _FLIPS_SHOWN = 48
 
@@ -31,6 +32,7 @@ def run_html(report: RunReport) -> str:
         headline=headline(report),
         summary=summary(report),
         paired=paired,
+        curves=curves(report.finetune),
         flips=paired.flipped[:_FLIPS_SHOWN] if paired else (),
         layers=comparisons[0].layers or () if comparisons else (),
         class_name=lambda label: _class_name(label, report.pictures.classes),

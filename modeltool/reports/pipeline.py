@@ -5,6 +5,7 @@ from modeltool.reports.figures import figure_facts, interval_text, verdicts_tabl
 from modeltool.reports.measurements import change_text
 from modeltool.reports.run_report import RunPlan, RunReport
 from modeltool.reports.tables import blocks, facts, size, table
+from modeltool.reports.training import training_facts
 from modeltool.reports.transforms import absorb_summary, speed_text
 
 
@@ -27,6 +28,7 @@ def summary(report: RunReport) -> list[tuple[str, str]]:
         ("recalibrated", report.recalibrate and f"{len(report.recalibrate.layers)} BN layers"),
         ("folded", report.absorb and absorb_summary(report.absorb)),
         ("quantized", quantized and f"for {quantized.target}{': ' * bool(precisions)}{precisions}{share}"),
+        *training_facts(report.finetune),
         ("accuracy", paired and change_text(paired)),
         ("fidelity", f"{report.fidelity_db:.1f} dB{interval_text(report.fidelity_interval)} on {inputs}"),
         *figure_facts(report),

@@ -15,6 +15,7 @@ from modeltool.steps.fold import AbsorbReport
 from modeltool.steps.recalibrate import RecalibrateReport
 from modeltool.steps.score import EvalReport
 from modeltool.steps.verify_quantized import GraphReport
+from modeltool.training.loop import Training
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class RunReport(Figures, Report):
     drift: tuple[Drift, ...]
     source: EvalReport | None
     recalibrate: RecalibrateReport | None
+    finetune: Training | None = None
     absorb: AbsorbReport | None
     export: ExportReport | None
     quantize: GraphReport | None

@@ -3,12 +3,14 @@
 from collections import Counter
 
 from modeltool.commands.dequantize import DequantizeReport
+from modeltool.commands.finetune import FinetuneReport
 from modeltool.core.errors import some
 from modeltool.core.spec import shape_text
 from modeltool.measure.timing import SpeedUp
 from modeltool.reports.figures import figure_facts, interval_text, verdicts_table
 from modeltool.reports.measurements import change_text
 from modeltool.reports.tables import blocks, facts, size, table
+from modeltool.reports.training import training_facts
 from modeltool.steps.export import ExportReport
 from modeltool.steps.fold import AbsorbReport
 from modeltool.steps.quantize_checkpoint import WeightsReport
@@ -95,6 +97,7 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
         ("preprocessing", report.preprocessing),
         ("precisions", ", ".join(f"{name} ×{count}" for name, count in report.precisions.items())),
         ("integer layers", f"{len(report.integer_layers)} of {layers}{share}" if report.precisions else None),
+        *training_facts(report.training),
         ("smoothed", f"{report.smoothed_tensors} tensors" if report.smoothed_tensors else None),
         (
             "fidelity",
@@ -116,6 +119,21 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
         verdicts_table("budget", report.budgets),
         summary,
     )
+
+
+def finetune_text(report: GraphReport | FinetuneReport) -> str:
+    if isinstance(report, GraphReport):
+        return quantize_text(report)
+    paired = report.evaluation and report.evaluation.baseline
+    summary = facts(
+        ("preprocessing", report.preprocessing),
+        *training_facts(report.training),
+        ("fidelity", f"{report.fidelity_db:.1f} dB{interval_text(report.fidelity_interval)}"),
+        *figure_facts(report),
+        ("accuracy", paired and change_text(paired)),
+        ("wrote", report.output or _NOT_WRITTEN),
+    )
+    return blocks(verdicts_table("budget", report.budgets), summary)
 
 
 def rewrites_table(report: GraphReport) -> str:

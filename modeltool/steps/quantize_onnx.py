@@ -10,7 +10,7 @@ from modeltool.core.messages import warn
 from modeltool.core.options import Filter
 from modeltool.core.settings import Settings
 from modeltool.data.dataset import Data
-from modeltool.exporter.opsets import fit_to_runtime, loads_int4, require_int4
+from modeltool.exporter.opsets import fit_to_runtime, loads_int2, loads_int4, require_int4
 from modeltool.onnxfile.graph import layer_name
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.quantization.engine import FloatLayer, Quantized, QuantizeRequest, quantize_graph
@@ -22,7 +22,9 @@ from modeltool.quantization.rewrites.simplify import simplified
 from modeltool.quantization.rewrites.uint8_input import require_image_input, with_uint8_input
 from modeltool.quantization.samples import Samples, finite_inputs
 from modeltool.steps.export import FloatGraph
+from modeltool.steps.finetune import GraphTrainer, training_parts
 from modeltool.steps.inspect_calibration import inspect_calibration, with_output_spec
+from modeltool.training.loop import Room, Training
 
 _FP16_SAMPLES = 64
 
@@ -41,12 +43,21 @@ class Quantization:
     integer_share: float | None  # percent of the multiply-accumulates
     integer_layers: tuple[str, ...]
     float_layers: tuple[FloatLayer, ...]
+    training: Training | None = None
 
 
 def quantize_onnx(
-    source: FloatGraph, samples: Samples | None, settings: Settings, device: str, scored: Data | None
+    source: FloatGraph,
+    samples: Samples | None,
+    settings: Settings,
+    device: str,
+    scored: Data | None,
+    room: Room | None = None,
 ) -> tuple[OnnxModel, Quantization, str | None]:
-    """The quantized model, its report, and its plan as text. `scored` is where a drop in accuracy will be judged."""
+    """The quantized model, its report, and its plan as text.
+
+    `scored` is where a drop in accuracy will be judged. Given a `room`, the one-pass model is then trained there.
+    """
     model, options = source.model, settings.quantize
     if options.weight_bits <= 4 and options.deployment.is_onnxruntime:
         require_int4(settings.export)
@@ -61,10 +72,17 @@ def quantize_onnx(
     meaning = inspect_calibration(model, samples.fit if samples else None, settings.score, scored)
     if samples:
         model = with_taken_branches(model, samples.fit.first().inputs)
+    trainer = None
+    if samples and room:
+        fit, held = training_parts(samples.fit)
+        samples, trainer = replace(samples, fit=fit), GraphTrainer(model, fit, held, settings, room)
     if options.deployment.is_integer:
         saved = read_plan(options.plan)[0] if options.plan else None
+        packs = options.deployment.is_onnxruntime and loads_int2(settings.export)
+        if options.weight_bits == 2 and options.deployment.is_onnxruntime and not packs:
+            warn("Before ONNX Runtime 1.24, weights of 2 bits take as much room as those of 4.")
         request = QuantizeRequest(
-            options, settings.filter, source.stored_integers, torch_device(device), saved, meaning
+            options, settings.filter, source.stored_integers, torch_device(device), saved, meaning, trainer, packs
         )
         done = quantize_graph(model, samples, request, scored.size if scored else None)
     else:
@@ -82,11 +100,13 @@ def quantize_onnx(
         integer_share=done.integer_share,
         integer_layers=done.integer_layers,
         float_layers=done.float_layers,
+        training=trainer.report if trainer else None,
     )
     facts = {"bits": report.bits, "effort": report.effort, "target": report.target, "seed": settings.data.seed}
-    result = with_output_spec(
-        replace(result, manifest=result.manifest.after("quantize", model.origin, **facts)), meaning
-    )
+    manifest = result.manifest.after("quantize", model.origin, **facts)
+    if training := report.training:
+        manifest = manifest.after("finetune", model.origin, steps=training.steps, sparsity=training.sparsity)
+    result = with_output_spec(replace(result, manifest=manifest), meaning)
     return result, report, plan_text(done.plan, options) if done.plan else None
 
 
