@@ -21,7 +21,8 @@ _PER_CHANNEL_OPSET = 13
 
 
 def _samples(model: Path, calib: Path, size: int = 1) -> Iterator[dict[str, np.ndarray]]:
-    names, arrays = [one.name for one in onnx.load(model).graph.input], np.load(calib, mmap_mode="r")
+    graph, arrays = onnx.load(model).graph, np.load(calib, mmap_mode="r")
+    names = [one.name for one in graph.input if one.name not in {weight.name for weight in graph.initializer}]
     return (feeds(names, arrays[at : at + size]) for at in range(0, len(arrays), size))
 
 

@@ -48,6 +48,11 @@ bits = 4
 override = ["a=int8"]
 regex = "a+"
 save_plan = "p.json"
+[finetune]
+losses = { distill = 1 }
+augmentation = "crop,flip"
+phases = [{ steps = 2, groups = [{ name = "a", lr = 0 }] }]
+regularizers = [{ kind = "l1", strength = 0.1 }]
 [gates]
 min_metrics = { top1 = 5 }
 devices = ["cpu"]

@@ -140,3 +140,18 @@ def test_a_spelled_out_layer_norm_keeps_its_tiny_epsilon_and_its_fusion():
 def test_a_gelu_between_integer_convolutions_stays_one_operator():
     report, _ = quantized(between(lambda m, x: m.b(nn.functional.gelu(x)), b=conv()))
     assert report.kernels["Gelu"] == 1 and "Erf" not in report.kernels
+
+
+@pytest.mark.parametrize("attention", [False, True])
+def test_a_mask_may_hold_minus_infinity(attention):
+    def wiring(m, x, mask):
+        return m.out((m.q(x) @ x.transpose(1, 2) / 8 + mask).softmax(-1) @ x)
+
+    model, x = Wired(wiring, q=nn.Linear(16, 16), out=nn.Linear(16, 16)), torch.randn(40, 6, 16)
+    mask = torch.full((40, 6, 6), -torch.inf).triu(1)
+    source = plain_export(model, (x[:2], mask[:2]))
+    output = modeltool.quantize(source, {"in0": x[8:], "in1": mask[8:]}, attention=attention).output
+    assert decibels(model(x[:8], mask[:8]).detach(), run_onnx(output, x[:8], mask[:8])[0]) > 30
+    x[20, 0, 0] = -torch.inf
+    with pytest.raises(modeltool.InputError, match="infinity"):
+        modeltool.quantize(source, {"in0": x, "in1": mask})
