@@ -67,6 +67,8 @@ def quantize_onnx(
         require_image_input(model)
         if not samples.fit.is_preprocessed():
             raise InputError("--uint8-input needs images or uint8 arrays to calibrate on, not floats.")
+    for _ in finite_inputs(samples.held) if samples else ():  # or a bad sample would only show in the verdict
+        pass
     # First of all, so that data that does not fit is named before any rewriting hides why.
     scored = None if options.max_drop is None else scored
     meaning = inspect_calibration(model, samples.fit if samples else None, settings.score, scored)
