@@ -22,8 +22,8 @@ from modeltool.core.spec import InputSpec, Preprocess, TensorSpec
 HERE = Path(__file__).parent
 MEAN, STD = 0.286, 0.353
 CLASSES = ("T-shirt", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Boot")
-# MobileNetV2 stages, as (expansion, channels, blocks, stride). Each repeated block is residual.
-STAGES = [[1, 24, 1, 1], [3, 24, 1, 1], [3, 48, 2, 2], [3, 64, 2, 2]]
+# MobileNetV2 stages, as (expansion, channels, blocks, stride). Narrower ones gain nothing from int8 at this size.
+STAGES = [[1, 96, 1, 1], [4, 96, 1, 1], [3, 128, 1, 2], [3, 128, 1, 2]]
 ARGS = {"num_classes": 10, "inverted_residual_setting": STAGES}
 
 
@@ -65,7 +65,7 @@ def save_subset(name, images, labels, per_class):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds the four *-ubyte.gz files")
-    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--epochs", type=int, default=3)
     arguments = parser.parse_args()
     torch.manual_seed(0)
     train_set, test_set = read_split(arguments.folder, "train"), read_split(arguments.folder, "t10k")

@@ -13,6 +13,7 @@ from modeltool.cli.main import main
 
 ROOT = Path(__file__).resolve().parent.parent
 SAMPLE = ROOT / "sample_models"
+NARROW = ROOT / "tests/trained/narrow.pth"  # a narrower MobileNetV2 on the sample's data, for slow searches
 NET = f"{ROOT / 'tests/nets.py'}:Net"
 
 

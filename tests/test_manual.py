@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import ROOT, SAMPLE, cli
 
@@ -28,6 +29,8 @@ def copy_the_sample():
 @pytest.mark.parametrize("page", [page for page in RUN_ON_THE_SAMPLE if examples(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, quick_export):
     copy_the_sample()
+    for name in ("calib.npz", "test.npz"):  # a fifth of each, to save time
+        np.savez(name, **{key: array[::5] for key, array in np.load(SAMPLE / name).items()})
     for language, text in examples(page):
         if language == "python":
             exec(text, {})
@@ -56,7 +59,8 @@ def test_the_reference_is_current():
 def test_the_github_action_writes_the_summary_and_keeps_the_status(gate, status, summary):
     copy_the_sample()
     Path("modeltool.toml").write_text(
-        f'[model]\npath = "fashion.pth"\n[quantize]\nweights_only = true\n[gates]\n{gate}\n'
+        f'[model]\npath = "fashion.pth"\n[export]\nexporter = "torchscript"\n'
+        f"[quantize]\nweights_only = true\n[gates]\n{gate}\n"
     )
     names = {"CONFIG": ".", "OUTPUT": "out", "GITHUB_STEP_SUMMARY": "summary", "GITHUB_OUTPUT": "outputs"}
     names["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from support import NET, SAMPLE, Wired, cli, cli_json, refused, run_onnx
+from support import NARROW, NET, SAMPLE, Wired, cli, cli_json, refused, run_onnx
 from torch import nn
 
 import modeltool
@@ -28,7 +28,7 @@ def test_the_batch_is_free_and_other_axes_on_request(net):
 
 
 def test_the_file_records_preprocessing_and_labels_and_no_local_path():
-    cli("export", SAMPLE / "fashion.pth", "-o", "f.onnx")
+    cli("export", NARROW, "-o", "f.onnx")
     record = json.loads({one.key: one.value for one in onnx.load("f.onnx").metadata_props}["modeltool"])
     assert record["inputs"]["classes"][1] == "Trouser" and record["inputs"]["preprocess"]["mean"][0] == 0.286
     for text in (SAMPLE, Path.cwd(), "site-packages"):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from graphs import SHAPE, between, conv, initializers, kernels, quantized
 from nets import Net
-from support import NET, SAMPLE, Wired, cli, cli_json, decibels, plain_export, randomised, refused, run_onnx
+from support import NARROW, NET, SAMPLE, Wired, cli, cli_json, decibels, plain_export, randomised, refused, run_onnx
 from torch import nn
 from torch.nn import Linear, Sequential, functional
 
@@ -76,7 +76,7 @@ def test_other_ranks(rank):
 
 def test_the_report_is_honest():
     calib, x = (np.load(SAMPLE / f"{name}.npz")["x"] for name in ("calib", "test"))
-    source = modeltool.export(SAMPLE / "fashion.pth", output="float.onnx").output
+    source = modeltool.export(NARROW, output="float.onnx").output
     found = []
     for effort in ("fast", "default"):
         report = modeltool.quantize(source, calib, effort=effort)
@@ -266,7 +266,7 @@ def test_relu6_is_crossed_only_below_its_bound(peak, is_evened):
 
 def test_best_spends_spare_time_and_its_plan_replays():
     calib = np.load(SAMPLE / "calib.npz")["x"][:60]
-    source = modeltool.export(SAMPLE / "fashion.pth", output="float.onnx").output
+    source = modeltool.export(NARROW, output="float.onnx").output
     usual = modeltool.quantize(source, calib)
     best = modeltool.quantize(source, calib, effort="best", save_plan="plan.json", output="best.onnx")
     assert best.calibration_samples == usual.calibration_samples

@@ -8,10 +8,12 @@ import onnx
 import pytest
 import torch
 from graphs import SHAPE, between, conv, initializers, kernels, quantized
-from support import NET, SAMPLE, cli, cli_json, decibels, plain_export, refused, run_onnx
+from support import NARROW, NET, SAMPLE, cli, cli_json, decibels, plain_export, refused, run_onnx
 from torch import nn
 
 import modeltool
+from modeltool.core.options import ExportOptions
+from modeltool.exporter.opsets import loads_int2
 
 
 def deep():
@@ -21,7 +23,7 @@ def deep():
 
 @pytest.fixture(scope="module")
 def fashion(tmp_path_factory):
-    return modeltool.export(SAMPLE / "fashion.pth", output=tmp_path_factory.mktemp("sample") / "float.onnx").output
+    return modeltool.export(NARROW, output=tmp_path_factory.mktemp("sample") / "float.onnx").output
 
 
 def on_sample(fashion, *flags, status=0):
@@ -39,7 +41,9 @@ def test_few_bits_keep_their_range_and_their_integer_kernels(bits):
     narrow = [one for one in initializers(report.output).values() if one.shape == (32, 32, 3, 3)]
     assert len(narrow) == 3
     for one in narrow:
-        assert one.dtype.name == ("int4" if bits <= 4 else "int8")
+        assert one.dtype.name == (
+            "int2" if bits == 2 and loads_int2(ExportOptions()) else "int4" if bits <= 4 else "int8"
+        )
         assert -(2 ** (bits - 1)) <= one.astype(int).min() < one.astype(int).max() == 2 ** (bits - 1) - 1
     assert kernels(report.output)["QLinearConv"] == 6
     assert fidelity > 5 * bits
@@ -83,11 +87,7 @@ def test_overrides_use_the_filters(fashion):
         "p.json",
     )
     plan = json.loads(Path("p.json").read_text())["layers"]
-    sizes = {
-        name[:-7]: one.numel()
-        for name, one in modeltool.load(SAMPLE / "fashion.pth").named_parameters()
-        if one.ndim == 4
-    }
+    sizes = {name[:-7]: one.numel() for name, one in modeltool.load(NARROW).named_parameters() if one.ndim == 4}
     assert {name for name in plan if plan[name] == "int4"} == {name for name in sizes if sizes[name] >= 10000} != set()
     assert {"name": "features.0.0", "reason": "an override"} in report["float_layers"]
 

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 import torch
-from support import NET, SAMPLE, Wired, cli, cli_json, plain_export, refused
+from support import NARROW, NET, Wired, cli, cli_json, plain_export, refused
 from torch import nn
 
 import modeltool
@@ -212,10 +212,8 @@ def test_every_runner_keeps_the_contract(backend):
 
 
 def test_bench_reports_each_case():
-    cli("export", SAMPLE / "fashion.pth", "-o", "f.onnx")
-    rows = cli_json(
-        "bench", SAMPLE / "fashion.pth", "f.onnx", "--batch-size", "1,3", "--threads", 1, "--seconds", 0.01
-    )["results"]
+    cli("export", NARROW, "-o", "f.onnx", "--exporter", "torchscript")
+    rows = cli_json("bench", NARROW, "f.onnx", "--batch-size", "1,3", "--threads", 1, "--seconds", 0.01)["results"]
     assert [(one["backend"], one["batch_size"]) for one in rows] == [
         (f"{b}:cpu", n) for n in (1, 3) for b in ("torch", "onnxruntime")
     ]
