@@ -45,7 +45,8 @@ def test_the_examples_run(page, quick_export):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, _, anchor in (link.partition("#") for link in re.findall(r"\]\((.*?)\)", page.read_text())):
-        headings = re.findall(r"^#+ (.*)", (page.parent / file if file else page).read_text(), re.MULTILINE)
+        text = (page.parent / file if file else page).read_text(errors="replace")
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 

@@ -277,7 +277,7 @@ class FinetuneKeywords(QuantizeKeywords, total=False):
     epochs: float | None
     """How many times to go through the calibration data."""
     steps: int | None
-    """How many optimizer steps to take. Default: 1,000."""
+    """How many optimizer steps to take. Default: 1,500."""
     optimizer: Optimizer | None
     """Default: adam."""
     lr: float | None

@@ -26,6 +26,7 @@ from modeltool.training.state import State, key_of, read_state, save_state
 
 _ROWS, _ROWS_A_CHECK = 100, 8  # of the log
 _SECONDS_BETWEEN_SAVES = 30
+_STEPS_TO_TIME = 10
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class _Run:
                 rate = self.stepper.go_to(state.position)
                 state.losses.append(self._step(list(itertools.islice(lessons, self.options.accumulate))))
                 state.step, state.seconds = state.step + 1, time.monotonic() - origin
-                self._advance(state.losses[-1], (time.monotonic() - started) / (state.step - first_step))
+                self._advance(state.losses[-1], time.monotonic() - started, state.step - first_step)
             if state.losses:
                 is_checked = (row + 1) % _ROWS_A_CHECK == 0 or state.phase == len(self.phases)
                 self._record(rate, is_checked)
@@ -140,12 +141,13 @@ class _Run:
     def _done(self) -> float:
         return sum(self.lengths[: self.state.phase]) + self.state.position
 
-    def _advance(self, loss: float, seconds_a_step: float) -> None:
+    def _advance(self, loss: float, seconds: float, steps: int) -> None:
         """Move on by one planned step, or by as many as it takes to end the regime in time."""
         state, left, stride = self.state, sum(self.lengths) - self._done(), 1.0
         if self.room.deadline is not None:
-            affordable = (self.room.deadline - time.monotonic()) / seconds_a_step
-            stride = self.room.ranks.gather(max(1.0, left / (max(0.0, affordable) + 1)))[0]
+            affordable = max(0.0, self.room.deadline - time.monotonic()) * steps / seconds
+            is_early = steps < _STEPS_TO_TIME < affordable  # the first steps are slow, and say little
+            stride = self.room.ranks.gather(1.0 if is_early else max(1.0, left / (affordable + 1)))[0]
         if not math.isfinite(loss):
             warn(f"The loss became {loss} at step {state.step}, so training stopped there. Lower the learning rate.")
             stride = left

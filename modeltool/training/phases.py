@@ -14,7 +14,7 @@ from modeltool.core.filters import matches
 from modeltool.core.regime import ONE_PHASE, FinetuneOptions, Group, Phase
 from modeltool.core.student import Student
 
-_USUAL_STEPS = 1000
+_USUAL_STEPS = 1500
 
 # How to make each, and its usual rate as a multiple of Adam's.
 _OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], float]] = {
