@@ -5,7 +5,7 @@ import numpy as np
 from modeltool.core.output_spec import OutputSpec
 from modeltool.measure.decisions.base import Clues, Decoder, Fit, Guess, Section, channels_last
 from modeltool.measure.decisions.masks import SEGMENTERS
-from modeltool.measure.decisions.scores import are_rivals, is_yes_or_no, sums_to_one
+from modeltool.measure.decisions.scores import are_rivals, competition, is_yes_or_no, sums_to_one
 from modeltool.measure.judging.known import follows_input
 
 
@@ -19,7 +19,8 @@ def recognise_images(clues: Clues, name: str) -> Guess | None:
     is_alike = width in (*given.shape[1:2], *given.shape[-1:]) and rows.std() < 2 * given.std()
     # The scores of a mask can follow the picture too, where the objects are the bright parts.
     is_decisive = clues.makers.get(name) == "Sigmoid" and is_yes_or_no(clues, name, rows) == Fit.CERTAIN
-    if sums_to_one(rows) or is_decisive or (are_rivals(rows) and not is_alike) or SEGMENTERS.search(clues.architecture):
+    competes = are_rivals(rows) or competition(clues, name, rows)[0] == Fit.CERTAIN
+    if sums_to_one(rows) or is_decisive or (competes and not is_alike) or SEGMENTERS.search(clues.architecture):
         return Guess(Fit.POSSIBLE, (name,), "its shape", {"axis": axis})
     is_picture = is_alike or width in (1, 3)
     fit = Fit.CERTAIN if follows and is_picture else Fit.LIKELY if follows or width == 3 else Fit.POSSIBLE
