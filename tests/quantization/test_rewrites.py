@@ -112,6 +112,18 @@ def shuffled(depthwise):
     return around(wiring, a=conv(4, 4), b=conv(4, 4), c=conv(groups=8))
 
 
+def interleaved():
+    """A shuffle that keeps the even channels, and changes the odd ones."""
+
+    def wiring(m, x):
+        for layer in (m.a, m.b):
+            pairs = x.reshape(-1, 2, 144).transpose(0, 1).reshape(2, -1, 4, 12, 12)
+            x = torch.cat([pairs[0], layer(pairs[1]).relu()], 1)
+        return x
+
+    return around(wiring, a=conv(4, 4), b=conv(4, 4))
+
+
 def ghost():
     def wiring(m, x):
         x = m.a(x).relu()
@@ -163,7 +175,7 @@ CASES = {
     ],
     "PReLU": [lambda: sloped(1), lambda: sloped(8)],
     "float islands": [island],
-    "channel shuffles": [lambda: shuffled(False), lambda: shuffled(True)],
+    "channel shuffles": [lambda: shuffled(False), lambda: shuffled(True), interleaved],
     "growing Concats": [dense_block],
     "padded channels": [ghost, odd_residual],
     "merged groups": [lambda: around(lambda m, x: m.b(m.a(x).relu()), 32, a=conv(8, 32), b=conv(32, 32, groups=8))],

@@ -125,6 +125,18 @@ def _runs(channels: list[Channel]) -> Iterator[list[Channel]]:
         yield [channel for _, channel in run]
 
 
+def _strides(channels: list[Channel]) -> list[tuple[ir.Value, range]]:
+    """The channels as evenly spaced runs, each of which one Slice can take."""
+    found: list[tuple[ir.Value, range]] = []
+    for value, at in channels:
+        last = found[-1][1] if found and found[-1][0] is value else None
+        if last is not None and at > last[-1] and (len(last) == 1 or at - last[-1] == last.step):
+            found[-1] = value, range(last.start, at + 1, at - last[-1])
+        else:
+            found.append((value, range(at, at + 1)))
+    return found
+
+
 def _absorbers(node: ir.Node, draft: Draft) -> tuple[Layer | None, list[Layer]] | None:
     layer = draft.editable(node)
     if layer is None or layer.groups == 1:
@@ -177,10 +189,10 @@ def _reading_order(channels: list[Channel], multiple: int, draft: Draft) -> list
 
 def _gathered(order: list[Channel], draft: Draft) -> ir.Value:
     pieces = []
-    for run in _runs(order):
-        value, first = run[0]
-        if len(run) < draft.shape(value)[1]:
-            bounds = [draft.integers(f"{value.name}.cut", [one]) for one in (first, first + len(run), 1)]
+    for value, indices in _strides(order):
+        if len(indices) < draft.shape(value)[1]:
+            numbers = (indices.start, indices.stop, 1, indices.step)
+            bounds = [draft.integers(f"{value.name}.cut", [one]) for one in numbers]
             value = draft.builder.node("Slice", [value, *bounds], f"{value.name}_part")
         pieces.append(value)
     return draft.builder.node("Concat", pieces, f"{pieces[0].name}_joined", axis=1) if pieces[1:] else pieces[0]
