@@ -155,3 +155,11 @@ def test_a_mask_may_hold_minus_infinity(attention):
     x[20, 0, 0] = -torch.inf
     with pytest.raises(modeltool.InputError, match="infinity"):
         modeltool.quantize(source, {"in0": x, "in1": mask})
+
+
+def test_linear_layers_keep_their_integer_kernels_where_every_size_is_fixed():
+    model, x = block(), torch.randn(40, 10, 32)
+    report = modeltool.quantize(plain_export(model, x[:1], free_batch=False), x[1:], dynamic=False)
+    assert len(report.integer_layers) == 6 and "Gemm" not in report.kernels
+    for path in (report.output, modeltool.dequantize(report.output).output):
+        assert decibels(model(x[:1]).detach(), run_onnx(path, x[:1])[0]) > 30

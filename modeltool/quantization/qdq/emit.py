@@ -37,6 +37,8 @@ def write_qdq(
             _integer_bias(layer, solution, grids[layer.input].scale, builder)
         else:
             float_bias(layer, solution, builder)
+        if layer.node in placement.integer and target.is_onnxruntime:
+            _keep_bias_apart(layer, builder)
         integers = _integers(layer, solution, target, builder)
         if layer.node in placement.on_integers:
             weight = _dequantized(layer, solution, integers, builder)
@@ -128,6 +130,14 @@ def _integer_bias(layer: Layer, solution: Solution, input_scale: float, builder:
         bias = (solution.bias.astype(np.float64) / scale).round().clip(_INT32.min, _INT32.max).astype(np.int32)
         inputs = [builder.constant(f"{name}.bias", bias), builder.constant(f"{name}.bias_scale", scale)]
         set_operand(layer.node, 2, builder.node("DequantizeLinear", inputs, f"{name}.bias_dq", axis=0))
+
+
+def _keep_bias_apart(layer: Layer, builder: Builder) -> None:
+    """Where every size is fixed, the runtime joins a MatMul and a 1-D bias into a Gemm, which it runs in float."""
+    if is_op(layer.node, "MatMul") and (slot := layer.bias_slot) is not None:
+        shape = slot[0].outputs[0].shape
+        if shape is not None and len(shape) > 2 and shape.is_static():
+            set_operand(*slot, builder.constant(f"{_weight_name(layer)}.bias", layer.bias_or_zeros()[None, None]))
 
 
 def float_bias(layer: Layer, solution: Solution, builder: Builder) -> None:

@@ -34,7 +34,7 @@ def recentre(model: OnnxModel, reference: OnnxModel, data: Data, target: Target)
     for name, (node, position) in slots.items():
         rows, bias = np.concatenate(errors[name] or [np.zeros((1, 1))]), np.asarray(constant(node.inputs[position]))
         mean = rows.mean(0)
-        if len(rows) > 1 and mean.any() and mean.shape == bias.shape:
+        if len(rows) > 1 and mean.any() and mean.size == bias.size:
             trust = max(0, 1 - rows.var(0, ddof=1).sum() / len(rows) / np.square(mean).sum())  # James and Stein
             set_operand(node, position, builder.constant(f"{name}.bias", (bias + trust * mean).astype(np.float32)))
     tidy(model.ir_model)
@@ -47,7 +47,8 @@ def _last_biases(graph: ir.Graph) -> dict[str, tuple[ir.Node, int]]:
         is_blocked = not blocked.isdisjoint(node.outputs)
         position = 2 if is_op(node, "Conv", "Gemm") else 1 if is_op(node, "Add") else None
         bias = None if position is None else constant(operand(node, position))
-        if not is_blocked and position and bias is not None and bias.ndim == 1 and bias.dtype == np.float32:
+        is_vector = bias is not None and bias.shape[-1:] == (bias.size,) and bias.dtype == np.float32
+        if not is_blocked and position and is_vector:
             slots[key(node)], is_blocked = (node, position), True
         if is_blocked or is_op(node, *LAYER_TYPES):
             blocked.update(node.inputs)
