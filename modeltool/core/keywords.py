@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypedDict
 
 from modeltool.core.files import PathLike
 from modeltool.core.options import Task
-from modeltool.core.regime import Augmentation, Optimizer
+from modeltool.core.regime import Augmentation, Loss, Optimizer
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -284,7 +284,7 @@ class FinetuneKeywords(QuantizeKeywords, total=False):
     """The peak learning rate. Default: what suits the optimizer and the kind of model."""
     phases: Sequence[Mapping[str, Any]] | None
     """A regime, in place of the four above: the tables of [[finetune.phases]]."""
-    losses: Names | Mapping[str, float] | None
+    losses: Names | Mapping[Loss, float] | None
     """Of distill, cross_entropy and bce, each with its weight. Default: distill."""
     regularizers: Sequence[Mapping[str, Any]] | None
     """Each with a kind, a strength and any filters."""

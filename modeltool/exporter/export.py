@@ -72,10 +72,10 @@ def export_model(model: TorchModel, options: ExportOptions) -> Exported:
                 checks += [(inputs, reference(inputs)) for inputs in more]
             continue
         name_layers(ir_model, {name for name, _ in model.module.named_modules() if name})
-        fit_to_runtime(ir_model, options)
         _free_stale_sizes(ir_model, [expected for _, expected in checks])
         candidate = OnnxModel(ir_model, manifest, model.label, samples=model.samples)
         try:
+            fit_to_runtime(ir_model, options)  # an exporter may fail to reach a low opset
             worst = _verify(candidate, axes, opset, checks)
         except ModeltoolError as error:
             failures.append(f"{exporter}: {error}")

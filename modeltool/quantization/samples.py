@@ -11,6 +11,7 @@ from modeltool.core.messages import progress, warn
 from modeltool.data.dataset import Data
 
 _FEWEST_TO_SPLIT = 4
+_BYTES_HELD, _FEWEST_HELD = 80 * 10**6, 6  # the verdict keeps its samples, and both models' outputs
 _BYTES_A_BATCH = 20 * 10**6  # of inputs; the tensors inside a model are many times as large
 _ENOUGH = 16  # fewer samples give a fidelity that is off by several dB
 
@@ -27,8 +28,9 @@ class Samples:
 
 
 def divide(calib: Data, searches: bool) -> Samples:
-    calib = replace(calib, largest_batch=max(1, _BYTES_A_BATCH // calib.sample_bytes()))
-    fit, held = set_aside(calib, 0.12 if searches else 0.08, 64 if searches else 32)
+    calib = replace(calib, largest_batch=max(1, _BYTES_A_BATCH // (size := calib.sample_bytes())))
+    most = min(64 if searches else 32, max(_FEWEST_HELD, _BYTES_HELD // size))
+    fit, held = set_aside(calib, 0.12 if searches else 0.08, most)
     if held is fit:
         warn("There are too few calibration samples to hold any back, so the fidelity is measured on the fitted ones.")
     fit, search = set_aside(fit, 0.18, 64) if searches else (fit, None)

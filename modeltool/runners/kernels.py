@@ -101,7 +101,7 @@ def kernels_of(model: OnnxModel, inputs: Arrays) -> Kernels:
         for number, node in enumerate(nodes):
             node.name = str(number)
         file.write_bytes(proto.SerializeToString())
-        session = open_session(file, model.label, optimise=False, profile=Path(scratch, "profile"))
+        session = open_session(file, model.label, optimise=False, arena=False, profile=Path(scratch, "profile"))
         session.run(None, feeds := graph_feeds(graph_inputs(model.ir_model), inputs, model.label))
         events = json.loads(Path(session.end_profiling()).read_bytes())
     shapes = {one.name: tuple(one.dims) for graph in graphs for one in graph.initializer}

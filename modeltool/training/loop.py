@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from modeltool.checkpoint.student import Student
 from modeltool.core.devices import float32_precision
 from modeltool.core.messages import logger, progress, warn
 from modeltool.core.ranks import ALONE, Ranks
 from modeltool.core.regime import FinetuneOptions
-from modeltool.core.student import Student
 from modeltool.data.dataset import Data
 from modeltool.training.lessons import Course, Lesson
 from modeltool.training.phases import Stepper, phases_of

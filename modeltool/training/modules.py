@@ -5,11 +5,11 @@ from torch import nn
 
 from modeltool.checkpoint.assemble import TorchModel
 from modeltool.checkpoint.calling import call
+from modeltool.checkpoint.student import Student, Trained
 from modeltool.checkpoint.taming import moved
 from modeltool.core.errors import InputError
 from modeltool.core.filters import matches
 from modeltool.core.options import Filter
-from modeltool.core.student import Student, Trained
 
 _USUAL_RATE = 3e-4
 _PRUNABLE = {"Conv1d", "Conv2d", "Conv3d", "Linear"}

@@ -9,10 +9,10 @@ import torch
 from timm.optim import Lars
 from timm.scheduler import CosineLRScheduler, PolyLRScheduler, StepLRScheduler
 
+from modeltool.checkpoint.student import Student
 from modeltool.core.errors import InputError
 from modeltool.core.filters import matches
 from modeltool.core.regime import ONE_PHASE, FinetuneOptions, Group, Phase
-from modeltool.core.student import Student
 
 _USUAL_STEPS = 1500
 

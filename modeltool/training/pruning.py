@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
+from modeltool.checkpoint.student import Trained
 from modeltool.core.errors import InputError, some
 from modeltool.core.messages import warn
 from modeltool.core.regime import FinetuneOptions
-from modeltool.core.student import Trained
 
 
 def masks_for(tensors: Sequence[Trained], options: FinetuneOptions) -> dict[Trained, torch.Tensor]:

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import torch
 
+from modeltool.checkpoint.student import Trained
 from modeltool.core.errors import InputError
 from modeltool.core.filters import matches
 from modeltool.core.regime import Regularizer
-from modeltool.core.student import Trained
 
 # The derivative of each penalty by the real value w, which started at w₀: Σ|w|, Σw²/2 and Σ(w − w₀)²/2.
 _SLOPES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {

@@ -143,13 +143,13 @@ def test_a_config_cannot_name_another_model_to_fetch(setting):
 @pytest.mark.parametrize(("missing", "loads"), [("masked_spec_embed", True), ("encoder.layer_norm.bias", False)])
 def test_only_weights_that_inference_never_reads_may_be_missing(missing, loads):
     transformers = pytest.importorskip("transformers")
-    sizes = {"conv_dim": [8], "conv_stride": [2], "conv_kernel": [4], "num_conv_pos_embedding_groups": 2}
+    sizes = {"conv_dim": [8], "conv_stride": [200], "conv_kernel": [400], "num_conv_pos_embedding_groups": 2}
     config = transformers.Wav2Vec2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, **sizes)
     model = transformers.Wav2Vec2Model(config).eval()
     model.save_pretrained("folder", state_dict={k: v for k, v in model.state_dict().items() if k != missing})
     transformers.Wav2Vec2FeatureExtractor().save_pretrained("folder")
     if loads:
-        x = torch.randn(1, 64)
+        x = torch.randn(1, 800)
         torch.testing.assert_close(modeltool.load("folder")(x)[0], model(x)[0])
     else:
         assert missing in refused("params", "folder")

@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch.nn import functional
 
+from modeltool.checkpoint.student import Student, Trained
 from modeltool.core.errors import InputError
 from modeltool.core.filters import TensorInfo
 from modeltool.core.options import pick
 from modeltool.core.output_spec import OutputSpec
 from modeltool.core.regime import FinetuneOptions, Group, Phase, Regularizer
-from modeltool.core.student import Student, Trained
 from modeltool.training.augmenting import augmented
 from modeltool.training.lessons import binary_cross_entropy, cross_entropy
 from modeltool.training.phases import Stepper

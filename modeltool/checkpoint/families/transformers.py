@@ -26,6 +26,8 @@ from modeltool.core.usercode import user_code
 _UNSAFE_SETTING = re.compile(r"auto_map|_implementation|name_or_path|pretrained|quantization|checkpoint")
 _NAMES_A_MODEL = ("backbone", "architecture")
 
+_WAVE = 8000  # samples of sound: enough for the strides of a speech model
+
 
 @contextmanager
 def _transformers() -> Iterator[Any]:
@@ -98,7 +100,9 @@ def read_folder(folder: Path, reference: str, settings: dict[str, Any]) -> Check
 
 def _runs_without(module: nn.Module, missing: list[str], inputs: InputSpec) -> bool:
     """Whether only training uses these tensors, as with wav2vec2's mask: then NaN in them reaches no output."""
-    state, arrays = module.state_dict(), seeded_inputs(inputs.tensors, None, 0)
+    is_wave = [one.dtype == "float32" and one.shape[1:] == (FREE,) for one in inputs.tensors]
+    specs = [replace(one, shape=(1, _WAVE)) if wave else one for one, wave in zip(inputs.tensors, is_wave, strict=True)]
+    state, arrays = module.state_dict(), seeded_inputs(specs, None, 0)
     try:
         with torch.no_grad():
             for name in missing:

@@ -11,9 +11,9 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from torch import Tensor, nn
 
+from modeltool.checkpoint.student import Student, Trained
 from modeltool.core.errors import InputError, some
 from modeltool.core.filters import TensorInfo
-from modeltool.core.student import Student, Trained
 from modeltool.onnxfile.describe import node_tensors
 from modeltool.onnxfile.graph import RECURRENT_TYPES, constant, graph_inputs, is_op, key, layer_name
 from modeltool.quantization.calibrated import Calibrated
