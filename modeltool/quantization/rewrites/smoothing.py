@@ -90,7 +90,7 @@ def find(draft: Draft) -> Iterator[tuple[SharedInput, Choice]]:
             trial.add(trial.shared.rows(tensors))
     offers = [trial.choices() for trial in trials]
     usual_noise = float(np.mean([min(one.noise for one in choices) for choices in offers]))
-    rate = _EXCHANGE * usual_noise / max(1, np.mean([trial.products() for trial in trials]))
+    rate = _EXCHANGE * usual_noise / max(1, float(np.mean([trial.products() for trial in trials])))
     for trial, choices in zip(trials, offers, strict=True):
         allowed = [one for one in choices if one.mode in trial.shared.modes]
         most = max(usual_noise, _MOST_FOR_TIME * min(one.noise for one in allowed))
