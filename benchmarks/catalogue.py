@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import json
 import re
 from collections.abc import Callable
@@ -218,7 +219,8 @@ def _transformers(name: str, folder: Path, count: int) -> Saved:
         inputs = {"input_values": _images(count, (4000,))}
     else:
         ids = np.random.default_rng(0).integers(5, 1000, (count, 16))
-        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        takes_mask = "attention_mask" in inspect.signature(module.forward).parameters
+        inputs = {"input_ids": ids} | ({"attention_mask": np.ones_like(ids)} if takes_mask else {})
     module.save_pretrained(folder / "model")
     first = next(iter(inputs.values()))
     return Saved(module, folder / "model", inputs, {"input_shape": (1, *first.shape[1:])} if len(inputs) == 1 else {})

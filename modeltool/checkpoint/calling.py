@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from modeltool.checkpoint.taming import own_attributes
+from modeltool.core.errors import InputError, some
 from modeltool.core.examples import chosen_outputs
 
 _PACKING, _KEPT = "_modeltool_packing", "_modeltool_outputs"  # notes on the module, so that copies have them too
@@ -20,8 +21,8 @@ _WRONG_PACKING = (TypeError, IndexError, KeyError, AttributeError)
 def call(module: nn.Module, names: Sequence[str], inputs: Sequence[Any]) -> dict[str, torch.Tensor]:
     """Run the module, and name the tensors that it returns.
 
-    Inputs go by keyword if `forward` has all their names, and otherwise by position. If `forward` cannot take them
-    so, it gets them in one dict, or else in one list.
+    Of several inputs, those that `forward` names go to those parameters, and the others fill the rest in order. If
+    `forward` cannot take them so, it gets them in one dict, or else in one list.
     """
     with own_attributes(module):
         outputs = named_outputs(_forward(module, dict(zip(names, inputs, strict=True))))
@@ -36,8 +37,8 @@ def _forward(module: nn.Module, inputs: dict[str, Any]) -> Any:
     if packing := vars(module).get(_PACKING):
         return module(packing(inputs))
     try:
-        by_name = len(inputs) > 1 and inputs.keys() <= _parameter_names(module)
-        return module(**inputs) if by_name else module(*inputs.values())
+        keywords = _as_keywords(module, inputs)
+        return module(**keywords) if keywords else module(*inputs.values())
     except _WRONG_PACKING as error:
         failure = error
     for packing in (dict, _as_list):
@@ -52,9 +53,23 @@ def _forward(module: nn.Module, inputs: dict[str, Any]) -> Any:
     raise failure
 
 
-def _parameter_names(module: nn.Module) -> set[str]:
-    is_compiled = isinstance(module, torch.jit.ScriptModule)  # its forward has no Python signature
-    return set() if is_compiled else set(inspect.signature(module.forward).parameters)
+def _as_keywords(module: nn.Module, inputs: dict[str, Any]) -> dict[str, Any] | None:
+    """The inputs by the parameters that take them, or None where they simply go by position."""
+    if len(inputs) < 2 or isinstance(module, torch.jit.ScriptModule):  # whose forward has no Python signature
+        return None
+    parameters = inspect.signature(module.forward).parameters.values()
+    named = {one.name: one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)}
+    strangers, free = [name for name in inputs if name not in named], [name for name in named if name not in inputs]
+    if len(strangers) == len(inputs) or len(strangers) > len(free):
+        return None
+    places = dict(zip(strangers, free, strict=False))
+    for name, place in places.items() if any(one.kind is one.VAR_KEYWORD for one in parameters) else ():
+        if named[place].default is not inspect.Parameter.empty:
+            raise InputError(
+                f"The model's forward has no parameter '{name}', so that input could be meant for its '{place}' or "
+                f"for its other keywords. Leave it out, or name it as one of {some(free)}."
+            )
+    return {places.get(name, name): value for name, value in inputs.items()}
 
 
 def _as_list(inputs: dict[str, Any]) -> list[Any]:

@@ -76,6 +76,27 @@ def test_inputs_in_a_dict_or_a_list(keys):
     torch.testing.assert_close(torch.tensor(run_onnx("m.onnx", left, right)[0]), model.fc(left - 2 * right))
 
 
+class Subtracting(nn.Module):
+    def forward(self, left, right):
+        return left - 2 * right
+
+
+class Tolerant(nn.Module):
+    def forward(self, tokens, types=None, **_):
+        return tokens if types is None else tokens + types
+
+
+def test_an_input_that_forward_names_goes_there_whatever_its_position():
+    left, right = torch.randn(3, 4), torch.randn(3, 4)
+    modeltool.export(Subtracting(), output="m.onnx", input_shape=["right=1x4", "other=1x4"], exporter="torchscript")
+    torch.testing.assert_close(torch.tensor(run_onnx("m.onnx", right, left)[0]), left - 2 * right)
+
+
+def test_an_input_that_could_be_a_spare_keyword_does_not_fill_another_parameter():
+    with pytest.raises(modeltool.InputError, match="no parameter 'mask'.*'types'"):
+        modeltool.export(Tolerant(), output="m.onnx", input_shape=["tokens=1x4", "mask=1x4"])
+
+
 def test_the_key_that_forward_reads_is_named():
     with pytest.raises(modeltool.InputError, match="reads 'left' from a dict"):
         modeltool.export(Packed(("left", "left")), output="m.onnx", input_shape="1x4")
