@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import onnx_ir as ir
 import torch
@@ -38,8 +39,9 @@ def _silence() -> Iterator[None]:
     """Hide what the exporters log, warn and print, which includes whole graphs when one fails."""
     level, sink = logging.root.manager.disable, io.StringIO()
     logging.disable(logging.CRITICAL)
+    no_dump = mock.patch.object(torch._C, "_jit_onnx_log", create=True)  # it writes from C++, past any redirection
     try:
-        with warnings.catch_warnings(), contextlib.redirect_stdout(sink), contextlib.redirect_stderr(sink):
+        with warnings.catch_warnings(), contextlib.redirect_stdout(sink), contextlib.redirect_stderr(sink), no_dump:
             warnings.simplefilter("ignore")
             yield
     finally:

@@ -105,6 +105,14 @@ def test_an_unsupported_operator_names_its_module():
         modeltool.export(nn.Sequential(nn.Linear(4, 4), nn.Sequential(odd)), output="m.onnx", input_shape="1x4")
 
 
+def test_a_failed_trace_prints_no_graph(capfd):
+    model = Wired(lambda m, x: torch.fft.fft(m.fc(x)).real, fc=nn.Linear(4, 4))
+    assert (
+        modeltool.export(model, output="m.onnx", input_shape="1x4", exporter="torchscript").exporter == "torch.export"
+    )
+    assert capfd.readouterr().out == ""
+
+
 def test_weights_past_the_limit_go_into_a_named_file(monkeypatch):
     monkeypatch.setattr("modeltool.onnxfile.write.SINGLE_FILE_BYTES", 1000)
     model = nn.Linear(64, 64)
