@@ -124,6 +124,13 @@ def small_resnet(transformers):
     transformers.ResNetForImageClassification(config).save_pretrained("folder")
 
 
+def test_a_config_may_say_that_it_has_no_labels():
+    small_resnet(pytest.importorskip("transformers"))
+    config = Path("folder/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"id2label": None, "num_labels": 2}))
+    assert modeltool.inspect("folder").manifest.inputs.classes is None
+
+
 def test_images_are_refused_where_the_processor_cannot_be_reproduced():
     transformers = pytest.importorskip("transformers")
     small_resnet(transformers)

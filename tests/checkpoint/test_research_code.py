@@ -93,7 +93,7 @@ def test_an_input_that_forward_names_goes_there_whatever_its_position():
 
 
 def test_an_input_that_could_be_a_spare_keyword_does_not_fill_another_parameter():
-    with pytest.raises(modeltool.InputError, match="no parameter 'mask'.*'types'"):
+    with pytest.raises(modeltool.InputError, match=r"no parameter 'mask'.*'types'"):
         modeltool.export(Tolerant(), output="m.onnx", input_shape=["tokens=1x4", "mask=1x4"])
 
 

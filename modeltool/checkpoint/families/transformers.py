@@ -92,7 +92,7 @@ def read_folder(folder: Path, reference: str, settings: dict[str, Any]) -> Check
         inputs = _inputs(library, folder, reference, module)
     if (missing := sorted(account["missing_keys"])) and not _runs_without(module, missing, inputs):
         raise InputError(f"'{folder}' lacks weights that {name} needs: {some(missing)}.")
-    labels = settings.get("id2label", {})
+    labels = settings.get("id2label") or {}
     classes = tuple(labels.get(str(number), str(number)) for number in range(len(labels))) or None
     manifest = Manifest((Architecture(f"transformers:{name}", _safe(settings)),), replace(inputs, classes=classes))
     return replace(from_module(module, manifest), path=folder, label=str(folder), format="transformers folder")
