@@ -40,6 +40,14 @@ def test_each_kind_is_recognised_and_only_a_wreck_fails(kind):
     assert not judged(reference, constant).passed and not judged(reference, of_other_samples).passed
 
 
+def test_the_prototypes_of_yolo_masks_are_not_classes():
+    rows, maps = yolov5()["y"], blobs(5)
+    outputs = {"y": np.concatenate([rows, 3 * noise(*rows.shape[:2], 5)], 2), "maps": maps}
+    assert [spec.decoder for spec in judged(outputs, outputs).output_spec] == ["yolov5", "numbers"]
+    outputs["y"] = rows
+    assert [spec.decoder for spec in judged(outputs, outputs).output_spec] == ["yolov5", "masks"]
+
+
 def test_classes_agree_as_their_winners_do():
     reference = {"y": winning(400, 10)}
     other = shaken(reference, 1.0)

@@ -67,6 +67,8 @@ def recognise(
         # Beside an output that decides, hidden states are only intermediate results.
         decides = any(decoder.rule and decoder is not embeddings.DECODER for _, decoder in readings)
         rows = [one for one in _ROWS if not (decides and one is embeddings.DECODER)]
+        if any(yolo.has_prototypes(spec, clues, names[0]) for spec, _ in readings):
+            rows = [numbers.DECODER]
         readings += _best(rows, replace(clues, names=names), names[:1])
     stated = {"scores": options.output_kind, "threshold": options.threshold}
     main, decoder = readings[0]

@@ -14,6 +14,7 @@ from modeltool.measure.decisions.scores import in_unit_range
 
 _FOR_MAP = Cut(least_score=0.001, most_overlap=0.7, every_class=True)
 _FEWEST_ANCHORS = 16
+_FIRST_CLASS = {"yolov5": 5, "yolov8": 4}
 
 
 def _recognise(clues: Clues, name: str, first_class: int) -> Guess | None:
@@ -50,6 +51,14 @@ def _has_objectness(seen: Seen, scores: np.ndarray, axis: int, anchors: int) -> 
     return anchors != sum(-(-height // stride) * -(-width // stride) for stride in (8, 16, 32)) and anchors != 300
 
 
+def has_prototypes(spec: OutputSpec, clues: Clues, name: str) -> bool:
+    """Whether the output has a map for each further column of a YOLO output. Such maps are mixed, not rivals."""
+    if spec.decoder not in _FIRST_CLASS or clues.first(name).ndim != 4:
+        return False
+    further = clues.first(spec.outputs[0]).shape[spec.axis] - _FIRST_CLASS[spec.decoder] - (spec.classes or 0)
+    return further == clues.first(name).shape[1]
+
+
 def _layout(name: str, first_class: int) -> Layout:
     def columns(seen: Seen, spec: OutputSpec) -> np.ndarray:
         return channels_last(seen.rows(spec.outputs[0]), spec.axis)
@@ -77,4 +86,4 @@ def _layout(name: str, first_class: int) -> Layout:
     return Layout(name, lambda clues, output: _recognise(clues, output, first_class), sections, read, _FOR_MAP)
 
 
-V5, V8 = _layout("yolov5", first_class=5), _layout("yolov8", first_class=4)
+V5, V8 = (_layout(*pair) for pair in _FIRST_CLASS.items())
