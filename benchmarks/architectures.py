@@ -59,7 +59,8 @@ def attempt(name: str, folder: Path, exporter: str) -> dict:
         stage = "fold"
         folded = modeltool.absorb_bn(saved.path, output=folder / "folded.pth", **saved.options)
         stage, own = "export", {"arch": saved.options["arch"]} if callable(saved.options.get("arch")) else {}
-        exported = modeltool.export(folded.output, output=folder / "float.onnx", data=calib, exporter=exporter, **own)
+        source = saved.path if name.startswith("yolo:") else folded.output  # whose fold is rounded to float16 again
+        exported = modeltool.export(source, output=folder / "float.onnx", data=calib, exporter=exporter, **own)
         stage = "compare"
         compared = modeltool.compare(saved.path, exported.output, data=calib, limit=2, device="cpu", **saved.options)
         stage = "quantize"
@@ -75,7 +76,7 @@ def attempt(name: str, folder: Path, exporter: str) -> dict:
         f"{exported.exporter}; float error {error:.0e}; int8 {decibels:.1f} dB, reported {quantized.fidelity_db:.1f}"
     )
     if not compared.passed:
-        return {"outcome": "refused", "stage": "compare", "detail": f"the export did not pass; {detail}"}
+        return {"outcome": "refused", "stage": "compare", "detail": f"needs {compared.would_pass_with}; {detail}"}
     is_wrong = error > FLOAT_TOLERANCE or (error > 0 and decibels < min(15, quantized.fidelity_db - SURPRISE_DB))
     return {"outcome": "WRONG" if is_wrong else "through", "stage": "", "detail": detail}
 

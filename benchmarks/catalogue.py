@@ -1,5 +1,6 @@
 """Architectures of five libraries, each built with random weights and saved as its own users save it."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -133,7 +134,7 @@ def _thinned(
     build: Callable[..., nn.Module], args: dict[str, Any], shape: tuple[int, ...], name: str
 ) -> tuple[nn.Module, dict[str, Any]]:
     """The module and the options that load it. A large one loses its repeated blocks, if it still runs then."""
-    with without_memory():
+    with contextlib.nullcontext() if name.startswith("torchvision") else without_memory():  # its RegNet reads values
         is_large = sum(one.numel() for one in build(**args).parameters()) > THINNED_FROM
     factory = functools.partial(_without_repeats, build, **args)
     if is_large and _runs(module := factory().eval(), shape):
@@ -187,10 +188,10 @@ def _smp(name: str, folder: Path, count: int) -> Saved:
 
 
 def _yolo(name: str, folder: Path, count: int) -> Saved:
-    from ultralytics import YOLO
+    from ultralytics import RTDETR, YOLO
 
     side = 2 * SIDE if re.search("p6|rtdetr", name) else SIDE
-    module = zoo.randomised(YOLO(f"{name}.yaml").model.eval(), (3, side, side)).half()
+    module = zoo.randomised((RTDETR if "rtdetr" in name else YOLO)(f"{name}.yaml").model.eval(), (3, side, side)).half()
     torch.save({"model": copy.deepcopy(module), "ema": None, "train_args": {"imgsz": side}}, folder / "best.pt")
     return Saved(module.float(), folder / "best.pt", {"x": _images(count, (3, side, side))})
 
@@ -212,7 +213,8 @@ def _transformers(name: str, folder: Path, count: int) -> Saved:
     module = transformers.AutoModel.from_config(config).eval()
     if is_vision:
         size = getattr(config, "image_size", 224)
-        shape = _small_shape(module, (3, *((size, size) if isinstance(size, int) else size)))
+        trial = copy.deepcopy(module)  # a Swin that met a small picture keeps its smaller windows
+        shape = _small_shape(trial, (3, *((size, size) if isinstance(size, int) else size)))
         inputs = {"pixel_values": _images(count, shape)}
         zoo.randomised(module, shape)
     elif name in _AUDIO.split():

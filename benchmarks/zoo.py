@@ -29,7 +29,7 @@ def randomised(model: nn.Module, shape: tuple[int, ...]) -> nn.Module:
     """Statistics near those of each layer's real input, so that the signal neither dies nor explodes."""
 
     def set_statistics(layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        spread = float(inputs[0].std()) or 1.0
+        spread = float(inputs[0].std().nan_to_num()) or 1.0
         layer.running_mean.normal_(float(inputs[0].mean()), 0.3 * spread)
         layer.running_var.uniform_(0.5 * spread**2, 2 * spread**2)
         if layer.weight is not None:
