@@ -33,7 +33,7 @@ COVERED = {
     "squeeze-excite": (lambda: between(squeeze_excite, down=conv(8, 4, 1), up=conv(4, 8, 1)), "QLinearSigmoid"),
     "u-net": (lambda: between(u_net, 16, low=conv()), "QLinearConcat"),
     "bilinear": (lambda: between(lambda m, x: functional.interpolate(x, scale_factor=2, mode="bilinear")), "Resize"),
-    "average": (lambda: between(lambda m, x: functional.avg_pool2d(x, 2)), "QLinearAveragePool"),
+    "average": (lambda: between(lambda m, x: functional.avg_pool2d(x, 5, 2, 0, True, False)), "QLinearAveragePool"),
     "pad": (lambda: between(lambda m, x: functional.pad(x + 0, (0, 0, 0, 0, 2, 2)), 12), "Pad"),
     "transposed": (lambda: between(lambda m, x: m.up(x).relu(), up=nn.ConvTranspose2d(8, 8, 2, 2)), "QLinearConv"),
     "transposed overlap": (
@@ -58,6 +58,17 @@ def test_operators_run_on_integer_kernels(case):
     assert running["QLinearConv"] == sum(isinstance(part, nn.modules.conv._ConvNd) for part in model.modules())
     assert running[kernel]
     assert running["DequantizeLinear"] == 1
+
+
+@pytest.mark.parametrize(("window", "counts_padding"), [((2, 2, 0), True), ((3, 2, 1), True), ((3, 2, 1), False)])
+def test_a_pool_with_one_divisor_runs_as_a_convolution(window, counts_padding):
+    model = between(lambda m, x: functional.avg_pool2d(x + 1, *window, count_include_pad=counts_padding))
+    report, fidelity = quantized(model)
+    assert fidelity > 30 and report.kernels["QLinearConv"] == 2 + counts_padding
+
+
+def test_a_pool_whose_last_window_overhangs_divides_as_torch_does():
+    assert quantized(between(lambda m, x: functional.avg_pool2d(x + 1, 5, 2, ceil_mode=True)))[1] > 30
 
 
 @pytest.mark.parametrize("shape", [(20,), (7, 20)])

@@ -40,6 +40,11 @@ def pixels(size=3):
     return nn.Sequential(conv(3, size=size, stride=2), nn.ReLU(), conv()), images
 
 
+def even_stem(images=None):
+    images = pixels()[1][:, :, :12] if images is None else images
+    return nn.Sequential(nn.Conv2d(images.shape[1], 8, (6, 8), 2, (2, 4)), nn.ReLU(), conv()), images
+
+
 def uneven(activation=lambda m, x: x.relu()):
     """Two channels of `a` take its whole range, and `b` needs the others."""
     model = between(lambda m, x: m.b(activation(m, m.a(x))), a=conv(8, 16), b=conv(16), gate=conv(16, 16, 1))
@@ -175,11 +180,12 @@ CASES = {
     ],
     "PReLU": [lambda: sloped(1), lambda: sloped(8)],
     "float islands": [island],
-    "channel shuffles": [lambda: shuffled(False), lambda: shuffled(True), interleaved],
+    "channel shuffles": [lambda: shuffled(False), lambda: shuffled(True)],
     "growing Concats": [dense_block],
     "padded channels": [ghost, odd_residual],
     "merged groups": [lambda: around(lambda m, x: m.b(m.a(x).relu()), 32, a=conv(8, 32), b=conv(32, 32, groups=8))],
     "exact pixels": [pixels, lambda: pixels(7)],
+    "blocks of pixels": [even_stem, lambda: even_stem(torch.randn(40, 1, 12, 16))],
     "even channels": [
         uneven,
         lambda: uneven(lambda m, x: functional.silu(x)),
@@ -244,6 +250,24 @@ def test_a_rewrite_says_why_it_skips():
     record, _ = rewritten(*upsampling(2, 2, groups=2), rewrite)
     (skipped,) = record.skipped
     assert not record.applied and "up" in skipped.layer and "one group" in skipped.reason
+
+
+def test_shuffles_that_must_run_anyway_get_no_slices_on_top():
+    rewrite = next(one for one in REWRITES if one.name == "channel shuffles")
+    model, x = shuffled(False)
+    model.tail.insert(0, nn.AvgPool2d(2))
+    record, _ = rewritten(model, x, rewrite)
+    assert record.skipped and not record.applied
+
+
+def test_a_shuffle_of_scattered_channels_stays_and_moves_bytes():
+    report, fidelity = quantized(interleaved()[0])
+    assert fidelity > 30 and report.kernels["QuantizeLinear"] == 1 and "Slice" not in report.kernels
+
+
+def test_padding_with_minus_infinity_before_a_pool():
+    model, _ = around(lambda m, x: functional.max_pool2d(functional.pad(x, (0, 1, 0, 1), value=-torch.inf), 2, 1))
+    assert quantized(model)[1] > 30
 
 
 @pytest.mark.parametrize("activation", [functional.silu, functional.hardswish])

@@ -57,6 +57,12 @@ def test_openvino_runs_its_file_on_integer_kernels():
     assert sum(report.kernels.get(f"Convolution {kind}", 0) for kind in ("u8", "i8")) == 4
 
 
+@pytest.mark.parametrize("gate", [lambda x: x * (x + 3).clamp(0, 6) / 6, lambda x: nn.functional.hardsigmoid(x)])
+def test_openvino_gets_hard_gates_that_it_can_fuse(gate):
+    report, fidelity = quantized(between(lambda m, x: gate(x)), target="openvino")
+    assert fidelity > 30 and "HardSigmoid" not in {node.op_type for node in onnx.load(report.output).graph.node}
+
+
 def in_real_float16(path, x):
     """ONNX Runtime's CPU provider would compute in float32, and hide an overflow."""
     return ReferenceEvaluator(str(path)).run(None, {"in0": x.numpy()})[0]

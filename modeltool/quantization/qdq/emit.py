@@ -13,7 +13,7 @@ from modeltool.quantization.layers import Layer
 from modeltool.quantization.numerics.ranges import LEVELS, ActivationGrid
 from modeltool.quantization.patterns import gelu_nodes
 from modeltool.quantization.qdq.dynamic import row_steps, scale_result
-from modeltool.quantization.qdq.lowering import lower
+from modeltool.quantization.qdq.lowering import lower, spell_out_hard_gates
 from modeltool.quantization.qdq.placement import MOVES, Placement, has_int8_kernels
 from modeltool.quantization.qdq.solve import Solution
 from modeltool.quantization.qdq.weights import float_weight
@@ -82,6 +82,8 @@ def write_qdq(
             use.node.replace_input_with(use.idx, restored)
     if has_int8_kernels(options):
         lower(placement, builder)
+    if target.fuses_gates:
+        spell_out_hard_gates(builder)
     scaled: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
     for layer in placement.dynamic:
         value, grid = layer.input, ActivationGrid(1.0, zero_points[layer.node], LEVELS)

@@ -1,6 +1,6 @@
-"""Spelling operators that have no int8 kernel in ONNX Runtime with others that have one.
+"""Spelling operators that have no fast kernel in the runtime with others that have one.
 
-This runs once the Q/DQ nodes are in place, so each node here reads a DequantizeLinear and feeds a QuantizeLinear.
+This runs once the Q/DQ nodes are in place, so each integer node reads a DequantizeLinear and feeds a QuantizeLinear.
 """
 
 import numpy as np
@@ -45,10 +45,22 @@ def lower(placement: Placement, builder: Builder) -> None:
             set_operand(node, is_constant(node.inputs[1]), _on_a_grid(number, source_of(node), builder))
         elif is_op(node, "Pad") or (is_op(node, "Resize") and attribute(node, "mode") == "linear"):
             _move_codes(node, builder)
+        elif is_op(node, "AveragePool"):
+            _pool_as_convolution(node, builder)
         elif is_op(node, "Mul"):
             _tile_gate(node, builder)
     for node in [node for node in builder.graph if is_op(node, "QuantizeLinear")]:
         _absorb_normalisation(node, builder)
+
+
+def spell_out_hard_gates(builder: Builder) -> None:
+    """OpenVINO runs a HardSigmoid alone and in another layout, but fuses clip(x + 3, 0, 6) / 6 into its neighbours."""
+    for node in [node for node in builder.graph if is_op(node, "HardSigmoid") and hard_terms(node)[0] > 0]:
+        (slope, offset), name, value = hard_terms(node), f"{node.outputs[0].name}_hard", source_of(node)
+        for op_type, numbers in (("Add", [offset / slope]), ("Clip", [0, 1 / slope]), ("Mul", [slope])):
+            operands = [builder.constant(f"{name}.number", np.float32(number)) for number in numbers]
+            value = builder.node(op_type, [value, *operands], name, node)
+        redirect(node.outputs[0], value, builder)
 
 
 def _grid(node: ir.Node | None) -> tuple[np.ndarray, np.ndarray]:
@@ -97,6 +109,19 @@ def _norm_as_convolution(node: ir.Node, scale: np.ndarray, shift: np.ndarray, bu
     sums = (shift / (step * units)).round().astype(np.int32)
     bias = _dequantized(sums, step * units, np.zeros(len(units), np.int32), f"{name}.bias", builder)
     redirect(node.outputs[0], builder.node("Conv", [source, weight, bias], name, group=len(units)), builder)
+
+
+def _pool_as_convolution(node: ir.Node, builder: Builder) -> None:
+    """A depthwise convolution of ones, where every window has one divisor. The runtime's own kernel is far slower."""
+    source, name, window = source_of(node), f"{node.outputs[0].name}_depthwise", attribute(node, "kernel_shape")
+    channels, pads = source.shape[1] if source.shape else None, attribute(node, "pads")
+    has_short_windows = attribute(node, "ceil_mode") or (any(pads or ()) and not attribute(node, "count_include_pad"))
+    if not isinstance(channels, int) or has_short_windows or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
+        return
+    codes, share = np.ones((channels, 1, *window), np.int8), np.array(1 / np.prod(window))
+    weight = _dequantized(codes, share, np.array(0, np.int8), f"{name}.weight", builder)
+    geometry = {"group": channels, "pads": pads, "strides": attribute(node, "strides")}
+    redirect(node.outputs[0], builder.node("Conv", [source, weight], name, **geometry), builder)
 
 
 def _move_codes(node: ir.Node, builder: Builder) -> None:

@@ -1,6 +1,7 @@
 """Deciding which nodes run on integers, and which tensors share a grid."""
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +24,7 @@ from modeltool.quantization.plan import DYNAMIC, Plan
 
 # These only pick or rearrange values, so their output stays on their input's grid.
 MOVES = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split", "Pad", "Resize",
-         "DepthToSpace", "SpaceToDepth", "Tile")  # fmt: skip
+         "DepthToSpace", "SpaceToDepth", "Tile", "Gather")  # fmt: skip
 _ARITHMETIC = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Relu", "Clip")
 
 
@@ -94,13 +95,16 @@ def _has_kernel(node: ir.Node, lowers: bool) -> bool:
         return False
     if is_op(node, "Pad"):
         value = operand(node, 2)
-        return value is None or constant(value) == 0 or (lowers and is_constant(value))
+        has_code = is_constant(value) and math.isfinite(pad_value(node))
+        return value is None or constant(value) == 0 or (lowers and has_code)
     if is_op(node, "Resize"):
         return attribute(node, "mode", "nearest") != "cubic"
     if is_op(node, "Clip"):
         return is_rectifier(node)
-    is_dilated = any(step != 1 for step in attribute(node, "dilations", ()))
-    return not (is_op(node, "MaxPool") and len(node.outputs) > 1) and not (is_op(node, "AveragePool") and is_dilated)
+    if is_op(node, "AveragePool"):  # the integer kernel would count what a window has beyond the padding
+        overhangs = attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
+        return not overhangs and max(attribute(node, "dilations", (1,))) == 1
+    return not (is_op(node, "MaxPool") and len(node.outputs) > 1)
 
 
 def place(graph: ir.Graph, plan: Plan, options: QuantizeOptions) -> Placement:

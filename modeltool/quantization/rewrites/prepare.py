@@ -4,6 +4,7 @@ from modeltool.onnxfile.graph import tidy
 from modeltool.quantization.qdq.placement import has_int8_kernels
 from modeltool.quantization.rewrites import (
     affine,
+    blocks,
     equalise,
     gates,
     groups,
@@ -22,27 +23,28 @@ REWRITES = (
     Rewrite("transposed convolution", transposed.find, transposed.apply),
     Rewrite("hard gates", gates.find_hard, gates.apply_hard),
     Rewrite("constant Mul and Add", affine.find, affine.apply),
-    Rewrite("PReLU", gates.find_prelu, gates.apply_prelu, for_kernels=True),
-    Rewrite("channel shuffles", shuffles.find, shuffles.apply, for_kernels=True, is_tunable=True),
-    Rewrite("growing Concats", moves.find_growing, moves.apply_growing, for_kernels=True),
-    Rewrite("float islands", islands.find, islands.apply, for_kernels=True, is_tunable=True),
-    Rewrite("padded channels", padding.find, padding.apply, for_kernels=True, is_tunable=True),
-    Rewrite("merged groups", groups.find, groups.apply, for_kernels=True, is_tunable=True),
+    Rewrite("PReLU", gates.find_prelu, gates.apply_prelu, has_int8_kernels),
+    Rewrite("channel shuffles", shuffles.find, shuffles.apply, shuffles.suits, is_tunable=True),
+    Rewrite("growing Concats", moves.find_growing, moves.apply_growing, has_int8_kernels),
+    Rewrite("float islands", islands.find, islands.apply, has_int8_kernels, is_tunable=True),
+    Rewrite("padded channels", padding.find, padding.apply, has_int8_kernels, is_tunable=True),
+    Rewrite("merged groups", groups.find, groups.apply, has_int8_kernels, is_tunable=True),
     Rewrite("exact pixels", stem.find, stem.apply),
+    Rewrite("blocks of pixels", blocks.find, blocks.apply, has_int8_kernels, is_tunable=True),
     Rewrite("even channels", equalise.find, equalise.apply),
-    Rewrite("shift into padding", affine.find_shifts, affine.apply_shift, for_kernels=True),
-    Rewrite("integer classifier", heads.find_classifier, heads.apply_classifier, for_kernels=True),
-    Rewrite("pointwise head", heads.find_pointwise, heads.apply_pointwise, for_kernels=True, is_tunable=True),
-    Rewrite("short Softmax", heads.find_softmax, heads.apply_softmax, for_kernels=True, is_tunable=True),
-    Rewrite("merged moves", moves.find_chains, moves.apply_chain, for_kernels=True, is_tunable=True),
-    Rewrite("upsampling by copies", moves.find_upsampling, moves.apply_upsampling, for_kernels=True, is_tunable=True),
+    Rewrite("shift into padding", affine.find_shifts, affine.apply_shift, has_int8_kernels),
+    Rewrite("integer classifier", heads.find_classifier, heads.apply_classifier, has_int8_kernels),
+    Rewrite("pointwise head", heads.find_pointwise, heads.apply_pointwise, has_int8_kernels, is_tunable=True),
+    Rewrite("short Softmax", heads.find_softmax, heads.apply_softmax, has_int8_kernels, is_tunable=True),
+    Rewrite("merged moves", moves.find_chains, moves.apply_chain, has_int8_kernels, is_tunable=True),
+    Rewrite("upsampling by copies", moves.find_upsampling, moves.apply_upsampling, has_int8_kernels, is_tunable=True),
     Rewrite("smoothing and scaling", smoothing.find, smoothing.apply),
 )
 
 
 def run_rewrites(draft: Draft) -> tuple[RewriteRecord, ...]:
     """Run all that suit the target and that the plan does not leave out. Those with no candidate get no record."""
-    suited = [one for one in REWRITES if has_int8_kernels(draft.options) or not one.for_kernels]
+    suited = [one for one in REWRITES if one.suits(draft.options)]
     left_out = draft.plan.tuning.without if draft.plan.tuning else ()
     records = [run_rewrite(one, draft) for one in suited if one.name not in left_out]
     return tuple(record for record in records if record.applied or record.skipped)

@@ -132,7 +132,7 @@ class Rewrite:
     name: str
     find: Callable[[Draft], Iterable[Any]]
     apply: Callable[[Any, Draft], None]
-    for_kernels: bool = False  # it only shapes the graph for ONNX Runtime's int8 kernels, so other targets skip it
+    suits: Callable[[QuantizeOptions], bool] = lambda _: True  # many only shape the graph for one runtime's kernels
     is_tunable: bool = False  # on some machines the model may be faster without it
 
 

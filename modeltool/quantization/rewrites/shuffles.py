@@ -11,6 +11,7 @@ from itertools import groupby
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.core.options import QuantizeOptions
 from modeltool.onnxfile.gains import note_places
 from modeltool.onnxfile.graph import (
     attribute,
@@ -29,6 +30,9 @@ from modeltool.quantization.rewrites.rewrite import Draft, Skipped
 
 Channel = tuple[ir.Value, int]
 _STEPS = ("Reshape", "Transpose", "Gather", "Slice", "Split", "Squeeze", "Unsqueeze")
+_MOST_SLICES = 2  # of one tensor
+_SCATTERED = "its channels are scattered, so slices would take longer than the shuffle"
+_IN_ORDER = "it needs its shuffled channels in their order"
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,20 +41,28 @@ class Shuffled:
     readers: list[tuple[Layer | None, list[Layer]]]  # a depthwise layer if there is one, and the dense ones behind it
 
 
+def suits(options: QuantizeOptions) -> bool:
+    return options.deployment.processor != "gpu" and options.activation_bits == 8
+
+
 def find(draft: Draft) -> Iterator[Shuffled | Skipped]:
     if not any(_may_shuffle(node) for node in draft.graph):
         return
-    matches, origins = list[Shuffled | Skipped](), _origins(draft)
-    for value, channels in origins.items():
+    matches, still_shuffled = list[Shuffled](), set[ir.Value]()
+    for value, channels in _origins(draft).items():
         ends = [node for node in value.consumers() if not is_op(node, *_STEPS, "Concat", "Shape")]
-        if not ends or 2 * len(list(_runs(channels))) <= len(channels):
+        sources = {origin for origin, _ in channels}
+        if not ends or len(list(_runs(channels))) <= len(sources):
             continue
         readers = [found for node in ends if (found := _absorbers(node, draft))]
-        if len(readers) == len(ends):
+        is_scattered = len(_sorted_runs(channels)) > _MOST_SLICES * len(sources)
+        if len(readers) == len(ends) and not is_scattered:
             matches.append(Shuffled(channels, readers))
         else:
-            matches.append(Skipped(layer_name(ends[0]), "it needs its shuffled channels in their order"))
-    yield from matches
+            still_shuffled |= sources
+            yield Skipped(layer_name(ends[0]), _SCATTERED if is_scattered else _IN_ORDER)
+    # Where the shuffles must run anyway, slices would only come on top of them.
+    yield from (one for one in matches if still_shuffled.isdisjoint(origin for origin, _ in one.channels))
     draft.shapes.clear()
 
 
@@ -125,16 +137,9 @@ def _runs(channels: list[Channel]) -> Iterator[list[Channel]]:
         yield [channel for _, channel in run]
 
 
-def _strides(channels: list[Channel]) -> list[tuple[ir.Value, range]]:
-    """The channels as evenly spaced runs, each of which one Slice can take."""
-    found: list[tuple[ir.Value, range]] = []
-    for value, at in channels:
-        last = found[-1][1] if found and found[-1][0] is value else None
-        if last is not None and at > last[-1] and (len(last) == 1 or at - last[-1] == last.step):
-            found[-1] = value, range(last.start, at + 1, at - last[-1])
-        else:
-            found.append((value, range(at, at + 1)))
-    return found
+def _sorted_runs(channels: list[Channel]) -> list[list[Channel]]:
+    rank = {value: at for at, value in enumerate(dict.fromkeys(value for value, _ in channels))}
+    return list(_runs(sorted(channels, key=lambda channel: (rank[channel[0]], channel[1]))))
 
 
 def _absorbers(node: ir.Node, draft: Draft) -> tuple[Layer | None, list[Layer]] | None:
@@ -175,9 +180,7 @@ def apply(match: Shuffled, draft: Draft) -> None:
 
 def _reading_order(channels: list[Channel], multiple: int, draft: Draft) -> list[Channel]:
     """The channels by their tensor and index, and then some more that no weight reads, to fill the kernel's width."""
-    rank = {value: at for at, value in enumerate(dict.fromkeys(value for value, _ in channels))}
-    runs = list(_runs(sorted(channels, key=lambda channel: (rank[channel[0]], channel[1]))))
-    missing = -len(channels) % multiple
+    runs, missing = _sorted_runs(channels), -len(channels) % multiple
     for run in runs:
         value, first = run[0]
         before = min(missing, first)
@@ -189,10 +192,10 @@ def _reading_order(channels: list[Channel], multiple: int, draft: Draft) -> list
 
 def _gathered(order: list[Channel], draft: Draft) -> ir.Value:
     pieces = []
-    for value, indices in _strides(order):
-        if len(indices) < draft.shape(value)[1]:
-            numbers = (indices.start, indices.stop, 1, indices.step)
-            bounds = [draft.integers(f"{value.name}.cut", [one]) for one in numbers]
+    for run in _runs(order):
+        value, first = run[0]
+        if len(run) < draft.shape(value)[1]:
+            bounds = [draft.integers(f"{value.name}.cut", [one]) for one in (first, first + len(run), 1)]
             value = draft.builder.node("Slice", [value, *bounds], f"{value.name}_part")
         pieces.append(value)
     return draft.builder.node("Concat", pieces, f"{pieces[0].name}_joined", axis=1) if pieces[1:] else pieces[0]
