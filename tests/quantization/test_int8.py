@@ -11,6 +11,7 @@ from nets import Net
 from support import NARROW, NET, SAMPLE, Wired, cli, cli_json, decibels, plain_export, randomised, refused, run_onnx
 from torch import nn
 from torch.nn import Linear, Sequential, functional
+from torchvision.models import detection
 
 import modeltool
 from modeltool.core.cpu import Cpu
@@ -69,6 +70,14 @@ def test_a_pool_with_one_divisor_runs_as_a_convolution(window, counts_padding):
 
 def test_a_pool_whose_last_window_overhangs_divides_as_torch_does():
     assert quantized(between(lambda m, x: functional.avg_pool2d(x + 1, 5, 2, ceil_mode=True)))[1] > 30
+
+
+def test_a_list_of_boxes_may_be_empty():
+    backbone, x = Sequential(conv(3, stride=4), nn.ReLU()), torch.rand(20, 3, 32, 32)
+    backbone.out_channels, anchors = 8, detection.anchor_utils.AnchorGenerator(((8,),), ((1.0,),))
+    finds_nothing = detection.RetinaNet(backbone, 2, 32, 32, anchor_generator=anchors).eval()
+    modeltool.export(finds_nothing, output="m.onnx", data=x, exporter="torchscript", static_batch=1)
+    assert run_onnx(modeltool.quantize("m.onnx", x, effort="fast").output, x[:1])[0].shape == (0, 4)
 
 
 @pytest.mark.parametrize("shape", [(20,), (7, 20)])

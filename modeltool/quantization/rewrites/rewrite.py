@@ -85,7 +85,8 @@ class Draft:
         if value.const_value is not None:
             return tuple(value.const_value.shape.numpy())
         if value not in self.shapes:
-            self.shapes = dict.fromkeys([value], ()) | self._observed_shapes()
+            unseen = [value, *(one for node in self.graph for one in node.outputs)]  # or each would cost another run
+            self.shapes = dict.fromkeys(unseen, ()) | self._observed_shapes()
         return self.shapes[value]
 
     def products(self, layer: Layer) -> int:
@@ -98,7 +99,8 @@ class Draft:
         builder, names = Builder(copy.graph), {}
         first_axis = builder.constant("axis", np.zeros(1, np.int64))  # so that no runner takes a shape for a batch
         for ours, theirs in zip(_tensors(self.graph), _tensors(copy.graph), strict=True):
-            names[ours] = builder.node("Unsqueeze", [builder.node("Shape", [theirs], "shape"), first_axis], "row").name
+            sizes = builder.node("Shape", [theirs], f"{theirs.name}_shape")
+            names[ours] = builder.node("Unsqueeze", [sizes, first_axis], f"{theirs.name}_row").name
         runner = OnnxRunner(replace(self.model, ir_model=copy), inner=map(str, names.values()), optimise=False)
         found = runner(next(finite_inputs(self.data.in_batches_of(fixed_batch(graph_inputs(copy)) or 2))))
         return {value: tuple(found[str(name)][0].tolist()) for value, name in names.items()}

@@ -11,13 +11,25 @@ from modeltool.core.errors import InputError, VerificationError, brief
 from modeltool.core.messages import warn
 from modeltool.measure.difference import describe_worst
 from modeltool.onnxfile.epsilons import keeping_epsilons
-from modeltool.onnxfile.graph import Builder, attribute, constant, copy_of, is_op, normalise, operand, redirect, tidy
+from modeltool.onnxfile.graph import (
+    Builder,
+    attribute,
+    constant,
+    copy_of,
+    is_op,
+    normalise,
+    operand,
+    redirect,
+    set_operand,
+    tidy,
+)
 from modeltool.onnxfile.model import OnnxModel
 from modeltool.onnxfile.widen import widen
 from modeltool.quantization.declared_shapes import declare_outputs, forget_shapes, probe
 from modeltool.quantization.efforts import PER_CHANNEL_OPSET
 
 _HAS_ALLOWZERO = 14
+_MAKE_LISTS = ("NonZero", "NonMaxSuppression", "Compress")
 _CONVERTS_IN_PLACE = 18  # from this opset on, without the 2 GB limit of protobuf
 
 
@@ -73,6 +85,10 @@ def _simplified(model: OnnxModel, trusts_shapes: bool, optimises: bool) -> ir.Mo
         if isinstance(value.const_value, ir.serde.TensorProtoTensor):
             value.const_value = ir.Tensor(value.const_value.numpy(), value.const_value.dtype, name=value.name)
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(ir_model)
+    if any(is_op(node, *_MAKE_LISTS) for node in ir_model.graph):
+        for node in [node for node in ir_model.graph if is_op(node, "Reshape")]:
+            _name_known_sizes(node, builder)
+        tidy(ir_model)
     return ir_model
 
 
@@ -112,3 +128,13 @@ def _as_global_pool(node: ir.Node, builder: Builder) -> None:
         if not attribute(node, "keepdims", 1):
             pooled = builder.node("Flatten", [pooled], f"{name}_flat", like=node)
         redirect(node.outputs[0], pooled, builder)
+
+
+def _name_known_sizes(node: ir.Node, builder: Builder) -> None:
+    """Reshape to (−1, 4) in place of (n, k). The runtime makes (0, −1) of that, and then fails on an empty list."""
+    target, shape = node.inputs[1], node.outputs[0].shape
+    if target is None or shape is None or not is_op(target.producer(), "Concat"):
+        return
+    sizes = [size if isinstance(size, int) else -1 for size in shape]
+    if sizes.count(-1) == 1 and 0 not in sizes:
+        set_operand(node, 1, builder.constant(f"{target.name}.sizes", np.array(sizes, np.int64)))
