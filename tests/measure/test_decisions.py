@@ -41,8 +41,8 @@ def test_each_kind_is_recognised_and_only_a_wreck_fails(kind):
 
 
 def test_the_prototypes_of_yolo_masks_are_not_classes():
-    rows, maps = yolov5()["y"], blobs(5)
-    outputs = {"y": np.concatenate([rows, 3 * noise(*rows.shape[:2], 5)], 2), "maps": maps}
+    rows, maps = yolov5()["y"], softmax(blobs(6), 1)
+    outputs = {"y": np.concatenate([rows, 3 * noise(*rows.shape[:2], 6)], 2), "maps": maps}
     assert [spec.decoder for spec in judged(outputs, outputs).output_spec] == ["yolov5", "numbers"]
     outputs["y"] = rows
     assert [spec.decoder for spec in judged(outputs, outputs).output_spec] == ["yolov5", "masks"]

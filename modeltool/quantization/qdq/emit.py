@@ -71,8 +71,8 @@ def write_qdq(
                 continue
             restored = builder.node("DequantizeLinear", [quantized, *constants[grid]], f"{value.name}_dq")
             restored.type, restored.shape = value.type, value.shape
-            if is_op(use.node, *LAYER_TYPES) and use.node not in placement.on_integers:
-                if _is_rounded_next(use.node, grids):  # the runtime would quantize such a layer itself, coarsely
+            if is_op(use.node, *LAYER_TYPES, "AveragePool") and use.node not in placement.on_integers:
+                if _is_rounded_next(use.node, grids):  # the runtime would put such a node on integers itself
                     restored = builder.node("Sum", [restored], f"{value.name}_float")
             elif is_loose and len(uses) > 1:
                 # The runtime gives each reader its own DequantizeLinear, and then finds no GELU there. It removes an
