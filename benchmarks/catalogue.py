@@ -224,8 +224,8 @@ def _transformers(name: str, folder: Path, count: int) -> Saved:
         takes_mask = "attention_mask" in inspect.signature(module.forward).parameters
         inputs = {"input_ids": ids} | ({"attention_mask": np.ones_like(ids)} if takes_mask else {})
     module.save_pretrained(folder / "model")
-    first = next(iter(inputs.values()))
-    return Saved(module, folder / "model", inputs, {"input_shape": (1, *first.shape[1:])} if len(inputs) == 1 else {})
+    is_float = (first := next(iter(inputs.values()))).dtype.kind == "f"
+    return Saved(module, folder / "model", inputs, {"input_shape": (1, *first.shape[1:])} if is_float else {})
 
 
 # Settings that a config computes from its depth, and must compute again once that is cut.

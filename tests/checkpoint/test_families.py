@@ -131,6 +131,13 @@ def test_a_config_may_say_that_it_has_no_labels():
     assert modeltool.inspect("folder").manifest.inputs.classes is None
 
 
+def test_a_text_model_that_takes_no_mask_gets_none():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.FNetConfig(vocab_size=50, hidden_size=8, num_hidden_layers=1, intermediate_size=8)
+    transformers.FNetModel(config).save_pretrained("folder")
+    assert [one.name for one in modeltool.inspect("folder").manifest.inputs.tensors] == ["input_ids"]
+
+
 def test_images_are_refused_where_the_processor_cannot_be_reproduced():
     transformers = pytest.importorskip("transformers")
     small_resnet(transformers)

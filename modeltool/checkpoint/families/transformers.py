@@ -1,5 +1,6 @@
 """transformers models, with their own preprocessing."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -119,7 +120,8 @@ def _inputs(library: Any, folder: Path, reference: str, module: Any) -> InputSpe
     name, config = module.main_input_name, module.config
     has_processor = any((folder / file).is_file() for file in ("preprocessor_config.json", "processor_config.json"))
     if name == "input_ids":
-        tensors = tuple(TensorSpec(one, (1, FREE), "int64") for one in (name, "attention_mask"))
+        takes = inspect.signature(module.forward).parameters
+        tensors = tuple(TensorSpec(one, (1, FREE), "int64") for one in (name, "attention_mask") if one in takes)
         return InputSpec(tensors).with_tokenizer(reference)
     if name in ("input_values", "input_features") and has_processor:
         extractor = library.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
