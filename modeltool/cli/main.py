@@ -149,7 +149,7 @@ def quantize(model: str | None, **flags: Any) -> None:
     OUTPUT,
     value("--minutes", "X", "The most time to take. Default: 20, unless a length is given.", type=float),
     value("--epochs", "X", "How many times to go through the calibration data.", type=float),
-    value("--steps", "N", "How many optimizer steps to take. Default: 1500.", type=int),
+    value("--steps", "N", "How many optimizer steps to take. Default: 2500.", type=int),
     choice("--optimizer", "sgd adam adamw rmsprop lars", "Default: adam."),
     value("--lr", "X", "The peak learning rate. Default: what suits the optimizer and the model.", type=float),
     several("--loss", "NAME[=WEIGHT]", "distill, cross_entropy or bce. Default: distill.", "losses"),

@@ -277,7 +277,7 @@ class FinetuneKeywords(QuantizeKeywords, total=False):
     epochs: float | None
     """How many times to go through the calibration data."""
     steps: int | None
-    """How many optimizer steps to take. Default: 1,500."""
+    """How many optimizer steps to take. Default: 2,500."""
     optimizer: Optimizer | None
     """Default: adam."""
     lr: float | None
@@ -289,7 +289,7 @@ class FinetuneKeywords(QuantizeKeywords, total=False):
     regularizers: Sequence[Mapping[str, Any]] | None
     """Each with a kind, a strength and any filters."""
     augmentation: Augmentation | Sequence[Augmentation] | None
-    """Default: crop, flip and mixup when only distilling, and otherwise crop."""
+    """Default: all four when only distilling, and otherwise crop."""
     bn_mode: Literal["frozen", "recalibrate"] | None
     """Whether a checkpoint's BN statistics are estimated anew at the end. Default: frozen."""
     mixed_precision: bool | None

@@ -143,7 +143,7 @@ def course_for(
         )
     losses, names = options.losses or {"distill": 1.0}, options.augmentation
     if names is None:  # a teacher answers for any picture, but a mirror or a blend can make a label wrong
-        usual = ("crop", "flip", "mixup") if losses.keys() == {"distill"} else ("crop",)
+        usual = ("crop", "flip", "mixup", "cutmix") if losses.keys() == {"distill"} else ("crop",)
         inputs = yardstick.batches[0].inputs
         names = tuple(one for one in usual if one in possible(next(iter(inputs.values()))) and len(inputs) == 1)  # type: ignore[misc]
     return Course(teacher, yardstick, dict(losses.items()), tuple(set(names) - {"none"}), Context(data, scoring))

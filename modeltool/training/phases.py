@@ -14,7 +14,7 @@ from modeltool.core.errors import InputError
 from modeltool.core.filters import matches
 from modeltool.core.regime import ONE_PHASE, FinetuneOptions, Group, Phase
 
-_USUAL_STEPS = 1500
+_USUAL_STEPS = 2500
 
 # How to make each, and its usual rate as a multiple of Adam's.
 _OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], float]] = {

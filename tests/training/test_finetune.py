@@ -138,7 +138,7 @@ def test_short_time_shortens_the_whole_schedule(arrays, monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.setattr(loop._Run, "_step", lambda *given: now.append(now.pop() + 1) or step(*given))
     training = modeltool.finetune("net.pth", "calib.npy", arch=NET, sparsity=0.5, minutes=0.5).training
-    assert 25 <= training.steps == now[0] <= 30 and training.planned_steps == 1500
+    assert 25 <= training.steps == now[0] <= 30 and training.planned_steps == 2500
     assert training.log[-1].lr < 0.02 * max(row.lr or 0 for row in training.log)
 
 
