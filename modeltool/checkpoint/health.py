@@ -47,8 +47,9 @@ def _problems(name: str, stored: Stored, checkpoint: Checkpoint) -> Iterator[tup
         peaks = values.abs().amax(1)
         if not peaks.isfinite().all():
             yield "NaN", True, values.isnan().sum()
-            # An additive attention mask holds −∞ on purpose.
-            yield "infinity", True, (values.isposinf() if "mask" in leaf else values.isinf()).sum()
+            # An additive attention mask holds −∞ on purpose, and an open bound of a clamp holds either infinity.
+            if {"min", "max"}.isdisjoint(leaf.split("_")):
+                yield "infinity", True, (values.isposinf() if "mask" in leaf else values.isinf()).sum()
         if leaf == "running_var":
             yield "negative variance", True, (values < 0).sum()
             yield "collapsed variance", False, ((values >= 0) & (values < COLLAPSED_VARIANCE)).sum()

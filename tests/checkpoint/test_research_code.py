@@ -253,3 +253,11 @@ def test_none_survives_the_config(net):
     arguments = {"weights": None, "name": "None"}
     modeltool.init("net.pth", arch="own.py:build", arch_args=arguments, input_shape=X.shape)
     assert cli_json("inspect")["architectures"][0]["args"] == arguments
+
+
+def test_the_bounds_of_a_clamp_may_be_infinite():
+    model = Wired(lambda m, x: m.fc(x).clamp(m.output_min, m.output_max), fc=nn.Linear(4, 2))
+    model.register_buffer("output_min", torch.tensor(-torch.inf))
+    model.register_buffer("output_max", torch.tensor(torch.inf))
+    modeltool.export(model, output="m.onnx", input_shape="1x4", exporter="torchscript")
+    torch.testing.assert_close(torch.tensor(run_onnx("m.onnx", x := torch.randn(3, 4))[0]), model.fc(x))
