@@ -56,6 +56,33 @@ def trained(folder: Path) -> Path:
     return best
 
 
+def by_pycocotools(folder: Path, detections: Path) -> list[float]:
+    """Ultralytics' own boxes under COCO's formula, which tells a gap in the boxes from one in the formula."""
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    truth, images, boxes = COCO(), sorted((folder / "images/val").glob("*.png")), []
+    for image in images:
+        size = np.array(Image.open(image).size)
+        for row in (folder / "labels/val" / f"{image.stem}.txt").read_text().splitlines():
+            shape, centre, extent = np.split(np.array(row.split(), float), [1, 3])
+            box = {"bbox": [*(centre - extent / 2) * size, *extent * size], "area": (extent * size).prod()}
+            owners = {"image_id": int(image.stem), "category_id": int(shape[0]) + 1}
+            boxes.append({"id": len(boxes) + 1, "iscrowd": 0, **box, **owners})
+    categories = [{"id": number} for number, _ in enumerate(SHAPES, 1)]
+    truth.dataset = {
+        "images": [{"id": int(one.stem)} for one in images],
+        "annotations": boxes,
+        "categories": categories,
+    }
+    truth.createIndex()
+    evaluation = COCOeval(truth, truth.loadRes(str(detections)), "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    return evaluation.stats[:2]
+
+
 def main() -> None:
     folder = parser(__doc__, needs_data=False).parse_args().work.absolute() / "yolo"
     os.environ["YOLO_OFFLINE"] = "1"
@@ -64,8 +91,11 @@ def main() -> None:
     best, data = trained(folder), folder / "data.yaml"
     rows = []
     for title, rect in (("Ultralytics, square inputs", False), ("Ultralytics, rectangular batches", True)):
-        found = YOLO(best).val(data=data, rect=rect, plots=False, project=folder, name="val", exist_ok=True).box
+        files = {"project": folder, "name": "val", "exist_ok": True, "plots": False, "save_json": True}
+        found = YOLO(best).val(data=data, rect=rect, **files).box
         rows.append((title, f"{100 * found.map:.2f}", f"{100 * found.map50:.2f}"))
+        again = by_pycocotools(folder, folder / "val/predictions.json")
+        rows.append(("the same boxes, scored by pycocotools", *(f"{100 * one:.2f}" for one in again)))
     ours = modeltool.evaluate(best, data).metrics
     rows.append(("modeltool eval", f"{ours['map']:.2f}", f"{ours['map50']:.2f}"))
     print_machine("ultralytics")
