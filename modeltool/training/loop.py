@@ -27,6 +27,7 @@ from modeltool.training.state import State, key_of, read_state, save_state
 _ROWS, _ROWS_A_CHECK = 100, 8  # of the log
 _SECONDS_BETWEEN_SAVES = 30
 _STEPS_TO_TIME = 10
+_FULL_STEP = 32  # samples; the usual rates are made for this many
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,9 @@ def mean_loss(course: Course, held: Data, run: Callable[[Lesson], list[torch.Ten
 
 def train(student: Student, course: Course, data: Data, held: Data, options: FinetuneOptions, room: Room) -> Training:
     """Train the student in place, and leave it in the state that did best on `held`."""
+    # The noise that training leaves in the parameters goes with the rate divided by the samples of a step.
+    share = min(1.0, data.batch_size * options.accumulate / _FULL_STEP)
+    student = replace(student, usual_rate=share * student.usual_rate)
     with float32_precision(), torch.enable_grad():
         return _Run(student, course, data, held, options, room).finish()
 

@@ -133,6 +133,12 @@ def test_accumulating_is_a_larger_batch(arrays):
     torch.testing.assert_close(torch.load("1.pth"), torch.load("2.pth"))
 
 
+@pytest.mark.parametrize(("size", "lr", "peak"), [(8, None, 3e-4 / 4), (64, None, 3e-4), (8, 0.01, 0.01)])
+def test_small_steps_lower_only_the_usual_rate(arrays, size, lr, peak):
+    report = modeltool.finetune("net.pth", "calib.npy", arch=NET, sparsity=0.5, steps=1, batch_size=size, lr=lr)
+    assert report.training.log[-1].lr == pytest.approx(peak)
+
+
 def test_short_time_shortens_the_whole_schedule(arrays, monkeypatch):
     now, step = [0.0], loop._Run._step
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
