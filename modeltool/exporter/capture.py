@@ -61,7 +61,19 @@ def _export(module: nn.Module, inputs: Arrays, outputs: Sequence[str], opset: in
 def with_torch_export(module: nn.Module, inputs: Arrays, outputs: Sequence[str], axes: Axes, opset: int) -> ir.Model:
     shapes = tuple(dict(axes[key]) for key in inputs)
     free = (shapes,) if any(shapes) else None
-    return _export(module, inputs, outputs, opset, dynamo=True, verbose=False, dynamic_shapes=free).model
+    model = _export(module, inputs, outputs, opset, dynamo=True, verbose=False, dynamic_shapes=free).model
+    _restore_lost_constants(model.graph)
+    return model
+
+
+def _restore_lost_constants(graph: ir.Graph) -> None:
+    """Register the constants that nodes read and the graph does not hold.
+
+    torch's optimizer names the bounds of a Clip after its input, so the Clips of one tensor displace each other's.
+    """
+    for value in (value for node in graph for value in node.inputs if value is not None):
+        if value.const_value is not None and value.producer() is None and not value.is_initializer():
+            graph.register_initializer(value)
 
 
 def with_torchscript(module: nn.Module, inputs: Arrays, outputs: Sequence[str], axes: Axes, opset: int) -> ir.Model:

@@ -45,6 +45,18 @@ def test_several_named_inputs_and_outputs():
     assert_matches("m.onnx", model, torch.randn(3, 4), torch.randint(9, (3, 6)))
 
 
+def test_one_tensor_clamped_to_several_bounds():
+    def wiring(m, x):
+        shared = m.fc(x)
+        return {f"within_{at}": shared.clamp(-bound, bound) for at, bound in enumerate((m.narrow, m.wide))}
+
+    model = Wired(wiring, fc=nn.Linear(4, 8)).eval()
+    model.register_buffer("narrow", torch.tensor(0.2))
+    model.register_buffer("wide", torch.tensor(0.7))
+    assert modeltool.export(model, output="m.onnx", input_shape="1x4").exporter == "torch.export"
+    assert_matches("m.onnx", model, 3 * torch.randn(5, 4))
+
+
 @pytest.mark.parametrize(
     ("options", "opset", "ir"),
     [({"opset": 20}, 20, 10), ({"min_runtime": "1.12"}, 17, 8), ({"min_runtime": "1.16.3"}, 18, 9)],
