@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from modeltool.checkpoint.calling import call
 from modeltool.core.examples import Arrays
+from modeltool.onnxfile.graph import restore_lost_constants
 
 Axes = Mapping[str, Mapping[int, str]]  # input name → axis → the name of its size
 
@@ -62,18 +63,8 @@ def with_torch_export(module: nn.Module, inputs: Arrays, outputs: Sequence[str],
     shapes = tuple(dict(axes[key]) for key in inputs)
     free = (shapes,) if any(shapes) else None
     model = _export(module, inputs, outputs, opset, dynamo=True, verbose=False, dynamic_shapes=free).model
-    _restore_lost_constants(model.graph)
+    restore_lost_constants(model)
     return model
-
-
-def _restore_lost_constants(graph: ir.Graph) -> None:
-    """Register the constants that nodes read and the graph does not hold.
-
-    torch's optimizer names the bounds of a Clip after its input, so the Clips of one tensor displace each other's.
-    """
-    for value in (value for node in graph for value in node.inputs if value is not None):
-        if value.const_value is not None and value.producer() is None and not value.is_initializer():
-            graph.register_initializer(value)
 
 
 def with_torchscript(module: nn.Module, inputs: Arrays, outputs: Sequence[str], axes: Axes, opset: int) -> ir.Model:

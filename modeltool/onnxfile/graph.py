@@ -118,6 +118,18 @@ def tidy(ir_model: ir.Model) -> None:
     passes.RemoveUnusedNodesPass()(ir_model)
 
 
+def restore_lost_constants(ir_model: ir.Model) -> None:
+    """Register the constants that nodes read and no graph holds.
+
+    onnxscript's optimizer, which torch's exporter runs too, names the bounds of a Clip after its input. So the Clips of
+    one tensor displace each other's.
+    """
+    for graph in ir_model.graphs():
+        for value in (value for node in graph for value in node.inputs if value is not None):
+            if is_constant(value) and value.producer() is None and not value.is_initializer():
+                graph.register_initializer(value)
+
+
 def normalise(ir_model: ir.Model) -> None:
     """Make every weight a plain initializer, however the exporter wrote it."""
     passes.RemoveInitializersFromInputsPass()(ir_model)

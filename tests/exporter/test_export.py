@@ -57,6 +57,21 @@ def test_one_tensor_clamped_to_several_bounds():
     assert_matches("m.onnx", model, 3 * torch.randn(5, 4))
 
 
+def test_one_tensor_clamped_to_several_bounds_in_a_branch():
+    def wiring(m, x):
+        def clamped(y):
+            shared = 2 * y
+            return shared.clamp(-m.narrow, m.narrow) + shared.clamp(-m.wide, m.wide)
+
+        return torch.cond(x.sum() > 0, clamped, torch.neg, (m.fc(x),))
+
+    model = Wired(wiring, fc=nn.Linear(4, 8)).eval()
+    model.register_buffer("narrow", torch.tensor(0.2))
+    model.register_buffer("wide", torch.tensor(0.7))
+    modeltool.export(model, output="m.onnx", input_shape="1x4")
+    assert_matches("m.onnx", model, 3 * torch.rand(5, 4))
+
+
 @pytest.mark.parametrize(
     ("options", "opset", "ir"),
     [({"opset": 20}, 20, 10), ({"min_runtime": "1.12"}, 17, 8), ({"min_runtime": "1.16.3"}, 18, 9)],

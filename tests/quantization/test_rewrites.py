@@ -307,3 +307,16 @@ def test_the_mean_error_of_a_coarse_gate_is_taken_out(monkeypatch):
     corrected = quantized(model)[1]
     monkeypatch.setattr(calibrated, "bias_shifts", lambda *_: {})
     assert corrected > quantized(model)[1] + 6
+
+
+def test_a_tensor_that_is_clamped_twice_is_simplified():
+    def wiring(m, x):
+        shared = m.a(x)
+        return sum(shared.maximum(torch.tensor(-bound)).minimum(torch.tensor(bound)) for bound in (0.2, 0.7))
+
+    model, x = between(wiring, a=conv()), noise()
+    job = open_job(plain_export(model, x[:2]), parse_settings({}), None, x[:32])
+    simple = replace(job.model, ir_model=simplified(job.model), path=None)
+    assert {"Max", "Min"}.isdisjoint(node.op_type for node in simple.graph)
+    found = next(iter(OnnxRunner(simple)({"in0": x[32:].numpy()}).values()))
+    np.testing.assert_allclose(found, model(x[32:]).detach(), atol=1e-5)

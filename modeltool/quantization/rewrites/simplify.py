@@ -20,6 +20,7 @@ from modeltool.onnxfile.graph import (
     normalise,
     operand,
     redirect,
+    restore_lost_constants,
     set_operand,
     tidy,
 )
@@ -69,6 +70,7 @@ def _simplified(model: OnnxModel, trusts_shapes: bool, optimises: bool) -> ir.Mo
     if optimises:  # folds constants, BN and Pad into Conv, and MatMul with its Add into Gemm
         with keeping_epsilons(ir_model.graph):
             onnxscript.optimizer.optimize(ir_model, input_size_limit=2**28, output_size_limit=2**24)
+        restore_lost_constants(ir_model)
     for node in ir_model.graph.all_nodes() if ir_model.opset_imports.get("", 0) < _HAS_ALLOWZERO else ():
         node.attributes.pop("allowzero", None)  # the optimizer writes it for any opset
     for node in ir_model.graph:  # a fused node must not lose the layer's name, nor gain the rewriter's notes
