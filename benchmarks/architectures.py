@@ -125,7 +125,7 @@ def main() -> None:
     options.work.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     # Timing plays no part here, and would take a tenth of the run.
-    patch("modeltool.commands.quantize.measure_speed", return_value=None).start()
+    patch("modeltool.api.quantize.measure_speed", return_value=None).start()
     warm_up(options.exporter)
     results, names = options.work / f"architectures-{options.exporter}.jsonl", catalogue.names(options.work)
     for name in names if options.models is None else options.models:

@@ -18,7 +18,7 @@ import torchvision
 import zoo
 from torch import nn
 
-from modeltool.checkpoint.families.building import without_memory
+from modeltool.load.libraries.building import without_memory
 
 MOST_PARAMETERS = 200e6
 THINNED_FROM = 5e6  # parameters

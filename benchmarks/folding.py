@@ -17,9 +17,9 @@ from common import parser, print_machine, print_table
 from torch.fx.experimental.optimization import fuse
 
 import modeltool
-from modeltool.checkpoint.calling import named_outputs
-from modeltool.measure.difference import differences, worst_error
-from modeltool.measure.timing import interleaved, speed_up
+from modeltool.load.checkpoint.calling import named_outputs
+from modeltool.verify.difference import differences, worst_error
+from modeltool.verify.timing import interleaved, speed_up
 
 NAMES = zoo.names(
     """resnet18d resnet26t seresnet18 ecaresnet26t resnetblur18 resnetv2_50 res2net50_26w_4s resnest14d skresnet18

@@ -10,10 +10,10 @@ from common import ROOT, feeds, measured, parser, print_machine, print_table
 from subjects import Subject
 from tools import TOOLS
 
+from modeltool.backends.onnxruntime.kernels import kernels_of
 from modeltool.core.cpu import this_cpu
-from modeltool.measure.timing import interleaved, speed_up
-from modeltool.onnxfile.read import read_onnx
-from modeltool.runners.kernels import kernels_of
+from modeltool.load.onnxfile.read import read_onnx
+from modeltool.verify.timing import interleaved, speed_up
 
 HEADERS = ("tool", "dB", "top-1", "ms", "speed-up (middle half)", "integer convs", "MB", "seconds", "peak GB")
 

@@ -19,9 +19,9 @@ from common import feeds, parser, print_machine, print_table
 from subjects import Subject
 from tools import TOOLS
 
-from modeltool.measure.timing import interleaved
-from modeltool.onnxfile.read import read_onnx
-from modeltool.runners.operator_times import operator_times
+from modeltool.backends.onnxruntime.operator_times import operator_times
+from modeltool.load.onnxfile.read import read_onnx
+from modeltool.verify.timing import interleaved
 
 COLUMNS = {
     "modeltool": "modeltool-default",

@@ -63,64 +63,64 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from modeltool.api.absorb import absorb_bn
+    from modeltool.api.analyze import AnalyzeReport, analyze
+    from modeltool.api.bench import BenchReport, bench
+    from modeltool.api.compare import compare
+    from modeltool.api.data_stats import DataStatsReport, data_stats
+    from modeltool.api.dequantize import DequantizeReport, dequantize
+    from modeltool.api.doctor import DoctorReport, doctor
+    from modeltool.api.evaluate import evaluate
+    from modeltool.api.export import export
+    from modeltool.api.finetune import FinetuneReport, finetune
+    from modeltool.api.init import InitReport, init
+    from modeltool.api.inspect import InspectReport, inspect
+    from modeltool.api.load import load, param_groups
+    from modeltool.api.params import ParamsReport, params
+    from modeltool.api.quantize import quantize
+    from modeltool.api.recalibrate import recalibrate_bn
+    from modeltool.api.run import run
     from modeltool.batchnorm.observe import frozen_bn, recalibrating_bn
-    from modeltool.commands.absorb import absorb_bn
-    from modeltool.commands.analyze import AnalyzeReport, analyze
-    from modeltool.commands.bench import BenchReport, bench
-    from modeltool.commands.compare import compare
-    from modeltool.commands.data_stats import DataStatsReport, data_stats
-    from modeltool.commands.dequantize import DequantizeReport, dequantize
-    from modeltool.commands.doctor import DoctorReport, doctor
-    from modeltool.commands.evaluate import evaluate
-    from modeltool.commands.export import export
-    from modeltool.commands.finetune import FinetuneReport, finetune
-    from modeltool.commands.inspect import InspectReport, inspect
-    from modeltool.commands.load import load, param_groups
-    from modeltool.commands.params import ParamsReport, params
-    from modeltool.commands.quantize import quantize
-    from modeltool.commands.recalibrate import recalibrate_bn
-    from modeltool.core.keywords import DataSource, ModelSource
     from modeltool.core.report import Report
-    from modeltool.measure.parity import CompareReport
-    from modeltool.pipeline.init import InitReport, init
-    from modeltool.pipeline.run import run
+    from modeltool.options.keywords import DataSource, ModelSource
     from modeltool.reports.run_report import RunPlan, RunReport
-    from modeltool.steps.export import ExportReport
-    from modeltool.steps.fold import AbsorbReport
-    from modeltool.steps.quantize_checkpoint import WeightsReport
-    from modeltool.steps.recalibrate import RecalibrateReport
-    from modeltool.steps.score import EvalReport
-    from modeltool.steps.verify_quantized import GraphReport
+    from modeltool.stages.export import ExportReport
+    from modeltool.stages.fold import AbsorbReport
+    from modeltool.stages.quantize_checkpoint import WeightsReport
+    from modeltool.stages.recalibrate import RecalibrateReport
+    from modeltool.stages.score import EvalReport
+    from modeltool.stages.verify_quantized import GraphReport
+    from modeltool.verify.parity import CompareReport
 else:  # a type checker that saw `__getattr__` would accept any name
     _HOMES = {
         "batchnorm.observe": ("frozen_bn", "recalibrating_bn"),
-        "commands.absorb": ("absorb_bn",),
-        "commands.analyze": ("AnalyzeReport", "analyze"),
-        "commands.bench": ("BenchReport", "bench"),
-        "commands.compare": ("compare",),
-        "commands.data_stats": ("DataStatsReport", "data_stats"),
-        "commands.dequantize": ("DequantizeReport", "dequantize"),
-        "commands.doctor": ("DoctorReport", "doctor"),
-        "commands.evaluate": ("evaluate",),
-        "commands.export": ("export",),
-        "commands.finetune": ("FinetuneReport", "finetune"),
-        "commands.inspect": ("InspectReport", "inspect"),
-        "commands.load": ("load", "param_groups"),
-        "commands.params": ("ParamsReport", "params"),
-        "commands.quantize": ("quantize",),
-        "commands.recalibrate": ("recalibrate_bn",),
-        "core.keywords": ("DataSource", "ModelSource"),
+        "api.absorb": ("absorb_bn",),
+        "api.analyze": ("AnalyzeReport", "analyze"),
+        "api.bench": ("BenchReport", "bench"),
+        "api.compare": ("compare",),
+        "api.data_stats": ("DataStatsReport", "data_stats"),
+        "api.dequantize": ("DequantizeReport", "dequantize"),
+        "api.doctor": ("DoctorReport", "doctor"),
+        "api.evaluate": ("evaluate",),
+        "api.export": ("export",),
+        "api.finetune": ("FinetuneReport", "finetune"),
+        "api.inspect": ("InspectReport", "inspect"),
+        "api.load": ("load", "param_groups"),
+        "api.params": ("ParamsReport", "params"),
+        "api.quantize": ("quantize",),
+        "api.recalibrate": ("recalibrate_bn",),
+        "options.keywords": ("DataSource", "ModelSource"),
         "core.report": ("Report",),
-        "measure.parity": ("CompareReport",),
-        "pipeline.init": ("InitReport", "init"),
-        "pipeline.run": ("run",),
+        "verify.parity": ("CompareReport",),
+        "api.init": ("InitReport", "init"),
+        "api.run": ("run",),
         "reports.run_report": ("RunPlan", "RunReport"),
-        "steps.export": ("ExportReport",),
-        "steps.fold": ("AbsorbReport",),
-        "steps.quantize_checkpoint": ("WeightsReport",),
-        "steps.recalibrate": ("RecalibrateReport",),
-        "steps.score": ("EvalReport",),
-        "steps.verify_quantized": ("GraphReport",),
+        "stages.export": ("ExportReport",),
+        "stages.fold": ("AbsorbReport",),
+        "stages.quantize_checkpoint": ("WeightsReport",),
+        "stages.recalibrate": ("RecalibrateReport",),
+        "stages.score": ("EvalReport",),
+        "stages.verify_quantized": ("GraphReport",),
     }
 
     def __getattr__(name: str) -> Any:

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 import torchvision
 
-from modeltool.checkpoint.read import from_module
-from modeltool.checkpoint.write import save
 from modeltool.core.manifest import Architecture, Manifest
 from modeltool.core.spec import InputSpec, Preprocess, TensorSpec
+from modeltool.load.checkpoint.read import from_module
+from modeltool.load.checkpoint.write import save
 
 HERE = Path(__file__).parent
 MEAN, STD = 0.286, 0.353

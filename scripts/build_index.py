@@ -15,10 +15,10 @@ import timm
 import torchvision
 
 from modeltool import InputError
-from modeltool.checkpoint.architectures import build
-from modeltool.checkpoint.families import index
-from modeltool.checkpoint.families.building import without_memory
 from modeltool.core.manifest import Architecture
+from modeltool.load.checkpoint.architectures import build
+from modeltool.load.libraries import index
+from modeltool.load.libraries.building import without_memory
 
 PRIMES = {"num_classes": 1009, "in_chans": 1013}
 

@@ -10,8 +10,8 @@ from nets import Net
 from pretend_gpu import pretend_gpu
 from support import ROOT, randomised
 
-from modeltool.measure.timing import interleaved
-from modeltool.steps import verify_quantized
+from modeltool.stages import verify_quantized
+from modeltool.verify.timing import interleaved
 
 gc.set_threshold(100_000)  # tracing makes many objects, and collecting them so often takes a fifth of the time
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from modeltool.core.options import ScoreOptions
-from modeltool.measure.decisions.base import Seen
-from modeltool.measure.decisions.facts import Facts
-from modeltool.measure.judging.meaning import meaning_of
-from modeltool.measure.judging.yardstick import Yardstick
-from modeltool.measure.parity import ParityLimits, judge
+from modeltool.options.groups import ScoreOptions
+from modeltool.verify.decisions.base import Seen
+from modeltool.verify.decisions.facts import Facts
+from modeltool.verify.judging.meaning import meaning_of
+from modeltool.verify.judging.reference import Reference
+from modeltool.verify.parity import ParityLimits, judge
 
 COUNT = 48
 
@@ -29,11 +29,11 @@ def shaken(outputs, share, seed=1):
     return {name: (a + share * a.std(0) * noise(*a.shape, seed=seed)).astype("f") for name, a in outputs.items()}
 
 
-def judged(reference, other, inputs=None, limits=None, facts=None, **options):
-    count = len(next(iter(reference.values())))
-    batches = [Seen(inputs or {"x": noise(count, 3, 64, 64)}, reference)]
-    yardstick = Yardstick(batches, meaning_of(batches, facts or Facts(), ScoreOptions(**options)))
-    return judge("float", "other", "cpu", yardstick, [other], limits or ParityLimits())
+def judged(wanted, other, inputs=None, limits=None, facts=None, **options):
+    count = len(next(iter(wanted.values())))
+    batches = [Seen(inputs or {"x": noise(count, 3, 64, 64)}, wanted)]
+    reference = Reference(batches, meaning_of(batches, facts or Facts(), ScoreOptions(**options)))
+    return judge("float", "other", "cpu", reference, [other], limits or ParityLimits())
 
 
 def winning(*shape, seed=0):

@@ -13,8 +13,9 @@ from test_compatibility import keywords
 
 import modeltool
 from modeltool.cli.main import main
-from modeltool.core import keywords as typed
-from modeltool.core import options, regime
+from modeltool.options import groups as options
+from modeltool.options import keywords as typed
+from modeltool.options import regime
 
 GROUPS = {
     "ModelKeywords": options.ModelOptions,

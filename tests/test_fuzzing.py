@@ -21,9 +21,9 @@ from support import plain_export
 from torch import nn
 
 import modeltool
-from modeltool.core.options import DataOptions
 from modeltool.core.spec import FREE, InputSpec, TensorSpec
-from modeltool.data.open import open_data
+from modeltool.load.data.open import open_data
+from modeltool.options.groups import DataOptions
 
 ROUNDS = int(os.environ.get("MODELTOOL_FUZZ_ROUNDS", 60))
 PIECES = [
@@ -143,7 +143,7 @@ def test_texts(name, text, monkeypatch):
         return {"input_ids": [len(one.encode()) for one in texts]}
 
     Path(name).write_text(text)
-    monkeypatch.setattr("modeltool.data.processors.tokenizer", lambda _: tokenizer)
+    monkeypatch.setattr("modeltool.load.data.processors.tokenizer", lambda _: tokenizer)
     spec = InputSpec((TensorSpec("input_ids", (1, FREE), "int64"),))
     fuzz(name, lambda: list(open_data(name, spec, DataOptions(max_tokens=8, workers=0)).batches()))
 

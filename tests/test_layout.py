@@ -11,7 +11,7 @@ PACKAGE = ROOT / "modeltool"
 def test_no_folder_is_crowded():
     for folder in {path.parent for path in PACKAGE.rglob("*.py")}:
         count = sum(path.is_file() for path in folder.iterdir())
-        assert count <= (16 if folder.name == "commands" else 22), folder
+        assert count <= 22, folder
 
 
 def test_no_files_import_each_other():

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from modeltool.batchnorm.search import TOLERANCE, FoldCheck
-from modeltool.checkpoint.assemble import TorchModel
-from modeltool.checkpoint.example import run
-from modeltool.checkpoint.packed import dense
-from modeltool.checkpoint.taming import clone
 from modeltool.core.errors import brief
 from modeltool.core.examples import Arrays
-from modeltool.measure.difference import differences, worst_error
+from modeltool.load.checkpoint.assemble import TorchModel
+from modeltool.load.checkpoint.example import run
+from modeltool.load.checkpoint.packed import dense
+from modeltool.load.checkpoint.safe_construction import clone
+from modeltool.verify.difference import differences, worst_error
 
 # Rounding the folded weights to a narrow stored type moves the outputs, whatever the fold.
 _NARROW_TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 1.5e-1}
@@ -39,17 +39,17 @@ def _outputs(module: nn.Module, inputs: Mapping[str, Any]) -> Arrays:
 
 
 def checker(original: TorchModel, inputs: list[Arrays]) -> Callable[[TorchModel], FoldCheck]:
-    expected = [_outputs(original.module, one) for one in inputs]
-    wide = [{name: a.astype(np.float64) if a.dtype.kind == "f" else a for name, a in one.items()} for one in inputs]
+    expected = [_outputs(original.module, value) for value in inputs]
+    wide = [{name: a.astype(np.float64) if a.dtype.kind == "f" else a for name, a in value.items()} for value in inputs]
     dtypes = {stored.dtype for stored in original.checkpoint.tensors.values()}
     narrow = max((limit for dtype, limit in _NARROW_TOLERANCE.items() if dtype in dtypes), default=0)
 
     def compared(module: nn.Module, reference: list[Arrays], given: list[Arrays]) -> Any:
-        return differences((want, _outputs(module, one)) for want, one in zip(reference, given, strict=True))
+        return differences((want, _outputs(module, batch)) for want, batch in zip(reference, given, strict=True))
 
     @functools.cache
     def in_float64() -> tuple[list[Arrays], float]:
-        exact = [_outputs(clone(original.module).double(), one) for one in wide]
+        exact = [_outputs(clone(original.module).double(), batch) for batch in wide]
         return exact, worst_error(differences(zip(exact, expected, strict=True)))
 
     def is_only_rounding(module: nn.Module, found: Any) -> bool:
@@ -61,7 +61,7 @@ def checker(original: TorchModel, inputs: list[Arrays]) -> Callable[[TorchModel]
             error = worst_error(compared(clone(module).double(), exact, wide))
         except RuntimeError:  # the model's code insists on float32
             return False
-        if any(not one.is_float for one in found):  # a selection, as among boxes
+        if any(not difference.is_float for difference in found):  # a selection, as among boxes
             return error <= TOLERANCE
         return max(error, worst_error(found)) <= 8 * own_noise
 

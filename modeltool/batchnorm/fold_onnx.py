@@ -6,6 +6,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from modeltool.backends.graph_runner import graph_feeds
+from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.batchnorm.algebra import Folded
 from modeltool.batchnorm.onnx_biases import gather_biases
 from modeltool.batchnorm.onnx_flow import build_flow, norm_names
@@ -13,8 +15,7 @@ from modeltool.batchnorm.plan import FoldPlan, Rules
 from modeltool.batchnorm.search import TOLERANCE, FoldCheck, Outcome, Subject, fold_verified
 from modeltool.core.errors import InputError
 from modeltool.core.examples import check_inputs
-from modeltool.measure.difference import differences
-from modeltool.onnxfile.graph import (
+from modeltool.load.onnxfile.graph import (
     Builder,
     constant,
     copy_of,
@@ -26,9 +27,8 @@ from modeltool.onnxfile.graph import (
     set_operand,
     tidy,
 )
-from modeltool.onnxfile.model import OnnxModel
-from modeltool.runners.graph_runner import graph_feeds
-from modeltool.runners.onnx_runner import OnnxRunner
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.verify.difference import differences
 
 
 def _place(nodes: dict[str | None, ir.Node], slot: str) -> tuple[ir.Node, int]:
@@ -51,7 +51,7 @@ def fold_graph(original: OnnxModel, rules: Rules) -> Outcome[OnnxModel]:
     reference = OnnxRunner(original, optimise=False)
     batch = reference.fixed_batch or 2
     inputs = [check_inputs(model.inputs.tensors, model.samples, batch, seed) for seed in range(3)]
-    expected = [reference(one) for one in inputs[1:]]
+    expected = [reference(value) for value in inputs[1:]]
     inner = [value.name for node in ir_model.graph for value in node.outputs if value.name and value.uses()]
     seen = (
         graph_feeds(graph_inputs(ir_model), inputs[0], model.label)
@@ -75,7 +75,7 @@ def fold_graph(original: OnnxModel, rules: Rules) -> Outcome[OnnxModel]:
     def check(candidate: OnnxModel) -> FoldCheck:
         try:
             runner = OnnxRunner(candidate, optimise=False)
-            found = differences((want, runner(one)) for want, one in zip(expected, inputs[1:], strict=True))
+            found = differences((want, runner(batch)) for want, batch in zip(expected, inputs[1:], strict=True))
         except InputError as error:
             return FoldCheck(np.inf, str(error))
         return FoldCheck.of(found, 2e-2 if reference.precision == "float16" else TOLERANCE)

@@ -14,14 +14,14 @@ from modeltool.batchnorm.plan import FoldPlan, Rules
 from modeltool.batchnorm.search import Outcome, Subject, fold_verified
 from modeltool.batchnorm.torch_flow import build_flow
 from modeltool.batchnorm.trace import trace
-from modeltool.checkpoint.assemble import TorchModel
-from modeltool.checkpoint.calling import joined
-from modeltool.checkpoint.edits import apply_edits, batch_norms, is_reparametrised
-from modeltool.checkpoint.example import example_arrays, invented_arrays, runs_on, usable_batch, with_guessed_shape
-from modeltool.checkpoint.packed import Packed, Stored
-from modeltool.checkpoint.taming import clone
 from modeltool.core.examples import Arrays
 from modeltool.core.manifest import Edit
+from modeltool.load.checkpoint.assemble import TorchModel
+from modeltool.load.checkpoint.calling import joined
+from modeltool.load.checkpoint.edits import apply_edits, batch_norms, is_reparametrised
+from modeltool.load.checkpoint.example import example_arrays, invented_arrays, runs_on, usable_batch, with_guessed_shape
+from modeltool.load.checkpoint.packed import Packed, Stored
+from modeltool.load.checkpoint.safe_construction import clone
 
 
 def fold_module(model: TorchModel, rules: Rules) -> Outcome[TorchModel]:
@@ -45,7 +45,9 @@ def fold_module(model: TorchModel, rules: Rules) -> Outcome[TorchModel]:
     def dtype_of(name: str) -> torch.dtype:
         owner = name.rpartition(".")[0]
         relatives = (
-            one for key, one in stored.items() if key.startswith(joined(owner, "")) and one.dtype.is_floating_point
+            tensor
+            for key, tensor in stored.items()
+            if key.startswith(joined(owner, "")) and tensor.dtype.is_floating_point
         )
         return (stored[name] if name in stored else next(relatives)).dtype
 

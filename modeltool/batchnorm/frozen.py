@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from modeltool.batchnorm.trace import Call, Seen, Trace
-from modeltool.checkpoint.calling import joined
+from modeltool.load.checkpoint.calling import joined
 
 _ARITHMETIC = re.compile(r"_*r?(add|sub|mul|div|truediv|pow|sqrt|neg|reshape|view|unsqueeze|getitem|to)_*")
 _FROZEN_EPS = 1e-5  # DETR's frozen BN keeps it in a local variable; `_is_affine` checks the guess

@@ -12,8 +12,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from modeltool.batchnorm.moments import Moments
-from modeltool.checkpoint.calling import hooked
-from modeltool.checkpoint.edits import batch_norms
+from modeltool.load.checkpoint.calling import hooked
+from modeltool.load.checkpoint.edits import batch_norms
 
 MeanAndVariance = tuple[torch.Tensor, torch.Tensor]
 

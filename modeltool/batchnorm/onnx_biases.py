@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import (
+from modeltool.load.onnxfile.graph import (
     Builder,
     attribute,
     constant,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from modeltool.batchnorm.flow import Flow, FlowLayer, Norm, Op, Value, connect
-from modeltool.onnxfile.graph import attribute, bias_add, constant, is_constant, is_op, layer_name, operand
+from modeltool.load.onnxfile.graph import attribute, bias_add, constant, is_constant, is_op, layer_name, operand
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 Shapes = Mapping[str | None, tuple[int, ...]]
@@ -41,7 +41,7 @@ def build_flow(graph: ir.Graph, shapes: Shapes) -> Flow:
         if op.layer and (found := bias_add(node)):
             merged.add(found[0])
             output = found[0].outputs[0]
-        ops.append(connect(op, [value(one) for one in node.inputs[:followed] if one], value(output)))
+        ops.append(connect(op, [value(operand) for operand in node.inputs[:followed] if operand], value(output)))
         for other in filter(None, node.inputs[followed:]):
             value(other).uses.append(op)
     for node in graph.all_nodes():
@@ -59,7 +59,7 @@ def _classify(node: ir.Node, shapes: Shapes, norms: dict[ir.Node, str]) -> tuple
     if node in norms:
         weight, bias, mean, var = (slot(node, at) for at in range(1, 5))
         norm = Norm(norms[node], mean, var, weight, bias, attribute(node, "epsilon", 1e-5))
-        is_training = attribute(node, "training_mode", 0) or any(one.uses() for one in node.outputs[1:])
+        is_training = attribute(node, "training_mode", 0) or any(output.uses() for output in node.outputs[1:])
         is_plain = all(map(is_constant, node.inputs[1:])) and attribute(node, "spatial", 1) and shapes.get(output.name)
         obstacle = "it runs in training mode" if is_training else None if is_plain else "its statistics are computed"
         return Op("norm", f"'{norm.name}'", norm=norm, obstacle=obstacle), 1
@@ -73,10 +73,10 @@ def _classify(node: ir.Node, shapes: Shapes, norms: dict[ir.Node, str]) -> tuple
     if is_op(node, "Transpose"):
         order = list(attribute(node, "perm", range(rank)[::-1]))
         return Op("move", title, move=lambda labels: labels.permute(order)), 1
-    inputs_known = all(one is not None and one.name in shapes for one in node.inputs)
+    inputs_known = all(value is not None and value.name in shapes for value in node.inputs)
     if is_op(node, "Concat") and inputs_known:
         return Op("concat", title, axes=(attribute(node, "axis") % rank,)), len(node.inputs)
-    if is_op(node, "Add") and inputs_known and all(one and shapes[one.name] == shape for one in node.inputs):
+    if is_op(node, "Add") and inputs_known and all(value and shapes[value.name] == shape for value in node.inputs):
         return Op("add", title), 2
     counts_padding = attribute(node, "count_include_pad", 0) and _is_padded(node)
     if is_op(node, "MaxPool", "GlobalMaxPool", "AveragePool", "GlobalAveragePool") and not counts_padding:

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from modeltool.backends.torch.runner import TorchRunner
 from modeltool.batchnorm.moments import Moments
 from modeltool.batchnorm.observe import observing, pooling_into, store, store_all, tracking_layers
 from modeltool.batchnorm.trace import trace
-from modeltool.checkpoint.assemble import TorchModel
-from modeltool.checkpoint.calling import joined
-from modeltool.checkpoint.taming import clone
 from modeltool.core.errors import InputError, some
 from modeltool.core.messages import progress, warn
-from modeltool.core.options import RecalibrateOptions
 from modeltool.core.ranks import Ranks
-from modeltool.data.dataset import Data
-from modeltool.runners.torch_runner import TorchRunner
+from modeltool.load.checkpoint.assemble import TorchModel
+from modeltool.load.checkpoint.calling import joined
+from modeltool.load.checkpoint.safe_construction import clone
+from modeltool.load.data.dataset import Data
+from modeltool.options.groups import RecalibrateOptions
 
 _MOST_REPEATS = 50
 _SETTLED = 1e-6

@@ -10,7 +10,7 @@ from modeltool.batchnorm.algebra import Folded, apply_plan, scale_and_shift, uns
 from modeltool.batchnorm.flow import Flow
 from modeltool.batchnorm.plan import FoldPlan, Rules, agreed, plan_folds
 from modeltool.core.errors import VerificationError
-from modeltool.measure.difference import Difference, describe_worst, worst_error
+from modeltool.verify.difference import Difference, describe_worst, worst_error
 
 Model = TypeVar("Model")
 TOLERANCE = 1e-4

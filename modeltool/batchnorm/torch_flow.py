@@ -11,8 +11,8 @@ from modeltool.batchnorm.flow import Flow, FlowLayer, Norm, Op, Value, connect
 from modeltool.batchnorm.frozen import with_frozen_norms
 from modeltool.batchnorm.torch_ops import classify, is_nonzero
 from modeltool.batchnorm.trace import Call, Seen, Trace
-from modeltool.checkpoint.calling import joined
-from modeltool.checkpoint.edits import batch_norms
+from modeltool.load.checkpoint.calling import joined
+from modeltool.load.checkpoint.edits import batch_norms
 
 _LAYER = re.compile(r"linear|conv(_transpose)?([123])d")
 

@@ -23,7 +23,7 @@ def classify(call: Call, title: str) -> tuple[Op, list[Seen]]:
     first, result, name = call.reads[0], call.results[0], call.name
     if first.dtype != result.dtype:
         return other
-    if name in ("cat", "concat", "concatenate") and all(len(one.shape) == len(result.shape) for one in call.reads):
+    if name in ("cat", "concat", "concatenate") and all(len(read.shape) == len(result.shape) for read in call.reads):
         axis = call.argument(1, "dim", call.kwargs.get("axis", 0)) % len(result.shape)
         return Op("concat", title, axes=(axis,)), call.reads
     if name in ("add", "add_", "__add__", "__iadd__", "__radd__"):

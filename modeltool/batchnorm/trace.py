@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from modeltool.checkpoint.calling import hooked
-from modeltool.checkpoint.example import run
+from modeltool.load.checkpoint.calling import hooked
+from modeltool.load.checkpoint.example import run
 
 # These read a tensor's description and never its values.
 _DESCRIBING = frozenset(
@@ -132,7 +132,7 @@ class _Recorder(TorchFunctionMode):
             frozen_args, frozen_kwargs = tree_map_only(torch.Tensor, self.seen, (tuple(args), kwargs))
             reads, versions = ([self.seen(tensor) for tensor in tensors], [tensor._version for tensor in tensors])
             result = func(*args, **kwargs)
-            changed = [one.storage for one, t, v in zip(reads, tensors, versions, strict=True) if t._version != v]
+            changed = [read.storage for read, t, v in zip(reads, tensors, versions, strict=True) if t._version != v]
             is_same = not changed and any(result is tensor for tensor in tensors[:1])
             if is_same and _does_nothing(name, args, kwargs):
                 return result

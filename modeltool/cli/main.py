@@ -52,7 +52,7 @@ def main() -> None:
 @using(*MODEL)
 def inspect(model: str | None, **flags: Any) -> None:
     """Show what a model file holds, and what was done to it."""
-    from modeltool.reports.models import inspect_text
+    from modeltool.cli.text.models import inspect_text
 
     on_model(modeltool.inspect, inspect_text, model, flags)
 
@@ -72,7 +72,7 @@ def inspect(model: str | None, **flags: Any) -> None:
 )
 def params(model: str | None, style: str | None, wide: bool | None, **flags: Any) -> None:
     """Report on the parameters that pass the filters."""
-    from modeltool.reports.models import params_text
+    from modeltool.cli.text.models import params_text
 
     flags["as_json"] |= style == "json"
     on_model(modeltool.params, functools.partial(params_text, style=style or "table", wide=bool(wide)), model, flags)
@@ -174,7 +174,7 @@ def finetune(model: str | None, **flags: Any) -> None:
 
     With --bits it writes an ONNX model, and otherwise a checkpoint. Phases and regularizers come from the config.
     """
-    from modeltool.reports.transforms import finetune_text
+    from modeltool.cli.text.transforms import finetune_text
 
     flags |= {"phases": None, "regularizers": None}
     on_model(modeltool.finetune, finetune_text, model, flags, "data", "eval", "export", "quantize", "finetune")
@@ -195,7 +195,7 @@ def finetune(model: str | None, **flags: Any) -> None:
 )
 def analyze(model: str | None, top: int | None, **flags: Any) -> None:
     """Rank the layers by the error that quantizing each causes."""
-    from modeltool.reports.analysis import analyze_text
+    from modeltool.cli.text.analysis import analyze_text
 
     render = functools.partial(analyze_text, top=top or 20)
     on_model(modeltool.analyze, render, model, flags, "data", "eval", "export", "quantize")
@@ -206,7 +206,7 @@ def analyze(model: str | None, top: int | None, **flags: Any) -> None:
 @using(OUTPUT, *MODEL)
 def dequantize(model: str | None, **flags: Any) -> None:
     """Turn a quantized model back into float, in the same format."""
-    from modeltool.reports.transforms import dequantize_text
+    from modeltool.cli.text.transforms import dequantize_text
 
     on_model(modeltool.dequantize, dequantize_text, model, flags)
 
@@ -281,7 +281,7 @@ def compare(model: str | None, **flags: Any) -> None:
 )
 def bench(model: str | None, **flags: Any) -> None:
     """Measure latency, throughput and memory."""
-    from modeltool.reports.comparisons import bench_text
+    from modeltool.cli.text.bench import bench_text
 
     on_model(modeltool.bench, bench_text, model, flags)
 
@@ -290,7 +290,7 @@ def bench(model: str | None, **flags: Any) -> None:
 @using(value("--device", "DEVICE", "Count it as a fault if this device does not work."))
 def doctor(device: str | None, as_json: bool) -> None:
     """Check the installation, and give a remedy for each fault."""
-    from modeltool.reports.doctor import doctor_text
+    from modeltool.cli.text.doctor import doctor_text
 
     execute(lambda: modeltool.doctor(device=device or "cpu"), doctor_text, as_json)
 
@@ -300,7 +300,7 @@ def doctor(device: str | None, as_json: bool) -> None:
 @using(*SAMPLES, *PREPROCESS[:6])
 def data_stats(data: str, as_json: bool, **flags: Any) -> None:
     """Measure a data set's mean, std and class counts."""
-    from modeltool.reports.data import data_stats_text
+    from modeltool.cli.text.data import data_stats_text
 
     execute(lambda: modeltool.data_stats(data, **flags), data_stats_text, as_json)
 
@@ -331,7 +331,7 @@ def run(config: str | None, no_cache: bool, as_json: bool, **flags: Any) -> None
 )
 def init(model: str, as_json: bool, **flags: Any) -> None:
     """Write a modeltool.toml for a model."""
-    given = {name: one for name, one in flags.items() if one not in (None, ())}
+    given = {name: flag for name, flag in flags.items() if flag not in (None, ())}
     execute(lambda: modeltool.init(model, **given), lambda done: f"Wrote {done.output}. Next: modeltool run", as_json)
 
 

@@ -98,8 +98,8 @@ def _log_file() -> Iterator[logging.Logger]:
     except OSError as error:
         raise _cannot_log(path, error) from error
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    for one in (logger, only_file):
-        one.addHandler(handler)
+    for log in (logger, only_file):
+        log.addHandler(handler)
     try:
         only_file.info("modeltool %s: %s", VERSION, context.info_name)
         yield only_file
@@ -184,7 +184,7 @@ def on_model(
     as_json = flags.pop("as_json")
 
     def work() -> Any:
-        from modeltool.pipeline.defaults import with_config
+        from modeltool.driver.defaults import with_config
 
         source, options = with_config(model, {k: None if v == () else v for k, v in flags.items()}, sections)
         return command(source, **options)

@@ -9,9 +9,9 @@ from torch.jit import ScriptModule
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from modeltool.checkpoint.calling import hooked
-from modeltool.checkpoint.example import run
 from modeltool.core.examples import Arrays
+from modeltool.load.checkpoint.calling import hooked
+from modeltool.load.checkpoint.example import run
 
 _OPERATOR = re.compile(r"(?:op='|operator '?)(\w+)(?:\.|::)(\w+)")
 

@@ -17,9 +17,9 @@ from torch import nn
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from modeltool.checkpoint.calling import call
 from modeltool.core.examples import Arrays
-from modeltool.onnxfile.graph import restore_lost_constants
+from modeltool.load.checkpoint.calling import call
+from modeltool.load.onnxfile.graph import restore_lost_constants
 
 Axes = Mapping[str, Mapping[int, str]]  # input name → axis → the name of its size
 
@@ -88,4 +88,6 @@ def root_cause(error: BaseException) -> str:
 
 def reads_values(error: BaseException) -> bool:
     """Whether the export failed because the model's code needs a tensor's value."""
-    return any(isinstance(one, GuardOnDataDependentSymNode | DataDependentOutputException) for one in _causes(error))
+    return any(
+        isinstance(cause, GuardOnDataDependentSymNode | DataDependentOutputException) for cause in _causes(error)
+    )

@@ -10,31 +10,31 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from modeltool.checkpoint.assemble import TorchModel
-from modeltool.checkpoint.example import (
+from modeltool.backends.onnxruntime.runner import OnnxRunner
+from modeltool.backends.onnxruntime.session import runtime
+from modeltool.backends.torch.runner import TorchRunner
+from modeltool.core.errors import InputError, ModeltoolError, VerificationError, brief, some
+from modeltool.core.examples import Arrays
+from modeltool.core.formats import PROGRAMS
+from modeltool.core.messages import logger, warn
+from modeltool.core.spec import FREE, TensorSpec
+from modeltool.exporter.blame import blame
+from modeltool.exporter.capture import Axes, reads_values, root_cause, with_torch_export, with_torchscript
+from modeltool.exporter.names import name_layers
+from modeltool.exporter.opsets import chosen_opset, fit_to_runtime
+from modeltool.load.checkpoint.assemble import TorchModel
+from modeltool.load.checkpoint.example import (
     example_arrays,
     invented_arrays,
     returns_each_sample_apart,
     runs_on,
     usable_batch,
 )
-from modeltool.core.errors import InputError, ModeltoolError, VerificationError, brief, some
-from modeltool.core.examples import Arrays
-from modeltool.core.formats import PROGRAMS
-from modeltool.core.messages import logger, warn
-from modeltool.core.options import ExportOptions
-from modeltool.core.spec import FREE, TensorSpec
-from modeltool.exporter.blame import blame
-from modeltool.exporter.capture import Axes, reads_values, root_cause, with_torch_export, with_torchscript
-from modeltool.exporter.names import name_layers
-from modeltool.exporter.opsets import chosen_opset, fit_to_runtime
-from modeltool.measure.difference import describe_worst, differences, worst_error
-from modeltool.onnxfile.graph import graph_inputs
-from modeltool.onnxfile.model import OnnxModel
-from modeltool.onnxfile.write import write_ir
-from modeltool.runners.onnx_runner import OnnxRunner
-from modeltool.runners.ort_session import runtime
-from modeltool.runners.torch_runner import TorchRunner
+from modeltool.load.onnxfile.graph import graph_inputs
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.onnxfile.write import write_ir
+from modeltool.options.groups import ExportOptions
+from modeltool.verify.difference import describe_worst, differences, worst_error
 
 TOLERANCE = 1e-3
 _ENOUGH_SAMPLES = 4  # with fewer, the checks would repeat the very inputs that were traced
@@ -144,14 +144,14 @@ def _checks(model: TorchModel, reference: TorchRunner, axes: Axes, batch: int | 
     inputs = [example_arrays(model, batch and 1, 1)]
     if model.samples:
         inputs += [example_arrays(model, batch and 3, 3)]
-        if sum(len(next(iter(one.values()))) for one in model.samples) < _ENOUGH_SAMPLES:
-            inputs += [one for one in [invented_arrays(model, batch and 1, 1)] if runs_on(model.module, one)]
+        if sum(len(next(iter(sample.values()))) for sample in model.samples) < _ENOUGH_SAMPLES:
+            inputs += [arrays for arrays in [invented_arrays(model, batch and 1, 1)] if runs_on(model.module, arrays)]
     other = example_arrays(model, batch and 3, 2)
     grown = _resized(other, axes, lambda size: size + min(size, 32))
     if any(axis for free in axes.values() for axis in free) and not runs_on(model.module, grown):
         shrunk = _resized(other, axes, lambda size: max(1, size // 2))  # as for a text of the greatest length
         grown = shrunk if runs_on(model.module, shrunk) else grown
-    return [(one, reference(one)) for one in (*inputs, grown)]
+    return [(arrays, reference(arrays)) for arrays in (*inputs, grown)]
 
 
 def _resized(arrays: Arrays, axes: Axes, change: Callable[[int], int]) -> Arrays:
@@ -172,7 +172,9 @@ def _free_stale_sizes(ir_model: ir.Model, results: list[Arrays]) -> None:
                 for axis, size in enumerate(value.shape)
             ]
             if sizes != list(value.shape):
-                for inner in (one for node in ir_model.graph for one in node.outputs if not one.is_graph_output()):
+                for inner in (
+                    output for node in ir_model.graph for output in node.outputs if not output.is_graph_output()
+                ):
                     inner.shape = None
                 value.shape = ir.Shape(sizes)
 

@@ -4,7 +4,7 @@ import ast
 
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import LAYER_KEY, is_op
+from modeltool.load.onnxfile.graph import LAYER_KEY, is_op
 
 _WRAPPER = "inner."
 
@@ -12,7 +12,7 @@ _WRAPPER = "inner."
 def name_layers(ir_model: ir.Model, modules: set[str]) -> None:
     for value in list(ir_model.graph.initializers.values()):
         name = (value.name or "").removeprefix(_WRAPPER)
-        if name not in ir_model.graph.initializers and all(name != one.name for one in ir_model.graph.inputs):
+        if name not in ir_model.graph.initializers and all(name != value.name for value in ir_model.graph.inputs):
             value.name = name
     for node in ir_model.graph.all_nodes():
         layer = _by_weight(node, modules) or _by_scope(node, modules)
@@ -44,6 +44,7 @@ def _by_scope(node: ir.Node, modules: set[str]) -> str | None:
     path = ""
     for part in (node.name or "").split("/")[2:-1]:
         path = next(
-            (one for one in (f"{path}.{part}".strip("."), f"{path}.{part.rpartition('.')[2]}") if one in modules), path
+            (name for name in (f"{path}.{part}".strip("."), f"{path}.{part.rpartition('.')[2]}") if name in modules),
+            path,
         )
     return path or None

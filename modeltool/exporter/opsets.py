@@ -5,9 +5,9 @@ import re
 import onnx
 import onnx_ir as ir
 
+from modeltool.backends.onnxruntime.session import runtime
 from modeltool.core.errors import InputError
-from modeltool.core.options import ExportOptions
-from modeltool.runners.ort_session import runtime
+from modeltool.options.groups import ExportOptions
 
 USUAL_OPSET = 18
 # The first minor release of 1.x that loads each opset and IR version.
@@ -33,7 +33,7 @@ def loads_int4(options: ExportOptions) -> bool:
 
 def loads_int2(options: ExportOptions) -> bool:
     """Whether --min-runtime, and the libraries here that must write and check the file, know 2-bit integers."""
-    releases = [one for one in (options.min_runtime, ".".join(runtime().__version__.split(".")[:2])) if one]
+    releases = [release for release in (options.min_runtime, ".".join(runtime().__version__.split(".")[:2])) if release]
     is_known = hasattr(onnx.TensorProto, "INT2") and hasattr(ir.DataType, "INT2")
     return is_known and min(map(_minor, releases)) >= _CASTS_FROM_INT2
 

@@ -7,12 +7,13 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.devices import float32_precision
 from modeltool.core.messages import progress
-from modeltool.core.options import QuantizeOptions
-from modeltool.data.dataset import Data
-from modeltool.onnxfile.graph import Builder, copy_of, key, layer_name, tidy
-from modeltool.onnxfile.model import OnnxModel
+from modeltool.load.data.dataset import Data
+from modeltool.load.onnxfile.graph import Builder, copy_of, key, layer_name, tidy
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.efforts import COARSE_BLOCK, COARSE_PATCHES, EFFORTS
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.numerics.ranges import ActivationGrid
@@ -31,7 +32,6 @@ from modeltool.quantization.rewrites.padding import joins_channels
 from modeltool.quantization.rewrites.prepare import run_rewrites
 from modeltool.quantization.rewrites.rewrite import Draft, RewriteRecord
 from modeltool.quantization.samples import finite_inputs
-from modeltool.runners.onnx_runner import OnnxRunner
 
 _STREAM_GUESS = 256  # samples, for spreading the patches over a stream of unknown length
 

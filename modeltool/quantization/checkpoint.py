@@ -6,13 +6,13 @@ from math import prod
 
 import torch
 
-from modeltool.checkpoint.packed import CHUNK_ELEMENTS, Packed, Stored, dense, pack, row_chunks, rows_of
-from modeltool.checkpoint.paging import release
-from modeltool.checkpoint.read import Checkpoint
-from modeltool.core.filters import TensorInfo
 from modeltool.core.manifest import PackedLayout
 from modeltool.core.messages import progress
-from modeltool.core.options import QuantizeOptions
+from modeltool.load.checkpoint.packed import CHUNK_ELEMENTS, Packed, Stored, dense, pack, row_chunks, rows_of
+from modeltool.load.checkpoint.paging import release
+from modeltool.load.checkpoint.read import Checkpoint
+from modeltool.options.filters import TensorInfo
+from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.numerics.grids import Grid, searched
 
 DEFAULT_GROUP_SIZE = 64
@@ -30,7 +30,9 @@ def quantize_tensors(
 ) -> Checkpoint:
     first = checkpoint.first_names()
     chosen = list(dict.fromkeys(first[name] for name in names))
-    packed = {one: quantize_tensor(checkpoint.tensors[one], options, device) for one in progress(chosen, "Quantizing")}
+    packed = {
+        name: quantize_tensor(checkpoint.tensors[name], options, device) for name in progress(chosen, "Quantizing")
+    }
     return replace(checkpoint, tensors={name: packed.get(first[name], old) for name, old in checkpoint.tensors.items()})
 
 

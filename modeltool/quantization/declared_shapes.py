@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays, check_inputs
 from modeltool.core.spec import FREE
-from modeltool.measure.decisions.facts import facts_of
-from modeltool.measure.difference import Difference, differences
-from modeltool.onnxfile.graph import graph_inputs
-from modeltool.onnxfile.model import OnnxModel
-from modeltool.runners.onnx_runner import OnnxRunner
+from modeltool.load.onnxfile.graph import graph_inputs
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.verify.decisions.facts import facts_of
+from modeltool.verify.difference import Difference, differences
 
 _SAME_DB = {"float32": 50.0, "float16": 20.0}
 
@@ -36,9 +36,12 @@ class Probes:
         except InputError as error:
             return Difference("", *(np.nan,) * 4, None, fault=str(error), shapes_differ=True)
         unstable = facts_of(self.model).may_vary  # a list of detections can change with the last bit
-        found = (one for one in differences(pairs, unstable) if one.name not in unstable)
+        found = (difference for difference in differences(pairs, unstable) if difference.name not in unstable)
         least = _SAME_DB[self.precision]
-        return next((one for one in found if one.shapes_differ or (one.is_float and one.fidelity_db < least)), None)
+        return next(
+            (output for output in found if output.shapes_differ or (output.is_float and output.fidelity_db < least)),
+            None,
+        )
 
 
 def probe(model: OnnxModel) -> Probes:
@@ -78,7 +81,10 @@ def forget_shapes(graph: ir.Graph) -> None:
 def declare_outputs(graph: ir.Graph, probes: Probes) -> None:
     """Give each output what inference left unknown: the source's names for free axes, and sizes that cannot change."""
     source = probes.model
-    is_fixed, unstable = not any(FREE in one.shape for one in graph_inputs(source.ir_model)), facts_of(source).may_vary
+    is_fixed, unstable = (
+        not any(FREE in spec.shape for spec in graph_inputs(source.ir_model)),
+        facts_of(source).may_vary,
+    )
     for value, old in zip(graph.outputs, source.graph.outputs, strict=True):
         real = probes.runs[0][1][old.name or ""].shape if probes.runs else None
         if real is not None and is_fixed and old.name not in unstable and value.shape is None:

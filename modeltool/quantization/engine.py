@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from modeltool.core.options import Filter, QuantizeOptions
-from modeltool.data.dataset import Data
-from modeltool.measure.judging.meaning import Meaning
-from modeltool.onnxfile.graph import layer_name
-from modeltool.onnxfile.model import OnnxModel
+from modeltool.load.data.dataset import Data
+from modeltool.load.onnxfile.graph import layer_name
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.options.groups import Filter, QuantizeOptions
 from modeltool.quantization.calibrated import Calibrated, calibrate
 from modeltool.quantization.efforts import COARSE_CENTRING_SAMPLES, EFFORTS, INT2_OPSET, INT4_AND_INT16_OPSET
 from modeltool.quantization.plan import Plan, read_plan
@@ -23,6 +22,7 @@ from modeltool.quantization.samples import Samples, divide
 from modeltool.quantization.search.budget import within_budget, within_spare_time
 from modeltool.quantization.search.cost import integer_share, layer_macs
 from modeltool.quantization.search.tuning import tune
+from modeltool.verify.judging.meaning import Meaning
 
 # From the calibrated graph, the plan and the one-pass model to a better model.
 Trainer = Callable[[Calibrated, Plan, OnnxModel], OnnxModel]
@@ -76,16 +76,16 @@ def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeR
     if options.tune and samples is not None:
         simple = replace(model, ir_model=ir_model, path=None)
         wanted = tuned(usual, tune(model, simple, usual, samples.fit, options, request.stored_integers))
-    has_int4 = any(one.bits and one.bits <= 4 for one in wanted.plan.layers.values())
+    has_int4 = any(precision.bits and precision.bits <= 4 for precision in wanted.plan.layers.values())
     has_int4 = has_int4 or (options.has_budget and options.bits is None and request.saved is None)
     if options.activation_bits > 8 or (has_int4 and options.deployment.is_onnxruntime):
         ir_model = at_opset(ir_model, INT4_AND_INT16_OPSET, model.label)
-    if request.loads_int2 and any(one.bits == 2 for one in wanted.plan.layers.values()):
+    if request.loads_int2 and any(precision.bits == 2 for precision in wanted.plan.layers.values()):
         ir_model = at_opset(ir_model, INT2_OPSET, model.label)
     widest = wanted
     if request.saved is not None and request.saved.searched_for:  # calibrate as the search did, before it chose float
-        integer = {name: one for name, one in wanted.plan.layers.items() if one.on_integers}
-        kept = {name: replace(one, bits=usual.plan.layers[name].bits or 8) for name, one in integer.items()}
+        integer = {name: precision for name, precision in wanted.plan.layers.items() if precision.on_integers}
+        kept = {name: replace(precision, bits=usual.plan.layers[name].bits or 8) for name, precision in integer.items()}
         plan = replace(usual.plan.changed(kept), searched_for=request.saved.searched_for)
         widest = replace(usual, plan=plan, open_modes=usual.open_modes - kept.keys())
     simple, fit = replace(model, ir_model=ir_model, path=None), samples.fit if samples else None
@@ -107,7 +107,7 @@ def quantize_graph(
         plan = calibrated.plan
     placement, graph = calibrated.place(plan), calibrated.model.graph
     result = calibrated.build(plan)
-    is_coarse = any(one.bits and one.bits < 8 for one in plan.layers.values())
+    is_coarse = any(precision.bits and precision.bits < 8 for precision in plan.layers.values())
     count = max(EFFORTS[request.options.effort].centring_samples, COARSE_CENTRING_SAMPLES * is_coarse)
     if samples is not None and count:
         recentre(result, calibrated.model, samples.fit.at_most(count), request.options.deployment)

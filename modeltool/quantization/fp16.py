@@ -7,15 +7,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays
-from modeltool.core.filters import matches
-from modeltool.core.options import Filter
-from modeltool.onnxfile.describe import node_tensors
-from modeltool.onnxfile.graph import Builder, constant, copy_of, is_op, key, tidy
-from modeltool.onnxfile.model import OnnxModel
+from modeltool.load.onnxfile.describe import node_tensors
+from modeltool.load.onnxfile.graph import Builder, constant, copy_of, is_op, key, tidy
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.options.filters import matches
+from modeltool.options.groups import Filter
 from modeltool.quantization.qdq.statistics import in_small_runs
-from modeltool.runners.onnx_runner import OnnxRunner
 
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _LARGEST = float(np.finfo(np.float16).max) / 4  # new inputs may go past what calibration saw
@@ -38,7 +38,9 @@ def halve(model: OnnxModel, batches: Iterable[Arrays], chosen: Filter) -> tuple[
         for name, array in arrays.items():
             if getattr(array, "dtype", None) == np.float32:
                 peaks[name] = max(peaks.get(name, 0), _peak(array))
-    peaks |= {name: _peak(np.asarray(constant(one))) for name, one in graph.initializers.items() if one.dtype == _FLOAT}
+    peaks |= {
+        name: _peak(np.asarray(constant(value))) for name, value in graph.initializers.items() if value.dtype == _FLOAT
+    }
     reasons, halved = {}, {}
     for node in graph:
         if (positions := _half_inputs(node, peaks)) is None:
@@ -69,21 +71,25 @@ def _peak(array: np.ndarray) -> float:
 def _half_inputs(node: ir.Node, floats: dict[str, float]) -> list[int] | None:
     """The positions of the float inputs that change type with the output, if the operator takes float16."""
     has_subgraph = any(
-        one.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS) for one in node.attributes.values()
+        attribute.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS) for attribute in node.attributes.values()
     )
     if not is_op(node, node.op_type) or is_op(node, *_OWN_TYPE) or has_subgraph or node.graph is None:
         return None
     schema = onnx.defs.get_schema(node.op_type, node.graph.opset_imports[""])
-    allowed = {one.type_param_str for one in schema.type_constraints if "tensor(float16)" in one.allowed_type_strs}
+    allowed = {
+        constraint.type_param_str
+        for constraint in schema.type_constraints
+        if "tensor(float16)" in constraint.allowed_type_strs
+    }
     kinds = {
         at: schema.inputs[min(at, len(schema.inputs) - 1)].type_str
-        for at, one in enumerate(node.inputs)
-        if one and one.name in floats
+        for at, value in enumerate(node.inputs)
+        if value and value.name in floats
     }
     results = {
         schema.outputs[min(at, len(schema.outputs) - 1)].type_str
-        for at, one in enumerate(node.outputs)
-        if one.name in floats
+        for at, value in enumerate(node.outputs)
+        if value.name in floats
     }
     positions = [at for at, kind in kinds.items() if kind in allowed and not (is_op(node, "Resize") and at)]
     return positions if positions and results <= {kinds[at] for at in positions} else None
@@ -106,7 +112,9 @@ def _converted(original: ir.Model, halved: dict[str, list[int]], floats: dict[st
         return halves[value]
 
     for node in [node for node in ir_model.graph if key(node) in halved]:
-        inputs = [as_half(one) if one and at in halved[key(node)] else one for at, one in enumerate(node.inputs)]
+        inputs = [
+            as_half(value) if value and at in halved[key(node)] else value for at, value in enumerate(node.inputs)
+        ]
         new = ir.Node(
             node.domain,
             node.op_type,

@@ -9,7 +9,16 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from modeltool.onnxfile.graph import LAYER_TYPES, attribute, bias_add, constant, is_constant, is_op, layer_name, operand
+from modeltool.load.onnxfile.graph import (
+    LAYER_TYPES,
+    attribute,
+    bias_add,
+    constant,
+    is_constant,
+    is_op,
+    layer_name,
+    operand,
+)
 
 
 def obstacle(node: ir.Node) -> str | None:
@@ -156,7 +165,7 @@ class Layer:
         windows = self._windows(numbers)
         places = windows.shape[: values.ndim - 1]
         chosen = np.unravel_index(_some(prod(places), count, random).numpy(), places)
-        taps = windows[tuple(torch.from_numpy(one).to(values.device) for one in chosen)].flatten(1)
+        taps = windows[tuple(torch.from_numpy(index).to(values.device) for index in chosen)].flatten(1)
         patches = pixels.index_select(0, (taps.flatten() - 1).clamp(min=0)).view(*taps.shape, -1)
         patches[taps == 0] = 0  # the padding
         return patches.mT.reshape(len(taps), self.groups, -1).transpose(0, 1)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from modeltool.backends.deployed import can_be_timed
 from modeltool.core.errors import InputError
-from modeltool.core.options import CLASHES, INTEGER_ONLY, QuantizeOptions, pick
+from modeltool.options.groups import CLASHES, INTEGER_ONLY, QuantizeOptions, pick
 from modeltool.quantization.plan import read_plan
 from modeltool.quantization.policy import parse_override
-from modeltool.runners.deployed import can_be_timed
 
 
 def _flag(name: str) -> str:

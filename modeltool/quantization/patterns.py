@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import attribute, constant, is_constant, is_op, operand, sole_consumer
+from modeltool.load.onnxfile.graph import attribute, constant, is_constant, is_op, operand, sole_consumer
 
 
 def source_of(node: ir.Node) -> ir.Value:
@@ -127,7 +127,12 @@ def gelu_nodes(graph: ir.Graph) -> set[ir.Node]:
             found.update([sole_consumer(product.outputs[0]), product, *product.predecessors()])
             steps = [core]  # back to x, which is at most three operators away
             for _ in range(3):
-                steps = [one for node in steps for one in node.predecessors() if is_op(one, "Add", "Mul", "Div")]
+                steps = [
+                    producer
+                    for node in steps
+                    for producer in node.predecessors()
+                    if is_op(producer, "Add", "Mul", "Div")
+                ]
                 found.update(steps)
     return {node for node in found if node and scalar_operand(node, "Add", "Mul", "Div") is not None}
 

@@ -8,10 +8,10 @@ import onnx_ir as ir
 import torch
 
 from modeltool.core.errors import InputError, nearest, some
-from modeltool.core.filters import TensorInfo, matches
-from modeltool.core.options import Filter, QuantizeOptions, check_names, pick
-from modeltool.onnxfile.describe import node_tensors
-from modeltool.onnxfile.graph import LAYER_TYPES, is_op, layer_name
+from modeltool.load.onnxfile.describe import node_tensors
+from modeltool.load.onnxfile.graph import LAYER_TYPES, is_op, layer_name
+from modeltool.options.filters import TensorInfo, matches
+from modeltool.options.groups import Filter, QuantizeOptions, check_names, pick
 from modeltool.quantization.layers import Layer, layers_of, obstacle
 from modeltool.quantization.numerics.rounding import WeightLimits
 from modeltool.quantization.plan import DYNAMIC, FLOAT, STATIC, WEIGHTS_ONLY, Plan, Precision, Tuning, parse_precision
@@ -70,7 +70,9 @@ def first_plan(
         overridden = _override(text, infos)
         plan, pinned = plan.changed(overridden, "an override"), pinned | overridden.keys()
     is_open = options.dynamic is None and options.activation_bits == 8 and options.deployment.is_onnxruntime
-    open_modes = {one.name for one in layers if is_open and one.is_dense and plan.layers[one.name].mode == STATIC}
+    open_modes = {
+        layer.name for layer in layers if is_open and layer.is_dense and plan.layers[layer.name].mode == STATIC
+    }
     return Choices(plan, frozenset(pinned), frozenset(open_modes - pinned))
 
 
@@ -82,7 +84,7 @@ def _mode(layer: Layer, options: QuantizeOptions, has_data: bool) -> str:
 
 def _kept_at_8_bits(layers: list[Layer]) -> set[str]:
     kept = {layer.name for layer in layers[:1] + layers[-1:]}
-    room = _SMALL_LAYERS_SHARE * sum(one.stored.size for one in layers)
+    room = _SMALL_LAYERS_SHARE * sum(layer.stored.size for layer in layers)
     for layer in sorted(layers, key=lambda layer: layer.stored.size):
         room -= layer.stored.size
         if room >= 0 or layer.is_depthwise:
@@ -123,7 +125,9 @@ def tuned(choices: Choices, tuning: Tuning | None) -> Choices:
     """The choices, with the layers that were timed to be faster in float pinned there."""
     if tuning is None:
         return choices
-    layers = {name: Precision(one.bits) for name, one in choices.plan.layers.items() if name in tuning.in_float}
+    layers = {
+        name: Precision(precision.bits) for name, precision in choices.plan.layers.items() if name in tuning.in_float
+    }
     plan = replace(choices.plan.changed(layers, "--tune found it no faster on integers"), tuning=tuning)
     return Choices(plan, choices.pinned | layers.keys(), choices.open_modes - layers.keys())
 

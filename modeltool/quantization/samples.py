@@ -8,7 +8,7 @@ import numpy as np
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import progress, warn
-from modeltool.data.dataset import Data
+from modeltool.load.data.dataset import Data
 
 _FEWEST_TO_SPLIT = 4
 _BYTES_HELD, _FEWEST_HELD = 80 * 10**6, 6  # the verdict keeps its samples, and both models' outputs

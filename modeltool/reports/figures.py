@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from modeltool.measure.judging.yardstick import Figures
-from modeltool.measure.verdict import Verdict
 from modeltool.reports.tables import table
+from modeltool.verify.judging.reference import Figures
+from modeltool.verify.verdict import Verdict
 
 
 def interval_text(interval: tuple[float, float] | None) -> str:
@@ -14,10 +14,11 @@ def interval_text(interval: tuple[float, float] | None) -> str:
 def figure_facts(figures: Figures) -> list[tuple[str, str]]:
     """What the outputs mean, the agreement of each, and the worst part."""
     pairs = [("output", str(spec)) for spec in figures.output_spec]
-    for one in figures.agreements if figures.has_real_inputs else ():
-        where = f" in {', '.join(one.outputs)}" * (len(figures.agreements) > 1)
-        count = f"{one.decisions:,} clear decisions{where}{', too few to judge by' * (not one.is_enough)}"
-        share = one.overall and f"{one.overall.value:.1f} %{interval_text(one.overall.interval)}: {one.overall.measure}"
+    for agreement in figures.agreements if figures.has_real_inputs else ():
+        where = f" in {', '.join(agreement.outputs)}" * (len(figures.agreements) > 1)
+        count = f"{agreement.decisions:,} clear decisions{where}{', too few to judge by' * (not agreement.is_enough)}"
+        overall = agreement.overall
+        share = overall and f"{overall.value:.1f} %{interval_text(overall.interval)}: {overall.measure}"
         pairs.append(("agreement", f"{share or 'not measured'}, on {count}"))
     if figures.part_fidelity_db is not None:
         value = f"{figures.part_fidelity_db:.1f} dB{interval_text(figures.part_fidelity_interval)}"

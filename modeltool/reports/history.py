@@ -6,7 +6,7 @@ from pathlib import Path
 
 from modeltool.core.files import keeping_inputs
 from modeltool.core.text import csv_cell
-from modeltool.data.tables import verbatim_rows
+from modeltool.load.data.tables import verbatim_rows
 from modeltool.reports.run_report import RunReport
 
 HISTORY_VERSION = 1

@@ -1,8 +1,8 @@
 """Text for the reports of eval."""
 
-from modeltool.measure.paired import Paired
 from modeltool.reports.tables import blocks, facts, table
-from modeltool.steps.score import EvalReport
+from modeltool.stages.score import EvalReport
+from modeltool.verify.paired import Paired
 
 _PERCENT = ("top", "f1", "auroc", "miou", "pixel_accuracy", "map")
 _WIDEST_MATRIX, _FLIPS_SHOWN = 20, 10

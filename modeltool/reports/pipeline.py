@@ -34,14 +34,14 @@ def summary(report: RunReport) -> list[tuple[str, str]]:
         *figure_facts(report),
         ("speed-up", quantized and speed_text(quantized.speed)),
         ("CPU", report.cpu),
-        ("absent", ", ".join(one.backend for one in report.compare.absent)),
+        ("absent", ", ".join(missing.backend for missing in report.compare.absent)),
         ("from the cache", ", ".join(report.reused)),
     )
     return [(name, str(value)) for name, value in pairs if value]
 
 
 def _stages(report: RunReport, style: str) -> str:
-    rows = ((one.name, one.accuracy, size(one.size_bytes), one.latency_ms) for one in report.stages)
+    rows = ((stage.name, stage.accuracy, size(stage.size_bytes), stage.latency_ms) for stage in report.stages)
     return table(("stage", report.metric or "accuracy", "size", "latency ms"), rows, style)
 
 

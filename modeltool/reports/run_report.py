@@ -3,19 +3,19 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from modeltool.backends.table import runs_checkpoints
 from modeltool.batchnorm.recalibrate import Drift
 from modeltool.core.errors import DeviceError
 from modeltool.core.report import NOT_IN_JSON, Report
-from modeltool.measure.judging.yardstick import Figures
-from modeltool.measure.parity import CompareReport, Comparison
-from modeltool.measure.verdict import Verdict
-from modeltool.runners.backends import runs_checkpoints
-from modeltool.steps.export import ExportReport
-from modeltool.steps.fold import AbsorbReport
-from modeltool.steps.recalibrate import RecalibrateReport
-from modeltool.steps.score import EvalReport
-from modeltool.steps.verify_quantized import GraphReport
+from modeltool.stages.export import ExportReport
+from modeltool.stages.fold import AbsorbReport
+from modeltool.stages.recalibrate import RecalibrateReport
+from modeltool.stages.score import EvalReport
+from modeltool.stages.verify_quantized import GraphReport
 from modeltool.training.loop import Training
+from modeltool.verify.judging.reference import Figures
+from modeltool.verify.parity import CompareReport, Comparison
+from modeltool.verify.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class RunReport(Figures, Report):
 
 
 def shipped_in(report: CompareReport) -> Comparison:
-    return next(one for one in report.comparisons if not runs_checkpoints(one.backend))
+    return next(comparison for comparison in report.comparisons if not runs_checkpoints(comparison.backend))
 
 
 @dataclass(frozen=True, kw_only=True)

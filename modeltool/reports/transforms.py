@@ -2,20 +2,18 @@
 
 from collections import Counter
 
-from modeltool.commands.dequantize import DequantizeReport
-from modeltool.commands.finetune import FinetuneReport
 from modeltool.core.errors import some
 from modeltool.core.spec import shape_text
-from modeltool.measure.timing import SpeedUp
 from modeltool.reports.figures import figure_facts, interval_text, verdicts_table
 from modeltool.reports.measurements import change_text
 from modeltool.reports.tables import blocks, facts, size, table
 from modeltool.reports.training import training_facts
-from modeltool.steps.export import ExportReport
-from modeltool.steps.fold import AbsorbReport
-from modeltool.steps.quantize_checkpoint import WeightsReport
-from modeltool.steps.recalibrate import RecalibrateReport
-from modeltool.steps.verify_quantized import GraphReport
+from modeltool.stages.export import ExportReport
+from modeltool.stages.fold import AbsorbReport
+from modeltool.stages.quantize_checkpoint import WeightsReport
+from modeltool.stages.recalibrate import RecalibrateReport
+from modeltool.stages.verify_quantized import GraphReport
+from modeltool.verify.timing import SpeedUp
 
 _NOT_WRITTEN = "nothing: FAILED"
 
@@ -30,8 +28,8 @@ def absorb_summary(report: AbsorbReport) -> str:
 
 
 def absorb_text(report: AbsorbReport) -> str:
-    rows = [(one.name, f"folded {one.direction} into {some(one.into, 4)}") for one in report.folded]
-    rows += [(one.name, f"kept: {one.reason}") for one in report.kept]
+    rows = [(fold.name, f"folded {fold.direction} into {some(fold.into, 4)}") for fold in report.folded]
+    rows += [(layer.name, f"kept: {layer.reason}") for layer in report.kept]
     summary = facts(
         ("architecture", " or ".join(report.architectures)),
         ("folded", absorb_summary(report)),
@@ -41,7 +39,7 @@ def absorb_text(report: AbsorbReport) -> str:
 
 
 def recalibrate_text(report: RecalibrateReport) -> str:
-    rows = ((one.name, one.mean_shift, one.std_ratio) for one in report.layers)
+    rows = ((layer.name, layer.mean_shift, layer.std_ratio) for layer in report.layers)
     paired = report.after and report.after.baseline
     summary = facts(
         ("method", f"{report.method}, {report.passes} pass(es) over {report.samples:,} samples"),
@@ -110,8 +108,8 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
         ("wrote" if report.passed else "FAILED; the nearest", report.output),
     )
     by_reason: dict[str, list[str]] = {}
-    for one in report.float_layers:
-        by_reason.setdefault(one.reason, []).append(one.name)
+    for layer in report.float_layers:
+        by_reason.setdefault(layer.reason, []).append(layer.name)
     rows = ((some(dict.fromkeys(names), 3), reason) for reason, names in by_reason.items())
     return blocks(
         rewrites_table(report),
@@ -121,30 +119,9 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
     )
 
 
-def finetune_text(report: GraphReport | FinetuneReport) -> str:
-    if isinstance(report, GraphReport):
-        return quantize_text(report)
-    paired = report.evaluation and report.evaluation.baseline
-    summary = facts(
-        ("preprocessing", report.preprocessing),
-        *training_facts(report.training),
-        ("fidelity", f"{report.fidelity_db:.1f} dB{interval_text(report.fidelity_interval)}"),
-        *figure_facts(report),
-        ("accuracy", paired and change_text(paired)),
-        ("wrote", report.output or _NOT_WRITTEN),
-    )
-    return blocks(verdicts_table("budget", report.budgets), summary)
-
-
 def rewrites_table(report: GraphReport) -> str:
     rows = []
-    for one in report.rewrites:
-        reasons = Counter(skipped.reason for skipped in one.skipped).most_common(1)
-        rows.append((one.name, one.applied, len(one.skipped), reasons[0][0] if reasons else ""))
+    for rewrite in report.rewrites:
+        reasons = Counter(skipped.reason for skipped in rewrite.skipped).most_common(1)
+        rows.append((rewrite.name, rewrite.applied, len(rewrite.skipped), reasons[0][0] if reasons else ""))
     return table(("rewrite", "applied", "skipped", "most often because"), rows)
-
-
-def dequantize_text(report: DequantizeReport) -> str:
-    return facts(
-        ("back in float", f"{report.tensors} weight tensors"), ("wrote", f"{report.output} ({size(report.size_bytes)})")
-    )

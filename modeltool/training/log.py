@@ -10,6 +10,6 @@ LOG_VERSION = 1
 
 
 def log_csv(training: Training) -> str:
-    header, text = ["version", *(one.name for one in fields(LogRow))], io.StringIO()
+    header, text = ["version", *(field.name for field in fields(LogRow))], io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([header, *((LOG_VERSION, *astuple(row)) for row in training.log)])
     return text.getvalue()

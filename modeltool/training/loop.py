@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from modeltool.checkpoint.student import Student
 from modeltool.core.devices import float32_precision
 from modeltool.core.messages import logger, progress, warn
 from modeltool.core.ranks import ALONE, Ranks
-from modeltool.core.regime import FinetuneOptions
-from modeltool.data.dataset import Data
-from modeltool.training.lessons import Course, Lesson
+from modeltool.load.checkpoint.student import Student
+from modeltool.load.data.dataset import Data
+from modeltool.options.regime import FinetuneOptions
+from modeltool.training.batches import Course, Lesson
 from modeltool.training.phases import Stepper, phases_of
 from modeltool.training.pruning import apply_masks, masks_for
 from modeltool.training.regularizers import Regularizers
@@ -91,7 +91,7 @@ class _Run:
     ) -> None:
         self.student, self.course, self.data, self.held = student, course, data, held
         self.options, self.room, self.state = options, room, State()
-        self.parameters = [one.parameter for one in student.tensors]
+        self.parameters = [tensor.parameter for tensor in student.tensors]
         sizes = None if data.size else [len(batch.ids) for batch in data.batches()]
         self.samples, batches = (sum(sizes), len(sizes)) if sizes else (data.size or 0, data.batch_count or 0)
         self.phases = phases_of(options, batches / options.accumulate)
@@ -102,7 +102,7 @@ class _Run:
         apply_masks(self.masks)
         self.module = _shared(student.module, room)
         settings = replace(options, minutes=None), data.options.seed, data.batch_size, self.samples, course.losses
-        arrays = [one.detach().cpu().numpy() for one in self.parameters], data.first(4).inputs.values()
+        arrays = [parameter.detach().cpu().numpy() for parameter in self.parameters], data.first(4).inputs.values()
         self.key = key_of((settings, course.context.options.label_smoothing), itertools.chain(*arrays))
 
     def finish(self) -> Training:
@@ -207,7 +207,7 @@ class _Run:
         state.losses = []
 
     def _values(self) -> list[torch.Tensor]:
-        return [one.detach().to("cpu", copy=True) for one in self.parameters]
+        return [parameter.detach().to("cpu", copy=True) for parameter in self.parameters]
 
     def _load(self, values: list[torch.Tensor]) -> None:
         for parameter, value in zip(self.parameters, values, strict=True):

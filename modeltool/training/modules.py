@@ -3,13 +3,13 @@
 import torch
 from torch import nn
 
-from modeltool.checkpoint.assemble import TorchModel
-from modeltool.checkpoint.calling import call
-from modeltool.checkpoint.student import Student, Trained
-from modeltool.checkpoint.taming import moved
 from modeltool.core.errors import InputError
-from modeltool.core.filters import matches
-from modeltool.core.options import Filter
+from modeltool.load.checkpoint.assemble import TorchModel
+from modeltool.load.checkpoint.calling import call
+from modeltool.load.checkpoint.safe_construction import moved
+from modeltool.load.checkpoint.student import Student, Trained
+from modeltool.options.filters import matches
+from modeltool.options.groups import Filter
 
 _USUAL_RATE = 3e-4
 _PRUNABLE = {"Conv1d", "Conv2d", "Conv3d", "Linear"}
@@ -21,7 +21,7 @@ class _Called(nn.Module):
         self.inner = inner
 
     def forward(self, inputs: dict[str, torch.Tensor]) -> list[torch.Tensor]:
-        tensors = [one.float() if one.is_floating_point() else one for one in inputs.values()]
+        tensors = [array.float() if array.is_floating_point() else array for array in inputs.values()]
         return list(call(self.inner, list(inputs), tensors).values())
 
 
@@ -31,7 +31,7 @@ def module_student(model: TorchModel, chosen: Filter, device: torch.device) -> S
     It stays in eval mode, so BN keeps its statistics and it computes what will be deployed.
     """
     module = moved(model.module, device, torch.float32)
-    infos, tensors = {one.name: one for one in model.tensor_infos()}, []
+    infos, tensors = {info.name: info for info in model.tensor_infos()}, []
     for name, parameter in module.named_parameters():
         info = infos.get(name)
         parameter.requires_grad_(info is not None and parameter.is_floating_point() and matches(chosen, info))
@@ -41,6 +41,6 @@ def module_student(model: TorchModel, chosen: Filter, device: torch.device) -> S
             )
     if not tensors:
         raise InputError("No tensor passes the filters, so there is nothing to train. See: modeltool params")
-    for cell in (one for one in module.modules() if isinstance(one, nn.RNNBase)):
+    for cell in (module for module in module.modules() if isinstance(module, nn.RNNBase)):
         cell.training, cell.dropout = True, 0  # cuDNN has no backward pass in eval mode
     return Student(_Called(module), tensors, _USUAL_RATE)

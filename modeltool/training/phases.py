@@ -9,10 +9,10 @@ import torch
 from timm.optim import Lars
 from timm.scheduler import CosineLRScheduler, PolyLRScheduler, StepLRScheduler
 
-from modeltool.checkpoint.student import Student
 from modeltool.core.errors import InputError
-from modeltool.core.filters import matches
-from modeltool.core.regime import ONE_PHASE, FinetuneOptions, Group, Phase
+from modeltool.load.checkpoint.student import Student
+from modeltool.options.filters import matches
+from modeltool.options.regime import ONE_PHASE, FinetuneOptions, Group, Phase
 
 _USUAL_STEPS = 2500
 
@@ -98,15 +98,15 @@ class Stepper:
 
 def _groups(phase: Phase, student: Student, peak: float) -> list[dict[str, Any]]:
     for number, group in enumerate(phase.groups, 1):
-        if not any(matches(group, one.info) for one in student.tensors):
+        if not any(matches(group, tensor.info) for tensor in student.tensors):
             raise InputError(f"Group {number} of a phase matches no tensor. See their names with: modeltool params")
     members: dict[tuple[float, float], list[torch.Tensor]] = {}
-    for one in student.tensors:
-        group = next((group for group in phase.groups if matches(group, one.info)), Group())
+    for tensor in student.tensors:
+        group = next((group for group in phase.groups if matches(group, tensor.info)), Group())
         rate = peak if group.lr is None else group.lr
-        decay = phase.weight_decay * one.info.decays if group.weight_decay is None else group.weight_decay
+        decay = phase.weight_decay * tensor.info.decays if group.weight_decay is None else group.weight_decay
         if rate:
-            members.setdefault((rate * one.rate, decay), []).append(one.parameter)
+            members.setdefault((rate * tensor.rate, decay), []).append(tensor.parameter)
     if not members:
         raise InputError("A phase freezes every tensor. Give one of its groups a rate.")
     return [{"params": params, "lr": rate, "weight_decay": decay} for (rate, decay), params in members.items()]

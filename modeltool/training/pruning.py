@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import torch
 
-from modeltool.checkpoint.student import Trained
 from modeltool.core.errors import InputError, some
 from modeltool.core.messages import warn
-from modeltool.core.regime import FinetuneOptions
+from modeltool.load.checkpoint.student import Trained
+from modeltool.options.regime import FinetuneOptions
 
 
 def masks_for(tensors: Sequence[Trained], options: FinetuneOptions) -> dict[Trained, torch.Tensor]:
     """For each pruned weight, which of its elements stay."""
     if not options.prunes:
         return {}
-    sizes = {one: (one.parameter.detach() * one.unit).abs() for one in tensors if one.is_prunable}
+    sizes = {tensor: (tensor.parameter.detach() * tensor.unit).abs() for tensor in tensors if tensor.is_prunable}
     if options.sparsity_pattern == "unstructured":
         masks = {one: _largest(size, 1 - (options.sparsity or 0)) for one, size in sizes.items()}
     elif options.sparsity not in (None, 0.5):
@@ -23,7 +23,7 @@ def masks_for(tensors: Sequence[Trained], options: FinetuneOptions) -> dict[Trai
         masks = {one: _two_of_four(size) for one, size in sizes.items() if size.shape[1] % 4 == 0}
     if not masks:
         raise InputError("The model has no convolution or Linear layer that can be pruned so. Check the filters.")
-    if dense := [one.info.layer for one in sizes if one not in masks]:
+    if dense := [size.info.layer for size in sizes if size not in masks]:
         warn(f"These layers stay dense, since their inputs do not come in fours: {some(dense)}.")
     warn("Pruning saves no time on a CPU: the runtimes multiply zeros like any other weight.")
     return masks

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import torch
 
-from modeltool.checkpoint.student import Trained
 from modeltool.core.errors import InputError
-from modeltool.core.filters import matches
-from modeltool.core.regime import Regularizer
+from modeltool.load.checkpoint.student import Trained
+from modeltool.options.filters import matches
+from modeltool.options.regime import Regularizer
 
 # The derivative of each penalty by the real value w, which started at w₀: Σ|w|, Σw²/2 and Σ(w − w₀)²/2.
 _SLOPES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
@@ -21,7 +21,7 @@ _SLOPES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 class Regularizers:
     def __init__(self, chosen: Sequence[Regularizer], tensors: Sequence[Trained]) -> None:
         self._rules = [(rule, _members(rule, tensors)) for rule in chosen]
-        pulled = (one for rule, members in self._rules if rule.kind == "pull" for one in members)
+        pulled = (member for rule, members in self._rules if rule.kind == "pull" for member in members)
         self._starts = {one: one.parameter.detach() * one.unit for one in pulled}
         self.norms: dict[int, float] = {}  # the running norm of each rule that smooths
 
@@ -30,11 +30,11 @@ class Regularizers:
         """DropConnect: inside the block, some weights are zero and the others larger. Gradients follow on leaving."""
         random, changed = torch.Generator().manual_seed(hash(tuple(seed)) % 2**63), []
         for rule, members in self._rules:
-            for one in members if rule.kind == "dropconnect" else ():
-                kept = torch.rand(one.parameter.shape, generator=random) >= rule.strength
-                factors = (kept / (1 - rule.strength)).to(one.parameter.device)
-                changed.append((one.parameter, one.parameter.detach().clone(), factors))
-                one.parameter.data.mul_(factors)
+            for member in members if rule.kind == "dropconnect" else ():
+                kept = torch.rand(member.parameter.shape, generator=random) >= rule.strength
+                factors = (kept / (1 - rule.strength)).to(member.parameter.device)
+                changed.append((member.parameter, member.parameter.detach().clone(), factors))
+                member.parameter.data.mul_(factors)
         yield
         for parameter, before, factors in reversed(changed):
             parameter.data.copy_(before)
@@ -44,7 +44,7 @@ class Regularizers:
     @torch.no_grad()
     def before_step(self) -> None:
         for number, (rule, members) in enumerate(self._rules):
-            reached = {one: one.parameter.grad for one in members if one.parameter.grad is not None}
+            reached = {member: member.parameter.grad for member in members if member.parameter.grad is not None}
             for one, gradient in reached.items() if rule.kind in _SLOPES else ():
                 value = one.parameter * one.unit
                 gradient += rule.strength * one.unit * _SLOPES[rule.kind](value, self._starts.get(one, value))
@@ -59,16 +59,16 @@ class Regularizers:
     @torch.no_grad()
     def after_step(self) -> None:
         for rule, members in self._rules:
-            for one in members if rule.kind == "max-norm" else ():
-                rows = (one.parameter * one.unit).reshape(len(one.parameter), -1)
+            for member in members if rule.kind == "max-norm" else ():
+                rows = (member.parameter * member.unit).reshape(len(member.parameter), -1)
                 factors = (rule.strength / rows.norm(dim=1)).clamp(max=1)
-                one.parameter.mul_(factors.view(-1, *[1] * (one.parameter.ndim - 1)))
+                member.parameter.mul_(factors.view(-1, *[1] * (member.parameter.ndim - 1)))
 
 
 def _members(rule: Regularizer, tensors: Sequence[Trained]) -> list[Trained]:
     """Without a filter, clipping and smoothing take every tensor, and the others only the weights."""
     takes_all = bool(rule.has_conditions or rule.kind in ("clip", "smooth"))
-    found = [one for one in tensors if one.parameter.ndim and (takes_all or one.info.decays)]
+    found = [tensor for tensor in tensors if tensor.parameter.ndim and (takes_all or tensor.info.decays)]
     found = [one for one in found if matches(rule, one.info)]
     if not found:
         raise InputError(f"The regularizer {rule.kind} matches no tensor. See their names with: modeltool params")

@@ -13,8 +13,8 @@ from torch import nn
 from yolo import tiny_yolo
 
 import modeltool
-from modeltool.checkpoint.families.processors import observe
-from modeltool.data import images
+from modeltool.load.data import images
+from modeltool.load.libraries.processors import observe
 
 
 @pytest.mark.parametrize("head", [("Detect",), ("Segment", 4, 8), ("Pose", "kpt_shape"), ("Classify",)])

@@ -16,10 +16,10 @@ from torch import nn
 import modeltool
 from modeltool import InputError
 from modeltool.core.files import read_text
-from modeltool.core.options import DataOptions
 from modeltool.core.spec import FREE, InputSpec, TensorSpec
-from modeltool.data.open import open_data
-from modeltool.data.tables import verbatim_rows
+from modeltool.load.data.open import open_data
+from modeltool.load.data.tables import verbatim_rows
+from modeltool.options.groups import DataOptions
 
 UNKNOWN = InputSpec()
 

@@ -11,9 +11,9 @@ from support import Wired, plain_export
 from torch import nn
 
 import modeltool
-from modeltool.core.options import DataOptions
 from modeltool.core.spec import FREE, InputSpec, TensorSpec
-from modeltool.data.open import open_data
+from modeltool.load.data.open import open_data
+from modeltool.options.groups import DataOptions
 
 RATE = 8000
 

@@ -11,9 +11,9 @@ from support import Wired, cli, plain_export
 from torch import nn
 
 import modeltool
-from modeltool.core.options import DataOptions
 from modeltool.core.spec import InputSpec
-from modeltool.data.open import open_calibration, open_data
+from modeltool.load.data.open import open_calibration, open_data
+from modeltool.options.groups import DataOptions
 
 YAML = "train: images/train\nval: images/val\ntest:\nnames:\n  0: cat\n  1: dog\ndownload: exit 1\n"
 BOX = [10, 5, 20, 10]  # in the pixels of an image 40 wide and 20 high

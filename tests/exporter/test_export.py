@@ -141,7 +141,7 @@ def test_a_failed_trace_prints_no_graph(capfd):
 
 
 def test_weights_past_the_limit_go_into_a_named_file(monkeypatch):
-    monkeypatch.setattr("modeltool.onnxfile.write.SINGLE_FILE_BYTES", 1000)
+    monkeypatch.setattr("modeltool.load.onnxfile.write.SINGLE_FILE_BYTES", 1000)
     model = nn.Linear(64, 64)
     report = modeltool.export(model, output="m.onnx", input_shape="1x64")
     assert report.external_data == "m.onnx.data" and report.size_bytes > 64 * 64 * 4 > Path("m.onnx").stat().st_size

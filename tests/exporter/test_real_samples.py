@@ -11,11 +11,11 @@ from support import Wired, cli_json, decibels, randomised, refused, run_onnx
 from torch import nn
 
 import modeltool
-from modeltool.core.options import ExportOptions, Filter
-from modeltool.core.settings import parse_settings
 from modeltool.exporter import export as exporting
-from modeltool.models.job import open_job
-from modeltool.steps.export import to_float_graph
+from modeltool.options.groups import ExportOptions, Filter
+from modeltool.options.settings import parse_settings
+from modeltool.stages.export import to_float_graph
+from modeltool.stages.source.job import open_job
 
 
 @pytest.fixture

@@ -16,9 +16,9 @@ from support import SAMPLE, decibels, plain_export, run_onnx
 from test_rewrites import CASES, outliers
 
 import modeltool
-from modeltool.core.settings import parse_settings
-from modeltool.models.job import open_job
+from modeltool.options.settings import parse_settings
 from modeltool.quantization.rewrites.prepare import REWRITES
+from modeltool.stages.source.job import open_job
 
 PYTHON = os.environ.get("MODELTOOL_ARM_PYTHON")
 pytestmark = [pytest.mark.arm, pytest.mark.skipif(not PYTHON, reason="run scripts/test arm")]

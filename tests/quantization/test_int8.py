@@ -131,7 +131,7 @@ def test_vnni_uses_the_full_range_and_warns_elsewhere(monkeypatch):
     report, _ = quantized(between(lambda m, x: x), target="x86-vnni")
     assert np.abs(np.concatenate(list(pair_sums(report.output)))).max() > 200
     for features, warned in ((("avx2",), True), (("avx2", "avx_vnni"), False)):
-        monkeypatch.setattr("modeltool.runners.onnx_runner.this_cpu", lambda f=features: Cpu("any", 1, f, True))
+        monkeypatch.setattr("modeltool.backends.onnxruntime.runner.this_cpu", lambda f=features: Cpu("any", 1, f, True))
         warnings = modeltool.compare("plain.onnx", report.output).warnings
         assert any("VNNI" in warning for warning in warnings) == warned
 

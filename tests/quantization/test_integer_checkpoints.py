@@ -8,7 +8,7 @@ from support import NET, assert_same_outputs, cli, cli_json, refused
 from torch import nn
 
 import modeltool
-from modeltool.checkpoint.packed import pack, unpack
+from modeltool.load.checkpoint.packed import pack, unpack
 
 
 def round_trip(state, **options):

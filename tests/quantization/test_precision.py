@@ -12,8 +12,8 @@ from support import NARROW, NET, SAMPLE, cli, cli_json, decibels, plain_export, 
 from torch import nn
 
 import modeltool
-from modeltool.core.options import ExportOptions
 from modeltool.exporter.opsets import loads_int2
+from modeltool.options.groups import ExportOptions
 
 
 def deep():

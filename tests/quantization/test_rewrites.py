@@ -11,10 +11,11 @@ from torch import nn
 from torch.nn import functional
 
 import modeltool
-from modeltool.core.options import Filter, QuantizeOptions
-from modeltool.core.settings import parse_settings
-from modeltool.models.job import open_job
-from modeltool.onnxfile.graph import Builder
+from modeltool.backends.onnxruntime.kernels import kernels_of
+from modeltool.backends.onnxruntime.runner import OnnxRunner
+from modeltool.load.onnxfile.graph import Builder
+from modeltool.options.groups import Filter, QuantizeOptions
+from modeltool.options.settings import parse_settings
 from modeltool.quantization import calibrated, engine
 from modeltool.quantization.engine import QuantizeRequest, quantize_graph
 from modeltool.quantization.policy import first_plan
@@ -24,8 +25,7 @@ from modeltool.quantization.rewrites.prepare import REWRITES, run_rewrite
 from modeltool.quantization.rewrites.rewrite import Draft
 from modeltool.quantization.rewrites.simplify import simplified
 from modeltool.quantization.samples import Samples
-from modeltool.runners.kernels import kernels_of
-from modeltool.runners.onnx_runner import OnnxRunner
+from modeltool.stages.source.job import open_job
 
 INTEGER_KERNELS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat", "DynamicQuantizeMatMul")
 

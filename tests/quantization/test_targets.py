@@ -10,7 +10,7 @@ from support import Wired, decibels, plain_export, run_onnx
 from torch import nn
 
 import modeltool
-from modeltool.runners import openvino_runner
+from modeltool.backends.openvino import runner as openvino_runner
 
 
 def residual():

@@ -14,11 +14,11 @@ import pytest
 from support import SAMPLE
 
 import modeltool
-from modeltool.measure.verdict import Verdict
 from modeltool.reports.history import with_row
 from modeltool.reports.html import run_html
 from modeltool.reports.junit import run_junit
 from modeltool.reports.pipeline import run_markdown
+from modeltool.verify.verdict import Verdict
 
 HOSTILE = '=<script>alert(1)</script>|*a*"&\x1b'
 

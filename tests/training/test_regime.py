@@ -7,14 +7,14 @@ import pytest
 import torch
 from torch.nn import functional
 
-from modeltool.checkpoint.student import Student, Trained
 from modeltool.core.errors import InputError
-from modeltool.core.filters import TensorInfo
-from modeltool.core.options import pick
 from modeltool.core.output_spec import OutputSpec
-from modeltool.core.regime import FinetuneOptions, Group, Phase, Regularizer
+from modeltool.load.checkpoint.student import Student, Trained
+from modeltool.options.filters import TensorInfo
+from modeltool.options.groups import pick
+from modeltool.options.regime import FinetuneOptions, Group, Phase, Regularizer
 from modeltool.training.augmenting import augmented
-from modeltool.training.lessons import binary_cross_entropy, cross_entropy
+from modeltool.training.batches import binary_cross_entropy, cross_entropy
 from modeltool.training.phases import Stepper
 from modeltool.training.pruning import masks_for
 from modeltool.training.regularizers import Regularizers

@@ -12,12 +12,12 @@ from test_transformers import block
 from torch import nn
 from torch.nn import functional
 
-from modeltool.core.options import Filter, QuantizeOptions
-from modeltool.core.settings import parse_settings
-from modeltool.models.job import open_job
+from modeltool.options.groups import Filter, QuantizeOptions
+from modeltool.options.settings import parse_settings
 from modeltool.quantization.engine import QuantizeRequest, calibrated_for
 from modeltool.quantization.samples import Samples
 from modeltool.quantization.trainable.simulation import Simulation
+from modeltool.stages.source.job import open_job
 
 
 def moved_and_built(model, x, free_batch=True, **options):

@@ -41,7 +41,7 @@ def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
     except OSError as error:
         raise InputError(f"Cannot read '{path}': {error.strerror}.") from error
     # Bytes are hardly ever valid UTF-8 by chance, however much more another reading of them looks like prose.
-    match = next((one for one in matches if one.encoding == "utf_8" and "\0" not in str(one)), matches.best())
+    match = next((match for match in matches if match.encoding == "utf_8" and "\0" not in str(match)), matches.best())
     if match is None or "\0" in str(match):
         raise InputError(f"'{path}' is neither text nor a known data format. Save a table as CSV, in UTF-8.")
     if match.encoding != "utf_8":

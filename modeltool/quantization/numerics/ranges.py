@@ -77,7 +77,9 @@ class Histogram:
             values, counts = np.append(values, ends), np.append(counts, [1, 1])
         values, shares = values / span, np.geomspace(1, 0.05, _CANDIDATES)
         lows, highs = shares * ends[0] / span, shares * ends[1] / span
-        seen, at_lows, at_highs = (through(one * span) / span if through else one for one in (values, lows, highs))
+        seen, at_lows, at_highs = (
+            through(tensor * span) / span if through else tensor for tensor in (values, lows, highs)
+        )
         below = (np.abs(at_lows[:, None] - seen) * (values < lows[:, None])) ** _POWER @ counts
         above = (np.abs(seen - at_highs[:, None]) * (values > highs[:, None])) ** _POWER @ counts
         slopes = (through(values * span + _NUDGE) - seen * span) / _NUDGE if through else None

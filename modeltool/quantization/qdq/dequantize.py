@@ -6,8 +6,18 @@ import numpy as np
 import onnx_ir as ir
 
 from modeltool.core.errors import InputError, some
-from modeltool.onnxfile.graph import Builder, attribute, constant, copy_of, is_op, normalise, operand, redirect, tidy
-from modeltool.onnxfile.model import OnnxModel
+from modeltool.load.onnxfile.graph import (
+    Builder,
+    attribute,
+    constant,
+    copy_of,
+    is_op,
+    normalise,
+    operand,
+    redirect,
+    tidy,
+)
+from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.quantization.qdq import embeddings, recurrent
 from modeltool.quantization.qdq.lowering import MOVES_ON_CODES
 
@@ -56,7 +66,12 @@ def _unrounded(codes: ir.Value | None, restoring: ir.Node, builder: Builder) -> 
         if is_op(maker, "Pad"):
             code = 0 if (given := constant(operand(maker, 2))) is None else given
             operands[2:3] = [builder.constant(f"{name}.value", ((code - zero_point) * scale).astype(scale.dtype))]
-        return builder.node(maker.op_type, operands, name, **{one.name: one.value for one in maker.attributes.values()})
+        return builder.node(
+            maker.op_type,
+            operands,
+            name,
+            **{attribute.name: attribute.value for attribute in maker.attributes.values()},
+        )
     if not is_op(maker, "QuantizeLinear"):
         return None
     (own_scale, own_zero_point), value = _grid(maker), _with_its_rectifier(maker, source, builder)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 import torch
 
 from modeltool.core.examples import Arrays
-from modeltool.onnxfile.graph import attribute, is_op
+from modeltool.load.onnxfile.graph import attribute, is_op
 from modeltool.quantization.layers import Layer, is_layer
 from modeltool.quantization.numerics.ranges import ActivationGrid
 from modeltool.quantization.patterns import SelfGate, hard_terms, norm_terms, self_gate
@@ -64,7 +64,7 @@ def _rounded(values: torch.Tensor, grid: ActivationGrid) -> torch.Tensor:
 
 def _gate(x: torch.Tensor, gated: SelfGate) -> torch.Tensor:
     if terms := norm_terms(gated.norm):
-        scale, shift = (torch.tensor(one, dtype=x.dtype)[:, None] for one in terms)
+        scale, shift = (torch.tensor(term, dtype=x.dtype)[:, None] for term in terms)
         x = x * scale + shift
     slope, offset = hard_terms(gated.gate) if is_op(gated.gate, "HardSigmoid") else (1, 0)
     return x.sigmoid() if is_op(gated.gate, "Sigmoid") else (x * slope + offset).clamp_(0, 1)
@@ -94,9 +94,9 @@ def bias_shifts(
         elif is_layer(node) and (layer := Layer(node)).is_conv:
             if len(carried[0]) == layer.groups * layer.stored.shape[1]:
                 shifts[node] = (layer.stored * layer.by_input(carried[0])).reshape(len(layer.stored), -1).sum(1)
-        elif is_op(node, "Concat") and attribute(node, "axis") == 1 and all(one.name in widths for one in inputs):
+        elif is_op(node, "Concat") and attribute(node, "axis") == 1 and all(value.name in widths for value in inputs):
             errors[output] = np.concatenate([errors.get(value, np.zeros(widths[value.name or ""])) for value in inputs])
-        elif is_op(node, *_KEEP_MEANS) and len({len(one) for one in carried}) == 1:
+        elif is_op(node, *_KEEP_MEANS) and len({len(means) for means in carried}) == 1:
             errors[output] = np.sum(carried, axis=0)
         elif terms := norm_terms(node):
             errors[output] = carried[0] * terms[0]

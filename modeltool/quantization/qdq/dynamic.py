@@ -7,7 +7,7 @@ multiplies u on integers, and its result is scaled by the step again. No row dep
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import Builder, is_op, operand, redirect
+from modeltool.load.onnxfile.graph import Builder, is_op, operand, redirect
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.numerics.ranges import LEVELS
 
@@ -33,7 +33,7 @@ def row_steps(value: ir.Value, zero_point: int, builder: Builder) -> ir.Value:
 def scale_result(layer: Layer, steps: ir.Value, builder: Builder) -> None:
     """Multiply the layer's product by each row's step, and only then add a Gemm's bias."""
     node, name = layer.node, f"{layer.name}_rescaled"
-    attributes = {one.name: one.value for one in node.attributes.values()}
+    attributes = {attribute.name: attribute.value for attribute in node.attributes.values()}
     product = builder.node(node.op_type, node.inputs[:2], f"{layer.name}_product", node, **attributes)
     result = builder.node("Mul", [product, steps], name, node)
     if (bias := operand(node, 2)) is not None:

@@ -3,9 +3,18 @@
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.core.filters import TensorInfo
 from modeltool.core.targets import Target
-from modeltool.onnxfile.graph import Builder, attribute, constant, is_constant, is_op, layer_name, redirect, set_operand
+from modeltool.load.onnxfile.graph import (
+    Builder,
+    attribute,
+    constant,
+    is_constant,
+    is_op,
+    layer_name,
+    redirect,
+    set_operand,
+)
+from modeltool.options.filters import TensorInfo
 from modeltool.quantization.qdq.weights import float_weight
 
 _LEAST_ELEMENTS = 2**20  # a smaller table saves too little for the noise that it adds

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.core.options import QuantizeOptions
 from modeltool.core.targets import Target
-from modeltool.onnxfile.graph import LAYER_TYPES, Builder, bias_add, is_op, set_operand
+from modeltool.load.onnxfile.graph import LAYER_TYPES, Builder, bias_add, is_op, set_operand
+from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.efforts import INT2_OPSET
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.numerics.ranges import LEVELS, ActivationGrid
@@ -53,7 +53,7 @@ def write_qdq(
             dtype = np.dtype(f"{'' if target.signed else 'u'}int{grid.levels.bit_length()}")
             zero_point = np.array(grid.zero_point + np.iinfo(dtype).min, dtype)
             parts = {"scale": np.float32(grid.scale), "zero_point": zero_point}
-            constants[grid] = [builder.constant(f"{value.name}.{role}", one) for role, one in parts.items()]
+            constants[grid] = [builder.constant(f"{value.name}.{role}", part) for role, part in parts.items()]
         return constants[grid]
 
     gelu = gelu_nodes(builder.graph)
@@ -77,7 +77,7 @@ def write_qdq(
             elif is_loose and len(uses) > 1:
                 # The runtime gives each reader its own DequantizeLinear, and then finds no GELU there. It removes an
                 # Identity before it looks, but not a Sum of one tensor.
-                spacer = "Sum" if not gelu.isdisjoint(one.node for one in uses) else "Identity"
+                spacer = "Sum" if not gelu.isdisjoint(use.node for use in uses) else "Identity"
                 restored = shared = builder.node(spacer, [restored], f"{value.name}_float")
             use.node.replace_input_with(use.idx, restored)
     if has_int8_kernels(options):
@@ -99,9 +99,16 @@ def write_qdq(
 
 def _is_rounded_next(node: ir.Node, grids: Mapping[ir.Value, ActivationGrid]) -> bool:
     """Whether the node's output reaches a quantizer through nothing but moves, rectifiers and a bias."""
-    readers = [one for value in node.outputs for one in value.consumers() if is_op(one, *MOVES, "Relu", "Clip", "Add")]
+    readers = [
+        consumer
+        for value in node.outputs
+        for consumer in value.consumers()
+        if is_op(consumer, *MOVES, "Relu", "Clip", "Add")
+    ]
     is_rounded = any(value in grids for value in node.outputs)
-    return is_rounded or any(_is_rounded_next(one, grids) for one in readers if not is_op(one, "Add") or bias_add(node))
+    return is_rounded or any(
+        _is_rounded_next(reader, grids) for reader in readers if not is_op(reader, "Add") or bias_add(node)
+    )
 
 
 def _weight_name(layer: Layer) -> str:

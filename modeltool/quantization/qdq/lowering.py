@@ -6,7 +6,7 @@ This runs once the Q/DQ nodes are in place, so each integer node reads a Dequant
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import (
+from modeltool.load.onnxfile.graph import (
     Builder,
     attribute,
     constant,
@@ -130,7 +130,7 @@ def _move_codes(node: ir.Node, builder: Builder) -> None:
     if restoring is None or rounding is None or _grid(restoring) != _grid(rounding):
         return
     (scale, zero), name = _grid(rounding), f"{node.outputs[0].name}_codes"
-    attributes = {one.name: one.value for one in node.attributes.values()}
+    attributes = {attribute.name: attribute.value for attribute in node.attributes.values()}
     moved = builder.node(node.op_type, [restoring.inputs[0], *node.inputs[1:]], name, **attributes)
     if is_op(node, "Pad"):
         limits = np.iinfo(zero.dtype)

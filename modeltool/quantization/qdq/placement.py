@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.core.options import QuantizeOptions
-from modeltool.onnxfile.graph import LAYER_TYPES, attribute, constant, is_constant, is_op, operand, sole_consumer
+from modeltool.load.onnxfile.graph import LAYER_TYPES, attribute, constant, is_constant, is_op, operand, sole_consumer
+from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.layers import Layer, layers_of, obstacle
 from modeltool.quantization.patterns import (
     activation_end,
@@ -145,7 +145,7 @@ def _skips(graph: ir.Graph, static: list[ir.Node]) -> dict[ir.Node, ir.Value]:
     skips, convolutions = {}, {node for node in static if is_op(node, "Conv")}
     for node in graph:
         summands = [value for value in node.inputs if value] if is_op(node, "Add") else []
-        fusing = [one for one in summands if one.producer() in convolutions and sole_consumer(one)]
+        fusing = [summand for summand in summands if summand.producer() in convolutions and sole_consumer(summand)]
         if fusing and not is_constant(other := summands[summands[0] is fusing[0]]):
             skips[node] = other
     return skips

@@ -7,13 +7,13 @@ which only running the whole model shows.
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.backends.deployed import runner_as_deployed
+from modeltool.backends.onnxruntime.runner import OnnxRunner, exposing
 from modeltool.core.targets import Target
-from modeltool.data.dataset import Data
-from modeltool.onnxfile.graph import LAYER_TYPES, Builder, constant, is_op, key, operand, set_operand, tidy
-from modeltool.onnxfile.model import OnnxModel
+from modeltool.load.data.dataset import Data
+from modeltool.load.onnxfile.graph import LAYER_TYPES, Builder, constant, is_op, key, operand, set_operand, tidy
+from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.quantization.samples import finite_inputs
-from modeltool.runners.deployed import runner_as_deployed
-from modeltool.runners.onnx_runner import OnnxRunner, exposing
 
 
 def recentre(model: OnnxModel, reference: OnnxModel, data: Data, target: Target) -> None:

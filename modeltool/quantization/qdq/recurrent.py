@@ -4,10 +4,10 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from modeltool.core.filters import TensorInfo
-from modeltool.core.options import QuantizeOptions
 from modeltool.core.targets import Target
-from modeltool.onnxfile.graph import RECURRENT_TYPES, Builder, attribute, constant, is_op, layer_name, set_operand
+from modeltool.load.onnxfile.graph import RECURRENT_TYPES, Builder, attribute, constant, is_op, layer_name, set_operand
+from modeltool.options.filters import TensorInfo
+from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.numerics.rounding import WeightLimits, round_nearest, smallest_scale
 from modeltool.quantization.plan import Precision
 from modeltool.quantization.qdq.weights import float_weight
@@ -19,7 +19,11 @@ _OWN_INPUTS = 8  # of an LSTM; the integer one adds a scale and a zero point for
 
 def cells(graph: ir.Graph) -> list[ir.Node]:
     weights = {node: list(map(constant, node.inputs[1:3])) for node in graph if is_op(node, *RECURRENT_TYPES)}
-    return [node for node, pair in weights.items() if all(one is not None and one.dtype == np.float32 for one in pair)]
+    return [
+        node
+        for node, pair in weights.items()
+        if all(weight is not None and weight.dtype == np.float32 for weight in pair)
+    ]
 
 
 def _weight(node: ir.Node, position: int) -> np.ndarray:

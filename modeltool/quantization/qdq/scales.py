@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.core.options import QuantizeOptions
-from modeltool.onnxfile.graph import is_op
+from modeltool.load.onnxfile.graph import is_op
+from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.numerics.ranges import ActivationGrid, Curve
 from modeltool.quantization.patterns import hard_terms, is_rectifier, self_gate, upper_bound
 from modeltool.quantization.qdq.placement import Placement

@@ -9,7 +9,7 @@ import torch
 
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays
-from modeltool.onnxfile.graph import LAYER_TYPES, is_op, key
+from modeltool.load.onnxfile.graph import LAYER_TYPES, is_op, key
 from modeltool.quantization.efforts import Effort
 from modeltool.quantization.numerics.covariance import Covariance
 from modeltool.quantization.numerics.ranges import Histogram

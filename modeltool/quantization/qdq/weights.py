@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modeltool.core.targets import Target
-from modeltool.onnxfile.graph import Builder
+from modeltool.load.onnxfile.graph import Builder
 
 
 def float_weight(

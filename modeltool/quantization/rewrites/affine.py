@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.gains import note_affine
-from modeltool.onnxfile.graph import attribute, is_op, set_operand, sole_consumer
+from modeltool.load.onnxfile.gains import note_affine
+from modeltool.load.onnxfile.graph import attribute, is_op, set_operand, sole_consumer
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.patterns import (
     affine_terms,
@@ -107,7 +107,7 @@ def shifted_by(value: ir.Value, shift: np.ndarray, draft: Draft) -> ir.Value:
 def as_norm(value: ir.Value, scale: np.ndarray, shift: np.ndarray, draft: Draft) -> ir.Value:
     """value · scale + shift, by channel, as a BatchNormalization."""
     name, shape = f"{value.name}_affine", draft.shape(value)
-    vectors = [np.broadcast_to(one, shape[1]).astype(np.float32) for one in (scale, shift, 0, 1)]
+    vectors = [np.broadcast_to(value, shape[1]).astype(np.float32) for value in (scale, shift, 0, 1)]
     operands = [draft.builder.constant(f"{name}.terms", vector) for vector in vectors]
     result = draft.builder.node("BatchNormalization", [value, *operands], name, epsilon=0.0)
     result.type, result.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape([None, shape[1], *[None] * len(shape[2:])])

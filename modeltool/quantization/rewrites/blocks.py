@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import attribute, layer_name, set_operand
+from modeltool.load.onnxfile.graph import attribute, layer_name, set_operand
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.rewrites.padding import INPUT_MULTIPLE
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped
@@ -20,7 +20,7 @@ def find(draft: Draft) -> Iterator[Layer | Skipped]:
     for layer in layers_of(draft.graph):
         if not (draft.editable(layer.node) and draft.is_static(layer.node) and _has_even_steps(layer)):
             continue
-        pictures = [one.shape for one in draft.graph.inputs if one.shape is not None and len(one.shape) == 4]
+        pictures = [value.shape for value in draft.graph.inputs if value.shape is not None and len(value.shape) == 4]
         is_fixed = pictures and all(isinstance(size, int) for shape in pictures for size in shape[2:])
         if is_fixed and not np.any(np.array(draft.shape(layer.input)[2:]) % 2):
             yield layer

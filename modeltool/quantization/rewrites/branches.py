@@ -9,12 +9,12 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.backends.graph_runner import graph_feeds
+from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
-from modeltool.onnxfile.graph import LAYER_TYPES, Builder, copy_of, graph_inputs, is_op, normalise, redirect, tidy
-from modeltool.onnxfile.model import OnnxModel
-from modeltool.runners.graph_runner import graph_feeds
-from modeltool.runners.onnx_runner import OnnxRunner
+from modeltool.load.onnxfile.graph import LAYER_TYPES, Builder, copy_of, graph_inputs, is_op, normalise, redirect, tidy
+from modeltool.load.onnxfile.model import OnnxModel
 
 
 def with_taken_branches(model: OnnxModel, inputs: Arrays) -> OnnxModel:
@@ -47,7 +47,7 @@ def _switch(graph: ir.Graph, settings: set[str]) -> ir.Node | None:
         inside = (inner for branch in node.attributes.values() for inner in branch.value.all_nodes())
         deciding = _inputs_behind(node.inputs[0])
         if deciding and deciding <= settings and any(is_op(inner, *LAYER_TYPES) for inner in inside):
-            return node if any(one.dtype and one.dtype.is_floating_point() for one in graph.outputs) else None
+            return node if any(output.dtype and output.dtype.is_floating_point() for output in graph.outputs) else None
     return None
 
 
@@ -70,7 +70,9 @@ def _guard(condition: ir.Value, taken: bool, message: str, builder: Builder) -> 
 
     ONNX Runtime then fails, and quotes the node's name. A runtime that gathers 0 there gives infinities.
     """
-    output = next(one for one in reversed(builder.graph.outputs) if one.dtype and one.dtype.is_floating_point())
+    output = next(
+        output for output in reversed(builder.graph.outputs) if output.dtype and output.dtype.is_floating_point()
+    )
     assert output.dtype is not None
     indices = [builder.constant("guard_index", np.int64(index)) for index in (not taken, taken)]
     index = builder.node("ReduceMax", [builder.node("Where", [condition, *indices], "guard")], "guard", keepdims=0)

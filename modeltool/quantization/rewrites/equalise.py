@@ -17,8 +17,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from modeltool.onnxfile.gains import note_gains
-from modeltool.onnxfile.graph import is_op, set_operand
+from modeltool.load.onnxfile.gains import note_gains
+from modeltool.load.onnxfile.graph import is_op, set_operand
 from modeltool.quantization.efforts import EFFORTS
 from modeltool.quantization.layers import layers_of
 from modeltool.quantization.numerics.ranges import LEVELS
@@ -54,7 +54,9 @@ class Offer:
 
 def find(draft: Draft) -> Iterator[Offer | Skipped]:
     # Coarse weights have no precision to spare for the activations.
-    free = {name for name, one in draft.plan.layers.items() if one == Precision(8, STATIC)} - {*draft.stored_integers}
+    free = {name for name, precision in draft.plan.layers.items() if precision == Precision(8, STATIC)} - {
+        *draft.stored_integers
+    }
     if not EFFORTS[draft.options.effort].patches or not (found := list(links(draft, free))):
         return
     values = list(dict.fromkeys(value for link in found for value in _rounded(link)))
@@ -98,7 +100,9 @@ def _cost(link: Link, draft: Draft) -> float:
 
 def _whole_cost(draft: Draft) -> float:
     layers = layers_of(draft.graph)
-    return sum(draft.products(one) + _ELEMENT_COST * math.prod(draft.shape(one.node.outputs[0])) for one in layers)
+    return sum(
+        draft.products(layer) + _ELEMENT_COST * math.prod(draft.shape(layer.node.outputs[0])) for layer in layers
+    )
 
 
 def _summaries(values: list[ir.Value], batches: Iterable[Tensors]) -> dict[ir.Value, torch.Tensor]:
@@ -118,9 +122,9 @@ def _best(link: Link, first: list[torch.Tensor], second: list[torch.Tensor]) -> 
     """`first` and `second` hold the summaries of the link's rounded tensors, on two sets of samples."""
     floor = gate_bounds(link.gated.gate)[0] if link.gated else -np.inf
     both = [torch.cat(pair) for pair in zip(first, second, strict=True)]
-    ends = [(one[:, 0].amin(0).clamp(min=floor), one[:, 1].amax(0)) for one in both]
+    ends = [(ranges[:, 0].amin(0).clamp(min=floor), ranges[:, 1].amax(0)) for ranges in both]
     variance, active = both[0][:, 2:].mean(0)
-    readers = [(one, *_sizes(one)) for one in link.readers if not one.is_pooled]
+    readers = [(reader, *_sizes(reader)) for reader in link.readers if not reader.is_pooled]
 
     def noise(gain: torch.Tensor, roundings: int) -> float:
         """Before a gate, the slope lets about half of the rounding noise through."""
@@ -135,13 +139,13 @@ def _best(link: Link, first: list[torch.Tensor], second: list[torch.Tensor]) -> 
         return total
 
     low, high = first[-1][:, 0].amin(0).clamp(min=floor), first[-1][:, 1].amax(0)
-    signal = 12 * sum(float((energy[one.offset :][: len(low)] * variance).sum()) for one, energy, _, _ in readers)
+    signal = 12 * sum(float((energy[reader.offset :][: len(low)] * variance).sum()) for reader, energy, _, _ in readers)
     if not signal > 0 or not torch.maximum(high, -low).max() > 0:
         return Offer(link, np.ones(len(low)), 0, 0, "its output is constant")
     # Under a gate, the small channels are the ones that reach as far below zero as above it.
     peaks = [torch.maximum(high, -weight * low).abs() for weight in ((1, 3) if link.gated else (1,))]
-    gains = [(one.max() / one).clamp(max=_LARGEST_GAIN) ** power for one in peaks for power in _POWERS]
-    after, gain = min(((noise(one, 1 + len(link.shifts)), one) for one in gains), key=lambda pair: pair[0])
+    gains = [(peak.max() / peak).clamp(max=_LARGEST_GAIN) ** power for peak in peaks for power in _POWERS]
+    after, gain = min(((noise(gain, 1 + len(link.shifts)), gain) for gain in gains), key=lambda pair: pair[0])
     is_near_bound = _HEADROOM * (ends[0][1] * gain).max() > link.bound
     obstacle = "its values come near the bound of a Clip" if is_near_bound else None
     return Offer(link, gain.numpy(), noise(torch.ones_like(gain), 1) / signal, after / signal, obstacle)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import constant, is_op, layer_name, sole_consumer
+from modeltool.load.onnxfile.graph import constant, is_op, layer_name, sole_consumer
 from modeltool.quantization.patterns import by_channel, is_rectifier, scalar_operand, source_of, upper_bound
 from modeltool.quantization.rewrites.affine import as_norm
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped
@@ -37,8 +37,8 @@ def _spelled_out(add: ir.Node, added: float) -> HardGate | None:
     if clip is None or not is_rectifier(clip) or not 0 < (top := upper_bound(clip)) < np.inf:
         return None
     end, gated = sole_consumer(clip.outputs[0]), None
-    if end is not None and is_op(end, "Mul") and all(constant(one) is None for one in end.inputs):
-        gated = next((one for one in end.inputs if one is not clip.outputs[0]), None)
+    if end is not None and is_op(end, "Mul") and all(constant(value) is None for value in end.inputs):
+        gated = next((value for value in end.inputs if value is not clip.outputs[0]), None)
         end = sole_consumer(end.outputs[0])
     divisor = scalar_operand(end, "Div") or 1 / (scalar_operand(end, "Mul") or np.inf)
     if end is None or not np.isclose(divisor, top, rtol=1e-6):

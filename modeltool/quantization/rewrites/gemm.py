@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import Builder, attribute, constant, is_op, layer_name, operand, set_operand, tidy
+from modeltool.load.onnxfile.graph import Builder, attribute, constant, is_op, layer_name, operand, set_operand, tidy
 
 
 def make_gemms_plain(ir_model: ir.Model) -> set[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import LAYER_KEY, attribute, is_op
+from modeltool.load.onnxfile.graph import LAYER_KEY, attribute, is_op
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.patterns import source_of
 from modeltool.quantization.plan import DYNAMIC, Precision

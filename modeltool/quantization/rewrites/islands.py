@@ -41,11 +41,15 @@ def _islands(placement: Placement) -> Iterator[list[ir.Node]]:
         seen.add(first)
         island = [first]
         for node in island:
-            fresh = dict.fromkeys(one for value in tensors[node] for one in touching.pop(value, ()) if one not in seen)
+            fresh = dict.fromkeys(
+                other for value in tensors[node] for other in touching.pop(value, ()) if other not in seen
+            )
             seen.update(fresh)
             island.extend(fresh)
         yield island
 
 
 def apply(layers: list[Layer], draft: Draft) -> None:
-    draft.plan = draft.plan.changed({one.name: Precision(draft.plan.layers[one.name].bits) for one in layers}, _REASON)
+    draft.plan = draft.plan.changed(
+        {layer.name: Precision(draft.plan.layers[layer.name].bits) for layer in layers}, _REASON
+    )

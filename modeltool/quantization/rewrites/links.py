@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import attribute, is_constant, is_op
+from modeltool.load.onnxfile.graph import attribute, is_constant, is_op
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.patterns import SelfGate, is_rectifier, scalar_operand, self_gate, upper_bound
 from modeltool.quantization.qdq.placement import has_int8_kernels
@@ -73,7 +73,7 @@ def _follow(link: Link, layers: dict[ir.Node, Layer], draft: Draft) -> bool:
             waiting.append((node.outputs[0], offset + before, is_pooled or is_op(node, "GlobalAveragePool")))
     carrying = [value for value, _, _ in waiting]
     products = (maker for value in carrying[1:] if (maker := value.producer()) and is_op(maker, "Mul"))
-    return all(sum(one in carrying for one in node.inputs) == 1 for node in products)
+    return all(sum(value in carrying for value in node.inputs) == 1 for node in products)
 
 
 def _channels_before(node: ir.Node, position: int, draft: Draft) -> int | None:
@@ -82,8 +82,8 @@ def _channels_before(node: ir.Node, position: int, draft: Draft) -> int | None:
     if node.graph is not draft.graph or len(node.outputs) > 1 or value is None:
         return None
     if is_op(node, "Concat"):
-        earlier = [one for one in node.inputs[:position] if one]
-        return sum(draft.shape(one)[1] for one in earlier) if joins_channels(node, draft) else None
+        earlier = [value for value in node.inputs[:position] if value]
+        return sum(draft.shape(operand)[1] for operand in earlier) if joins_channels(node, draft) else None
     is_product = is_op(node, "Mul") and not any(map(is_constant, node.inputs))
     commutes = position == 0 and (is_rectifier(node) or is_op(node, *_COMMUTING)) and not attribute(node, "antialias")
     if not (is_product or commutes or scalar_operand(node, "Add") is not None):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import attribute, constant, is_constant, is_op, operand, sole_consumer
+from modeltool.load.onnxfile.graph import attribute, constant, is_constant, is_op, operand, sole_consumer
 from modeltool.quantization.patterns import source_of
 from modeltool.quantization.rewrites.rewrite import Draft
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.gains import note_places
-from modeltool.onnxfile.graph import attribute, constant, is_constant, is_op, operand, set_operand
+from modeltool.load.onnxfile.gains import note_places
+from modeltool.load.onnxfile.graph import attribute, constant, is_constant, is_op, operand, set_operand
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.patterns import norm_terms, scalar_operand, source_of
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped
@@ -103,7 +103,7 @@ def _bundles(draft: Draft) -> dict[ir.Value, Bundle]:
             of(layer.input), of(node.outputs[0])
         elif _keeps_channels(node, inputs, draft):
             for value in inputs[: 2 if is_op(node, "Add", "Mul") else 1]:
-                whole, part = sorted((of(value), of(node.outputs[0])), key=lambda one: -len(one.values))
+                whole, part = sorted((of(value), of(node.outputs[0])), key=lambda side: -len(side.values))
                 if whole is not part:
                     whole.values, whole.unit = whole.values + part.values, math.lcm(whole.unit, part.unit)
                     bundles.update(dict.fromkeys(part.values, whole))
@@ -136,9 +136,9 @@ def joins_channels(node: ir.Node, draft: Draft) -> bool:
 def _reads_leading_channels(node: ir.Node, draft: Draft) -> bool:
     """A Slice of channels that are counted from the front, which new ones at the back do not disturb."""
     bounds = [constant(operand(node, at)) for at in (1, 2, 3)] if is_op(node, "Slice") else [None]
-    if any(one is None or one.size != 1 for one in bounds) or constant(operand(node, 4)) not in (None, 1):
+    if any(bound is None or bound.size != 1 for bound in bounds) or constant(operand(node, 4)) not in (None, 1):
         return False
-    start, stop, axis = (np.asarray(one).item() for one in bounds)
+    start, stop, axis = (np.asarray(bound).item() for bound in bounds)
     return axis == 1 and 0 <= start < stop <= draft.shape(source_of(node))[1]
 
 
@@ -149,7 +149,9 @@ def _keeps_channels(node: ir.Node, inputs: list[ir.Value], draft: Draft) -> bool
     if not is_op(node, *_BY_CHANNEL, "Add", "Mul", "BatchNormalization", "Pad", "Resize") or len(node.outputs) > 1:
         return False
     shape = draft.shape(node.outputs[0])
-    matching = [one for one in inputs if len(draft.shape(one)) == len(shape) > 2 and draft.shape(one)[1] == shape[1]]
+    matching = [
+        value for value in inputs if len(draft.shape(value)) == len(shape) > 2 and draft.shape(value)[1] == shape[1]
+    ]
     if not inputs or inputs[0] not in matching:
         return False
     if is_op(node, "Add", "Mul"):
@@ -167,7 +169,7 @@ def _settle(bundles: list[Bundle]) -> None:
     changed = True
     while changed:
         changed = False
-        for bundle in (one for one in bundles if one.joins):
+        for bundle in (bundle for bundle in bundles if bundle.joins):
             parts = [part for join in bundle.joins for part in join]
             if not bundle.obstacle and not _agree(bundle.joins):
                 bundle.obstacle, changed = "its channels are joined in two ways that must stay alike", True

@@ -1,6 +1,6 @@
 """The rewrites that run before calibration, in their order."""
 
-from modeltool.onnxfile.graph import tidy
+from modeltool.load.onnxfile.graph import tidy
 from modeltool.quantization.qdq.placement import has_int8_kernels
 from modeltool.quantization.rewrites import (
     affine,
@@ -44,9 +44,9 @@ REWRITES = (
 
 def run_rewrites(draft: Draft) -> tuple[RewriteRecord, ...]:
     """Run all that suit the target and that the plan does not leave out. Those with no candidate get no record."""
-    suited = [one for one in REWRITES if one.suits(draft.options)]
+    suited = [rewrite for rewrite in REWRITES if rewrite.suits(draft.options)]
     left_out = draft.plan.tuning.without if draft.plan.tuning else ()
-    records = [run_rewrite(one, draft) for one in suited if one.name not in left_out]
+    records = [run_rewrite(rewrite, draft) for rewrite in suited if rewrite.name not in left_out]
     return tuple(record for record in records if record.applied or record.skipped)
 
 

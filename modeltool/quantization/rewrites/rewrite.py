@@ -9,17 +9,17 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from modeltool.core.options import QuantizeOptions
-from modeltool.data.dataset import Data
-from modeltool.onnxfile.graph import Builder, copy_of, graph_inputs, redirect, set_operand
-from modeltool.onnxfile.model import OnnxModel
+from modeltool.backends.graph_runner import fixed_batch
+from modeltool.backends.onnxruntime.runner import OnnxRunner
+from modeltool.load.data.dataset import Data
+from modeltool.load.onnxfile.graph import Builder, copy_of, graph_inputs, redirect, set_operand
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.layers import Layer, is_layer
 from modeltool.quantization.numerics.ranges import ActivationGrid
 from modeltool.quantization.plan import STATIC, Plan
 from modeltool.quantization.qdq.statistics import in_small_runs
 from modeltool.quantization.samples import finite_inputs, set_aside
-from modeltool.runners.graph_runner import fixed_batch
-from modeltool.runners.onnx_runner import OnnxRunner
 
 Tensors = Mapping[str, torch.Tensor]
 _SAMPLES = 24
@@ -85,7 +85,10 @@ class Draft:
         if value.const_value is not None:
             return tuple(value.const_value.shape.numpy())
         if value not in self.shapes:
-            unseen = [value, *(one for node in self.graph for one in node.outputs)]  # or each would cost another run
+            unseen = [
+                value,
+                *(output for node in self.graph for output in node.outputs),
+            ]  # or each would cost another run
             self.shapes = dict.fromkeys(unseen, ()) | self._observed_shapes()
         return self.shapes[value]
 

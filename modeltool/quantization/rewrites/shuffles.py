@@ -11,9 +11,8 @@ from itertools import groupby
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.core.options import QuantizeOptions
-from modeltool.onnxfile.gains import note_places
-from modeltool.onnxfile.graph import (
+from modeltool.load.onnxfile.gains import note_places
+from modeltool.load.onnxfile.graph import (
     attribute,
     constant,
     is_constant,
@@ -23,6 +22,7 @@ from modeltool.onnxfile.graph import (
     set_operand,
     sole_consumer,
 )
+from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.patterns import is_rectifier, source_of
 from modeltool.quantization.rewrites.padding import DIRECT_WIDTH, INPUT_MULTIPLE, joins_channels
@@ -62,7 +62,7 @@ def find(draft: Draft) -> Iterator[Shuffled | Skipped]:
             still_shuffled |= sources
             yield Skipped(layer_name(ends[0]), _SCATTERED if is_scattered else _IN_ORDER)
     # Where the shuffles must run anyway, slices would only come on top of them.
-    yield from (one for one in matches if still_shuffled.isdisjoint(origin for origin, _ in one.channels))
+    yield from (match for match in matches if still_shuffled.isdisjoint(origin for origin, _ in match.channels))
     draft.shapes.clear()
 
 
@@ -87,7 +87,7 @@ def _origins(draft: Draft) -> dict[ir.Value, list[Channel]]:
 
     for node in draft.graph:
         if joins_channels(node, draft):
-            origins[node.outputs[0]] = [one for value in node.inputs if value for one in channels_of(value)]
+            origins[node.outputs[0]] = [channel for value in node.inputs if value for channel in channels_of(value)]
         elif is_op(node, *_STEPS) and not is_constant(node.inputs[0]):
             source = source_of(node)
             if source not in numbers and len(draft.shape(source)) != 4:
@@ -195,7 +195,7 @@ def _gathered(order: list[Channel], draft: Draft) -> ir.Value:
     for run in _runs(order):
         value, first = run[0]
         if len(run) < draft.shape(value)[1]:
-            bounds = [draft.integers(f"{value.name}.cut", [one]) for one in (first, first + len(run), 1)]
+            bounds = [draft.integers(f"{value.name}.cut", [bound]) for bound in (first, first + len(run), 1)]
             value = draft.builder.node("Slice", [value, *bounds], f"{value.name}_part")
         pieces.append(value)
     return draft.builder.node("Concat", pieces, f"{pieces[0].name}_joined", axis=1) if pieces[1:] else pieces[0]

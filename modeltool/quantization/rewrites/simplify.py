@@ -9,9 +9,8 @@ from onnx_ir.passes import common as passes
 
 from modeltool.core.errors import InputError, VerificationError, brief
 from modeltool.core.messages import warn
-from modeltool.measure.difference import describe_worst
-from modeltool.onnxfile.epsilons import keeping_epsilons
-from modeltool.onnxfile.graph import (
+from modeltool.load.onnxfile.epsilons import keeping_epsilons
+from modeltool.load.onnxfile.graph import (
     Builder,
     attribute,
     constant,
@@ -24,10 +23,11 @@ from modeltool.onnxfile.graph import (
     set_operand,
     tidy,
 )
-from modeltool.onnxfile.model import OnnxModel
-from modeltool.onnxfile.widen import widen
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.onnxfile.widen import widen
 from modeltool.quantization.declared_shapes import declare_outputs, forget_shapes, probe
 from modeltool.quantization.efforts import PER_CHANNEL_OPSET
+from modeltool.verify.difference import describe_worst
 
 _HAS_ALLOWZERO = 14
 _MAKE_LISTS = ("NonZero", "NonMaxSuppression", "Compress")

@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from modeltool.onnxfile.graph import constant, is_constant, is_op, key, operand, set_operand
+from modeltool.load.onnxfile.graph import constant, is_constant, is_op, key, operand, set_operand
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.numerics.ranges import LEVELS
 from modeltool.quantization.plan import DYNAMIC, STATIC
@@ -64,7 +64,7 @@ class SharedInput:
         is_private = all(use.node in readers or is_op(use.node, "Shape") for use in self.value.uses())
         if node is None or not is_op(node, "LayerNormalization") or not is_private or self.value.is_graph_output():
             return None
-        return node if all(one is None or is_constant(one) for one in node.inputs[1:]) else None
+        return node if all(value is None or is_constant(value) for value in node.inputs[1:]) else None
 
 
 def find(draft: Draft) -> Iterator[tuple[SharedInput, Choice]]:
@@ -78,7 +78,9 @@ def find(draft: Draft) -> Iterator[tuple[SharedInput, Choice]]:
     for value, layers in readers.items():
         is_open = all(layer.name in draft.open_modes for layer in layers)
         modes = (STATIC, DYNAMIC) if is_open else (draft.plan.layers[layers[0].name].mode,)
-        inputs.append(SharedInput(value, layers, modes, all(one.name not in draft.stored_integers for one in layers)))
+        inputs.append(
+            SharedInput(value, layers, modes, all(layer.name not in draft.stored_integers for layer in layers))
+        )
     moments: list[list[torch.Tensor]] = [[] for _ in inputs]
     for tensors in first:
         for shared, found in zip(inputs, moments, strict=True):
@@ -89,14 +91,17 @@ def find(draft: Draft) -> Iterator[tuple[SharedInput, Choice]]:
         for trial in trials:
             trial.add(trial.shared.rows(tensors))
     offers = [trial.choices() for trial in trials]
-    usual_noise = float(np.mean([min(one.noise for one in choices) for choices in offers]))
+    usual_noise = float(np.mean([min(choice.noise for choice in choices) for choices in offers]))
     rate = _EXCHANGE * usual_noise / max(1, float(np.mean([trial.products() for trial in trials])))
     for trial, choices in zip(trials, offers, strict=True):
-        allowed = [one for one in choices if one.mode in trial.shared.modes]
-        most = max(usual_noise, _MOST_FOR_TIME * min(one.noise for one in allowed))
+        allowed = [choice for choice in choices if choice.mode in trial.shared.modes]
+        most = max(usual_noise, _MOST_FOR_TIME * min(choice.noise for choice in allowed))
         yield (
             trial.shared,
-            min((one for one in allowed if one.noise <= most), key=lambda one: one.noise + rate * one.cost),
+            min(
+                (choice for choice in allowed if choice.noise <= most),
+                key=lambda choice: choice.noise + rate * choice.cost,
+            ),
         )
 
 
@@ -108,11 +113,13 @@ class _Trial:
         self.extremes = torch.stack([low, high])
         peaks = _floored(self._weights().abs().amax(0))
         self.forms = []
-        can_shift = shared.may_change_weights and all(one.bias_slot for one in shared.layers)
+        can_shift = shared.may_change_weights and all(layer.bias_slot for layer in shared.layers)
         for shift in (None, mean) if can_shift else (None,):
             centre = 0 if shift is None else shift
             spreads = torch.maximum(high - centre, centre - low), (square if shift is None else self.variance).sqrt()
-            gains = [_floored(one) ** a / peaks**b for one in spreads for a, b in _POWERS if shared.may_change_weights]
+            gains = [
+                _floored(spread) ** a / peaks**b for spread in spreads for a, b in _POWERS if shared.may_change_weights
+            ]
             self.forms += [Form(None, shift), *(Form(gain / gain.median(), shift) for gain in gains)]
         self.steps, self.count = torch.zeros(len(self.forms), len(_ZERO_POINTS)), 0
 

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import attribute, set_operand
+from modeltool.load.onnxfile.graph import attribute, set_operand
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.numerics.ranges import LEVELS, ActivationGrid
 from modeltool.quantization.qdq.placement import reaching_outputs
@@ -42,7 +42,7 @@ def _pixel_grid(batches: Iterable[np.ndarray]) -> PixelGrid | None:
         if any(len(values) > LEVELS + 1 for values in seen):
             return None
     steps, offsets = [], []
-    for values in (one.astype(np.float64) for one in seen):
+    for values in (batch.astype(np.float64) for batch in seen):
         if len(values) < _LEAST_LEVELS or not np.isfinite(values).all():
             return None
         width = round((values[-1] - values[0]) / np.diff(values).min())

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import LAYER_KEY, attribute, is_op, redirect, sole_consumer
+from modeltool.load.onnxfile.graph import LAYER_KEY, attribute, is_op, redirect, sole_consumer
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.patterns import is_rectifier
 from modeltool.quantization.plan import STATIC
@@ -59,7 +59,7 @@ def apply(layer: Layer, draft: Draft) -> None:
         value = builder.node("DepthToSpace", [value], f"{name}_woven", node, blocksize=step)
     if pads.any() or surplus.any():
         bounds = (pads[:2], np.where(surplus, -surplus, 2**31), [2, 3])
-        operands = [builder.constant(f"{name}.slice", np.array(one, np.int64)) for one in bounds]
+        operands = [builder.constant(f"{name}.slice", np.array(bound, np.int64)) for bound in bounds]
         value = builder.node("Slice", [value, *operands], f"{name}_cut", node)
     value.type = ir.TensorType(ir.DataType.FLOAT)
     redirect(end, value, builder)

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from modeltool.core.errors import InputError
 from modeltool.core.spec import Preprocess, TensorSpec
 from modeltool.core.targets import Target
-from modeltool.data.settings import image_shape, is_channels_last
-from modeltool.onnxfile.graph import Builder, redirect, tidy
-from modeltool.onnxfile.model import OnnxModel
+from modeltool.load.data.settings import image_shape, is_channels_last
+from modeltool.load.onnxfile.graph import Builder, redirect, tidy
+from modeltool.load.onnxfile.model import OnnxModel
 
 
 def require_image_input(model: OnnxModel) -> tuple[TensorSpec, Preprocess]:

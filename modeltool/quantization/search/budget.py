@@ -4,15 +4,15 @@ from bisect import bisect_left
 from collections.abc import Collection
 from dataclasses import replace
 
-from modeltool.data.dataset import Data
-from modeltool.measure.judging.meaning import Meaning
-from modeltool.onnxfile.write import file_bytes
+from modeltool.load.data.dataset import Data
+from modeltool.load.onnxfile.write import file_bytes
 from modeltool.quantization.calibrated import Calibrated
 from modeltool.quantization.efforts import EFFORTS
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.search.goals import Trials, goals_for
 from modeltool.quantization.search.ladder import climb
 from modeltool.quantization.search.sensitivity import measure_sensitivity
+from modeltool.verify.judging.meaning import Meaning
 
 _FEWEST_BITS = 4  # fewer are stored in as many bytes
 _STEP_BYTES = 512  # what this step adds to the manifest

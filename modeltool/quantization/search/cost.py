@@ -5,7 +5,7 @@ from math import prod
 
 import onnx_ir as ir
 
-from modeltool.onnxfile.graph import LAYER_TYPES, attribute, constant, is_op
+from modeltool.load.onnxfile.graph import LAYER_TYPES, attribute, constant, is_op
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.qdq.placement import Placement
 

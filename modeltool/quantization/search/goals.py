@@ -5,23 +5,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from modeltool.backends.deployed import runner_as_deployed
+from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import logger, warn
-from modeltool.core.options import QuantizeOptions
-from modeltool.data.dataset import Data
-from modeltool.measure.decisions import classes, numbers
-from modeltool.measure.decisions.base import Seen
-from modeltool.measure.difference import Difference, decibels, worst_fidelity
-from modeltool.measure.intervals import of_decibels
-from modeltool.measure.judging.floors import floors_and_limits
-from modeltool.measure.judging.meaning import Meaning
-from modeltool.measure.judging.yardstick import Figures, Yardstick
+from modeltool.load.data.dataset import Data
+from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.calibrated import Calibrated
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.samples import finite_inputs
 from modeltool.quantization.search.flips import fidelity_for_drop
-from modeltool.runners.deployed import runner_as_deployed
-from modeltool.runners.onnx_runner import OnnxRunner
+from modeltool.verify.decisions import classes, numbers
+from modeltool.verify.decisions.base import Seen
+from modeltool.verify.difference import Difference, decibels, worst_fidelity
+from modeltool.verify.intervals import of_decibels
+from modeltool.verify.judging.floors import floors_and_limits
+from modeltool.verify.judging.meaning import Meaning
+from modeltool.verify.judging.reference import Figures, Reference
 
 # A few samples hold few close calls. Errors made half as large again, in either direction, show more of them.
 _GAINS = (1.5, -1.5)
@@ -45,29 +45,29 @@ class Trials:
     """Builds plans, and runs them on the search samples."""
 
     def __init__(self, calibrated: Calibrated, data: Data, meaning: Meaning) -> None:
-        self.calibrated, reference = calibrated, OnnxRunner(calibrated.model)
+        self.calibrated, runner = calibrated, OnnxRunner(calibrated.model)
         batches = meaning.batches(finite_inputs(data.in_batches_of(8)))
-        self.yardstick = Yardstick([Seen(one, reference(one)) for one in batches], meaning)
+        self.reference = Reference([Seen(batch, runner(batch)) for batch in batches], meaning)
 
     def run(self, plan: Plan) -> Trial:
         runner = runner_as_deployed(self.calibrated.build(plan), self.calibrated.options.deployment)
-        outputs = [runner(seen.inputs) for seen in self.yardstick.batches]
-        trial = Trial(outputs, *self.yardstick.measure(outputs))
+        outputs = [runner(seen.inputs) for seen in self.reference.batches]
+        trial = Trial(outputs, *self.reference.measure(outputs))
         logger.info("Trying a plan: %.1f dB", worst_fidelity(trial.differences))
         return trial
 
     def sure_agreement(self, trial: Trial) -> float:
-        if trial.figures.agreement is None or self.yardstick.varying:
+        if trial.figures.agreement is None or self.reference.varying:
             return trial.figures.agreement or 0
         found = []
         for gain in _GAINS:
-            pairs = zip(self.yardstick.batches, trial.outputs, strict=True)
+            pairs = zip(self.reference.batches, trial.outputs, strict=True)
             louder = [{n: _amplified(seen.outputs[n], a, gain) for n, a in ours.items()} for seen, ours in pairs]
-            found.append(self.yardstick.measure(louder)[1].agreement or 0)
+            found.append(self.reference.measure(louder)[1].agreement or 0)
         return min(trial.figures.agreement, float(np.mean(found)))
 
     def sure_fidelity(self, trial: Trial, name: str) -> float:
-        signal, noise = self.yardstick.energies(name, self.yardstick.as_seen(trial.outputs))
+        signal, noise = self.reference.energies(name, self.reference.as_seen(trial.outputs))
         return _sure(decibels(signal.sum(), noise.sum()), of_decibels(signal, noise))
 
 
@@ -86,15 +86,15 @@ def goals_for(trials: Trials, options: QuantizeOptions, scored: int | None) -> l
     """A goal for each budget on quality. `scored` counts the samples on which a drop will be judged."""
     goals: list[Goal] = []
     if (whole := options.min_fidelity) is not None:
-        goals.append(lambda one: _sure(worst_fidelity(one.differences), one.figures.fidelity_interval) >= whole)
+        goals.append(lambda trial: _sure(worst_fidelity(trial.differences), trial.figures.fidelity_interval) >= whole)
     if (part := options.min_part_fidelity) is not None:
-        goals.append(lambda one: all(_sure(p.fidelity_db, p.interval) >= part for p in one.figures.parts))
+        goals.append(lambda trial: all(_sure(p.fidelity_db, p.interval) >= part for p in trial.figures.parts))
     if (agreement := options.min_agreement) is not None:
-        goals.append(lambda one: trials.sure_agreement(one) >= agreement)
+        goals.append(lambda trial: trials.sure_agreement(trial) >= agreement)
     if options.max_drop is not None:
         goals.append(_for_drop(trials, options.max_drop, scored))
     if goals:  # the verdict holds the floors too
-        goals.append(lambda one: all(v.passed for v in floors_and_limits(one.figures, agreement, part)))
+        goals.append(lambda trial: all(v.passed for v in floors_and_limits(trial.figures, agreement, part)))
     return goals
 
 
@@ -103,7 +103,7 @@ def _for_drop(trials: Trials, max_drop: float, scored: int | None) -> Goal:
 
     A small test set makes the measured drop noisy. Guarding against that may cost up to the usual plan.
     """
-    (spec, decoder), batches = trials.yardstick.readings[0], trials.yardstick.batches
+    (spec, decoder), batches = trials.reference.readings[0], trials.reference.batches
     name, usual = spec.outputs[0], trials.run(trials.calibrated.plan)
     if decoder is numbers.DECODER:  # the mean absolute error rises by at most the mean absolute change
 
@@ -111,12 +111,12 @@ def _for_drop(trials: Trials, max_drop: float, scored: int | None) -> Goal:
             pairs = zip(batches, trial.outputs, strict=True)
             return float(np.mean(np.concatenate([np.abs(a.outputs[name] - b[name]).ravel() for a, b in pairs])))
 
-        return lambda one: _ERROR_MARGIN * change(one) <= max_drop
+        return lambda trial: _ERROR_MARGIN * change(trial) <= max_drop
     if decoder is classes.DECODER and (spec.classes or 0) > 1:
         rows = np.concatenate([seen.rows(name).reshape(seen.count, -1) for seen in batches])
         expected, likely = fidelity_for_drop(rows, max_drop, scored)
         wanted = max(expected, min(likely, trials.sure_fidelity(usual, name) - _SLACK_DB))
-        return lambda one: trials.sure_fidelity(one, name) >= wanted
+        return lambda trial: trials.sure_fidelity(trial, name) >= wanted
     worst = usual.figures.part_fidelity_db or 0
 
     def is_as_good(trial: Trial) -> bool:
@@ -125,7 +125,7 @@ def _for_drop(trials: Trials, max_drop: float, scored: int | None) -> Goal:
     if usual.figures.agreement is None:
         warn(f"No decisions in '{name}' predict the drop, so --max-drop only judges the result.")
         return is_as_good
-    return lambda one: (
-        trials.sure_agreement(one) >= 100 - max_drop
-        or (is_as_good(one) and (one.figures.agreement or 0) >= 100 - max_drop / _LOST_SHARE)
+    return lambda trial: (
+        trials.sure_agreement(trial) >= 100 - max_drop
+        or (is_as_good(trial) and (trial.figures.agreement or 0) >= 100 - max_drop / _LOST_SHARE)
     )

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.backends.graph_runner import fixed_batch, graph_feeds
+from modeltool.backends.onnxruntime.segments import Segments
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import progress
-from modeltool.data.dataset import Data
-from modeltool.measure.decisions.base import Seen
-from modeltool.measure.judging.meaning import Meaning
-from modeltool.measure.judging.yardstick import Yardstick
-from modeltool.onnxfile.graph import Builder, graph_inputs, key, set_operand
+from modeltool.load.data.dataset import Data
+from modeltool.load.onnxfile.graph import Builder, graph_inputs, key, set_operand
 from modeltool.quantization.calibrated import Calibrated
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.plan import Plan
@@ -24,8 +23,9 @@ from modeltool.quantization.qdq.dynamic import row_steps
 from modeltool.quantization.qdq.emit import float_bias
 from modeltool.quantization.qdq.placement import Placement
 from modeltool.quantization.samples import finite_inputs
-from modeltool.runners.graph_runner import fixed_batch, graph_feeds
-from modeltool.runners.segments import Segments
+from modeltool.verify.decisions.base import Seen
+from modeltool.verify.judging.meaning import Meaning
+from modeltool.verify.judging.reference import Reference
 
 _SAMPLES, _BATCH = 16, 4
 _NORM = 4
@@ -44,7 +44,7 @@ class Sensitivity:
     def by_part(self, plan: Plan, placement: Placement) -> np.ndarray:
         weights = [self.weights[layer.node, plan.layers[layer.name].bits or 8] for layer in placement.layers]
         tensors = [self.tensors[owner] for owner in dict.fromkeys(self.owners[value] for value in placement.grids)]
-        rows = [self.rows[value] for value in dict.fromkeys(one.input for one in placement.dynamic)]
+        rows = [self.rows[value] for value in dict.fromkeys(layer.input for layer in placement.dynamic)]
         return np.add.reduce([self.nothing, *weights, *tensors, *rows])
 
     def of_plan(self, plan: Plan, placement: Placement) -> float:
@@ -59,11 +59,11 @@ def measure_sensitivity(
     batches = list(_batches(calibrated, data.at_most(_SAMPLES), meaning))
     specs, label = graph_inputs(calibrated.model.ir_model), calibrated.model.label
     segments = Segments(calibrated.model, (graph_feeds(specs, batch, label) for batch in batches))
-    yardstick = Yardstick([Seen(*pair) for pair in zip(batches, segments.outputs, strict=True)], meaning)
-    found = Sensitivity({}, {}, {}, placement.grids, yardstick.noise_ratios(segments.outputs))
+    reference = Reference([Seen(*pair) for pair in zip(batches, segments.outputs, strict=True)], meaning)
+    found = Sensitivity({}, {}, {}, placement.grids, reference.noise_ratios(segments.outputs))
 
     def noise(changed: list[ir.Node], edit: Callable[[ir.Graph], None]) -> np.ndarray:
-        return yardstick.noise_ratios(segments.variant(changed, edit)) if changed else found.nothing
+        return reference.noise_ratios(segments.variant(changed, edit)) if changed else found.nothing
 
     for layer in progress(placement.layers, "Rounding each layer alone"):
         changed = [layer.node, *(layer.bias_slot or ())[:1]]
@@ -73,7 +73,7 @@ def measure_sensitivity(
             )
             found.weights[layer.node, bits] = noise(changed, edit)
     static = {owner: placement.rounded_uses(owner) for owner in placement.grids.values()}
-    dynamic = {one.input: one for one in placement.dynamic}
+    dynamic = {layer.input: layer for layer in placement.dynamic}
     for value, uses in progress(static.items(), "Rounding each tensor alone", len(static)):
         edit = functools.partial(_round_tensor, calibrated, value.name or "")
         found.tensors[value] = noise([use.node for use in uses], edit)
@@ -106,8 +106,8 @@ def _round_tensor(calibrated: Calibrated, name: str, graph: ir.Graph) -> None:
     value, grid, builder = ir.convenience.create_value_mapping(graph)[name], calibrated.grids[name], Builder(graph)
     uses = calibrated.place(calibrated.plan, graph).rounded_uses(value)
     step, low, high = (
-        builder.constant("grid", np.float32(one))
-        for one in (grid.scale, -grid.zero_point, grid.levels - grid.zero_point)
+        builder.constant("grid", np.float32(value))
+        for value in (grid.scale, -grid.zero_point, grid.levels - grid.zero_point)
     )
     codes = builder.node("Round", [builder.node("Div", [value, step], "units")], "codes")
     rounded = builder.node("Mul", [builder.node("Clip", [codes, low, high], "clipped"), step], "rounded")
@@ -116,7 +116,7 @@ def _round_tensor(calibrated: Calibrated, name: str, graph: ir.Graph) -> None:
 
 
 def _round_rows(readers: list[str], zero_point: int, graph: ir.Graph) -> None:
-    layers, builder = [Layer(_node(graph, one)) for one in readers], Builder(graph)
+    layers, builder = [Layer(_node(graph, reader)) for reader in readers], Builder(graph)
     steps = row_steps(layers[0].input, zero_point, builder)
     codes = builder.node("Round", [builder.node("Div", [layers[0].input, steps], "units")], "codes")
     rounded = builder.node("Mul", [codes, steps], "rounded")

@@ -9,19 +9,19 @@ from dataclasses import replace
 
 import torch
 
+from modeltool.backends.deployed import runner_to_time
+from modeltool.backends.graph_runner import fixed_batch
 from modeltool.core.cpu import this_cpu
 from modeltool.core.messages import progress
-from modeltool.core.options import QuantizeOptions
-from modeltool.data.dataset import Data
-from modeltool.measure.timing import interleaved, speed_up
-from modeltool.onnxfile.graph import copy_of, graph_inputs
-from modeltool.onnxfile.model import OnnxModel
+from modeltool.load.data.dataset import Data
+from modeltool.load.onnxfile.graph import copy_of, graph_inputs
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.calibrated import Calibrated, calibrate
 from modeltool.quantization.plan import Precision, Tuning
 from modeltool.quantization.policy import Choices, tuned
 from modeltool.quantization.rewrites.prepare import REWRITES
-from modeltool.runners.deployed import runner_to_time
-from modeltool.runners.graph_runner import fixed_batch
+from modeltool.verify.timing import interleaved, speed_up
 
 _SAMPLES = 6
 _SECONDS, _ROUNDS = 1.0, 9
@@ -38,7 +38,7 @@ def tune(
 ) -> Tuning:
     """Try without each rewrite, then with either end of the model in float, and last with all of it in float."""
     quick = QuantizeOptions(effort="fast", target=options.target, dynamic=options.dynamic, attention=options.attention)
-    at_8_bits = {name: replace(one, bits=8) for name, one in choices.plan.layers.items() if one.bits}
+    at_8_bits = {name: replace(precision, bits=8) for name, precision in choices.plan.layers.items() if precision.bits}
     choices, few = replace(choices, plan=choices.plan.changed(at_8_bits)), data.at_most(_SAMPLES)
     sample = few.in_batches_of(fixed_batch(graph_inputs(source.ir_model)) or 1).first().inputs
 
@@ -51,12 +51,16 @@ def tune(
 
     best = Tuning(str(this_cpu()))
     draft = drafted(best)
-    call, tunable = call_of(draft.build(draft.plan)), {one.name for one in REWRITES if one.is_tunable}
-    for name in progress([one.name for one in draft.rewrites if one.applied and one.name in tunable], "Tuning"):
+    call, tunable = call_of(draft.build(draft.plan)), {rewrite.name for rewrite in REWRITES if rewrite.is_tunable}
+    for name in progress(
+        [rewrite.name for rewrite in draft.rewrites if rewrite.applied and rewrite.name in tunable], "Tuning"
+    ):
         other = drafted(trial := replace(best, without=(*best.without, name)))
         if is_faster(rival := call_of(other.build(other.plan)), call):
             best, draft, call = trial, other, rival
-    free = [name for name, one in draft.plan.layers.items() if one.on_integers and name not in choices.pinned]
+    free = [
+        name for name, precision in draft.plan.layers.items() if precision.on_integers and name not in choices.pinned
+    ]
     for part in progress(list(_ends(free)), "Tuning"):
         names = tuple(dict.fromkeys([*best.in_float, *part]))
         if is_faster(rival := call_of(draft.build(draft.plan.changed(dict.fromkeys(names, Precision(8))))), call):
@@ -64,7 +68,7 @@ def tune(
     if is_faster(call, call_of(source)):
         return best
     everything = tuple(name for name in choices.plan.layers if name not in choices.pinned)
-    return replace(best, without=tuple(one.name for one in REWRITES), in_float=everything)
+    return replace(best, without=tuple(rewrite.name for rewrite in REWRITES), in_float=everything)
 
 
 def _ends(layers: list[str]) -> Iterator[list[str]]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from modeltool.onnxfile.graph import attribute
+from modeltool.load.onnxfile.graph import attribute
 from modeltool.quantization.patterns import hard_terms
 from modeltool.quantization.trainable import windows
 
@@ -47,7 +47,11 @@ def _divide(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    return x if low is None and high is None else x.clamp(*(None if one is None else one.item() for one in (low, high)))
+    return (
+        x
+        if low is None and high is None
+        else x.clamp(*(None if bound is None else bound.item() for bound in (low, high)))
+    )
 
 
 def _hard_sigmoid(node: ir.Node, x: Tensor) -> Tensor:

@@ -65,7 +65,8 @@ class RoundedLayer(nn.Module):
         super().__init__()
         self.layer, self.first, self.limits, self.input_step = layer, solution, limits, input_step
         integers, floats = (
-            torch.tensor(np.moveaxis(one, layer.output_axis, 0)).float() for one in (solution.integers, layer.stored)
+            torch.tensor(np.moveaxis(array, layer.output_axis, 0)).float()
+            for array in (solution.integers, layer.stored)
         )
         self.register_buffer("step", torch.tensor(solution.scale).view(-1, *[1] * (floats.ndim - 1)))
         offsets = 2 * _START_WITHIN * (floats / self.step - integers).clamp(-0.5, 0.5)

@@ -11,11 +11,12 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from torch import Tensor, nn
 
-from modeltool.checkpoint.student import Student, Trained
+from modeltool.backends.graph_runner import fixed_batch
 from modeltool.core.errors import InputError, some
-from modeltool.core.filters import TensorInfo
-from modeltool.onnxfile.describe import node_tensors
-from modeltool.onnxfile.graph import RECURRENT_TYPES, constant, graph_inputs, is_op, key, layer_name
+from modeltool.load.checkpoint.student import Student, Trained
+from modeltool.load.onnxfile.describe import node_tensors
+from modeltool.load.onnxfile.graph import RECURRENT_TYPES, constant, graph_inputs, is_op, key, layer_name
+from modeltool.options.filters import TensorInfo
 from modeltool.quantization.calibrated import Calibrated
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.numerics.ranges import ActivationGrid
@@ -25,7 +26,6 @@ from modeltool.quantization.qdq.drift import is_linear_resize, truncated
 from modeltool.quantization.qdq.placement import has_int8_kernels
 from modeltool.quantization.trainable.operators import OPERATORS
 from modeltool.quantization.trainable.rounding import RoundedLayer, RoundedTensor, rounded_by_row
-from modeltool.runners.graph_runner import fixed_batch
 
 _USUAL_RATE = 0.002  # of the gains, the biases and the ranges
 _WEIGHT_RATE = 5  # weights are counted in steps, and must cross half of one to change at all
@@ -65,12 +65,12 @@ class Simulation(nn.Module):
     def forward(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         names = [spec.name for spec in self.specs]
         given = [inputs[name] for name in names] if inputs.keys() >= set(names) else list(inputs.values())
-        given = [one.to(getattr(torch, spec.dtype)) for one, spec in zip(given, self.specs, strict=True)]
+        given = [tensor.to(getattr(torch, spec.dtype)) for tensor, spec in zip(given, self.specs, strict=True)]
         operands, count = dict(self._operands()) if self.rounds else {}, len(given[0])
         if (size := fixed_batch(self.specs)) in (None, count):
             return self._run(given, operands)
         rows = [[min(at, count - 1) for at in range(start, start + size)] for start in range(0, count, size)]
-        parts = [self._run([one[chosen] for one in given], operands) for chosen in rows]
+        parts = [self._run([tensor[chosen] for tensor in given], operands) for chosen in rows]
         return [torch.cat(column)[:count] for column in zip(*parts, strict=True)]
 
     def _operands(self) -> Iterator[tuple[tuple[ir.Node, int], Tensor]]:
@@ -118,19 +118,25 @@ class Simulation(nn.Module):
 
     def _other(self, node: ir.Node, inputs: list[Tensor | None]) -> list[Tensor]:
         """An operator that needs no gradient, such as those on shapes and masks, in ONNX's own implementation."""
-        pairs = [(value.name, one) for value, one in zip(node.inputs, inputs, strict=True) if value and one is not None]
-        results = self.others[node].run(None, {name: one.detach().cpu().numpy() for name, one in pairs})
-        return [torch.tensor(np.asarray(one), device=pairs[0][1].device) for one in results]
+        pairs = [
+            (value.name, tensor)
+            for value, tensor in zip(node.inputs, inputs, strict=True)
+            if value and tensor is not None
+        ]
+        results = self.others[node].run(None, {name: tensor.detach().cpu().numpy() for name, tensor in pairs})
+        return [torch.tensor(np.asarray(result), device=pairs[0][1].device) for result in results]
 
     def student(self) -> Student:
         tensors = []
-        for node, one in self.layers.items():
+        for node, precision in self.layers.items():
             info = node_tensors(node)[0][0]
-            vector = replace(info, shape=(len(one.latent),))
-            tensors.append(Trained(info, one.latent, one.step, _WEIGHT_RATE, is_prunable=one.layer.has_patches))
-            tensors.append(Trained(replace(vector, name=f"{info.layer}.scale"), one.log_gain))
-            if one.bias is not None:
-                tensors.append(Trained(replace(vector, name=f"{info.layer}.bias"), one.bias, one.bias_unit))
+            vector = replace(info, shape=(len(precision.latent),))
+            tensors.append(
+                Trained(info, precision.latent, precision.step, _WEIGHT_RATE, is_prunable=precision.layer.has_patches)
+            )
+            tensors.append(Trained(replace(vector, name=f"{info.layer}.scale"), precision.log_gain))
+            if precision.bias is not None:
+                tensors.append(Trained(replace(vector, name=f"{info.layer}.bias"), precision.bias, precision.bias_unit))
         for rounder, value in {rounder: value for value, rounder in self.rounders.items()}.items():
             owner = layer_name(maker) if (maker := value.producer()) else value.name
             if rounder.log_gain.requires_grad:
@@ -138,13 +144,15 @@ class Simulation(nn.Module):
         return Student(self, tensors, _USUAL_RATE, self._constrain)
 
     def _constrain(self) -> None:
-        for one in self.layers.values():
-            one.constrain()
+        for precision in self.layers.values():
+            precision.constrain()
 
     def result(self) -> Calibrated:
         """What builds the model as it stands now."""
-        grids: dict[str, ActivationGrid] = {value.name or "": one.grid() for value, one in self.rounders.items()}
-        solutions = {key(node): one.solution() for node, one in self.layers.items()}
+        grids: dict[str, ActivationGrid] = {
+            value.name or "": rounder.grid() for value, rounder in self.rounders.items()
+        }
+        solutions = {key(node): precision.solution() for node, precision in self.layers.items()}
         return replace(self.calibrated, grids=self.calibrated.grids | grids, trained=solutions)
 
 
@@ -161,7 +169,7 @@ def _require_gradients(graph: ir.Graph, layers: list[Layer], specs: Any) -> None
     reached, missing = {layer.node.outputs[0] for layer in layers}, []
     for node in graph:
         is_reached = not reached.isdisjoint(node.inputs) and not is_op(node, "Shape")
-        holds_graphs = any(one.type == ir.AttributeType.GRAPH for one in node.attributes.values())
+        holds_graphs = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
         if not is_op(node, *OPERATORS) and (is_reached or holds_graphs or node.domain or is_op(node, *RECURRENT_TYPES)):
             missing.append(node.op_type)
         reached.update(node.outputs if is_reached else ())

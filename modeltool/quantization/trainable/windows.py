@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from modeltool.onnxfile.graph import attribute
+from modeltool.load.onnxfile.graph import attribute
 from modeltool.quantization.layers import window_pads
 
 
@@ -91,6 +91,6 @@ def resize(
         if attribute(node, "mode", "nearest") == "nearest":
             x = x.index_select(axis, _NEAREST[attribute(node, "nearest_mode", "round_prefer_floor")](places).long())
         else:
-            low, high = (x.index_select(axis, one.long()) for one in (places.floor(), places.ceil()))
+            low, high = (x.index_select(axis, index.long()) for index in (places.floor(), places.ceil()))
             x = low + (high - low) * places.frac().view(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
     return x

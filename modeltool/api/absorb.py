@@ -1,0 +1,96 @@
+"""`modeltool absorb-bn`."""
+
+from dataclasses import replace
+from typing import Any, Unpack
+
+import torch
+
+from modeltool.batchnorm.check_torch import rounded
+from modeltool.core.errors import InputError, some
+from modeltool.core.files import PathLike
+from modeltool.core.manifest import Architecture
+from modeltool.core.messages import warn
+from modeltool.core.report import with_warnings
+from modeltool.load.checkpoint.assemble import TorchModel
+from modeltool.load.checkpoint.detect import ambiguous
+from modeltool.load.checkpoint.open import labelled_module, open_checkpoint
+from modeltool.load.checkpoint.packed import dense
+from modeltool.load.checkpoint.read import Checkpoint
+from modeltool.load.paths import is_onnx, output_path
+from modeltool.options.keywords import AbsorbKeywords, ModelSource
+from modeltool.options.settings import Settings, parse_settings
+from modeltool.stages.fold import AbsorbReport, fold_batch_norms
+from modeltool.stages.source import lookalikes
+from modeltool.stages.source.job import Model, torch_candidates
+from modeltool.stages.source.opening import open_model
+
+
+@with_warnings
+def absorb_bn(
+    model: ModelSource,
+    *,
+    output: PathLike | None = None,
+    keep_bn: bool = False,
+    keep_affine: bool = False,
+    **options: Unpack[AbsorbKeywords],
+) -> AbsorbReport:
+    """Fold BN layers into their neighbours, check the outputs, and write the result.
+
+    With `keep_bn` or `keep_affine`, the result loads strictly into the unmodified class. A live module stays
+    as it is, and the folded copy is the report's `model`.
+    """
+    settings = parse_settings(options, "filter", "data")
+    path = output_path(model, output, ".absorbed.onnx" if is_onnx(model) else ".absorbed.pth")
+    if is_onnx(model):
+        if keep_bn or keep_affine:
+            raise InputError("--keep-bn and --keep-affine are for checkpoints. An ONNX file has no class to fit.")
+        result, report = fold_batch_norms(open_model(model, settings), settings.filter)
+    else:
+        checkpoint = open_checkpoint(model, settings.model)
+        result, report = _absorb_in_every_candidate(checkpoint, settings, keep_bn, keep_affine)
+    if path:
+        result.save(path)
+    is_one_module = isinstance(result, TorchModel) and len(report.architectures) <= 1
+    return replace(report, output=path, model=labelled_module(rounded(result)) if is_one_module else None)  # type: ignore[arg-type]
+
+
+def _absorb_in_every_candidate(
+    checkpoint: Checkpoint, settings: Settings, keep_bn: bool, keep_affine: bool
+) -> tuple[Model, AbsorbReport]:
+    """Fold the checkpoint as each look-alike. They need not be told apart if all give the same tensors."""
+    first: Any = None
+    architectures, agree = list[Architecture](), True
+    for candidate in torch_candidates(checkpoint, settings):
+        architectures += candidate.manifest.architectures
+        if agree:
+            result, its_report = fold_batch_norms(candidate, settings.filter, keep_bn, keep_affine)
+            assert isinstance(result, TorchModel)
+            if first is None:
+                first, report = result, its_report
+            agree = result is first or _same_result(first.checkpoint, result.checkpoint)
+    if not agree:
+        if not lookalikes.are_one_function(torch_candidates(checkpoint, settings)):
+            raise ambiguous(checkpoint.label, tuple(architectures), "they fold differently (as when BN's eps differs)")
+        return first, report
+    if len(architectures) <= 1:
+        return first, report
+    names = tuple(dict.fromkeys(architecture.name for architecture in architectures))
+    if report.folded:
+        warn(f"The weights fit {some(names)}. All fold alike, so the result records each as possible.")
+    # The first candidate's default preprocessing is no better a guess than another's.
+    inputs = (
+        first.inputs
+        if settings.model.input_shape or settings.data != type(settings.data)()
+        else checkpoint.manifest.inputs
+    )
+    manifest = replace(first.manifest, architectures=tuple(architectures), inputs=inputs)
+    names = tuple(architecture.name for architecture in architectures)
+    return replace(first, checkpoint=replace(first.checkpoint, manifest=manifest)), replace(report, architectures=names)
+
+
+def _same_result(first: Checkpoint, second: Checkpoint) -> bool:
+    return (
+        set(first.manifest.edits) == set(second.manifest.edits)
+        and first.tensors.keys() == second.tensors.keys()
+        and all(torch.equal(dense(first.tensors[name]), dense(stored)) for name, stored in second.tensors.items())
+    )

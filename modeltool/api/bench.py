@@ -1,0 +1,120 @@
+"""`modeltool bench`. For ONNX files it imports no torch."""
+
+import functools
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, Unpack
+
+import numpy as np
+
+from modeltool.backends.graph_runner import fixed_batch
+from modeltool.backends.onnxruntime.operator_times import OperatorTime, operator_times
+from modeltool.backends.table import native_backend, open_runner, parse_backends, require, runs_checkpoints
+from modeltool.core.cpu import this_cpu
+from modeltool.core.errors import InputError
+from modeltool.core.examples import Arrays, seeded_inputs
+from modeltool.core.messages import progress
+from modeltool.core.report import Report, with_warnings
+from modeltool.load.onnxfile.graph import graph_inputs
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.options.groups import BenchOptions, option_names, pick
+from modeltool.options.keywords import BenchKeywords, ModelSource
+from modeltool.options.settings import parse_settings
+from modeltool.stages.source.opening import open_model
+from modeltool.verify.memory import peak_memory
+from modeltool.verify.timing import every_run, speed_up
+
+_PROFILED = "onnxruntime:"
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Latency includes copying the inputs to the device, and the outputs back."""
+
+    model: str
+    backend: str
+    batch_size: int
+    threads: int
+    runs: int
+    p50_ms: float
+    p90_ms: float
+    p99_ms: float
+    throughput: float  # samples a second
+    peak_host_bytes: int | None
+    peak_gpu_bytes: int | None
+    speedup: float | None  # over the first row of this batch size and thread count
+    speedup_spread: tuple[float, float] | None  # the middle half of the rounds
+    operators: tuple[OperatorTime, ...] = ()  # on request
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchReport(Report):
+    """A timing for each model, backend, batch size and thread count."""
+
+    cpu: str
+    tf32: bool
+    results: tuple[Timing, ...]
+
+
+@with_warnings
+def bench(model: ModelSource, other: ModelSource | None = None, **options: Unpack[BenchKeywords]) -> BenchReport:
+    """Latency, throughput and memory on seeded inputs, for each batch size and thread count."""
+    chosen, own = pick(BenchOptions, options), option_names(BenchOptions)
+    settings = parse_settings({name: value for name, value in options.items() if name not in own})
+    named = parse_backends(chosen.backends)
+    models = [open_model(source, settings) for source in (model, other) if source is not None]
+    entrants = []
+    for entrant in models:
+        fitting = [backend for backend in named if runs_checkpoints(backend) == (entrant.runtime == "torch")]
+        if named and not fitting:
+            raise InputError(f"'{entrant.label}' runs on none of {', '.join(named)}. Export it, or change --backends.")
+        entrants += [(entrant, backend) for backend in fitting or [native_backend(entrant, chosen.device)]]
+    if unused := set(named) - {backend for _, backend in entrants}:
+        raise InputError(f"No model here runs on {min(unused)}. Export the checkpoint first, or change --backends.")
+    if chosen.operators and not any(backend.startswith(_PROFILED) for _, backend in entrants):
+        raise InputError("--operators profiles ONNX Runtime, and no model here runs in it. Pass an ONNX file.")
+    for _, backend in entrants:
+        require(backend)
+    fixed = next(
+        filter(None, (fixed_batch(graph_inputs(model.ir_model)) for model in models if isinstance(model, OnnxModel))),
+        None,
+    )
+    if fixed and set(chosen.batch_size) - {fixed}:
+        raise InputError(f"The model's batch size is fixed at {fixed}. Export it without --static-batch.")
+    cases = list(product(chosen.batch_size or [fixed or 1], chosen.threads or [this_cpu().cores]))
+    results = [row for size, threads in progress(cases, "Timing") for row in _case(entrants, size, threads, chosen)]
+    return BenchReport(cpu=str(this_cpu()), tf32=chosen.tf32, results=tuple(results))
+
+
+def _inputs(model: Any, entrants: list[tuple[Any, str]], size: int) -> Arrays:
+    specs = model.inputs.tensors or next((one.inputs.tensors for one, _ in entrants if one.inputs.tensors), ())
+    if not specs:
+        raise InputError(f"The input shape of '{model.label}' is not known. Pass it, as in --input-shape 1x3x224x224.")
+    return seeded_inputs(specs, size, 0)
+
+
+def _case(entrants: list[tuple[Any, str]], size: int, threads: int, options: BenchOptions) -> list[Timing]:
+    calls, memory = [], []
+
+    def start(model: Any, backend: str, inputs: Arrays) -> None:
+        calls.append(functools.partial(open_runner(model, backend, tf32=options.tf32, threads=threads), inputs))
+        calls[-1]()
+        calls[-1]()  # ONNX Runtime plans its memory anew after the first run
+
+    for model, backend in entrants:
+        host, gpu = peak_memory(functools.partial(start, model, backend, _inputs(model, entrants, size)), backend)
+        loaded = sum(parameter.nbytes for parameter in model.module.parameters()) if runs_checkpoints(backend) else 0
+        memory.append((None if host is None else host + loaded, gpu))
+    runs = every_run(calls, options.seconds)
+    turns, rows = np.median(runs, axis=2), []
+    for at, (model, backend) in enumerate(entrants):
+        times, speed = runs[:, at].ravel(), speed_up(turns[:, 0], turns[:, at])
+        p50, p90, p99 = map(float, np.percentile(times, [50, 90, 99]))
+        ratio, spread = (speed.ratio, speed.spread) if at else (None, None)
+        rate = 1000 * size / float(times.mean())
+        row = Timing(model.label, backend, size, threads, len(times), p50, p90, p99, rate, *memory[at], ratio, spread)
+        if options.operators and backend.startswith(_PROFILED):
+            inputs, device = _inputs(model, entrants, size), backend.removeprefix(_PROFILED)
+            row = replace(row, operators=operator_times(model, inputs, device, threads))
+        rows.append(row)
+    return rows

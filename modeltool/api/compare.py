@@ -1,0 +1,72 @@
+"""`modeltool compare`. Checking an ONNX file against a recording imports no torch."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from modeltool.backends.table import runs_checkpoints
+from modeltool.core.errors import InputError
+from modeltool.core.files import PathLike, check_output
+from modeltool.core.report import with_warnings
+from modeltool.options.groups import CompareOptions, option_names, pick
+from modeltool.options.keywords import CompareKeywords, DataSource, ModelSource
+from modeltool.options.settings import Settings, parse_settings
+from modeltool.stages.candidates import Candidates, choose_backends
+from modeltool.stages.source.opening import open_model
+from modeltool.verify.decisions.base import Seen
+from modeltool.verify.decisions.facts import facts_of
+from modeltool.verify.judging.meaning import meaning_of
+from modeltool.verify.judging.reference import Reference
+from modeltool.verify.parity import CompareReport, judge
+from modeltool.verify.recording import SEEDED, read_recording, write_recording
+
+
+@with_warnings
+def compare(
+    model: ModelSource,
+    other: ModelSource | None = None,
+    *,
+    data: DataSource | None = None,
+    layers: bool = False,
+    save: PathLike | None = None,
+    against: PathLike | None = None,
+    **options: Unpack[CompareKeywords],
+) -> CompareReport:
+    """Compare outputs, on `data` or on seeded inputs. The reference is `model` on the CPU.
+
+    With no `other`, a checkpoint is compared with its own ONNX export, and an ONNX file with itself, without and
+    with the runtime's optimisations. `save` records the reference, and `against` takes a recording in its place.
+    """
+    own = option_names(CompareOptions)
+    candidates = Candidates(pick(CompareOptions, options))
+    settings = parse_settings(
+        {name: value for name, value in options.items() if name not in own}, "data", "export", "score"
+    )
+    if against is not None:
+        if other is not None or layers or save:
+            raise InputError("--against checks one model against a recording. Leave out OTHER, --layers and --save.")
+        return _against(model, against, settings, candidates)
+    from modeltool.stages.compare import compare_models
+
+    path = None if save is None else check_output(Path(save), [model, other, data])
+    report, recording = compare_models(model, other, data, settings, candidates, layers, records=path is not None)
+    if path is not None:
+        write_recording(recording, path)
+    return replace(report, saved=str(path) if path else None)
+
+
+def _against(source: Any, path: PathLike, settings: Settings, candidates: Candidates) -> CompareReport:
+    recording, model = read_recording(path), open_model(source, settings)
+    is_checkpoint = model.runtime == "torch"
+    backends, absent = choose_backends(candidates.options, torch=is_checkpoint, onnx=not is_checkpoint)
+    if wrong := [backend for backend in backends if runs_checkpoints(backend) != is_checkpoint]:
+        raise InputError(f"'{model.label}' does not run on {wrong[0]}. Export it first, or change --backends.")
+    batches, is_real = [Seen(*batch) for batch in recording.batches], recording.described != SEEDED
+    reference = Reference(batches, meaning_of(batches, facts_of(model), settings.score, has_real_inputs=is_real))
+    found = []
+    for backend in backends:
+        runner = candidates.runner(model, backend)
+        outputs = [runner(seen.inputs) for seen in batches]
+        limits = candidates.limits([recording.precision, runner.precision], backend, recording.tolerance, is_real)
+        found.append(judge(f"{recording.source}, as recorded", model.label, backend, reference, outputs, limits))
+    return candidates.report(found, recording.described, absent)

@@ -1,0 +1,80 @@
+"""`modeltool eval`."""
+
+import csv
+import io
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+
+from modeltool.core.errors import InputError
+from modeltool.core.files import PathLike, check_output, write_text
+from modeltool.core.ranks import join
+from modeltool.core.report import with_warnings
+from modeltool.core.text import csv_cell
+from modeltool.options.keywords import DataSource, EvaluateKeywords, ModelSource
+from modeltool.options.settings import parse_settings
+from modeltool.stages.score import EvalReport, eval_report
+from modeltool.stages.source.job import open_job, open_second, runner_for
+from modeltool.verify.decisions.facts import facts_of
+from modeltool.verify.evaluate import Evaluation
+from modeltool.verify.evaluate import evaluate as score
+from modeltool.verify.paired import pair
+
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+@with_warnings
+def evaluate(
+    model: ModelSource,
+    data: DataSource | None = None,
+    *,
+    baseline: ModelSource | None = None,
+    max_drop: float | None = None,
+    predictions: PathLike | None = None,
+    device: str = "cpu",
+    dtype: str = "fp32",
+    **options: Unpack[EvaluateKeywords],
+) -> EvalReport:
+    """Score a model on labelled data: a path, arrays, a Dataset or a DataLoader.
+
+    `baseline` is a second model to pair it with, which runs in its own precision. `predictions` names a CSV
+    file for a row a sample. Under torchrun the ranks share the samples, and each gets the whole report.
+    """
+    settings = parse_settings(options, "data", "score")
+    if data is None:
+        raise InputError("There is no data to score. Pass --data: a folder, a label list, arrays or an archive.")
+    if max_drop is not None and baseline is None:
+        raise InputError("--max-drop needs a model to drop from. Pass --baseline MODEL.")
+    if dtype not in (*DTYPES, *DTYPES.values()):
+        raise InputError(f"Unknown dtype '{dtype}'. Use one of: {', '.join(DTYPES)}.")
+    inputs = [model, data, baseline, settings.data.labels, settings.data.classes]
+    table = None if predictions is None else check_output(Path(predictions), inputs)
+    ranks, device = join(device)
+    job = open_job(model, settings, data)
+    second = None if baseline is None else open_second(baseline, settings, job.model, data)
+    assert job.data is not None
+    runner = runner_for(job.model, device, DTYPES.get(dtype, dtype))
+    result, paired = score(runner, job.data, settings.score, ranks, facts_of(job.model)), None
+    if second is not None and second.data is not None:
+        facts = facts_of(second.model, job.model)
+        paired = pair(score(runner_for(second.model, device), second.data, settings.score, ranks, facts), result)
+    if table is not None and ranks.writes:
+        write_text(table, _predictions(result))
+    return eval_report(job.model, runner.backend, result, paired, max_drop)
+
+
+def _predictions(result: Evaluation) -> str:
+    columns, text = result.columns, io.StringIO()
+    writer, name = csv.writer(text), result.context.data.name
+    if "detections" in columns:
+        writer.writerow(["sample", "x", "y", "width", "height", "score", "label"])
+        for number, boxes in zip(columns["id"], columns["detections"], strict=True):
+            writer.writerows([csv_cell(name(number)), *box[:5], int(box[5])] for box in boxes.tolist())
+        return text.getvalue()
+    shown = {key: columns[key] for key in ("label", "prediction", "score") if key in columns}
+    writer.writerow(["sample", *("correct" if key == "score" and shown[key].dtype == bool else key for key in shown)])
+    for row, number in enumerate(columns["id"]):
+        cells = (" ".join(map(str, np.ravel(column[row] * 1))) for column in shown.values())
+        writer.writerow([csv_cell(name(number)), *cells])
+    return text.getvalue()

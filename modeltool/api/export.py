@@ -1,0 +1,36 @@
+"""`modeltool export`."""
+
+from typing import Unpack
+
+from modeltool.core.errors import InputError
+from modeltool.core.files import PathLike
+from modeltool.core.report import with_warnings
+from modeltool.load.checkpoint.assemble import TorchModel
+from modeltool.load.paths import is_onnx, is_program, output_path, require_output
+from modeltool.options.keywords import DataSource, ModelExportKeywords, ModelSource
+from modeltool.options.settings import parse_settings
+from modeltool.stages.export import ExportReport, export_onnx
+from modeltool.stages.source.job import open_job
+
+
+@with_warnings
+def export(
+    model: ModelSource,
+    *,
+    output: PathLike | None = None,
+    data: DataSource | None = None,
+    **options: Unpack[ModelExportKeywords],
+) -> ExportReport:
+    """Export to ONNX, and write the file only if it matches torch on new inputs and other batch sizes.
+
+    `data` gives the input shape and real inputs for that check, and tells look-alike architectures apart.
+    """
+    settings = parse_settings(options, "data", "export")
+    if is_onnx(model) and not is_program(model):
+        raise InputError(f"'{model}' is an ONNX file already. To check it, run: modeltool compare")
+    path = require_output(output_path(model, output, ".onnx", [data]))
+    source = open_job(model, settings, data, converts=False).model
+    assert isinstance(source, TorchModel)
+    exported, report = export_onnx(source, settings.export)
+    exported.save(path)
+    return report.saved_as(path)

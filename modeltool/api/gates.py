@@ -1,0 +1,143 @@
+"""Gates: pure functions of reports. A gate that could not be measured fails."""
+
+import json
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from modeltool.core.errors import brief, some
+from modeltool.core.report import REPORT_VERSION
+from modeltool.driver.config import Gates
+from modeltool.reports.run_report import RunReport
+from modeltool.verify.difference import describe_worst, worst_error, worst_fidelity
+from modeltool.verify.metrics import metric_row
+from modeltool.verify.paired import floor_on_metrics
+from modeltool.verify.parity import Comparison
+from modeltool.verify.verdict import Verdict, at_least, at_most
+
+_QUALITY = (
+    'Run modeltool analyze to see the layers at fault. Under [quantize], try effort = "best", a min_agreement to '
+    "search for, or more calibration samples."
+)
+_WRECKED = f"{_QUALITY} If such a model is what you want, set this limit under [gates]."
+_TOO_LOW = f"If the checkpoint scores too low itself, check its preprocessing and labels. Otherwise: {_QUALITY}"
+_TOO_LARGE = "Under [quantize], set max_size or bits = 4."
+_TOO_SLOW = "See which layers compute in float, and time the files with modeltool bench on a quiet machine."
+_IN_FLOAT = "The report lists each layer that computes in float, with the reason."
+_DIVERGES = "Run modeltool compare --layers to find the first layer that diverges."
+_NO_DEVICE = "Run modeltool doctor --device cuda, or use a machine that has the device."
+_REGRESSED = "If the change is intended, replace the baseline with this run's report.json."
+_UNMEASURED = "Give the run what this gate needs, or remove the gate."
+_NO_DATA = "it needs labelled data under [data]"
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The figures of an earlier run, or why there are none."""
+
+    document: dict[str, object]
+    obstacle: str | None = None
+
+
+def read_baseline(path: str) -> Baseline:
+    try:
+        document = json.loads(Path(path).read_bytes())
+        figures = {
+            key: document[key] for key in ("passed", "metric", "accuracy", "fidelity_db", "size_bytes", "data_digest")
+        }
+        if document["report_version"] > REPORT_VERSION:
+            return Baseline({}, f"'{path}' is from a newer modeltool")
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        return Baseline({}, f"'{path}' is not the report.json of a run ({brief(error, 80)})")
+    return Baseline(figures, None if figures["passed"] else f"'{path}' is from a run that failed")
+
+
+def check_gates(gates: Gates, report: RunReport, required: list[str], baseline: Baseline | None) -> tuple[Verdict, ...]:
+    absent = {missing.backend: missing.reason for missing in report.compare.absent}
+    devices = [
+        Verdict(f"device {backend}", backend not in absent, None, None, absent.get(backend), None, True)
+        for backend in required
+    ]
+    budgets = report.quantize.budgets if report.quantize else ()
+    return (
+        *_advised(_NO_DEVICE, devices),
+        *_advised(_DIVERGES, _parity(report)),
+        *(verdict for advice, found in _limits(gates, report) for verdict in _advised(advice, found, _UNMEASURED)),
+        *_advised(_REGRESSED, _regressions(gates, report, baseline) if baseline else ()),
+        *_advised(
+            _QUALITY,
+            (
+                replace(budget, note="the budget under [quantize]" + f"; {budget.note}" * bool(budget.note))
+                for budget in budgets
+            ),
+            _UNMEASURED,
+        ),
+    )
+
+
+def _advised(advice: str, verdicts: Iterable[Verdict], if_unmeasured: str | None = None) -> Iterator[Verdict]:
+    for verdict in verdicts:
+        text = if_unmeasured if if_unmeasured and verdict.value is None else advice
+        yield verdict if verdict.passed else replace(verdict, advice=verdict.advice or text)
+
+
+def _parity(report: RunReport) -> Iterator[Verdict]:
+    for comparison in report.compare.comparisons:
+        yield _of_comparison(f"parity {comparison.backend}", comparison)
+    for comparison in report.quantized_compare.comparisons[1:] if report.quantized_compare else ():
+        yield _of_comparison(f"parity {comparison.backend}, quantized", comparison)
+
+
+def _of_comparison(name: str, one: Comparison) -> Verdict:
+    if any(output.fault for output in one.outputs):
+        return Verdict(name, False, None, one.tolerance, describe_worst(one.outputs))
+    if failed := [verdict for verdict in one.verdicts if not verdict.passed]:
+        return replace(failed[0], name=name, note=f"{failed[0].name}: {failed[0].note or 'too low'}")
+    if one.tolerance is None:
+        return Verdict(name, one.passed, worst_fidelity(one.outputs), one.min_fidelity)
+    return Verdict(name, one.passed, worst_error(one.outputs), one.tolerance)
+
+
+def _limits(gates: Gates, report: RunReport) -> Iterator[tuple[str, list[Verdict]]]:
+    """Each gate that the config sets, with the advice for its failure."""
+    metrics, quantized = report.eval.metrics if report.eval else {}, report.quantize
+    paired, speed = report.eval.baseline if report.eval else None, quantized.speed if quantized else None
+    unquantized, share = None if quantized else "nothing was quantized", quantized.integer_share if quantized else None
+    unlabelled = "it needs labelled classification data under [data]"
+    yield _TOO_LOW, at_least("min_top1", metrics.get("top1"), gates.min_top1, unlabelled)
+    yield _QUALITY, at_most("max_drop", paired.drop if paired else None, gates.max_drop, _NO_DATA)
+    yield _QUALITY, at_least("min_fidelity", report.fidelity_db, gates.min_fidelity)
+    yield _TOO_LARGE, at_most("max_size_mb", report.size_bytes / 1e6, gates.max_size_mb)
+    untimed = unquantized or "this machine is not the target"
+    yield _TOO_SLOW, at_least("min_speedup", speed.ratio if speed else None, gates.min_speedup, untimed)
+    uncounted = unquantized or "it needs calib, and integer kernels in the runtime"
+    yield _IN_FLOAT, at_least("min_integer_share", share, gates.min_integer_share, uncounted)
+    unknown = f"the metrics are {some(metrics, 12)}" if metrics else _NO_DATA
+    for bound, judge, limits in (("min", at_least, gates.min_metrics), ("max", at_most, gates.max_metrics)):
+        for name, limit in limits.items():
+            yield _QUALITY, judge(f"{bound} {name}", metrics.get(name), limit, unknown)
+    shipped = report.shipped
+    if quantized and gates.min_fidelity is None:  # only where the inputs are invented
+        floor = at_least("min_fidelity", report.fidelity_db, shipped.min_fidelity)
+        yield _QUALITY, [replace(one, note="the default without data") for one in floor]
+    if quantized and any(output.fault for output in shipped.outputs):
+        yield _QUALITY, [Verdict("outputs", False, None, None, describe_worst(shipped.outputs), _QUALITY)]
+    yield _WRECKED, [verdict for verdict in shipped.verdicts if quantized or getattr(gates, verdict.name) is not None]
+    yield _WRECKED, floor_on_metrics(paired, gates.max_metric_loss)
+
+
+def _regressions(gates: Gates, report: RunReport, baseline: Baseline) -> Iterator[Verdict]:
+    def gate(name: str, key: str, limit: float, obstacle: str | None, loss: Callable[..., float]) -> list[Verdict]:
+        before, now = baseline.document.get(key), getattr(report, key)
+        value = loss(before, now) if not obstacle and isinstance(before, int | float) and now is not None else None
+        return at_most(f"regression in {name}", value, limit, obstacle or f"one of the two runs has no {name}")
+
+    is_comparable = all(baseline.document.get(key) == getattr(report, key) for key in ("data_digest", "metric"))
+    obstacle = baseline.obstacle or (None if is_comparable else "the baseline was measured on other data")
+    if report.accuracy is not None or baseline.document.get("accuracy") is not None:
+        yield from gate("accuracy", "accuracy", gates.max_accuracy_regression, obstacle, metric_row(report.metric).loss)
+    if report.quantize:
+        yield from gate("fidelity", "fidelity_db", gates.max_fidelity_regression, obstacle, operator.sub)
+    limit = gates.max_size_regression
+    yield from gate("size", "size_bytes", limit, baseline.obstacle, lambda old, new: 100 * (new / max(old, 1) - 1))

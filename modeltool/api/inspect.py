@@ -1,0 +1,112 @@
+"""`modeltool inspect`."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Unpack
+
+import numpy as np
+
+from modeltool.core.files import existing
+from modeltool.core.manifest import Architecture, Manifest
+from modeltool.core.report import Report, with_warnings
+from modeltool.load.checkpoint.detect import candidates, detect
+from modeltool.load.checkpoint.health import Finding, examine
+from modeltool.load.checkpoint.open import open_checkpoint, possible_models
+from modeltool.load.checkpoint.packed import Packed
+from modeltool.load.checkpoint.programs import open_program
+from modeltool.load.checkpoint.roles import describe_tensors
+from modeltool.load.onnxfile.describe import OnnxSummary, summarise
+from modeltool.load.onnxfile.graph import stored_tensors
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.onnxfile.read import external_files, read_onnx
+from modeltool.load.paths import is_onnx, is_program
+from modeltool.options.keywords import ModelKeywords, ModelSource
+from modeltool.options.settings import parse_settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectReport(Report):
+    source: str
+    format: str
+    size_bytes: int | None
+    tensors: int
+    parameters: int
+    dtypes: dict[str, int]
+    health: tuple[Finding, ...]
+    manifest: Manifest | None
+    key: str | None = None
+    candidate_keys: tuple[str, ...] = ()
+    prefix: str = ""
+    epoch: int | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    architectures: tuple[Architecture, ...] = ()
+    evidence: str | None = None
+    nearest: tuple[str, ...] = ()
+    onnx: OnnxSummary | None = None
+
+
+@with_warnings
+def inspect(model: ModelSource, **options: Unpack[ModelKeywords]) -> InspectReport:
+    """What a model file holds, which architecture it matches, and what was done to it."""
+    settings = parse_settings(options)
+    if is_program(model):
+        checkpoint = open_program(model, settings.model).checkpoint
+    elif is_onnx(model):
+        return _inspect_onnx(read_onnx(existing(str(model), "The model")))
+    else:
+        checkpoint = open_checkpoint(model, settings.model, choose_first=True)
+    detection = detect(checkpoint)
+    architectures, evidence = detection.candidates, detection.evidence
+    if settings.model.arch is not None:
+        next(possible_models(checkpoint, settings.model))  # fails unless the weights fit
+        architectures, evidence = candidates(checkpoint, settings.model), "--arch, which the weights fit"
+    distinct = checkpoint.distinct()
+    infos = [info for info in describe_tensors(checkpoint, checkpoint.module) if info.name in distinct]
+    kinds = (
+        f"int{stored.layout.bits} (packed)" if isinstance(stored, Packed) else str(stored.dtype)[6:]
+        for stored in distinct.values()
+    )
+    return InspectReport(
+        source=checkpoint.label,
+        format=checkpoint.format,
+        size_bytes=checkpoint.path.stat().st_size if checkpoint.path and checkpoint.path.is_file() else None,
+        tensors=len(checkpoint.tensors),
+        parameters=sum(distinct[info.name].shape.numel() for info in infos if not info.is_buffer),
+        dtypes=dict(Counter(kinds)),
+        health=examine(checkpoint),
+        manifest=checkpoint.manifest if checkpoint.manifest != Manifest() else None,
+        key=checkpoint.key,
+        candidate_keys=checkpoint.candidate_keys,
+        prefix=checkpoint.prefix,
+        epoch=checkpoint.notes.epoch,
+        scores=checkpoint.notes.scores,
+        architectures=architectures,
+        evidence=evidence,
+        nearest=() if architectures else detection.nearest,
+    )
+
+
+def _inspect_onnx(model: OnnxModel) -> InspectReport:
+    assert model.path is not None
+    tensors = {  # of the Constant nodes, only those that can be weights: the others hold shapes and axes
+        value: tensor
+        for value, tensor in stored_tensors(model.ir_model).items()
+        if value.is_initializer() or (tensor.dtype.is_floating_point() and tensor.size > 1)
+    }
+    floats = (
+        (value.name or "", tensor.numpy()) for value, tensor in tensors.items() if tensor.dtype.is_floating_point()
+    )
+    health = [Finding(name, "NaN", count) for name, array in floats if (count := int(np.isnan(array).sum()))]
+    return InspectReport(
+        source=model.label,
+        format="onnx",
+        size_bytes=sum(path.stat().st_size for path in (model.path, *external_files(model.ir_model))),
+        tensors=len(tensors),
+        parameters=sum(tensor.size for tensor in tensors.values()),
+        dtypes=dict(Counter(tensor.dtype.numpy().name for tensor in tensors.values())),
+        health=tuple(health),
+        manifest=model.manifest if model.manifest.steps else None,
+        architectures=model.manifest.architectures,
+        evidence="the file's own record" if model.manifest.architectures else None,
+        onnx=summarise(model.ir_model),
+    )

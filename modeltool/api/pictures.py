@@ -1,0 +1,42 @@
+"""What the HTML report shows beyond the figures: the weights' distributions, and the samples that flipped."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from modeltool.api.changes import as_image
+from modeltool.load.data.dataset import Data
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.quantization.layers import layers_of
+from modeltool.reports.run_report import Distribution
+from modeltool.verify.paired import Flip
+
+_BINS, _MOST_LAYERS, _MOST_VALUES = 41, 200, 2**16
+_THUMBNAILS, _SIDE = 48, 96
+
+
+def distributions(model: OnnxModel) -> tuple[Distribution, ...]:
+    found = []
+    for layer in layers_of(model.graph)[:_MOST_LAYERS]:
+        values = layer.stored.ravel()
+        peak = max(float(values.max()), -float(values.min())) or 1.0
+        counts = np.histogram(values[:: 1 + 2 * (values.size // _MOST_VALUES)], _BINS, (-peak, peak))[0]
+        found.append(Distribution(layer.name, peak, tuple(counts.tolist())))
+    return tuple(found)
+
+
+def thumbnails(data: Data, flips: Sequence[Flip]) -> dict[int, bytes]:
+    """PNG files of the inputs as the model got them, stretched back to the range of pixels."""
+    if data.indices is None or not flips:
+        return {}
+    found = {}
+    for batch in replace(data, indices=np.array([flip.number for flip in flips[:_THUMBNAILS]])).batches():
+        for number, array in zip(batch.ids.tolist(), next(iter(batch.inputs.values())), strict=True):
+            if (image := as_image(array, array, _SIDE)) is None:
+                return {}
+            file = io.BytesIO()
+            image.save(file, "PNG")
+            found[number] = file.getvalue()
+    return found

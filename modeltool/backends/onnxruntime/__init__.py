@@ -1,0 +1,1 @@
+"""Running a graph in ONNX Runtime, and what that costs."""

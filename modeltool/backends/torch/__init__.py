@@ -1,0 +1,1 @@
+"""Running a module in torch."""

@@ -1,0 +1,1 @@
+"""The terminal's text for the commands that only describe or measure."""

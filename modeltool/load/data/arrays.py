@@ -1,0 +1,168 @@
+"""Named arrays as a data set: which split, which are inputs, and which holds the labels."""
+
+import mmap
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from modeltool.core.errors import InputError, nearest, some
+from modeltool.core.messages import warn
+from modeltool.core.spec import TensorSpec
+from modeltool.load.data.source import LABEL_NAMES, ReadRequest, Source, named_labels, split_among
+
+INPUT_NAMES = ("x", "image", "images", "img", "imgs", "data", "input", "inputs", "features", "pixel_values",
+               "audio")  # fmt: skip
+_HELD_LABEL_ELEMENTS = 2**24
+
+
+@dataclass(frozen=True)
+class Unopened:
+    """An array in an archive, which is opened only if it is chosen."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    open: Callable[[], np.ndarray]
+
+
+def from_arrays(arrays: Mapping[str, Any], request: ReadRequest, source: object) -> Source:
+    wanted, shares_input = request.options.input_key, any(tensor.batch_axis is None for tensor in request.spec.tensors)
+    arrays = {name: array for name, array in arrays.items() if array.shape or shares_input}
+    if not (wanted and all(key in arrays for key in wanted)):
+        arrays = _one_split(_name_positional(arrays, request, source), request, source)
+    elif request.label_key is None and (twin := _twin(wanted[0])) in arrays.keys() - wanted:
+        arrays = arrays | {"y": arrays[twin]}
+    input_keys, label_key = choose_keys(list(arrays), request, source)
+    used = {key: arrays[key] for key in [*input_keys, *([label_key] if label_key else [])]}
+    for key, array in used.items():
+        if array.dtype.kind not in ("biufUS" if key == label_key else "biuf"):
+            raise InputError(f"'{key}' in '{source}' holds {array.dtype}, not numbers. Save a numeric array.")
+        if 0 in array.shape[1:]:
+            raise InputError(f"'{key}' in '{source}' has the shape {array.shape}, so its samples are empty.")
+        used[key] = array.open() if isinstance(array, Unopened) else array
+    used |= _samples_first({key: used[key] for key in input_keys}, request.spec.tensors)
+    if len({array.shape[:1] for array in used.values()}) > 1 or not used[input_keys[0]].ndim:
+        lengths = some(f"{key} has {len(np.atleast_1d(array))}" for key, array in used.items())
+        raise InputError(f"The arrays in '{source}' differ in length: {lengths}. Check --input-key and --label-key.")
+    labels = label_fields(used[label_key]) if label_key else {}
+    return Source(len(used[input_keys[0]]), lambda at: {key: _row(used[key], at) for key in input_keys}, **labels)
+
+
+def _samples_first(arrays: dict[str, np.ndarray], tensors: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
+    """Give each input one row a sample. It may come in the model's own layout, or once for all samples."""
+    if len(arrays) != len(tensors):
+        return arrays
+    keys = [tensor.name for tensor in tensors] if all(tensor.name in arrays for tensor in tensors) else list(arrays)
+    axes = [tensor.batch_axis for tensor in tensors]
+    count = next((len(arrays[key]) for key, axis in zip(keys, axes, strict=True) if axis == 0 and arrays[key].ndim), 0)
+    laid_out = {}
+    for key, tensor, axis in zip(keys, tensors, axes, strict=True):
+        array = arrays[key]
+        if axis is None and array.ndim == len(tensor.shape):
+            array = np.broadcast_to(array, (count, *array.shape))
+        elif axis is None and array.size == 1:
+            array = np.broadcast_to(array, (count, *tensor.shape))
+        elif axis and array.ndim == len(tensor.shape) and array.shape[:1] == tensor.shape[:1]:
+            array = np.moveaxis(array, axis, 0) if array.shape[axis] == count else array
+        laid_out[key] = array
+    return laid_out
+
+
+def _row(array: np.ndarray, at: int) -> np.ndarray:
+    """Copy a row out. The pages of a mapped file are then let go, or memory would grow with the data."""
+    row = np.array(array[at])
+    if isinstance(array, np.memmap) and array.mode == "r" and array.flags.c_contiguous and os.name == "posix":
+        array._mmap.madvise(mmap.MADV_DONTNEED)  # type: ignore[attr-defined]
+    return row
+
+
+def _twin(key: str) -> str:
+    return re.sub(r"(?<![a-z])(x|X|images)(?![a-z])", lambda m: "labels" if len(m[0]) > 1 else "y", key)
+
+
+def label_fields(array: Any) -> dict[str, Any]:
+    if array.ndim > 2 or (array.ndim == 2 and prod(array.shape) > _HELD_LABEL_ELEMENTS):
+        return {"target": lambda at: _row(array, at)}
+    labels = np.array(array)
+    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+    return named_labels(labels.astype(str).tolist()) if labels.dtype.kind in "US" else {"labels": labels}
+
+
+def choose_keys(names: list[str], request: ReadRequest, source: object) -> tuple[list[str], str | None]:
+    for key in (*request.options.input_key, *([request.label_key] if request.label_key else [])):
+        if key not in names:
+            raise InputError(f"'{source}' has no '{key}'.{nearest(key, names)} It has: {some(names, 12)}.")
+    lowered = {name.lower(): name for name in names}
+    inputs = list(request.options.input_key)
+    if not inputs and request.model_inputs and all(name in names for name in request.model_inputs):
+        inputs = list(request.model_inputs)
+    known = [lowered[name] for name in LABEL_NAMES if name in lowered and lowered[name] not in inputs]
+    label = request.label_key or next(iter(known), None)
+    rest = [name for name in names if name != label]
+    if not inputs and len(request.model_inputs) > 1:
+        inputs = rest if len(rest) == len(request.model_inputs) else []
+    elif not inputs:
+        inputs = rest if len(rest) == 1 else [lowered[name] for name in INPUT_NAMES if name in lowered][:1]
+    if not inputs:
+        raise InputError(
+            f"Cannot tell the inputs in '{source}' among {some(names, 12) or 'no arrays'}. "
+            "Name them with --input-key, and the labels with --label-key."
+        )
+    return inputs, label
+
+
+def _name_positional(arrays: dict[str, Any], request: ReadRequest, source: object) -> dict[str, Any]:
+    """Name the arrays that np.savez(file, a, b, ...) or a tuple leaves unnamed."""
+    if request.label_key or list(arrays) != [f"arr_{at}" for at in range(len(arrays))]:
+        return arrays
+    listed = list(arrays.values())
+    if len(listed) == len(request.model_inputs) > 1:
+        return dict(zip(request.model_inputs, listed, strict=True))
+    if len(listed) == len(request.model_inputs) + 1 > 2:
+        return dict(zip([*request.model_inputs, "y"], listed, strict=True))
+    if len(listed) == 2:
+        return {"x": listed[0], "y": listed[1]}
+    if len(listed) != 4:
+        return arrays
+    # Keras orders them x, y, x, y and scikit-learn x, x, y, y. Both put the training set first.
+    inputs_first = listed[0].shape[1:] == listed[1].shape[1:]
+    names = ("x_train", "x_test", "y_train", "y_test") if inputs_first else ("x_train", "y_train", "x_test", "y_test")
+    if request.split is None:
+        warn(f"'{source}' has four unnamed arrays; they were read as {', '.join(names)}.")
+    return dict(zip(names, listed, strict=True))
+
+
+def _one_split(arrays: dict[str, Any], request: ReadRequest, source: object) -> dict[str, Any]:
+    by_split: dict[str, dict[str, Any]] = {}
+    for name, array in arrays.items():
+        words = re.split(r"[_./-]", name)
+        if split := split_among(words):
+            by_split.setdefault(split, {})["_".join(w for w in words if w != split) or "x"] = array
+    if not by_split:
+        request.require_no_split(source)
+        return arrays
+    named = {key: array for key, array in arrays.items() if key == request.label_key}
+    return by_split[request.choose_split(by_split, source)] | named
+
+
+def as_arrays(value: Any) -> dict[str, Any] | None:
+    """Turn a tensor or array, or a tuple or dict of them, into arrays by name."""
+    if hasattr(value, "shape"):
+        return {"x": to_numpy(value)}
+    if isinstance(value, Mapping):
+        return {str(key): to_numpy(item) for key, item in value.items() if hasattr(item, "shape")}
+    if isinstance(value, tuple) and value and all(hasattr(item, "shape") for item in value):
+        return {f"arr_{at}": to_numpy(item) for at, item in enumerate(value)}
+    return None
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+        return value.numpy()
+    return np.asarray(value)

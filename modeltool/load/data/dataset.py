@@ -1,0 +1,213 @@
+"""A chosen part of a source, as a stream of batches that are ready for the model."""
+
+import hashlib
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from modeltool.core.cpu import this_cpu
+from modeltool.core.errors import InputError, brief
+from modeltool.core.ranks import ALONE, Ranks
+from modeltool.core.spec import InputSpec
+from modeltool.load.data import images
+from modeltool.load.data.images import Framing
+from modeltool.load.data.loaders import Loader
+from modeltool.load.data.prepare import is_image, prepare
+from modeltool.load.data.selection import balanced
+from modeltool.load.data.source import Source
+from modeltool.options.groups import DataOptions
+
+DEFAULT_BATCH_SIZE = 32
+_UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+
+_Sample = tuple[int, dict[str, np.ndarray], Framing | None, Any]  # its number, inputs, framing and target
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: dict[str, np.ndarray]
+    ids: np.ndarray  # the samples' numbers in the source
+    targets: Sequence[Any] | None
+    framings: Sequence[Framing | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    label: str
+    source: Source | Loader
+    indices: np.ndarray | None  # None: a stream, in its own order
+    spec: InputSpec
+    options: DataOptions
+    function: Callable[..., Any] | None = None
+    limit: int | None = None  # streams only; otherwise `indices` holds the choice
+    skip: int = 0  # streams only: how many samples to pass over at the start
+    skipped: set[str] = field(default_factory=set)
+    largest_batch: int = 2**31
+
+    @property
+    def size(self) -> int | None:
+        return None if self.indices is None else len(self.indices)
+
+    @property
+    def batch_size(self) -> int:
+        own = self.source.batch_size if isinstance(self.source, Loader) else None
+        return min(self.options.batch_size or own or DEFAULT_BATCH_SIZE, self.largest_batch)
+
+    @property
+    def batch_count(self) -> int | None:
+        return None if self.size is None else -(-self.size // self.batch_size)
+
+    def name(self, number: int) -> str:
+        return self.source.name(number) if isinstance(self.source, Source) else str(number)
+
+    def at_most(self, count: int) -> "Data":
+        if self.indices is None:
+            return replace(self, limit=min(self.skip + count, self.limit or self.skip + count))
+        return replace(self, indices=balanced(self.indices, self.source.labels, count, self.options.seed))
+
+    def in_batches_of(self, size: int) -> "Data":
+        return replace(self, options=replace(self.options, batch_size=size))
+
+    def sample_bytes(self) -> int:
+        return max(1, sum(array.nbytes for array in self.first().inputs.values()))
+
+    def first(self, count: int = 1) -> Batch:
+        """A few samples from across the data."""
+        few = self.at_most(count + 8 * self.options.skip_unreadable)
+        return next(iter(replace(few, skipped=set()).in_batches_of(count).batches()))
+
+    def batches(self, *, shuffle: bool = False, augment: bool = False, ranks: Ranks = ALONE) -> Iterator[Batch]:
+        plan = None
+        if self.indices is not None:
+            order = np.random.default_rng(self.options.seed).permutation(self.indices) if shuffle else self.indices
+            plan = [order[at : at + self.batch_size].tolist() for at in range(0, len(order), self.batch_size)]
+            plan = plan[ranks.index :: ranks.count]
+        if isinstance(self.source, Source):
+            assert plan is not None
+            parts = _ahead(self._read, plan, self.options.workers)
+        else:
+            parts = self._loaded(self.source, plan, ranks)
+        count = 0
+        for batch in (batch for part in parts for batch in part):
+            count += 1
+            yield self._augmented(batch) if augment else batch
+        if not count and ranks.count == 1:
+            raise InputError(f"'{self.label}' gave no readable samples.")
+
+    def _read(self, numbers: list[int]) -> list[Batch]:
+        assert isinstance(self.source, Source)
+        samples = []
+        for number in numbers:
+            try:
+                target = self.source.target(number) if self.source.target else None
+                target = images.decode_mask(target) if isinstance(target, bytes) else target
+                target = target if self.source.labels is None else self.source.labels[number]
+                samples.append((number, *prepare(self.source.inputs(number), self.spec, self.function), target))
+            except _UNREADABLE as error:
+                if not self.options.skip_unreadable:
+                    cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else brief(error)
+                    raise InputError(
+                        f"Cannot read '{self.name(number)}': {cause}. Remove it, or pass --skip-unreadable."
+                    ) from error
+                self.skipped.add(self.name(number))
+        return _stacked(samples, self.spec)
+
+    def _loaded(self, loader: Loader, plan: list[list[int]] | None, ranks: Ranks) -> Iterator[list[Batch]]:
+        seen = 0
+        for position, (inputs, labels) in enumerate(loader.batches(plan)):
+            count = len(next(iter(inputs.values())))
+            numbers = list(range(seen, seen + count)) if plan is None else plan[position]
+            end = self.limit or math.inf
+            seen += count
+            if plan is not None or position % ranks.count == ranks.index:
+                samples = []
+                for row, number in (pair for pair in enumerate(numbers) if self.skip <= pair[1] < end):
+                    prepared = prepare({key: array[row] for key, array in inputs.items()}, self.spec, self.function)
+                    samples.append((number, *prepared, None if labels is None else labels[row]))
+                yield _stacked(samples, self.spec)
+            if seen >= end:
+                return
+
+    def _augmented(self, batch: Batch) -> Batch:
+        name, array = next(iter(batch.inputs.items()))
+        if array.ndim != 4:
+            raise InputError("--augment crops and flips images, and this data holds none. Leave it out.")
+        randoms = [np.random.default_rng([self.options.seed, number]) for number in batch.ids]
+        changed = np.stack([images.augment(*pair) for pair in zip(array, randoms, strict=True)])
+        return replace(batch, inputs=batch.inputs | {name: changed})
+
+    def is_preprocessed(self) -> bool:
+        if self.function is not None:
+            return True
+        if isinstance(self.source, Source) and self.indices is not None:
+            if self.source.preparation:
+                return False
+            with suppress(*_UNREADABLE):  # reading the data reports or skips it
+                value = next(iter(self.source.inputs(int(self.indices[0])).values()))
+                return is_image(value, next(iter(self.spec.tensors or self.spec.guessed), None))
+        return self.first().framings[0] is not None
+
+    def preprocessing(self) -> str:
+        if isinstance(self.source, Source) and self.source.preparation:
+            return self.source.preparation + (f", {self.spec.preprocess}" if self.function else "")
+        if not self.is_preprocessed():
+            return "none: arrays go to the model as they are"
+        is_raw = bool(self.spec.tensors) and self.spec.tensors[0].dtype == "uint8"
+        return f"{self.spec.preprocess or '0..1 (from no setting)'}{', inside the model' if is_raw else ''}"
+
+    def fingerprints(self) -> Iterator[bytes]:
+        """A digest of each sample's content, to find the same sample in another data set."""
+
+        def digest(row: Iterable[Any]) -> bytes:
+            content = b"".join(part if isinstance(part, bytes) else part.tobytes() for part in row)
+            return hashlib.sha256(content).digest()[:12]
+
+        if isinstance(self.source, Source) and self.indices is not None:
+            for number in self.indices.tolist():
+                with suppress(*_UNREADABLE):
+                    yield digest(self.source.inputs(number).values())
+            return
+        for batch in self.batches():
+            yield from map(digest, zip(*batch.inputs.values(), strict=True))
+
+
+def _stacked(samples: list[_Sample], spec: InputSpec) -> list[Batch]:
+    """Stack samples into batches: one for each run that agrees in its sizes, and in any input that a batch shares."""
+    shared = {tensor.name for tensor in spec.tensors if tensor.batch_axis is None}
+
+    def kind(sample: _Sample) -> list[Any]:
+        return [array.tobytes() if name in shared else array.shape for name, array in sample[1].items()]
+
+    batches = []
+    for _, run in groupby(samples, kind):
+        numbers, inputs, framings, targets = zip(*run, strict=True)
+        stacked = {name: np.stack([value[name] for value in inputs]) for name in inputs[0]}
+        batches.append(Batch(stacked, np.array(numbers), None if targets[0] is None else list(targets), framings))
+    return batches
+
+
+def _ahead(
+    read: Callable[[list[int]], list[Batch]], plan: list[list[int]], workers: int | None
+) -> Iterator[list[Batch]]:
+    """Decode a few batches ahead, in threads: Pillow and numpy release the interpreter lock."""
+    workers = min(8, this_cpu().cores) if workers is None else workers
+    if workers == 0:
+        yield from map(read, plan)
+        return
+    pool = ThreadPoolExecutor(workers)
+    try:
+        pending = deque(pool.submit(read, numbers) for numbers in plan[:workers])
+        for position in range(len(plan)):
+            ready = pending.popleft().result()
+            pending.extend(pool.submit(read, numbers) for numbers in plan[position + workers : position + workers + 1])
+            yield ready
+    finally:
+        pool.shutdown(cancel_futures=True)

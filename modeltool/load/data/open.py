@@ -1,0 +1,102 @@
+"""Opening the data to score and the data to calibrate on."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from modeltool.core.errors import InputError
+from modeltool.core.messages import warn
+from modeltool.core.spec import InputSpec
+from modeltool.core.usercode import import_callable, names_module, names_python_file, user_code
+from modeltool.load.data.arrays import as_arrays, from_arrays
+from modeltool.load.data.audio import decoded, holds_sound
+from modeltool.load.data.dataset import DEFAULT_BATCH_SIZE, Data
+from modeltool.load.data.loaders import Loader, from_object
+from modeltool.load.data.readers.find import read_source
+from modeltool.load.data.selection import balanced, hold_out
+from modeltool.load.data.source import ReadRequest, Source
+from modeltool.options.groups import DataOptions
+
+
+def open_data(given: Any, spec: InputSpec, options: DataOptions) -> Data:
+    """Open the samples to score. Those that --holdout sets aside are not among them."""
+    return _open(given, spec, options, "data", held_out=False)
+
+
+def open_calibration(calib: Any, data: Any, spec: InputSpec, options: DataOptions) -> Data | None:
+    if calib is not None:
+        if options.holdout:
+            raise InputError("--holdout cuts the calibration set from --data. Pass it or --calib, not both.")
+        return _open(calib, spec, options, "calib", held_out=False)
+    if options.holdout and data is None:
+        raise InputError("--holdout cuts the calibration set from --data, which is missing.")
+    if data is not None and (options.holdout or options.calib_split):
+        return _open(data, spec, options, "data" if options.holdout else "calib", bool(options.holdout))
+    return None
+
+
+def _open(given: Any, spec: InputSpec, options: DataOptions, role: str, held_out: bool) -> Data:
+    # In a table of features, the label column must be known even where labels are not needed.
+    is_table = isinstance(given, str | os.PathLike) and os.fspath(given).lower().endswith((".csv", ".tsv"))
+    split = options.split if role == "data" else options.calib_split
+    request = ReadRequest(spec, options, role, split, options.label_key if role == "data" or is_table else None)
+    label = os.fspath(given) if isinstance(given, str | os.PathLike) else f"the {type(given).__name__}"
+    try:
+        source = _source(given, label, request)
+    except OSError as error:
+        raise InputError(f"Cannot read '{error.filename or label}': {error.strerror or error}.") from error
+    if source.size == 0:
+        raise InputError(f"'{label}' holds no samples. Check the path, and that images have their usual suffix.")
+    if isinstance(source, Source):
+        spec = source.spec or spec
+        source = decoded(source, spec, options.preprocess is not None) if holds_sound(source) else source
+    limit = options.limit if role == "data" and not held_out else options.calib_limit or options.limit
+    indices = None if source.size is None else np.arange(source.size)
+    if options.holdout and role == "data":
+        if source.size is None:
+            raise InputError(f"--holdout needs samples that can be numbered, and {label} is a stream.")
+        indices = hold_out(source.size, source.labels, options.holdout, options.seed)[held_out]
+    if indices is not None:
+        indices, limit = balanced(indices, source.labels, limit, options.seed), None
+    function = None if options.preprocess is None else import_callable(options.preprocess, "--preprocess")
+    return Data(label, source, indices, spec, options, function, limit)
+
+
+def _source(given: Any, label: str, request: ReadRequest) -> Source | Loader:
+    if isinstance(given, str | os.PathLike):
+        if not (names_python_file(label) or (names_module(label) and not os.path.exists(label))):
+            return read_source(label, request)
+        factory = import_callable(label, "the data")
+        with user_code(f"'{label}'"):
+            given = factory(split=request.split) if request.split else factory()
+        request = replace(request, split=None)
+    if (arrays := as_arrays(given) if not hasattr(given, "column_names") else None) is not None:
+        return from_arrays(arrays, request, label)
+    return from_object(given, request, request.options.batch_size or DEFAULT_BATCH_SIZE)
+
+
+def warn_about_preprocessing(data: Data) -> None:
+    settings, options = data.spec.preprocess, data.options
+    if not data.is_preprocessed():
+        if any(value is not None for value in (options.mean, options.std, options.resize, options.crop)):
+            warn(f"'{data.label}' holds floats, which go to the model as they are: no preprocessing applies.")
+    elif settings is not None and settings.function and data.function is None:
+        raise InputError(
+            f"This model's inputs are prepared by your function, and a model file never chooses code to run. "
+            f"Name it again, with its path: --preprocess {settings.function}"
+        )
+    elif settings is None or settings.origin == "no setting":
+        warn("The model's normalisation is not known, so pixels are only scaled to 0..1. See --mean and --std.")
+    elif settings.assumed:
+        warn(f"The file does not record its preprocessing, so this is assumed: {settings}.")
+
+
+def warn_about_overlap(calibration: Data, scored: Data) -> None:
+    used = set(calibration.fingerprints())
+    if shared := sum(mark in used for mark in scored.fingerprints()):
+        warn(
+            f"{shared} scored sample(s) are also in the calibration data, so the score is optimistic. "
+            "Use separate data, or cut a disjoint set with --holdout N."
+        )

@@ -1,0 +1,108 @@
+"""Text files for models that take tokens: a text a line, or a table or JSON Lines of texts or pairs of texts."""
+
+import json
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modeltool.core.errors import InputError, some
+from modeltool.core.limits import check_limit
+from modeltool.core.spec import FREE
+from modeltool.load.data import processors
+from modeltool.load.data.source import ReadRequest, Source
+from modeltool.load.data.tables import Row, label_column, lines, parse_labels, plain_name, verbatim_rows
+
+TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
+_TEXT_COLUMNS = ("text", "sentence", "review", "content", "document", "comment")
+_PAIRED_COLUMNS = (
+    *((f"{word}{first}", f"{word}{second}") for word in ("sentence", "text", "question")
+      for first, second in (("1", "2"), (" 1", " 2"), (" a", " b"))),
+    *((first, second) for first in ("query", "question")
+      for second in ("passage", "document", "context", "sentence", "answer")),
+    ("premise", "hypothesis"), ("text", "text pair"),
+)  # fmt: skip
+_MOST_TOKENS, _MOST_KEYS = 512, 1000
+
+
+def read_sentences(path: Path, request: ReadRequest) -> Source:
+    spec, options = request.spec, request.options
+    request.require_no_split(path)
+    records = list(_records(path, request))
+    numbers, texts = [number for number, _, _ in records], [text for _, text, _ in records]
+    labels = [label for _, _, label in records if label is not None]
+    if labels and (unlabelled := [number for number, _, label in records if label is None]):
+        raise InputError(f"Line {unlabelled[0]} of '{path}' has no label, and others do. Label all or none.")
+    tokenizer, lock = processors.tokenizer(spec), threading.Lock()
+    ids = next(tensor for tensor in spec.tensors if tensor.name == "input_ids")
+    length = ids.shape[-1]
+    marks_second_text = texts and len(texts[0]) == 2 and any(tokenizer("a", "b").get("token_type_ids", ()))
+    if marks_second_text and "token_type_ids" not in request.model_inputs:
+        spec = replace(spec, tensors=(*spec.tensors, replace(ids, name="token_type_ids")))
+    most = length if length != FREE else options.max_tokens or min(tokenizer.model_max_length, _MOST_TOKENS)
+
+    def tokens(at: int) -> dict[str, np.ndarray]:
+        # Padding would count in the calibration as if it were text, so only a fixed length gets any.
+        with lock:
+            found = tokenizer(*texts[at], truncation=True, max_length=most, padding=length != FREE and "max_length")
+        return {
+            tensor.name: np.array(found.get(tensor.name) or [0] * len(found["input_ids"])) for tensor in spec.tensors
+        }
+
+    return Source(
+        len(texts),
+        tokens,
+        lambda at: f"line {numbers[at]}",
+        preparation=f"the tokenizer of {spec.tokenizer or spec.tokenizer_folder}",
+        spec=spec,
+        **parse_labels([labels] if labels else [], numbers, path),
+    )
+
+
+def _records(path: Path, request: ReadRequest) -> Iterator[tuple[int, list[str], str | None]]:
+    """Each sample's line number, its one or two texts, and its label."""
+    if path.suffix.lower() == ".txt":
+        yield from ((number, [text], None) for number, text in lines(path))
+        return
+    if len(keys := tuple(map(plain_name, request.options.input_key))) > 2:
+        raise InputError("A tokenizer takes one text or a pair. Give --input-key at most twice.")
+    choices = [keys] if keys else [*_PAIRED_COLUMNS, *((name,) for name in _TEXT_COLUMNS)]
+    is_json = path.suffix.lower() == ".jsonl"
+    table = iter(_json_rows(path) if is_json else verbatim_rows(path, [names[0] for names in choices])[0])
+    for _, cells in islice(table, 5):
+        header = [plain_name(cell) for cell in cells]
+        if found := next((names for names in choices if set(names) <= set(header)), None):
+            break
+    else:
+        raise InputError(f"'{path}' has no header with a text column ({some(keys or _TEXT_COLUMNS)}). See --input-key.")
+    columns, label = [header.index(name) for name in found], label_column(header, request.label_key, path)
+    for number, cells in table:
+        if len(cells) > len(header) or max(*columns, label or 0) >= len(cells):
+            raise InputError(
+                f"Line {number} of '{path}' has {len(cells)} cells, and the header {len(header)}. Mend it."
+            )
+        if empty := [header[at] for at in columns if not cells[at].strip()]:
+            raise InputError(f"Line {number} of '{path}' has no text in '{empty[0]}'. Fill or remove it.")
+        if [plain_name(cell) for cell in cells] != header:  # files that were joined repeat it
+            yield number, [cells[at] for at in columns], None if label is None else cells[label].strip() or None
+
+
+def _json_rows(path: Path) -> list[Row]:
+    """JSON Lines as a table under a header of every key. A null, a list or an object gives an empty cell."""
+    records = []
+    for number, line in lines(path):
+        try:
+            records.append((number, {**json.loads(line)}))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"Line {number} of '{path}' is not a JSON object. Mend it.") from error
+    keys = list(dict.fromkeys(key for _, record in records for key in record))
+    check_limit(len(keys), _MOST_KEYS, "different keys", path)
+
+    def cell(value: Any) -> str:
+        return "" if value is None or isinstance(value, list | dict) else str(value)
+
+    return [(0, keys), *((number, [cell(record.get(key)) for key in keys]) for number, record in records)]

@@ -1,0 +1,176 @@
+"""Text files and tables as people and spreadsheets save them."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modeltool.core.errors import InputError, nearest, some
+from modeltool.core.files import read_text
+from modeltool.core.messages import warn
+from modeltool.load.data.source import LABEL_NAMES, SAMPLE_SUFFIXES, damaged_if, is_sample_name, named_labels
+
+Row = tuple[int, list[str]]  # the line number and the cells
+
+_SUFFIX = "|".join(map(re.escape, SAMPLE_SUFFIXES))
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A|NV\b|#+[\t;,|])")  # not a spreadsheet's error, such as #DIV/0! or #N/A
+_QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*+"(?![^\t\n])')
+_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}([.,])\d{3}")
+_PATH_THEN_REST = re.compile(rf"[\"']?(.*?(?:{_SUFFIX}))[\"']?(?:\s+(.*))?", re.IGNORECASE)
+
+
+def lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number."""
+    for number, line in enumerate(read_text(path).replace("\xa0", " ").split("\n"), 1):
+        if text := line.strip(" "):
+            yield number, text
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    if delimiter != " ":
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    elif match := _PATH_THEN_REST.fullmatch(line):  # a path may hold spaces, and so may a class name
+        rest = (match[2] or "").split()
+        cells = [match[1], *(rest if all(number(cell) is not None for cell in rest) else [match[2]])]
+    else:
+        cells = line.split()
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def rows(path: Path) -> Iterator[Row]:
+    """The rows of a table of paths and numbers: one a line, trimmed, and without comments."""
+    numbered = list(lines(path))
+    with damaged_if((csv.Error,), path):
+        delimiter = _delimiter([line for _, line in numbered[:200]], "\t;,| ")
+        for line_number, line in numbered:
+            cells = _split(line, delimiter)
+            is_comment = _COMMENT.match(line) and not any(map(is_sample_name, cells[:1]))
+            if cells and not is_comment and not re.fullmatch(r'"?sep=."?', line):
+                yield line_number, cells
+
+
+def verbatim_rows(path: Path, columns: Sequence[str]) -> tuple[list[Row], str]:
+    """The rows and delimiter of a table of free text, whose header names one of `columns`. A cell may span lines."""
+    text = read_text(path)
+    with damaged_if((csv.Error,), path):
+        marks = "\t,;" if path.suffix.lower() == ".tsv" else ",\t;"
+        delimiter = _delimiter(text.lstrip().split("\n", 5)[:5], marks, columns)
+        is_literal = delimiter == "\t" and not _is_quoted_tsv(text)
+        quoting: Any = csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, strict=True)
+        found: list[Row] = []
+        try:
+            found.extend((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
+        except csv.Error as error:
+            line = found[-1][0] + 1 if found else 1
+            raise InputError(f"The row from line {line} of '{path}' has a stray quote ({error}). Mend it.") from error
+        return found, delimiter
+
+
+def _is_quoted_tsv(text: str) -> bool:
+    """Whether a TSV's quotes enclose cells, as pandas and spreadsheets write them, and are not part of the text.
+
+    Then every quote belongs to a well-formed cell. One that spans both a tab and a line end is two stray quotes.
+    """
+    cells = _QUOTED_CELL.findall(text)
+    spans_rows = any("\t" in cell and "\n" in cell for cell in cells)
+    return not spans_rows and sum(cell.count('"') for cell in cells) == text.count('"')
+
+
+def _delimiter(sample: list[str], marks: str, columns: Sequence[str] = ()) -> str:
+    """The mark that sets one of `columns` apart in a header, or else the one under which most lines look like data."""
+
+    def is_data(cells: list[str]) -> bool:
+        return any(map(is_sample_name, cells)) or 2 * sum(number(c) is not None for c in cells) >= len(cells) > 0
+
+    def plausibility(mark: str) -> tuple[int, ...]:
+        table = [_split(line, mark) for line in sample]
+        if columns:  # texts hold every mark, so only the header counts
+            headers = ((-at, len(row)) for at, row in enumerate(table) if set(columns) & set(map(plain_name, row)))
+            return next(headers, (-len(table),))
+        widths = Counter(len(cells) for cells in table if is_data(cells))
+        return sum(count for width, count in widths.items() if width > 1), widths.total()
+
+    return max(marks, key=plausibility)
+
+
+def number(cell: str) -> float | None:
+    """Parse a number as spreadsheets spell it, decimal comma included."""
+    text = cell.replace("−", "-").removeprefix("'")
+    try:
+        return float(text.replace(",", ".", 1)) if "_" not in text else None
+    except ValueError:
+        return None
+
+
+def require_clear_numbers(cells: Iterable[tuple[int, str]], path: Path) -> None:
+    """Refuse 1,234 unless another cell shows that commas are decimal, and 1.234 if one does."""
+    doubtful: dict[str, tuple[int, str]] = {}
+    has_decimal_commas = False
+    for line, cell in cells:
+        if match := _THOUSANDS.fullmatch(cell):
+            doubtful.setdefault(match[1], (line, cell))
+        else:
+            has_decimal_commas = has_decimal_commas or "," in cell
+    if found := doubtful.get("." if has_decimal_commas else ","):
+        raise InputError(
+            f"Line {found[0]} of '{path}' has '{found[1]}', which may be a fraction or thousands. "
+            "Save the table with decimal points and no thousands separators."
+        )
+
+
+def plain_name(text: str) -> str:
+    """Normalise a typed name for matching: no case, and one spelling of accents and spaces."""
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", text)).strip().casefold()
+
+
+def label_column(header: list[str], wanted: str | None, path: Path) -> int | None:
+    """The position of the column with this name or number, or else of one with a usual name for labels."""
+    if wanted is None:
+        return next((header.index(name) for name in map(plain_name, LABEL_NAMES) if name in header), None)
+    key = plain_name(wanted)
+    if key in header:
+        return header.index(key)
+    if key.isdecimal() and int(key) > 0:
+        return int(key) - 1
+    raise InputError(
+        f"'{path}' has no column '{wanted}'.{nearest(key, header)} "
+        f"Give a name ({some(header) or 'it has no header'}) or a column number, from 1."
+    )
+
+
+def parse_labels(columns: list[list[str]], line_numbers: Sequence[int], path: Path) -> dict[str, Any]:
+    if not columns:
+        return {}
+    truth = {"true": 1.0, "false": 0.0}
+    parsed = [[truth.get(cell.lower(), number(cell)) for cell in cells] for cells in columns]
+    values = np.array(parsed, np.float64).T  # None becomes NaN
+    unreadable = ~np.isfinite(values)
+    if len(columns) == 1 and unreadable.mean() > 0.5:
+        _warn_about_spellings(set(columns[0]), path)
+        return named_labels(columns[0])
+    if unreadable.any():
+        row, column = np.argwhere(unreadable)[0]
+        fix = "Mend it." if len(columns) == 1 else "Mend it, or name the label column with --label-key."
+        raise InputError(f"Line {line_numbers[row]} of '{path}' has '{columns[column][row]}' for a number. {fix}")
+    require_clear_numbers((pair for cells in columns for pair in zip(line_numbers, cells, strict=True)), path)
+    values = values[:, 0] if len(columns) == 1 else values
+    return {"labels": values.astype(np.int64) if (values == values.round()).all() else values}
+
+
+def _warn_about_spellings(names: set[str], path: Path) -> None:
+    """Point out labels that are probably one class typed in two ways. Single letters may well differ by case."""
+    seen: dict[str, str] = {}
+    for name in sorted(name for name in names if len(name) > 1):
+        other = seen.setdefault(plain_name(unicodedata.normalize("NFKC", name)).rstrip("."), name)
+        if other != name:
+            warn(f"'{path}' has the labels '{other}' and '{name}'. If they are one class, spell them alike.")

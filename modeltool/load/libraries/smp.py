@@ -1,0 +1,85 @@
+"""segmentation-models-pytorch: one of its decoders on one of its encoders."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from modeltool.core.errors import InputError, nearest
+from modeltool.core.manifest import Architecture, Manifest
+from modeltool.core.spec import InputSpec, Preprocess
+from modeltool.load.checkpoint.read import Checkpoint
+from modeltool.load.libraries.building import without_memory
+from modeltool.load.libraries.family import Args, Family, installed
+from modeltool.load.libraries.index import Shapes, sorted_keys
+
+_HEAD = "segmentation_head.0.weight"
+_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+
+def _library() -> Any:
+    return installed("segmentation_models_pytorch", "segmentation-models-pytorch")
+
+
+def _decoders() -> dict[str, Any]:
+    return {kind.__name__: kind for kind in _library().MODEL_ARCHITECTURES_MAPPING.values()}
+
+
+def _build(name: str, args: dict[str, Any]) -> nn.Module:
+    if name not in _decoders():
+        raise InputError(f"segmentation-models-pytorch has no '{name}'.{nearest(name, _decoders())}")
+    return _decoders()[name](**args | {"encoder_weights": None})
+
+
+def _default_inputs(name: str, args: Args, _: Any) -> InputSpec:
+    """Assume the normalisation of its ImageNet encoders. It takes many sizes, so the data decides that."""
+    numbers: dict[str, Any] = _IMAGENET if args.get("in_channels", 3) == 3 else {}
+    return InputSpec(preprocess=Preprocess(**numbers, origin=f"the defaults of smp:{name}", assumed=True))
+
+
+def _describe(_: Checkpoint, config: Args) -> Manifest | None:
+    if "_model_class" not in config or "encoder_name" not in config:
+        return None
+    args = {key: value for key, value in config.items() if key not in ("_model_class", "encoder_weights")}
+    return Manifest((Architecture(f"smp:{config['_model_class']}", args),))
+
+
+def _match(checkpoint: Checkpoint, known: Args) -> list[Architecture]:
+    """Build each encoder without memory, and then each decoder on those that fit."""
+    view = next((view for view in checkpoint.without_prefixes() if _HEAD in view.tensors), None)
+    encoder = {} if view is None else view.renamed("encoder.").shapes
+    stem = next((shape for shape in encoder.values() if len(shape) == 4), None)
+    if view is None or stem is None:
+        return []
+    names = [known["encoder_name"]] if "encoder_name" in known else _fitting_encoders(encoder, stem[1])
+    choices = [{"encoder_name": name, "in_channels": stem[1], "classes": view.shapes[_HEAD][0]} for name in names]
+    decoders = [known["name"]] if "name" in known else _decoders()
+    fitting = [(name, args) for args in choices for name in decoders if _same(view.shapes, _shapes(_build, name, args))]
+    return [Architecture(f"smp:{name}", args) for name, args in fitting]
+
+
+def _fitting_encoders(shapes: Shapes, channels: int) -> list[str]:
+    library, names, ruled_out = _library().encoders, [], set()
+    for name, entry in library.encoders.items():
+        if entry["encoder"] not in ruled_out and (own := _shapes(library.get_encoder, name, channels)):
+            names += [name] if _same(shapes, own) else []
+            # The encoders of one class differ in depth and width, and start with a part of the same name.
+            is_kin = next(iter(own)).split(".")[0] in {key.split(".")[0] for key in shapes}
+            ruled_out |= set() if is_kin else {entry["encoder"]}
+    return names
+
+
+def _shapes(build: Callable[..., nn.Module], *arguments: Any) -> Shapes:
+    with contextlib.suppress(Exception), warnings.catch_warnings(), without_memory():  # not every pair can be built
+        warnings.simplefilter("ignore")
+        return {name: tuple(tensor.shape) for name, tensor in build(*arguments).state_dict().items()}
+    return {}
+
+
+def _same(first: Shapes, second: Shapes) -> bool:
+    return sorted_keys(first) == sorted_keys(second) and all(first[key] == second[key] for key in sorted_keys(first))
+
+
+FAMILY = Family("smp", _build, default_inputs=_default_inputs, describe=_describe, match=_match)

@@ -1,0 +1,81 @@
+"""Opening an ONNX file, and reading any file's manifest. torch is imported only for a checkpoint."""
+
+from dataclasses import replace
+from typing import Any
+
+from modeltool.core.errors import InputError, some
+from modeltool.core.examples import chosen_outputs
+from modeltool.core.files import existing
+from modeltool.core.manifest import Manifest
+from modeltool.core.spec import FREE, TensorSpec, parse_input_shapes, shape_text
+from modeltool.load.data.settings import resolve_inputs
+from modeltool.load.onnxfile.graph import graph_inputs, tidy
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.onnxfile.read import read_onnx
+from modeltool.load.paths import is_file, is_onnx, is_program
+from modeltool.options.groups import ModelOptions
+from modeltool.options.settings import Settings
+
+
+def open_onnx(source: Any, settings: Settings) -> OnnxModel:
+    if is_program(source):
+        raise InputError(f"'{source}' is a TorchScript or torch.export archive, and this needs an ONNX file.")
+    model = with_outputs(read_onnx(existing(source, "The model")), settings.model.outputs)
+    specs = graph_inputs(model.ir_model)
+    is_fixed = bool(specs) and FREE not in specs[0].shape[1:]
+    is_raw = bool(specs) and specs[0].dtype == "uint8"  # a shape from the config is that of the float model
+    texts = () if is_raw else settings.model.input_shape
+    stated = _with_shapes(model.inputs.tensors, texts, specs, model.label)
+    # The first input may be an image, whose stated size also sets the resizing.
+    shapes = (shape_text(stated[0].shape),) if texts and stated[0].shape and FREE not in stated[0].shape else ()
+    first = resolve_inputs(replace(model.inputs, tensors=stated[:1]), shapes, settings.data, is_fixed)
+    tensors = [replace(new, batch_axis=old.batch_axis) for new, old in zip(first.tensors, stated, strict=False)]
+    return model.with_inputs(replace(first, tensors=(*tensors, *stated[1:])))
+
+
+def _with_shapes(
+    known: tuple[TensorSpec, ...], texts: tuple[str, ...], graph: tuple[TensorSpec, ...], label: str
+) -> tuple[TensorSpec, ...]:
+    """Apply --input-shape, by name or in order. It may set only the sizes that the graph leaves free."""
+    result, names = list(known), [spec.name for spec in graph]
+    for position, given in enumerate(parse_input_shapes(texts)):
+        at = names.index(given.name) if given.name in names and "=" in texts[position] else position
+        if at >= len(graph) or not _fits(given.shape, graph[at]):
+            raise InputError(f"'{label}' takes {some(graph)}, which --input-shape {texts[position]} does not fit.")
+        result[at] = replace(known[at], shape=given.shape)
+    return tuple(result)
+
+
+def _fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
+    if len(shape) != len(spec.shape):
+        return not spec.shape  # the graph declares none
+    return all(own in (FREE, shape[axis]) or axis == spec.batch_axis for axis, own in enumerate(spec.shape))
+
+
+def with_outputs(model: OnnxModel, names: tuple[str, ...]) -> OnnxModel:
+    """Keep the named outputs, and the nodes that they need."""
+    own = {value.name or "": value for value in model.graph.outputs}
+    is_done = model.manifest.steps and len(own) == len(names)  # a file of ours, whose outputs may have been renamed
+    if not names or is_done:
+        return model
+    kept = chosen_outputs(own, names)
+    model.graph.outputs.clear()
+    model.graph.outputs.extend(kept.values())
+    tidy(model.ir_model)
+    return replace(model, manifest=model.manifest.after("outputs", model.origin, names=list(names)), path=None)
+
+
+def own_manifest(source: Any) -> Manifest | None:
+    """The manifest of a file that modeltool wrote. Faults of the file are left for the command to report."""
+    if not is_file(source) or existing(source, "The model").is_dir() or is_program(source):
+        return None
+    try:
+        if is_onnx(source):
+            manifest = read_onnx(existing(source, "The model")).manifest
+        else:
+            from modeltool.load.checkpoint.open import open_checkpoint
+
+            manifest = open_checkpoint(source, ModelOptions()).manifest
+    except InputError:
+        return None
+    return manifest if manifest.steps else None

@@ -1,0 +1,54 @@
+"""Notes on a node whose output channels were rewritten, so that its output can still be compared with the original.
+
+In the order in which they happen: an affine map is folded in, channels move, and channels are multiplied by gains.
+Gains are powers of 2^(1/8), and their note has one character for each channel.
+"""
+
+import json
+
+import numpy as np
+import onnx_ir as ir
+
+_GAINS, _AFFINE, _PLACES = "modeltool.gains", "modeltool.affine", "modeltool.places"
+_STEPS_AN_OCTAVE, _FIRST = 8, ord("0")
+
+
+def note_affine(node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> None:
+    node.metadata_props[_AFFINE] = json.dumps([[float(f"{x:.6g}") for x in value.flat] for value in (scale, shift)])
+
+
+def note_places(node: ir.Node, places: np.ndarray) -> None:
+    """Record the new index of each present channel. The note holds runs of indices, as their start and stop."""
+    places = places if (earlier := _places(node)) is None else places[earlier]
+    runs = np.split(places, np.flatnonzero(np.diff(places) != 1) + 1)
+    node.metadata_props[_PLACES] = json.dumps([[int(run[0]), int(run[-1]) + 1] for run in runs], separators=(",", ":"))
+
+
+def note_gains(node: ir.Node, gains: np.ndarray) -> np.ndarray:
+    """Record gains from 1 to 256, and return the nearest that the note can hold."""
+    steps = (np.log2(gains) * _STEPS_AN_OCTAVE).round().astype(np.uint8)
+    node.metadata_props[_GAINS] = (steps + _FIRST).tobytes().decode()
+    return _gains(node).astype(np.float32)
+
+
+def _places(node: ir.Node) -> np.ndarray | None:
+    runs = json.loads(node.metadata_props.get(_PLACES, "[]"))
+    return np.concatenate([np.arange(*run) for run in runs]) if runs else None
+
+
+def _gains(node: ir.Node) -> np.ndarray:
+    steps = np.frombuffer(node.metadata_props.get(_GAINS, "").encode(), np.uint8) - float(_FIRST)
+    return 2 ** (steps / _STEPS_AN_OCTAVE)
+
+
+def without_gains(node: ir.Node, output: np.ndarray) -> np.ndarray:
+    """The node's output as it was before any rewrite."""
+    by_channel, gains, places = (-1, *[1] * (output.ndim - 2)), _gains(node), _places(node)
+    if len(gains) and output.shape[1:2] == gains.shape:
+        output = output / gains.reshape(by_channel)
+    if places is not None:
+        output = output[:, places]
+    if _AFFINE in node.metadata_props:
+        scale, shift = (np.reshape(numbers, by_channel) for numbers in json.loads(node.metadata_props[_AFFINE]))
+        output = (output - shift) / scale
+    return output

@@ -1,0 +1,76 @@
+"""An ONNX model with its manifest."""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar
+
+import onnx_ir as ir
+
+from modeltool.core.examples import Arrays
+from modeltool.core.files import sha256, staged
+from modeltool.core.manifest import Manifest
+from modeltool.core.spec import InputSpec
+from modeltool.core.targets import TARGETS, Target
+from modeltool.load.onnxfile.describe import node_tensors
+from modeltool.load.onnxfile.graph import LAYER_TYPES, RECURRENT_TYPES, has_integer_weight
+from modeltool.load.onnxfile.write import weight_bytes, write_onnx
+from modeltool.options.filters import TensorInfo
+
+_INTEGER_OPERATORS = (
+    "QuantizeLinear",
+    "DequantizeLinear",
+    "QLinear",
+    "QGemm",
+    "Integer",
+    "MatMulNBits",
+    "DynamicQuantize",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class OnnxModel:
+    ir_model: ir.Model
+    manifest: Manifest
+    label: str
+    path: Path | None = None  # set while `ir_model` is exactly what this file holds
+    samples: tuple[Arrays, ...] = ()  # a few batches of the user's data, for every check that runs the model
+
+    runtime: ClassVar[str] = "onnxruntime"
+
+    @property
+    def graph(self) -> ir.Graph:
+        return self.ir_model.graph
+
+    @property
+    def inputs(self) -> InputSpec:
+        return self.manifest.inputs
+
+    def with_inputs(self, inputs: InputSpec) -> "OnnxModel":
+        return replace(self, manifest=replace(self.manifest, inputs=inputs))
+
+    @functools.cached_property
+    def origin(self) -> str | None:
+        return sha256(self.path) if self.path else None
+
+    @property
+    def is_quantized(self) -> bool:
+        nodes = list(self.graph.all_nodes())
+        has_operators = any(part in node.op_type for node in nodes for part in _INTEGER_OPERATORS)
+        layers = (node for node in nodes if node.op_type in LAYER_TYPES + RECURRENT_TYPES)
+        return has_operators or any(map(has_integer_weight, layers))
+
+    @property
+    def target(self) -> Target | None:
+        return TARGETS.get(str(self.manifest.target))
+
+    @property
+    def weight_bytes(self) -> int:
+        return weight_bytes(self.ir_model)
+
+    def tensor_infos(self) -> list[TensorInfo]:
+        return [info for node in self.graph for info, _ in node_tensors(node)]
+
+    def save(self, output: Path) -> None:
+        with staged(output) as scratch:
+            write_onnx(self.ir_model, self.manifest, scratch)

@@ -1,0 +1,37 @@
+"""Writing an ONNX model with its manifest."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from modeltool.core.manifest import MANIFEST_KEY, Manifest
+from modeltool.core.version import VERSION
+from modeltool.load.onnxfile.graph import stored_tensors
+
+# Protobuf cannot hold 2 GiB; this leaves room for the graph itself.
+SINGLE_FILE_BYTES = 2**31 - 2**25
+
+
+def weight_bytes(ir_model: ir.Model) -> int:
+    return sum(tensor.nbytes for tensor in stored_tensors(ir_model).values())
+
+
+def write_ir(ir_model: ir.Model, path: Path) -> str | None:
+    """Write the graph, and return the name of its external data file if the weights need one."""
+    if weight_bytes(ir_model) > SINGLE_FILE_BYTES:
+        ir.save(ir_model, path, format="protobuf", external_data=f"{path.name}.data")
+        return f"{path.name}.data"
+    ir.save(ir.external_data.load_to_model(ir_model), path, format="protobuf")
+    return None
+
+
+def write_onnx(ir_model: ir.Model, manifest: Manifest, path: Path) -> str | None:
+    ir_model.metadata_props[MANIFEST_KEY] = replace(manifest, edits=(), packed={}).to_json()
+    ir_model.producer_name, ir_model.producer_version = "modeltool", VERSION
+    return write_ir(ir_model, path)
+
+
+def file_bytes(ir_model: ir.Model) -> int:
+    size = weight_bytes(ir_model)
+    return size if size > SINGLE_FILE_BYTES else ir.to_proto(ir.external_data.load_to_model(ir_model)).ByteSize()

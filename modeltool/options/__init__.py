@@ -1,0 +1,1 @@
+"""Each option once: its name, type, default and help."""

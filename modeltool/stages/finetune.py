@@ -1,0 +1,183 @@
+"""Training a quantized graph, or a checkpoint, on the calibration data."""
+
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from modeltool.backends.base import Runner
+from modeltool.backends.deployed import runner_as_deployed
+from modeltool.backends.onnxruntime.runner import OnnxRunner
+from modeltool.backends.torch.runner import TorchRunner
+from modeltool.batchnorm.observe import tracking_layers
+from modeltool.batchnorm.recalibrate import recalibrate
+from modeltool.core.devices import float32_precision, torch_device
+from modeltool.core.errors import InputError, brief
+from modeltool.core.messages import warn
+from modeltool.core.ranks import ALONE, Ranks
+from modeltool.load.checkpoint.assemble import TorchModel, load_tensors
+from modeltool.load.checkpoint.packed import dense
+from modeltool.load.checkpoint.safe_construction import clone
+from modeltool.load.data.dataset import Data
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.options.groups import RecalibrateOptions
+from modeltool.options.settings import Settings
+from modeltool.quantization.calibrated import Calibrated
+from modeltool.quantization.plan import Plan
+from modeltool.quantization.samples import finite_inputs, set_aside
+from modeltool.quantization.trainable.simulation import Simulation
+from modeltool.stages.source.job import Model
+from modeltool.stages.source.saving import after_step
+from modeltool.training.batches import Course, course_for
+from modeltool.training.loop import Room, Training, mean_loss, train
+from modeltool.training.modules import module_student
+from modeltool.verify.decisions.facts import facts_of
+from modeltool.verify.difference import differences, worst_fidelity
+from modeltool.verify.judging.meaning import meaning_of, observe
+from modeltool.verify.judging.reference import Reference
+
+NO_DATA = "There is no data to train on. Pass --calib; it needs no labels."
+_USUAL_MINUTES = 20
+_SHARE_FOR_TRAINING = 0.9  # of the time; the rest is for the verdict
+_PROBED_SAMPLES = 32
+_BYTES_A_BATCH, _SMALLEST_BATCH = 5 * 10**6, 4
+_SAME_DB = 50
+
+
+def room_for(settings: Settings, device: str, state_file: Path | None, ranks: Ranks = ALONE) -> Room:
+    """The time limit counts from this call."""
+    options = settings.finetune
+    minutes = options.minutes or (None if options.epochs or options.steps or options.phases else _USUAL_MINUTES)
+    deadline = time.monotonic() + 60 * _SHARE_FOR_TRAINING * minutes if minutes else None
+    return Room(torch_device(device), ranks, deadline, state_file)
+
+
+def training_parts(data: Data) -> tuple[Data, Data]:
+    """The samples to train on, and those that choose the best state."""
+    rest, held = set_aside(data, 0.08, 64)
+    if held is rest:
+        raise InputError(f"'{data.label}' has too few samples to hold some back from training. Pass more.")
+    return rest, held
+
+
+def _course(model: Model, teacher: Runner, data: Data, settings: Settings) -> Course:
+    facts, few = facts_of(model), data.at_most(_PROBED_SAMPLES).in_batches_of(8)
+    batches = observe(teacher, finite_inputs(few), facts)
+    reference = Reference(batches, meaning_of(batches, facts, settings.score))
+    return course_for(teacher, reference, data, settings.finetune, settings.score)
+
+
+def _in_training_batches(data: Data) -> Data:
+    """Large samples go in smaller batches, unless the user chose a size: on a CPU, more steps gain more."""
+    if data.options.batch_size:
+        return replace(data, largest_batch=data.options.batch_size)
+    return data.in_batches_of(min(data.batch_size, max(_SMALLEST_BATCH, _BYTES_A_BATCH // data.sample_bytes())))
+
+
+def _loss_of(runner: Runner, course: Course, held: Data) -> float:
+    return mean_loss(course, held, lambda lesson: [torch.tensor(array) for array in runner(lesson.inputs).values()])
+
+
+@dataclass(eq=False)
+class GraphTrainer:
+    """Trains a calibrated graph through its deployed grids. `report` holds what it did."""
+
+    source: OnnxModel
+    data: Data
+    held: Data
+    settings: Settings
+    room: Room
+    report: Training | None = None
+
+    def __call__(self, calibrated: Calibrated, plan: Plan, one_pass: OnnxModel) -> OnnxModel:
+        options, target, device = self.settings.finetune, self.settings.quantize.deployment, self.room.device
+        teacher = OnnxRunner(self.source, "cpu" if device.type == "cpu" else str(device))
+        course, simulation = (
+            _course(self.source, teacher, self.data, self.settings),
+            Simulation(calibrated, plan, device),
+        )
+        _require_same_function(simulation, OnnxRunner(self.source), self.data, device)
+        data, held = _in_training_batches(self.data), _in_training_batches(self.held)
+        report = train(simulation.student(), course, data, held, options, self.room)
+        trained = simulation.result().build(plan)
+        # The runtime has the last word, since it is the files that ship and not their simulation.
+        before, after = (_loss_of(runner_as_deployed(model, target), course, held) for model in (one_pass, trained))
+        if options.prunes:  # the one-pass model is dense, and so no answer to this request
+            self.report = replace(report, best_loss=after)
+            return trained
+        if after < before:
+            self.report = replace(report, first_loss=before, best_loss=after)
+            return trained
+        warn("Training did not improve on the one-pass model, so that is the result. Try more data or another rate.")
+        self.report = replace(report, first_loss=before, best_loss=before, best_step=0)
+        return one_pass
+
+
+def _require_same_function(simulation: Simulation, reference: Runner, data: Data, device: torch.device) -> None:
+    """Without its rounding, the simulation must compute what the runtime does."""
+    inputs = data.first(2).inputs
+    expected, simulation.rounds = reference(inputs), False
+    try:
+        with torch.no_grad(), float32_precision():
+            outputs = simulation({name: torch.tensor(array, device=device) for name, array in inputs.items()})
+    except (RuntimeError, ValueError, TypeError, IndexError, KeyError, NotImplementedError) as error:
+        raise InputError(
+            f"The model cannot be trained: torch does not run it ({brief(error)}). Use quantize."
+        ) from error
+    simulation.rounds = True
+    found = differences([(expected, {name: one.cpu().numpy() for name, one in zip(expected, outputs, strict=True)})])
+    if worst_fidelity(found) < _SAME_DB:
+        raise InputError(
+            "The model cannot be trained: torch computes one of its operators otherwise than the runtime does, "
+            "such as a cubic Resize. Use quantize."
+        )
+
+
+def finetune_checkpoint(model: TorchModel, calib: Data, settings: Settings, room: Room) -> tuple[TorchModel, Training]:
+    """Train the float weights, pruned if that is asked for. Without pruning there is nothing to distil."""
+    options, device = settings.finetune, str(room.device)
+    if not options.prunes and not options.losses.keys() - {"distill"}:
+        if options.losses or calib.first().targets is None:
+            raise InputError(
+                "A float model has nothing to learn from itself. Pass --bits, --sparsity, or labelled data as --calib."
+            )
+        options = replace(options, losses={"cross_entropy": 1.0})
+    data, held = map(_in_training_batches, training_parts(calib))
+    course = _course(model, TorchRunner(model, device), data, replace(settings, finetune=options))
+    student = module_student(model, settings.filter, room.device)
+    report = train(student, course, data, held, options, room)
+    result = _with_values(model, {tensor.info.name: tensor.parameter.detach().cpu() for tensor in student.tensors})
+    if options.bn_mode == "recalibrate" and (names := tracking_layers(result.module)):
+        other = recalibrate(result, names, data, RecalibrateOptions(), device, room.ranks).model
+        if (loss := _loss_of(TorchRunner(other, device), course, held)) < report.best_loss:
+            result, report = other, replace(report, best_loss=loss)
+        else:
+            warn("New BN statistics did worse on the held-back samples, so the old ones stay.")
+    if not report.best_step:
+        warn("Training did not improve on the model that it started from. Try more data or another rate.")
+    checkpoint = after_step(
+        result.checkpoint, model.checkpoint, "finetune", steps=report.steps, sparsity=report.sparsity
+    )
+    return replace(result, checkpoint=checkpoint), report
+
+
+def _with_values(model: TorchModel, values: dict[str, torch.Tensor]) -> TorchModel:
+    """A copy with these parameters, under every name that they have and in the types that the file had."""
+    first_names = {id(parameter): name for name, parameter in model.module.named_parameters()}
+    own = {name: first_names.get(id(tensor)) for name, tensor in model.module.state_dict(keep_vars=True).items()}
+    tensors = dict(model.checkpoint.tensors)
+    for name in (name for name in model.checkpoint.tensors if own.get(name) in values):
+        tensors[name] = values[own[name] or ""].to(dense(tensors[name]).dtype).contiguous()
+    result = replace(model, module=clone(model.module), checkpoint=replace(model.checkpoint, tensors=tensors))
+    load_tensors(result.module, result.checkpoint)
+    return result
+
+
+def require_trainable_graph(settings: Settings, has_calib: bool) -> None:
+    if not has_calib:
+        raise InputError(NO_DATA)
+    if not settings.quantize.deployment.is_integer:
+        raise InputError("float16 loses too little to train for. Use quantize --target fp16.")
+    if settings.finetune.bn_mode == "recalibrate":
+        raise InputError("An integer model has its BN folded in, so bn_mode does not apply. Run recalibrate-bn first.")

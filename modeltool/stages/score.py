@@ -1,0 +1,74 @@
+"""Scoring a model on labelled data, alone or paired with a baseline."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from modeltool.backends.base import Runner
+from modeltool.core.report import Report
+from modeltool.options.settings import Settings
+from modeltool.stages.source.job import Job, Model, as_taken_by, runner_for
+from modeltool.verify.decisions.facts import facts_of
+from modeltool.verify.evaluate import Evaluation, evaluate, has_metric
+from modeltool.verify.paired import Paired, pair, warn_if_unresolved
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalReport(Report):
+    """A model's metrics on labelled data. Shares are in percent."""
+
+    source: str
+    data: str
+    backend: str
+    preprocessing: str
+    task: str
+    samples: int
+    skipped: tuple[str, ...]
+    top1: float | None
+    top5: float | None
+    loss: float | None
+    metrics: dict[str, float]
+    intervals: dict[str, tuple[float, float]]
+    output_kind: str | None
+    per_class: tuple[dict[str, Any], ...]
+    confusion: list[list[int]] | None
+    own_metrics: tuple[str, ...] = ()  # those of --metric
+    baseline: Paired | None = None
+    passed: bool = True  # False only where `max_drop` is exceeded
+
+
+def eval_report(
+    model: Model, backend: str, result: Evaluation, paired: Paired | None = None, max_drop: float | None = None
+) -> EvalReport:
+    scores, data, samples = result.scores, result.context.data, len(result.columns["id"])
+    if paired is not None and max_drop is not None:
+        warn_if_unresolved(paired, max_drop, samples)
+    return EvalReport(
+        source=model.label,
+        data=data.label,
+        backend=backend,
+        preprocessing=data.preprocessing(),
+        task=result.task,
+        samples=samples,
+        skipped=result.skipped,
+        top1=scores.metrics.get("top1"),
+        top5=scores.metrics.get("top5"),
+        loss=scores.metrics.get("loss"),
+        metrics=scores.metrics,
+        intervals=scores.intervals,
+        output_kind=scores.output_kind,
+        per_class=scores.per_class,
+        confusion=None if scores.confusion is None else scores.confusion.tolist(),
+        own_metrics=result.own_metrics,
+        baseline=paired,
+        passed=paired is None or max_drop is None or paired.drop <= max_drop + 1e-9,
+    )
+
+
+def score_against(job: Job, result: Model, runner: Runner, settings: Settings, device: str) -> EvalReport | None:
+    """Score the `result` that `runner` runs, paired with the job's own model. None where there is no data."""
+    if job.data is None or not has_metric(settings.score):
+        return None
+    baseline = runner_for(job.model, device if job.model.runtime == "torch" else "cpu")
+    before = evaluate(baseline, job.data, settings.score, facts=facts_of(job.model))
+    after = evaluate(runner, as_taken_by(job.data, result), settings.score, facts=facts_of(result, job.model))
+    return eval_report(result, runner.backend, after, pair(before, after), settings.quantize.max_drop)

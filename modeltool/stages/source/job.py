@@ -1,0 +1,160 @@
+"""Opening a command's model together with its data."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from modeltool.backends.base import Runner
+from modeltool.backends.onnxruntime.runner import OnnxRunner
+from modeltool.backends.torch.runner import TorchRunner
+from modeltool.core.errors import InputError
+from modeltool.core.formats import PROGRAMS
+from modeltool.core.messages import warn
+from modeltool.core.spec import InputSpec
+from modeltool.exporter.export import export_model
+from modeltool.load.checkpoint.assemble import TorchModel
+from modeltool.load.checkpoint.example import first_layer_spec, with_example
+from modeltool.load.checkpoint.health import require_healthy
+from modeltool.load.checkpoint.open import open_checkpoint, possible_models
+from modeltool.load.checkpoint.programs import open_program
+from modeltool.load.checkpoint.read import Checkpoint
+from modeltool.load.data.dataset import Data
+from modeltool.load.data.open import open_calibration, open_data, warn_about_overlap, warn_about_preprocessing
+from modeltool.load.data.settings import resolve_inputs
+from modeltool.load.onnx import open_onnx, own_manifest, with_outputs
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.paths import is_named, is_onnx, is_program
+from modeltool.options.settings import Settings
+from modeltool.stages.source import lookalikes
+from modeltool.stages.source.samples import few_samples, shaped_like, usable, with_working_size
+from modeltool.verify.bn_fit import warn_about_normalisation
+
+Model = TorchModel | OnnxModel
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    data: Data | None
+    calib: Data | None
+
+
+def runner_for(model: Model, device: str, dtype: str = "float32") -> Runner:
+    if isinstance(model, TorchModel):
+        return TorchRunner(model, device, dtype)
+    if dtype != "float32":
+        raise InputError(f"An ONNX file fixes its own precision, so --dtype {dtype} is for checkpoints only.")
+    return OnnxRunner(model, device)
+
+
+def torch_candidates(checkpoint: Checkpoint, settings: Settings) -> Iterator[TorchModel]:
+    require_healthy(checkpoint)
+    for model in possible_models(checkpoint, settings.model):
+        yield _with_options(model, settings)
+
+
+def _with_options(model: TorchModel, settings: Settings) -> TorchModel:
+    shapes = settings.model.input_shape
+    if settings.model.example_inputs is not None:
+        model = with_example(model, settings.model.example_inputs)
+        shapes = tuple(map(str, model.inputs.tensors)) if model.inputs.preprocess else ()
+    return model.with_inputs(resolve_inputs(model.inputs, shapes, settings.data))
+
+
+def open_job(source: Any, settings: Settings, data: Any = None, calib: Any = None, *, converts: bool = True) -> Job:
+    """Open a model with its data. A TorchScript or torch.export archive becomes ONNX, unless `converts` is off."""
+
+    def opened(model: Model) -> Job:
+        spec = _spec_for_data(model)
+        calibration = open_calibration(calib, data, spec, settings.data)
+        if calibration and calibration.spec.columns:  # every later table is held to their order
+            model = model.with_inputs(replace(model.inputs, columns=calibration.spec.columns))
+        return Job(model, None if data is None else open_data(data, _spec_for_data(model), settings.data), calibration)
+
+    def any_data(model: Model) -> Data:
+        job = opened(model)
+        return job.data or job.calib  # type: ignore[return-value]
+
+    # A generator can be read once, and both the choice of architecture and the command need it.
+    data, calib = (list(given) if isinstance(given, Iterator) else given for given in (data, calib))
+    if is_program(source):
+        model: Model = _with_options(open_program(source, settings.model), settings)
+    elif is_onnx(source):
+        model = open_onnx(source, settings)
+    else:
+        candidates = torch_candidates(open_checkpoint(source, settings.model), settings)
+        model = lookalikes.choose(candidates, None if data is None and calib is None else any_data)
+    job = _with_samples(opened(model), opened)
+    if job.data and job.calib and not settings.data.holdout:
+        warn_about_overlap(job.calib, job.data)
+    if isinstance(job.model, TorchModel) and converts and is_program(source):
+        return replace(job, model=with_outputs(export_model(job.model, settings.export).model, settings.model.outputs))
+    return job
+
+
+def _with_samples(job: Job, opened: Callable[[Model], Job]) -> Job:
+    """Check how the data is prepared, and give the model a few samples. A checkpoint takes its shapes from them."""
+    model, sets = job.model, [source for source in (job.calib, job.data) if source is not None]
+    if not sets:
+        return job
+    for given in sets:
+        _require_known_preprocessing(given)
+        warn_about_preprocessing(given)
+        if isinstance(model, OnnxModel) and len(given.spec.tensors) > len(model.inputs.tensors):
+            warn(
+                f"'{model.label}' has no token_type_ids, so it cannot tell the two texts of a pair apart. "
+                "Export it again, with pairs as --data."
+            )
+    samples = few_samples(sets[0])
+    if isinstance(model, TorchModel):
+        if sets[0].is_preprocessed() and (sized := with_working_size(model, samples)) is not model:
+            return _with_samples(opened(sized), opened)
+        model = shaped_like(model, samples)
+        for given in sets if model.checkpoint.format not in PROGRAMS else ():
+            warn_about_normalisation(model, given)
+    return replace(job, model=replace(model, samples=usable(samples)))
+
+
+def _require_known_preprocessing(data: Data) -> None:
+    settings, options = data.spec.preprocess, data.options
+    if settings and settings.unsupported and options.mean is None and data.is_preprocessed():
+        raise InputError(
+            f"The model's {settings.unsupported} does something that resizing, cropping and normalising cannot "
+            "reproduce. Call it in a function of your own: --preprocess file.py:name"
+        )
+
+
+def _spec_for_data(model: Model) -> InputSpec:
+    if isinstance(model, TorchModel) and not model.inputs.tensors:
+        return replace(model.inputs, guessed=first_layer_spec(model.module))
+    return model.inputs
+
+
+def open_second(source: Any, settings: Settings, first: Model, data: Any = None) -> Job:
+    """Open a model to hold against `first`. It borrows what it does not know about its own inputs."""
+    if is_named(source) and own_manifest(source):  # its keys were mended when it was made
+        settings = replace(settings, model=replace(settings.model, key=None, rename={}, drop=()))
+    model = (
+        open_job(source, settings, data if is_program(source) else None).model
+        if data is None or is_onnx(source)
+        else None
+    )
+    if model is None:
+        candidates = torch_candidates(open_checkpoint(source, settings.model), settings)
+        model = lookalikes.choose(candidates, lambda one: open_data(data, _spec_for_data(one), settings.data))
+    own, other = model.inputs, first.inputs
+    if other.preprocess and (own.preprocess is None or own.preprocess.assumed or own.preprocess.origin == "no setting"):
+        own = replace(own, preprocess=other.preprocess)
+    is_raw = bool(other.tensors) and other.tensors[0].dtype == "uint8"
+    own = replace(own, tensors=own.tensors or (() if is_raw else other.tensors), classes=own.classes or other.classes)
+    own = replace(own, sample_rate=own.sample_rate or other.sample_rate, columns=own.columns or other.columns)
+    if not own.has_processor:
+        own = replace(own, tokenizer=other.tokenizer, tokenizer_folder=other.tokenizer_folder)
+    model = model.with_inputs(own)
+    return Job(model, None if data is None else open_data(data, _spec_for_data(model), settings.data), None)
+
+
+def as_taken_by(data: Data, model: Model) -> Data:
+    """The data as raw pixels, if the model normalises them itself."""
+    is_raw = bool(model.inputs.tensors) and model.inputs.tensors[0].dtype == "uint8"
+    return replace(data, spec=replace(data.spec, tensors=model.inputs.tensors)) if is_raw else data

@@ -1,0 +1,18 @@
+"""Opening a model without data. torch is imported only for a checkpoint."""
+
+from typing import TYPE_CHECKING, Any
+
+from modeltool.load.onnx import open_onnx
+from modeltool.load.paths import is_onnx, is_program
+from modeltool.options.settings import Settings
+
+if TYPE_CHECKING:
+    from modeltool.stages.source.job import Model
+
+
+def open_model(source: Any, settings: Settings) -> "Model":
+    if is_onnx(source) and not is_program(source):
+        return open_onnx(source, settings)
+    from modeltool.stages.source.job import open_job
+
+    return open_job(source, settings).model

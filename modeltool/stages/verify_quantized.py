@@ -1,0 +1,157 @@
+"""Measuring a quantized ONNX file as it will be deployed, on samples that played no part in making it."""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from modeltool.backends.base import Runner
+from modeltool.backends.deployed import can_be_timed, runner_to_time
+from modeltool.backends.onnxruntime.kernels import Kernels, kernels_of
+from modeltool.backends.openvino.runner import OpenVinoRunner
+from modeltool.core.cpu import this_cpu
+from modeltool.core.errors import some
+from modeltool.core.examples import Arrays
+from modeltool.core.messages import warn
+from modeltool.core.report import Report
+from modeltool.load.data.dataset import Data
+from modeltool.load.onnxfile.graph import is_op, layer_name
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.quantization.engine import FloatLayer
+from modeltool.quantization.samples import Samples
+from modeltool.stages.quantize_onnx import Quantization
+from modeltool.stages.reference_outputs import ReferenceOutputs
+from modeltool.stages.score import EvalReport
+from modeltool.stages.source.job import as_taken_by
+from modeltool.stages.source.saving import size_of
+from modeltool.verify.clipping import Clipped, clipped_tensors
+from modeltool.verify.difference import Difference, describe_worst, worst_fidelity
+from modeltool.verify.judging.reference import Figures
+from modeltool.verify.parity import Comparison
+from modeltool.verify.timing import SpeedUp, interleaved, speed_up
+from modeltool.verify.verdict import Verdict
+
+TIMING_SECONDS = 0.5
+_CLIPPING_SAMPLES = 16
+_OPENVINO_INTEGER_KERNELS = [
+    f"{name} {kind}" for name in ("Convolution", "FullyConnected", "MatMul") for kind in ("u8", "i8")
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphReport(Quantization, Figures, Report):
+    """What `quantize` made of a model, and how the ONNX file measures against it."""
+
+    output: Path | None = None  # named *.rejected.onnx if it missed a budget
+    format: str = "onnx"
+    passed: bool = True
+    preprocessing: str | None
+    held_back_samples: int
+    backend: str
+    fidelity_db: float  # of the worst output
+    outputs: tuple[Difference, ...]
+    source_bytes: int
+    size_bytes: int
+    speed: SpeedUp | None = None  # None where this machine is not the target
+    cpu: str
+    kernels: dict[str, int]
+    budgets: tuple[Verdict, ...] = ()  # and with any budget, the floors
+    clipped: tuple[Clipped, ...] = ()  # on the data that is scored
+    plan: Path | None = None
+    evaluation: EvalReport | None = None
+
+
+def verify_quantized(
+    written: OnnxModel,
+    floating: OnnxModel,
+    made: Quantization,
+    samples: Samples | None,
+    runner: Runner,
+    expected: ReferenceOutputs,
+    found: Comparison,
+) -> GraphReport:
+    """Report on a file that `runner` runs, given how it compared with the user's model."""
+    assert written.path is not None and written.target is not None
+    running: dict[str, int] = {}
+    if written.target.is_integer and written.target.is_onnxruntime:
+        kernels = kernels_of(written, expected.smallest_batch(written)[1])
+        running, made = kernels.counts, _as_it_runs(made, kernels, written)
+    elif any(is_op(node, "LSTM", "GRU", "RNN") for node in written.graph.all_nodes()):
+        made = replace(made, integer_share=None)  # only ONNX Runtime tells how much work those do
+    if isinstance(runner, OpenVinoRunner):
+        running = runner.kernels()
+        if (count := sum(running.get(name, 0) for name in _OPENVINO_INTEGER_KERNELS)) < len(made.integer_layers):
+            warn(f"The runtime has integer kernels for only {count} of the {len(made.integer_layers)} integer layers.")
+            made = replace(made, integer_share=None)
+    if any(output.fault for output in found.outputs):
+        warn(f"The fidelity could not be measured: {describe_worst(found.outputs)}.")
+    return GraphReport(
+        **vars(made),
+        **found.figures(),
+        preprocessing=samples.held.preprocessing() if samples else None,
+        held_back_samples=samples.held_back if samples else 0,
+        backend=runner.backend,
+        fidelity_db=worst_fidelity(found.outputs),
+        outputs=found.outputs,
+        source_bytes=floating.weight_bytes,
+        size_bytes=size_of(written.path),
+        cpu=str(this_cpu()),
+        kernels=running,
+    )
+
+
+def _as_it_runs(made: Quantization, kernels: Kernels, written: OnnxModel) -> Quantization:
+    """Count from the runtime's kernels, and list as float each layer that it runs in float against the plan."""
+    layers: dict[str | None, str] = {}
+    for node in written.graph.all_nodes():
+        layers |= {value.name: layer_name(node) for value in node.inputs[1:2] if value} | {node.name: layer_name(node)}
+    listed = {layer.name for layer in made.float_layers}
+    names = (
+        next((layers[n] for n in kernel.names if n and n in layers), None)
+        for kernel in kernels.work
+        if not kernel.on_integers
+    )
+    unplanned = [name for name in dict.fromkeys(names) if name is not None and name not in listed]
+    if lost := [name for name in unplanned if name in made.integer_layers]:
+        warn(f"The runtime has no integer kernel for these layers of the plan: {some(lost)}.")
+    return replace(
+        made,
+        integer_share=kernels.integer_share if made.precisions else None,
+        integer_layers=tuple(name for name in made.integer_layers if name not in lost),
+        float_layers=(*made.float_layers, *(FloatLayer(name, "the runtime runs it in float") for name in unplanned)),
+    )
+
+
+def find_clipping(written: OnnxModel, data: Data | None, samples: Samples | None) -> tuple[Clipped, ...]:
+    """Find where the calibrated ranges cut off `data`, and warn about it."""
+    if data is None or samples is None:
+        return ()
+    new, old = (
+        as_taken_by(samples, written).at_most(_CLIPPING_SAMPLES).in_batches_of(2) for samples in (data, samples.fit)
+    )
+    found = clipped_tensors(
+        written, (batch.inputs for batch in new.batches()), (batch.inputs for batch in old.batches())
+    )
+    for first in found[:1]:
+        warn(
+            f"'{data.label}' goes beyond the calibrated ranges of {len(found)} tensor(s). The first is that of "
+            f"'{first.layer}', which loses {first.percent:.0f} % of its energy. Calibrate on such samples too."
+        )
+    return found
+
+
+def measure_speed(
+    floating: OnnxModel, written: OnnxModel, inputs: list[Arrays], device: str, seconds: float = TIMING_SECONDS
+) -> SpeedUp | None:
+    """Time the two models in turns, each on its own of the `inputs`."""
+    if written.target is None or not can_be_timed(written.target, device):
+        return None
+    runners = [runner_to_time(model, written.target, device) for model in (floating, written)]
+    calls = [functools.partial(runner, one) for runner, one in zip(runners, inputs, strict=True)]
+    speed = speed_up(*interleaved(calls, seconds).T)
+    if speed.ratio < 1:
+        is_smaller = written.path is not None and size_of(written.path) < floating.weight_bytes
+        warn(
+            f"The quantized model is no faster than the float one here ({speed.latency_ms:.2f} ms against "
+            f"{speed.reference_ms:.2f} ms). It is {'only smaller' if is_smaller else 'no smaller either'}."
+        )
+    return speed

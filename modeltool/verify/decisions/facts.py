@@ -1,0 +1,88 @@
+"""What a model's file says about its outputs before anything runs: its manifest, and the end of its graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import onnx_ir as ir
+
+from modeltool.core.manifest import Manifest
+from modeltool.core.output_spec import OutputSpec
+from modeltool.load.onnxfile.graph import is_op
+from modeltool.load.onnxfile.model import OnnxModel
+
+_KEEP_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Resize",
+                "QuantizeLinear", "DequantizeLinear")  # fmt: skip
+_CHOOSE_A_LENGTH = ("NonZero", "NonMaxSuppression", "Unique", "Compress", "Loop")
+
+
+class Described(Protocol):
+    @property
+    def manifest(self) -> Manifest: ...
+
+
+@dataclass(frozen=True)
+class Facts:
+    architecture: str = ""  # in lower case
+    class_count: int | None = None
+    names: tuple[str, ...] = ()  # of the graph's outputs
+    makers: dict[str, str] = field(default_factory=dict)  # for each output, the last operator that changes values
+    may_vary: frozenset[str] = frozenset()  # the outputs behind an operator whose length depends on the data
+    recorded: tuple[OutputSpec, ...] = ()
+
+    def named(self, names: Sequence[str]) -> "Facts":
+        """The same facts for a model with these outputs. They pair by name, or else by position."""
+        if set(names) & set(self.names) or len(names) != len(self.names):
+            return self
+        new = dict(zip(self.names, names, strict=True))
+        return replace(
+            self,
+            names=tuple(names),
+            makers={new[name]: maker for name, maker in self.makers.items()},
+            may_vary=frozenset(new[name] for name in self.may_vary),
+            recorded=tuple(replace(spec, outputs=tuple(new.get(n, n) for n in spec.outputs)) for spec in self.recorded),
+        )
+
+
+def facts_of(*models: Described) -> Facts:
+    """Gather the facts of models that compute one function. Where they differ, the earlier model counts."""
+    manifests = [model.manifest for model in models]
+    architecture = next((manifest.architectures[0] for manifest in manifests if manifest.architectures), None)
+    facts = Facts(
+        architecture=f"{architecture.name} {architecture.args}".lower() if architecture else "",
+        class_count=next((len(manifest.inputs.classes) for manifest in manifests if manifest.inputs.classes), None),
+    )
+    files = [model for model in models if isinstance(model, OnnxModel)]
+    if not files:
+        return facts
+    outputs = {value.name or "": value for value in files[0].graph.outputs}
+    records = (Facts(names=_names(file), recorded=file.manifest.outputs) for file in files if file.manifest.outputs)
+    behind = _behind_chosen_lengths(files[0].graph)
+    return replace(
+        facts,
+        names=tuple(outputs),
+        makers={name: maker for name, value in outputs.items() if (maker := _maker(value))},
+        may_vary=frozenset(name for name, value in outputs.items() if value in behind),
+        recorded=next((record.named(tuple(outputs)).recorded for record in records), ()),
+    )
+
+
+def _names(model: OnnxModel) -> tuple[str, ...]:
+    return tuple(value.name or "" for value in model.graph.outputs)
+
+
+def _maker(value: ir.Value | None) -> str | None:
+    while value is not None and (node := value.producer()) is not None:
+        if not is_op(node, *_KEEP_VALUES):
+            return None if is_op(node, "If", "Concat") else node.op_type
+        value = node.inputs[0]
+    return None
+
+
+def _behind_chosen_lengths(graph: ir.Graph) -> set[ir.Value]:
+    found: set[ir.Value] = set()
+    for node in graph:
+        inner = list(ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[node])))
+        if any(is_op(part, *_CHOOSE_A_LENGTH) or not found.isdisjoint(part.inputs) for part in inner):
+            found.update(node.outputs)
+    return found

@@ -1,0 +1,86 @@
+"""Masks: a class for each pixel or voxel, as scores or already chosen."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from modeltool.core.output_spec import OutputSpec
+from modeltool.verify.decisions import classes, multilabel
+from modeltool.verify.decisions.base import Clues, Decoder, Fit, Guess, Section, Seen, channels_last, whole_output
+from modeltool.verify.decisions.scores import are_rivals, competition, form_of, is_yes_or_no, sums_to_one
+from modeltool.verify.judging.agreement import SAME_MASKS, SAME_OVERLAPPING_MASKS, Tally, tally_of_choices
+from modeltool.verify.judging.known import follows_input
+
+SEGMENTERS = re.compile(r"deeplab|fcn_|lraspp|semanticsegmentation|segmentation_models")
+_MASK_NAMES = re.compile(r"mask|seg|logits", re.IGNORECASE)
+
+
+def _class_axis(array: np.ndarray) -> int:
+    return -1 if array.shape[-1] < array.shape[1] and array.shape[-1] < array.shape[-2] <= 4 * array.shape[1] else 1
+
+
+def recognise(clues: Clues, name: str) -> Guess | None:
+    array, seen = clues.first(name), clues.batches[0]
+    if array.dtype.kind != "f":
+        is_map = array.ndim >= 3 and seen.image_size is not None and min(array.shape[-2:]) >= 8
+        is_few = is_map and len(np.unique(array)) <= 200 and not follows_input(seen.inputs, array[..., None])
+        return Guess(Fit.CERTAIN if is_few else Fit.POSSIBLE, (name,), "a class for each pixel") if is_map else None
+    if array.ndim not in (4, 5) or min(array.shape[2:4]) < 2:
+        return None
+    axis = _class_axis(array)
+    rows = clues.columns(name, axis)
+    if rows.shape[1] > 1:
+        fit, evidence = competition(clues, name, rows)
+        if fit == Fit.LIKELY and not are_rivals(rows):  # feature maps and heat maps have one scale too
+            fit = Fit.POSSIBLE
+    elif form_of(rows) == "probabilities":
+        fit, evidence = is_yes_or_no(clues, name, rows), "a sigmoid on each pixel"
+    else:
+        is_split = rows.min() < -1 and not follows_input(seen.inputs, channels_last(array, axis))
+        fit, evidence = Fit.LIKELY if is_split else Fit.POSSIBLE, "one map with values on both sides of 0"
+    is_sigmoid = rows.shape[1] > 1 and form_of(rows) == "probabilities" and not sums_to_one(rows)
+    if not is_sigmoid and SEGMENTERS.search(clues.architecture):
+        fit, evidence = Fit.CERTAIN, "the architecture"
+    elif not is_sigmoid and _MASK_NAMES.search(name):
+        fit, evidence = Fit.CERTAIN, "its name"
+    details = {"scores": form_of(rows), "axis": axis, "classes": rows.shape[1]}
+    return None if is_sigmoid else Guess(fit, (name,), evidence, details)
+
+
+def recognise_overlapping(clues: Clues, name: str) -> Guess | None:
+    array = clues.first(name)
+    if array.dtype.kind != "f" or array.ndim not in (4, 5) or array.shape[axis := _class_axis(array)] < 2:
+        return None
+    rows = clues.columns(name, axis)
+    details = {"scores": form_of(rows), "axis": axis, "classes": rows.shape[1]}
+    return Guess(is_yes_or_no(clues, name, rows), (name,), "a sigmoid on each map", details)
+
+
+def decode(seen: Seen, spec: OutputSpec) -> np.ndarray:
+    """Samples × pixels… × classes, or samples × pixels… where the model has chosen already."""
+    array = seen.rows(spec.outputs[0])
+    return channels_last(array, spec.axis) if spec.scores else array
+
+
+def match(reference: Sequence[np.ndarray], other: Sequence[np.ndarray], spec: OutputSpec) -> Iterator[Tally]:
+    if spec.scores:
+        return classes.match(reference, other, spec)
+    return (tally_of_choices(ours.ravel(), theirs.ravel()) for ours, theirs in zip(reference, other, strict=True))
+
+
+def sections(spec: OutputSpec) -> list[Section]:
+    return whole_output(spec) if spec.scores else []
+
+
+DECODER = Decoder("masks", "masks", ("segmentation",), recognise, sections, decode, match, SAME_MASKS)
+OVERLAPPING = Decoder(
+    name="multilabel-masks",
+    kind="masks",
+    tasks=("segmentation", "multilabel"),
+    recognise=recognise_overlapping,
+    sections=whole_output,
+    decode=decode,
+    match=multilabel.match,
+    rule=SAME_OVERLAPPING_MASKS,
+)

@@ -1,0 +1,144 @@
+"""A reference's outputs, read for what they mean, to measure any number of other models against."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from modeltool.core.examples import Arrays
+from modeltool.core.output_spec import OutputSpec
+from modeltool.verify.decisions.base import Seen
+from modeltool.verify.difference import Difference, differences, named_like, worst_fidelity
+from modeltool.verify.intervals import of_decibels
+from modeltool.verify.judging.agreement import WANTED, Agreement, Tally, agreement_of
+from modeltool.verify.judging.meaning import Meaning
+from modeltool.verify.judging.parts import PartFidelity, Parts, energy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """How well a model keeps the reference's decisions and values. What could not be measured is None."""
+
+    output_spec: tuple[OutputSpec, ...] = ()
+    agreement: float | None = None  # percent of the reference's decisions that survive, on the worst output
+    agreement_interval: tuple[float, float] | None = None
+    part_fidelity_db: float | None = None  # of the worst part of any output, on what varies
+    part_fidelity_interval: tuple[float, float] | None = None
+    worst_part: str | None = None
+    fidelity_interval: tuple[float, float] | None = None
+    samples: int = 0
+    has_real_inputs: bool = False
+    agreements: tuple[Agreement, ...] = ()
+    parts: tuple[PartFidelity, ...] = ()  # the worst first
+
+    def figures(self) -> dict[str, Any]:
+        """These fields alone, to put into another report."""
+        return {name: getattr(self, name) for name in Figures.__dataclass_fields__}
+
+    def is_certain(self, agreement: Agreement) -> bool:
+        return all(spec.is_certain for spec in self.output_spec if spec.outputs == agreement.outputs)
+
+
+class Reference:
+    @np.errstate(all="ignore")
+    def __init__(self, batches: Sequence[Seen], meaning: Meaning) -> None:
+        self.batches, self.meaning = batches, meaning
+        self.readings, self.varying = meaning.readings, meaning.varying
+        self.samples = sum(seen.count for seen in batches)
+        sections = []
+        for spec, decoder in self.readings:
+            own = list(decoder.sections(spec))
+            if not spec.is_certain and decoder.rule:  # its channels may each mean something else after all
+                own = [
+                    replace(section, is_decided=False, splits=section.take(batches[0]).shape[-1] <= 16)
+                    for section in own
+                ]
+            sections += [(section, spec.outputs) for section in own]
+        # On a large input of noise, an output hardly varies, and what does vary says nothing about the model.
+        is_noise = (
+            not meaning.has_real_inputs and max(a[:1].size if a.ndim else 1 for a in batches[0].inputs.values()) > 256
+        )
+        self.parts = Parts(batches, sections, centres=not is_noise)
+        self.decided = [self.decode(at, batches) for at in range(len(self.readings))]
+
+    def as_seen(self, outputs: Sequence[Arrays]) -> list[Seen]:
+        """Another model's outputs for the same batches, under the reference's names."""
+        return [
+            Seen(seen.inputs, dict(named_like(seen.outputs, found)))
+            for seen, found in zip(self.batches, outputs, strict=True)
+        ]
+
+    def decode(self, reading: int, batches: Sequence[Seen]) -> list[Any]:
+        spec, decoder = self.readings[reading]
+        return [item for seen in batches for item in decoder.decode(seen, spec)] if decoder.decode else []
+
+    def tallies(self, reading: int, other: Sequence[Seen]) -> list[Tally]:
+        spec, decoder = self.readings[reading]
+        return list(decoder.match(self.decided[reading], self.decode(reading, other), spec)) if decoder.match else []
+
+    def agreements(self, other: Sequence[Seen]) -> tuple[Agreement, ...]:
+        rules = [(at, spec, decoder.rule) for at, (spec, decoder) in enumerate(self.readings)]
+        return tuple(agreement_of(self.tallies(at, other), rule, spec.outputs) for at, spec, rule in rules if rule)
+
+    @np.errstate(all="ignore")
+    def measure(self, outputs: Sequence[Arrays]) -> tuple[tuple[Difference, ...], Figures]:
+        other = self.as_seen(outputs)
+        found = differences(((a.outputs, b.outputs) for a, b in zip(self.batches, other, strict=True)), self.varying)
+        figures = Figures(
+            output_spec=self.meaning.specs, samples=self.samples, has_real_inputs=self.meaning.has_real_inputs
+        )
+        if any(output.fault for output in found):
+            return found, figures
+        figures = replace(figures, agreements=self.agreements(other), parts=self.parts.measure(other))
+        judged = [agreement for agreement in figures.agreements if agreement.overall]
+        best_known = [
+            agreement for agreement in judged if figures.is_certain(agreement) and agreement.is_enough
+        ] or judged
+        if lowest := min(
+            (agreement.overall for agreement in best_known if agreement.overall),
+            key=lambda share: share.value,
+            default=None,
+        ):
+            figures = replace(figures, agreement=lowest.value, agreement_interval=lowest.interval)
+        for worst in figures.parts[:1]:
+            figures = replace(
+                figures,
+                part_fidelity_db=worst.fidelity_db,
+                part_fidelity_interval=worst.interval,
+                worst_part=worst.name,
+            )
+        name = next((output.name for output in found if output.fidelity_db == worst_fidelity(found)), None)
+        if name is not None and name not in self.varying:
+            figures = replace(figures, fidelity_interval=of_decibels(*self.energies(name, other)))
+        return found, figures
+
+    def energies(self, name: str, other: Sequence[Seen]) -> tuple[np.ndarray, np.ndarray]:
+        """For each sample, the energy of a whole output and of its error. Masked values are left out."""
+        signal, noise = [], []
+        for ours, theirs in zip(self.batches, other, strict=True):
+            wanted, found = (seen.rows(name).astype(np.float32, copy=False) for seen in (ours, theirs))
+            signal.append(energy(wanted.reshape(len(wanted), -1, 1)))
+            noise.append(energy((wanted - found).reshape(len(wanted), -1, 1)))
+        return np.concatenate(signal).ravel(), np.concatenate(noise).ravel()
+
+    @np.errstate(all="ignore")
+    def noise_ratios(self, outputs: Sequence[Arrays]) -> np.ndarray:
+        """Noise power over signal power: first summed over the whole outputs, and then in each part."""
+        other, whole = self.as_seen(outputs), 0.0
+        for name, array in self.batches[0].outputs.items():
+            if array.dtype.kind == "f" and name not in self.varying:
+                signal, noise = self.energies(name, other)
+                whole += noise.sum() / signal.sum() if signal.sum() else 0
+        return np.array([whole, *self.parts.noise_ratios(other)])
+
+    @np.errstate(all="ignore")
+    def most_changed(self, outputs: Sequence[Arrays], count: int) -> list[int]:
+        """The positions of the samples that lost or gained the most decisions, and then of the noisiest."""
+        other = self.as_seen(outputs)
+        noise = sum((part / part.sum() for part in self.parts.noise(other) if part.sum() > 0), np.zeros(self.samples))
+        lost = np.zeros(self.samples)
+        for at, tally in enumerate(self.tallies(0, other)):
+            hits, wanted, said, _ = tally.counts.sum(0)
+            lost[at] = (wanted + said - 2 * hits) / (tally.counts[:, WANTED].sum() + 4)
+        return [int(at) for at in np.lexsort((-noise, -lost))[:count] if noise[at] or lost[at]]

@@ -1,0 +1,132 @@
+"""Two models on the same samples. Pairing cancels what they share, so far smaller gaps show."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from modeltool.core.errors import InputError
+from modeltool.core.messages import warn
+from modeltool.verify.evaluate import TASKS, Evaluation
+from modeltool.verify.intervals import of_mean, paired_shares
+from modeltool.verify.metrics import METRICS, metric_row
+from modeltool.verify.verdict import Verdict
+
+MOST_FLIPS_LISTED = 1000
+METRIC_LOSS_FLOOR = 30.0
+_FEWEST_FLIPS = 3  # fewer samples lost than this say nothing, however few there are
+_TRIVIAL_ERROR = 10  # times the reference's, for an error whose trivial level is not known
+
+
+@dataclass(frozen=True)
+class Flip:
+    sample: str
+    label: object
+    before: object
+    after: object
+    is_right_now: bool
+    number: int  # the sample's position in its source
+
+
+@dataclass(frozen=True)
+class Collapse:
+    metric: str
+    before: float
+    after: float
+    percent: float  # lost, of what the baseline scores above a model that ignores its input
+    is_clear: bool  # it is large enough to count, in the metric's own units
+
+
+@dataclass(frozen=True)
+class Paired:
+    metric: str
+    baseline: float
+    difference: float  # this model's value minus the baseline's
+    interval_of: str | None = None
+    interval: tuple[float, float] | None = None
+    agreement: float | None = None
+    gained: int | None = None
+    lost: int | None = None
+    flipped: tuple[Flip, ...] = ()
+    collapse: Collapse | None = None  # of the metric that lost the most
+
+    @property
+    def drop(self) -> float:
+        """How much worse this model is. For an error measure, that is the rise."""
+        return metric_row(self.metric).loss(0.0, self.difference)
+
+
+def pair(baseline: Evaluation, model: Evaluation) -> Paired:
+    paired = _paired(baseline, model)
+    is_clear = paired.lost is None or paired.lost - (paired.gained or 0) >= _FEWEST_FLIPS or model.task == "multilabel"
+    names = [name for name in baseline.scores.metrics if name in METRICS or name in baseline.own_metrics]
+    found = [one for name in names if (one := _collapse(name, baseline, model, is_clear))]
+    return replace(
+        paired, collapse=max(found, key=lambda collapse: (collapse.is_clear, collapse.percent), default=None)
+    )
+
+
+def _collapse(name: str, baseline: Evaluation, model: Evaluation, may_be_clear: bool) -> Collapse | None:
+    row, before, after = metric_row(name), baseline.scores.metrics[name], model.scores.metrics.get(name, np.nan)
+    is_own = name in baseline.own_metrics
+    trivial = _TRIVIAL_ERROR * before * row.is_error if is_own or not row.trivial else row.trivial(baseline.columns)
+    # A baseline that is hardly better than trivial has no skill to measure a loss by, so a share of its value serves.
+    skill, loss = max(row.loss(before, trivial), 0.1 * abs(before)), row.loss(before, after)
+    if not skill > 0 or np.isnan(loss):
+        return None
+    is_clear = may_be_clear and (is_own or loss >= row.least_collapse)
+    return Collapse(name, before, after, float(100 * loss / skill), bool(is_clear))
+
+
+def floor_on_metrics(paired: Paired | None, limit: float | None) -> list[Verdict]:
+    """Fail a model on which a labelled metric collapsed. A limit of 100 switches this off."""
+    if paired is None or (found := paired.collapse) is None or limit == 100:
+        return []
+    note = f"{'the floor; ' * (limit is None)}{found.metric} {found.before:.4g} → {found.after:.4g}"
+    limit = METRIC_LOSS_FLOOR if limit is None else limit
+    note += "; too small a change to count" * (found.percent > limit and not found.is_clear)
+    return [Verdict("max_metric_loss", found.percent <= limit or not found.is_clear, found.percent, limit, note)]
+
+
+def _paired(baseline: Evaluation, model: Evaluation) -> Paired:
+    before, after = baseline.columns, model.columns
+    if baseline.task != model.task or not all(
+        np.array_equal(before[n], after[n]) for n in ("id", "label") if n in after
+    ):
+        raise InputError(
+            "The two models did not see the same samples and labels. They need the same task and class order, "
+            "and a data loader that does not shuffle."
+        )
+    found = (model.headline, baseline.value, model.value - baseline.value)
+    if "score" not in after:
+        return Paired(*found)
+    if after["score"].dtype != bool:
+        return Paired(*found, TASKS[model.task].SCORE, of_mean(after["score"] - before["score"]))
+    count = len(after["id"])
+    gained, lost = (int((after["score"] > before["score"]).sum()), int((after["score"] < before["score"]).sum()))
+    same = (before["prediction"] == after["prediction"]).reshape(count, -1).all(1)
+    flipped = tuple(
+        Flip(
+            model.context.data.name(int(after["id"][at])),
+            after["label"][at].tolist(),
+            before["prediction"][at].tolist(),
+            after["prediction"][at].tolist(),
+            is_right_now=bool(after["score"][at]),
+            number=int(after["id"][at]),
+        )
+        for at in np.flatnonzero(after["score"] != before["score"])[:MOST_FLIPS_LISTED]
+    )
+    interval = paired_shares(gained, lost, count)
+    return Paired(*found, model.headline, interval, 100 * float(same.mean()), gained, lost, flipped)
+
+
+def warn_if_unresolved(paired: Paired, max_drop: float, samples: int) -> None:
+    if paired.interval is None or paired.interval_of != paired.metric:
+        return
+    low, high = sorted(metric_row(paired.metric).loss(0, end) for end in paired.interval)
+    if low <= max_drop < high:
+        needed = samples * ((high - low) / 2 / max_drop) ** 2 if max_drop else 0
+        advice = f" About {needed:,.0f} samples would resolve a drop of that size." if needed > samples else ""
+        warn(
+            f"{samples:,} samples are too few to tell whether the drop is within {max_drop:g}: it lies "
+            f"between {low:.2f} and {high:.2f} (95 %).{advice}"
+        )

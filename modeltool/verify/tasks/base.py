@@ -1,0 +1,117 @@
+"""What the tasks share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from modeltool.core.errors import InputError, VerificationError, nearest, some
+from modeltool.load.data.classes import look_up, output_positions
+from modeltool.load.data.dataset import Batch, Data
+from modeltool.load.data.source import Source
+from modeltool.options.groups import ScoreOptions
+from modeltool.verify.decisions.base import Seen
+
+Columns = dict[str, np.ndarray]
+TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Records:
+    """One row a sample. `id`, `score` (what a baseline is paired on) and `prediction` are common columns."""
+
+    columns: Columns
+    total: Any = 0  # summed over batches and ranks
+
+
+@dataclass(frozen=True)
+class Scores:
+    metrics: dict[str, float]
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    per_class: tuple[dict[str, Any], ...] = ()
+    confusion: np.ndarray | None = None  # rows are true classes
+    output_kind: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    data: Data
+    options: ScoreOptions
+    decode: Callable[[Seen], np.ndarray] | None = None  # for detection: from one image's outputs to its boxes
+    _positions: dict[int, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def threshold(self) -> float:
+        return 0.5 if self.options.threshold is None else self.options.threshold
+
+    def output(self, outputs: Mapping[str, np.ndarray], batch: Batch) -> np.ndarray:
+        key = self.options.output_key
+        if not outputs:
+            raise InputError("The model returns no tensors, so there is nothing to score.")
+        if key is not None and key not in outputs:
+            raise InputError(f"The model has no output '{key}'.{nearest(key, outputs)} It has: {some(outputs)}.")
+        key = key or next((name for name in ("logits", "out") if name in outputs), next(iter(outputs)))
+        values = (
+            outputs[key][None]
+            if outputs[key].size and len(batch.ids) == 1 and outputs[key].shape[:1] != (1,)
+            else outputs[key]
+        )
+        if values.shape[:1] != batch.ids.shape:
+            raise InputError(
+                f"The output '{key}' has the shape {values.shape} for {len(batch.ids)} samples. See --output-key."
+            )
+        broken = (np.isnan(values) | np.isposinf(values)).reshape(len(values), -1).any(axis=1)
+        if broken.any():
+            name = self.data.name(int(batch.ids[broken.argmax()]))
+            raise VerificationError(f"The model's output is NaN or infinite for sample '{name}', so it has no score.")
+        return values
+
+    def labels(self, batch: Batch, classes: int) -> np.ndarray:
+        """The batch's labels, with class names turned into output positions."""
+        labels, source = np.asarray(batch.targets), self.data.source
+        if labels.dtype.kind in "US":
+            raise InputError(f"'{self.data.label}' gives text labels. Return class numbers from the data set.")
+        if classes not in self._positions:
+            self._positions[classes] = self._find_positions(classes)
+        if not len(self._positions[classes]) or labels.ndim != 1 or labels.dtype.kind == "f":
+            return labels
+        known = (labels >= 0) & (labels < len(source.index_names or self._positions[classes]))
+        return np.where(known, self._positions[classes][np.where(known, labels, 0)], labels)
+
+    def _find_positions(self, classes: int) -> np.ndarray:
+        source, known = self.data.source, self.data.spec.classes
+        if isinstance(source, Source) and source.class_names:
+            return output_positions(source.class_names, classes, known, source.named_by_folder, self.data.label)
+        # A data set that names its own indices may number the classes otherwise than the model does.
+        if source.index_names and known and None not in (found := look_up(source.index_names, known)):
+            return np.array(found)
+        if source.index_names and (1 < len(source.index_names) < classes or self.data.options.classes):
+            return output_positions(source.index_names, classes, known, True, self.data.label)
+        return np.empty(0, np.int64)
+
+    def class_name(self, index: int, classes: int) -> str:
+        source, known = self.data.source, self.data.spec.classes
+        if known and len(known) == classes:
+            return known[index]
+        names = (source.class_names if isinstance(source, Source) else None) or source.index_names or ()
+        found = np.flatnonzero(self._positions.get(classes, np.empty(0)) == index)
+        return names[found[0]] if len(found) else names[index] if len(names) == classes else str(index)
+
+    def require_in_range(self, labels: np.ndarray, ids: np.ndarray, classes: int) -> None:
+        wrong = (labels < 0) | (labels >= classes) | (labels != np.round(labels))
+        if wrong.any():
+            at = int(wrong.argmax())
+            raise InputError(
+                f"Sample '{self.data.name(int(ids[at]))}' has the label {labels[at]}, and the model's classes are "
+                f"0 to {classes - 1}. Labels start at 0; to leave a value out, pass --ignore-index."
+            )
+
+    def is_probabilities(self, looks_so: np.ndarray) -> bool:
+        stated = self.options.output_kind
+        return stated == "probabilities" if stated else bool(looks_so.all())
+
+
+def ratio(part: Any, whole: Any) -> Any:
+    """part / whole, and 0 where the whole is 0."""
+    return np.divide(part, whole, out=np.zeros(np.shape(part)), where=np.asarray(whole) != 0)
