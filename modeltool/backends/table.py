@@ -1,35 +1,48 @@
-"""Backends by name, such as torch:cuda. torch is imported only for a torch backend."""
+"""The runtimes, one row each. A backend is a runtime and a device, such as torch:cuda."""
 
 import re
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
-from modeltool.backends.base import Runner
-from modeltool.backends.onnxruntime.runner import OnnxRunner
-from modeltool.backends.onnxruntime.session import open_session
-from modeltool.backends.openvino import runner as openvino_runner
-from modeltool.core.devices import parse_device, torch_device
-from modeltool.core.errors import DeviceError, InputError, missing_extra, nearest
+from modeltool.backends.base import Runner, Runtime
+from modeltool.backends.onnxruntime.runtime import ONNXRUNTIME
+from modeltool.backends.openvino.runner import OPENVINO
+from modeltool.backends.torch.runtime import TORCH
+from modeltool.core.devices import parse_device
+from modeltool.core.errors import DeviceError, InputError, nearest
 
+RUNTIMES: dict[str, Runtime] = {
+    "torch": TORCH,
+    "onnxruntime": ONNXRUNTIME,
+    "openvino": OPENVINO,
+}
 USUAL = ("torch:cpu", "torch:cuda", "onnxruntime:cpu", "onnxruntime:cuda")
-_KNOWN = (*USUAL, "openvino:cpu", "onnxruntime:tensorrt")
-_PROBE = '<ir_version: 7, opset_import: ["": 13]> probe (float[4,4] x) => (float[4,4] y) { y = MatMul(x, x) }'
+
+
+def _split(backend: str) -> tuple[Runtime, str]:
+    name, _, device = backend.partition(":")
+    return RUNTIMES[name], device
 
 
 def parse_backends(given: str | Iterable[str] | None) -> list[str]:
+    known = [f"{name}:{device}" for name, runtime in RUNTIMES.items() for device in runtime.devices]
     texts = [given] if isinstance(given, str) else given or ()
     names = [name.strip() for text in texts for name in text.split(",") if name.strip()]
     for name in names:
-        if re.sub(r"(?<=cuda):\d+$", "", name) not in _KNOWN:
-            raise InputError(f"Unknown backend '{name}'.{nearest(name, _KNOWN)} Use: {', '.join(_KNOWN)}.")
+        if re.sub(r"(?<=cuda):\d+$", "", name) not in known:
+            raise InputError(f"Unknown backend '{name}'.{nearest(name, known)} Use: {', '.join(known)}.")
     return list(dict.fromkeys(names))
 
 
+def runs(backend: str, model: Any) -> bool:
+    """Whether the backend takes models of this one's format."""
+    return model.model_format in _split(backend)[0].formats
+
+
 def runs_checkpoints(backend: str) -> bool:
-    return backend.startswith("torch:")
+    return "checkpoint" in _split(backend)[0].formats
 
 
 def native_backend(model: Any, device: str = "cpu") -> str:
@@ -39,30 +52,8 @@ def native_backend(model: Any, device: str = "cpu") -> str:
 
 def require(backend: str) -> None:
     """Start the backend, or raise a DeviceError with the remedy."""
-    runtime, _, device = backend.partition(":")
-    if runtime == "torch":
-        torch_device(device)
-    elif runtime == "onnxruntime":
-        try:
-            open_session(ir.from_onnx_text(_PROBE), "a probe", device, tf32=True)  # this leaves TF32's switch alone
-        except InputError as error:  # the probe itself is sound
-            raise DeviceError(f"{backend} does not start: {error}. See: modeltool doctor") from error
-    elif not openvino_runner.is_installed():
-        raise missing_extra("OpenVINO", "openvino")
-
-
-def try_kernel(backend: str) -> None:
-    """Multiply two matrices on a backend. One that starts may still lack kernels for the GPU that it finds."""
-    (runtime, _, device), ones = backend.partition(":"), np.ones((4, 4), np.float32)
-    if runtime == "torch":
-        import torch
-
-        on_device = torch.tensor(ones, device=torch_device(device))
-        product = (on_device @ on_device).cpu().numpy()
-    else:
-        (product,) = open_session(ir.from_onnx_text(_PROBE), "a probe", device, tf32=True).run(None, {"x": ones})
-    if (product != 4).any():
-        raise DeviceError(f"{backend} multiplies matrices wrongly. Check the driver.")
+    runtime, device = _split(backend)
+    runtime.start(device)
 
 
 def why_absent(backend: str) -> str | None:
@@ -73,12 +64,13 @@ def why_absent(backend: str) -> str | None:
     return None
 
 
-def open_runner(model: Any, backend: str, *, tf32: bool = False, threads: int | None = None) -> Runner:
-    runtime, _, device = backend.partition(":")
-    if runtime == "torch":
-        from modeltool.backends.torch.runner import TorchRunner
+def try_kernel(backend: str) -> None:
+    """Multiply two matrices on a backend. One that starts may still lack kernels for the GPU that it finds."""
+    runtime, device = _split(backend)
+    if runtime.multiply and (runtime.multiply(np.ones((4, 4), np.float32), device) != 4).any():
+        raise DeviceError(f"{backend} multiplies matrices wrongly. Check the driver.")
 
-        return TorchRunner(model, device, tf32=tf32, threads=threads)
-    if runtime == "openvino":
-        return openvino_runner.OpenVinoRunner(model, threads)
-    return OnnxRunner(model, device, tf32=tf32, threads=threads)
+
+def open_runner(model: Any, backend: str, *, tf32: bool = False, threads: int | None = None) -> Runner:
+    runtime, device = _split(backend)
+    return runtime.open(model, device, tf32=tf32, threads=threads)

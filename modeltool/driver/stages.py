@@ -169,7 +169,7 @@ class Stages:
         data = self.job.data if key else as_taken_by(self.job.data, model)
 
         def compute(files: Path) -> EvalReport:
-            runner = runner_for(model, device) if key else runner_as_deployed(model, device=device)  # type: ignore[arg-type]
+            runner = runner_for(model, device) if key else runner_as_deployed(model, device=device)
             result = evaluate(runner, data, options, facts=facts_of(model))
             np.savez(
                 files / "columns.npz",

@@ -14,7 +14,10 @@ from torch.nn import Linear, Sequential, functional
 from torchvision.models import detection
 
 import modeltool
+from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.cpu import Cpu
+from modeltool.options.settings import Settings
+from modeltool.stages.source.opening import open_model
 
 
 def squeeze_excite(m, x):
@@ -127,9 +130,12 @@ def test_portable_weights_cannot_saturate(effort):
     assert decibels(run_onnx(report.output, x, optimise=False)[0], run_onnx(report.output, x)[0]) > 45
 
 
-def test_vnni_uses_the_full_range_and_warns_elsewhere(monkeypatch):
+def test_vnni_uses_the_full_range_and_gives_its_outputs_elsewhere(monkeypatch):
     report, _ = quantized(between(lambda m, x: x), target="x86-vnni")
     assert np.abs(np.concatenate(list(pair_sums(report.output)))).max() > 200
+    x = 50 * torch.randn(4, *SHAPE)  # drives activations to 255
+    (found,) = OnnxRunner(open_model(report.output, Settings()))({"x": x.numpy()}).values()
+    assert decibels(run_onnx(report.output, x, optimise=False)[0], found) > 45
     for features, warned in ((("avx2",), True), (("avx2", "avx_vnni"), False)):
         monkeypatch.setattr("modeltool.backends.onnxruntime.runner.this_cpu", lambda f=features: Cpu("any", 1, f, True))
         warnings = modeltool.compare("plain.onnx", report.output).warnings

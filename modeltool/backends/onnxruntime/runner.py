@@ -17,19 +17,32 @@ from modeltool.load.onnxfile.model import OnnxModel
 
 
 class OnnxRunner(GraphRunner):
-    """Runs the model in ONNX Runtime. `inner` names tensors to return in place of the graph's outputs."""
+    """Runs the model in ONNX Runtime. `inner` names tensors to return in place of the graph's outputs.
 
-    def __init__(self, model: OnnxModel, device: str = "cpu", inner: Iterable[str] | None = None, **session: Any):
+    Weights that would saturate this CPU's int8 kernels run on its uint8 ones, which add in 32 bits, and so give the
+    outputs of the model's target.
+    """
+
+    def __init__(
+        self,
+        model: OnnxModel,
+        device: str = "cpu",
+        inner: Iterable[str] | None = None,
+        target: Target | None = None,
+        **session: Any,
+    ):
         super().__init__(model, f"onnxruntime:{device}")
+        if would_saturate(target or model.target) and device == "cpu" and session.get("optimise", True):
+            session["settings"] = {"session.x64quantprecision": "1"}
+            if target is None:  # the caller did not ask for a stand-in
+                warn(
+                    f"This model is for {model.manifest.target}, and this CPU has no VNNI, so slower kernels stand in "
+                    "and give the target's outputs. To deploy on this machine, quantize with --target portable."
+                )
         source = (model.path or model.ir_model) if inner is None else exposing(model, inner).ir_model
         self._session = open_session(source, model.label, device, **session)
         self._place = (device, session.get("tf32", False))
         self._outputs = [output.name for output in self._session.get_outputs()]
-        if would_saturate(model.target) and device == "cpu" and not (session.keys() & {"settings", "optimise"}):
-            warn(
-                f"This model was quantized for {model.manifest.target}, and this CPU shows no VNNI: its integer "
-                "sums can saturate and give wrong outputs. Quantize with --target portable for this machine."
-            )
 
     def _compute(self, feeds: Arrays) -> Arrays:
         with precision(*self._place):

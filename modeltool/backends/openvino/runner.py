@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from modeltool.backends.base import Runtime
 from modeltool.backends.graph_runner import GraphRunner
 from modeltool.core.errors import InputError, brief, missing_extra
 from modeltool.core.examples import Arrays
@@ -53,3 +54,11 @@ class OpenVinoRunner(GraphRunner):
         facts = (node.get_rt_info() for node in self._compiled.get_runtime_model().get_ordered_ops())
         names = (f"{fact['layerType'].astype(str)} {fact['runtimePrecision'].astype(str)}" for fact in facts)
         return dict(Counter(name for name in names if not name.startswith("Const")).most_common())
+
+
+OPENVINO = Runtime(
+    devices=("cpu",),
+    formats=("onnx",),
+    start=lambda device: _library(),
+    open=lambda model, device, tf32=False, threads=None: OpenVinoRunner(model, threads),
+)

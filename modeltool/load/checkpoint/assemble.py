@@ -41,6 +41,7 @@ class TorchModel:
     samples: tuple[Arrays, ...] = ()  # a few batches of the user's data, for every check that runs the model
 
     runtime: ClassVar[str] = "torch"
+    model_format: ClassVar[str] = "checkpoint"
 
     @property
     def label(self) -> str:

@@ -37,6 +37,7 @@ class OnnxModel:
     samples: tuple[Arrays, ...] = ()  # a few batches of the user's data, for every check that runs the model
 
     runtime: ClassVar[str] = "onnxruntime"
+    model_format: ClassVar[str] = "onnx"
 
     @property
     def graph(self) -> ir.Graph:
