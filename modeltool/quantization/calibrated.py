@@ -33,8 +33,6 @@ from modeltool.quantization.rewrites.prepare import run_rewrites
 from modeltool.quantization.rewrites.rewrite import Draft, RewriteRecord
 from modeltool.quantization.samples import finite_inputs
 
-_STREAM_GUESS = 256  # samples, for spreading the patches over a stream of unknown length
-
 
 @dataclass(frozen=True, eq=False)
 class Calibrated:
@@ -128,7 +126,7 @@ def calibrate(
     records = run_rewrites(draft := Draft(model, Builder(model.graph), *layers, data, options))
     placement = place(model.graph, draft.plan, options)
     runner = OnnxRunner(model, inner=needed_tensors(model.graph, placement))
-    runs, count = in_small_runs(runner, finite_inputs(data, "Calibrating")), data.size or data.limit or _STREAM_GUESS
+    runs, count = in_small_runs(runner, finite_inputs(data, "Calibrating")), data.size
     with float32_precision():
         statistics = gather(runs, count, placement, effort, device, data.options.seed)
     owners = {value.name or "": owner.name or "" for value, owner in placement.grids.items()}

@@ -24,7 +24,7 @@ class Samples:
 
     @property
     def held_back(self) -> int:
-        return 0 if self.held is self.fit else self.held.size or self.held.limit or 0
+        return 0 if self.held is self.fit else self.held.size
 
 
 def divide(calib: Data, searches: bool) -> Samples:
@@ -39,14 +39,11 @@ def divide(calib: Data, searches: bool) -> Samples:
 
 def set_aside(data: Data, share: float, most: int) -> tuple[Data, Data]:
     """The rest, and a share of the samples. Both are `data` itself if it is too small to divide."""
-    size = data.size or sum(len(batch.ids) for batch in data.at_most(int(most / share)).batches())
+    size = data.size
     if size < _FEWEST_TO_SPLIT:
         return data, data
     count = int(np.clip(size * share, min(_ENOUGH, max(1, size // 3)), most))
-    part = data.at_most(count)
-    if data.indices is None or part.indices is None:
-        return replace(data, skip=data.skip + count), part
-    return replace(data, indices=np.setdiff1d(data.indices, part.indices)), part
+    return data.split(count)
 
 
 def finite_inputs(data: Data, title: str | None = None) -> Iterator[Arrays]:

@@ -132,7 +132,7 @@ class _Run:
             resumed_at=resumed_at,
             seconds=state.seconds,
             samples=self.samples,
-            held_samples=self.held.size or self.held.limit or 0,
+            held_samples=self.held.size,
             losses=dict(self.course.losses),
             augmentation=tuple(sorted(self.course.augmentation)),
             first_loss=state.log[0]["held_loss"],

@@ -255,9 +255,9 @@ def test_a_factory_with_several_inputs():
     assert_clean(modeltool.evaluate(Wired(lambda m, a, b: a - b), "sets.py:make"))
 
 
-def test_limit_is_seeded_and_balanced():
+def test_limit_is_seeded_and_in_proportion():
     np.savez("data.npz", x=np.arange(100.0)[:, None], y=np.repeat([0, 1, 2], [80, 10, 10]))
-    assert modeltool.data_stats("data.npz", limit=12).class_counts == {"0": 4, "1": 4, "2": 4}
+    assert modeltool.data_stats("data.npz", limit=20).class_counts == {"0": 16, "1": 2, "2": 2}
     means = [modeltool.data_stats("data.npz", limit=12, seed=seed).mean for seed in (1, 1, 2)]
     assert means[0] == means[1] != means[2]
 

@@ -1,7 +1,6 @@
 """A chosen part of a source, as a stream of batches that are ready for the model."""
 
 import hashlib
-import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,9 +18,9 @@ from modeltool.core.ranks import ALONE, Ranks
 from modeltool.core.spec import InputSpec
 from modeltool.load.data import images
 from modeltool.load.data.images import Framing
-from modeltool.load.data.loaders import Loader
+from modeltool.load.data.loaders import Loader, RawBatch
 from modeltool.load.data.prepare import is_image, prepare
-from modeltool.load.data.selection import balanced
+from modeltool.load.data.selection import held_out, in_proportion
 from modeltool.load.data.source import Source
 from modeltool.options.groups import DataOptions
 
@@ -43,18 +42,16 @@ class Batch:
 class Data:
     label: str
     source: Source | Loader
-    indices: np.ndarray | None  # None: a stream, in its own order
+    indices: np.ndarray  # the numbers of the source's samples that this data holds, ascending
     spec: InputSpec
     options: DataOptions
     function: Callable[..., Any] | None = None
-    limit: int | None = None  # streams only; otherwise `indices` holds the choice
-    skip: int = 0  # streams only: how many samples to pass over at the start
     skipped: set[str] = field(default_factory=set)
     largest_batch: int = 2**31
 
     @property
-    def size(self) -> int | None:
-        return None if self.indices is None else len(self.indices)
+    def size(self) -> int:
+        return len(self.indices)
 
     @property
     def batch_size(self) -> int:
@@ -62,16 +59,20 @@ class Data:
         return min(self.options.batch_size or own or DEFAULT_BATCH_SIZE, self.largest_batch)
 
     @property
-    def batch_count(self) -> int | None:
-        return None if self.size is None else -(-self.size // self.batch_size)
+    def batch_count(self) -> int:
+        return -(-self.size // self.batch_size)
 
     def name(self, number: int) -> str:
         return self.source.name(number) if isinstance(self.source, Source) else str(number)
 
     def at_most(self, count: int) -> "Data":
-        if self.indices is None:
-            return replace(self, limit=min(self.skip + count, self.limit or self.skip + count))
-        return replace(self, indices=balanced(self.indices, self.source.labels, count, self.options.seed))
+        """A seeded choice of samples, with the classes in proportion."""
+        return replace(self, indices=in_proportion(self.indices, self.source.labels, count, self.options.seed))
+
+    def split(self, count: int) -> tuple["Data", "Data"]:
+        """The rest, and `count` samples that are held out from it: seeded, disjoint and in proportion."""
+        part = held_out(self.indices, self.source.labels, count, self.options.seed)
+        return replace(self, indices=np.setdiff1d(self.indices, part)), replace(self, indices=part)
 
     def in_batches_of(self, size: int) -> "Data":
         return replace(self, options=replace(self.options, batch_size=size))
@@ -85,16 +86,13 @@ class Data:
         return next(iter(replace(few, skipped=set()).in_batches_of(count).batches()))
 
     def batches(self, *, shuffle: bool = False, augment: bool = False, ranks: Ranks = ALONE) -> Iterator[Batch]:
-        plan = None
-        if self.indices is not None:
-            order = np.random.default_rng(self.options.seed).permutation(self.indices) if shuffle else self.indices
-            plan = [order[at : at + self.batch_size].tolist() for at in range(0, len(order), self.batch_size)]
-            plan = plan[ranks.index :: ranks.count]
+        order = np.random.default_rng(self.options.seed).permutation(self.indices) if shuffle else self.indices
+        plan = [order[at : at + self.batch_size].tolist() for at in range(0, len(order), self.batch_size)]
+        plan = plan[ranks.index :: ranks.count]
         if isinstance(self.source, Source):
-            assert plan is not None
             parts = _ahead(self._read, plan, self.options.workers)
         else:
-            parts = self._loaded(self.source, plan, ranks)
+            parts = map(self._prepared, plan, self.source.batches(plan))
         count = 0
         for batch in (batch for part in parts for batch in part):
             count += 1
@@ -120,21 +118,12 @@ class Data:
                 self.skipped.add(self.name(number))
         return _stacked(samples, self.spec)
 
-    def _loaded(self, loader: Loader, plan: list[list[int]] | None, ranks: Ranks) -> Iterator[list[Batch]]:
-        seen = 0
-        for position, (inputs, labels) in enumerate(loader.batches(plan)):
-            count = len(next(iter(inputs.values())))
-            numbers = list(range(seen, seen + count)) if plan is None else plan[position]
-            end = self.limit or math.inf
-            seen += count
-            if plan is not None or position % ranks.count == ranks.index:
-                samples = []
-                for row, number in (pair for pair in enumerate(numbers) if self.skip <= pair[1] < end):
-                    prepared = prepare({key: array[row] for key, array in inputs.items()}, self.spec, self.function)
-                    samples.append((number, *prepared, None if labels is None else labels[row]))
-                yield _stacked(samples, self.spec)
-            if seen >= end:
-                return
+    def _prepared(self, numbers: list[int], batch: RawBatch) -> list[Batch]:
+        samples = []
+        for row, number in enumerate(numbers):
+            prepared = prepare({key: array[row] for key, array in batch[0].items()}, self.spec, self.function)
+            samples.append((number, *prepared, None if batch[1] is None else batch[1][row]))
+        return _stacked(samples, self.spec)
 
     def _augmented(self, batch: Batch) -> Batch:
         name, array = next(iter(batch.inputs.items()))
@@ -147,7 +136,7 @@ class Data:
     def is_preprocessed(self) -> bool:
         if self.function is not None:
             return True
-        if isinstance(self.source, Source) and self.indices is not None:
+        if isinstance(self.source, Source):
             if self.source.preparation:
                 return False
             with suppress(*_UNREADABLE):  # reading the data reports or skips it
@@ -163,20 +152,20 @@ class Data:
         is_raw = bool(self.spec.tensors) and self.spec.tensors[0].dtype == "uint8"
         return f"{self.spec.preprocess or '0..1 (from no setting)'}{', inside the model' if is_raw else ''}"
 
-    def fingerprints(self) -> Iterator[bytes]:
-        """A digest of each sample's content, to find the same sample in another data set."""
+    def fingerprints(self) -> Iterator[tuple[int, bytes]]:
+        """Each sample's number and a digest of its content, to find the same sample in another data set."""
 
         def digest(row: Iterable[Any]) -> bytes:
             content = b"".join(part if isinstance(part, bytes) else part.tobytes() for part in row)
             return hashlib.sha256(content).digest()[:12]
 
-        if isinstance(self.source, Source) and self.indices is not None:
+        if isinstance(self.source, Source):
             for number in self.indices.tolist():
                 with suppress(*_UNREADABLE):
-                    yield digest(self.source.inputs(number).values())
+                    yield number, digest(self.source.inputs(number).values())
             return
         for batch in self.batches():
-            yield from map(digest, zip(*batch.inputs.values(), strict=True))
+            yield from zip(batch.ids.tolist(), map(digest, zip(*batch.inputs.values(), strict=True)), strict=True)
 
 
 def _stacked(samples: list[_Sample], spec: InputSpec) -> list[Batch]:

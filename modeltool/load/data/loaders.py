@@ -9,23 +9,26 @@ import numpy as np
 from modeltool.core.errors import InputError
 from modeltool.core.usercode import user_code
 from modeltool.load.data.arrays import choose_keys, to_numpy
-from modeltool.load.data.source import ReadRequest
+from modeltool.load.data.source import ReadRequest, Source
+from modeltool.load.data.streams import spooled
 
 RawBatch = tuple[dict[str, np.ndarray], Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Loader:
-    """Data that comes in batches, by lists of sample numbers or, where `size` is None, in its own order."""
+    """A torch Dataset, which is read in batches, by lists of sample numbers."""
 
-    size: int | None
-    batches: Callable[[Sequence[Sequence[int]] | None], Iterator[RawBatch]]
+    size: int
+    batches: Callable[[Sequence[Sequence[int]]], Iterator[RawBatch]]
     batch_size: int | None = None
     labels: np.ndarray | None = None
     index_names: tuple[str, ...] | None = None
 
 
-def from_object(given: Any, request: ReadRequest, batch_size: int) -> Loader:
+def from_object(given: Any, request: ReadRequest, limit: int | None) -> Loader | Source:
+    """Number the samples of a Dataset, a DataLoader or an iterable of batches. Of a stream, `limit` are kept."""
+    import torch
     from torch.utils import data
 
     def parsed(batches: Iterable[Any]) -> Iterator[RawBatch]:
@@ -34,32 +37,51 @@ def from_object(given: Any, request: ReadRequest, batch_size: int) -> Loader:
                 yield _parse(batch, request)
 
     loader = given if isinstance(given, data.DataLoader) else None
-    dataset: Any = loader.dataset if loader is not None else given
-    if loader is None and isinstance(dataset, data.IterableDataset):
-        return Loader(None, lambda _: parsed(data.DataLoader(dataset, batch_size, collate_fn=_collate)))
-    whole_set = data.SequentialSampler | data.RandomSampler | data.DistributedSampler
-    if loader is not None:
-        is_indexed = loader.batch_size is not None and isinstance(loader.sampler, whole_set)
-    else:
-        is_indexed = hasattr(given, "__getitem__") and hasattr(given, "__len__") and not isinstance(given, list)
-    if not is_indexed:
-        if not isinstance(given, Iterable):
+    dataset: Any = given if loader is None else loader.dataset
+    is_stream = isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__len__")
+    with torch.random.fork_rng([]):
+        torch.manual_seed(request.options.seed)  # a stream or sampler that shuffles gives each model the same samples
+        if loader is not None and not is_stream and loader.batch_sampler is not None:
+            with user_code("Reading the loader's sampler"):
+                numbers, batch_size = _sampled(loader)
+        elif loader is None and not is_stream and hasattr(given, "__getitem__") and not isinstance(given, list):
+            numbers, batch_size = list(range(len(dataset))), None
+        elif isinstance(given, Iterable):
+            stream = data.DataLoader(given, collate_fn=_collate) if isinstance(given, data.IterableDataset) else given
+            return spooled(parsed(stream), limit, request.options.seed)
+        else:
             raise InputError(f"Cannot read data from a {type(given).__name__}. Pass a Dataset or a DataLoader.")
-        again = list(given) if isinstance(given, Iterator) else given  # several passes may be needed
-        return Loader(None, lambda _: parsed(again))
+    settings: dict[str, Any] = {"num_workers": request.options.workers or 0, "collate_fn": _collate}
+    if loader is not None:
+        settings = {name: getattr(loader, name) for name in ("num_workers", "collate_fn", "worker_init_fn")}
 
-    def batches(wanted: Sequence[Sequence[int]] | None) -> Iterator[RawBatch]:
-        # Our own sampler can shuffle and shard, and it neither pads nor drops a sample.
-        settings: dict[str, Any] = {"num_workers": request.options.workers or 0, "collate_fn": _collate}
-        if loader is not None:
-            settings = {name: getattr(loader, name) for name in ("num_workers", "collate_fn", "worker_init_fn")}
-        return parsed(data.DataLoader(dataset, batch_sampler=wanted, **settings))  # type: ignore[arg-type]
+    def batches(wanted: Sequence[Sequence[int]]) -> Iterator[RawBatch]:
+        # Our own plan can shuffle and shard, and it neither pads nor drops a sample.
+        plan = [[numbers[at] for at in batch] for batch in wanted]
+        return parsed(data.DataLoader(dataset, batch_sampler=plan, **settings))
 
-    targets, classes = getattr(dataset, "targets", None), getattr(dataset, "classes", None)
-    has_targets = hasattr(targets, "__len__") and len(targets) == len(dataset)  # type: ignore[arg-type]
-    labels = to_numpy(targets) if has_targets and isinstance(targets[0], int | np.integer) else None  # type: ignore[index]
-    names = tuple(map(str, classes)) if isinstance(classes, list) else None
-    return Loader(len(dataset), batches, loader.batch_size if loader is not None else None, labels, names)
+    targets: Any = getattr(dataset, "targets", None)
+    has_targets = hasattr(targets, "__len__") and len(targets) == len(dataset) > 0
+    labels = to_numpy(targets)[numbers] if has_targets and isinstance(targets[0], int | np.integer) else None
+    names = tuple(map(str, dataset.classes)) if isinstance(getattr(dataset, "classes", None), list) else None
+    return Loader(len(numbers), batches, batch_size, labels, names)
+
+
+def _sampled(loader: Any) -> tuple[list[Any], int | None]:
+    """Each sample that the loader draws from, once, and its batch size."""
+    from torch.utils import data
+
+    sampler, batch_size = (getattr(loader.batch_sampler, name, None) for name in ("sampler", "batch_size"))
+    if isinstance(sampler, data.WeightedRandomSampler):
+        drawn = sampler.weights.nonzero().flatten().tolist()
+    elif isinstance(sampler, data.RandomSampler | data.DistributedSampler):
+        drawn = range(len(getattr(sampler, "data_source", loader.dataset)))
+    elif sampler is not None:
+        drawn = list(sampler)
+    else:
+        batches = list(loader.batch_sampler)
+        drawn, batch_size = [key for batch in batches for key in batch], max(map(len, batches), default=None)
+    return sorted({key.item() if hasattr(key, "item") else key for key in drawn}), batch_size
 
 
 def _collate(samples: list[Any]) -> Any:

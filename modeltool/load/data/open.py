@@ -12,10 +12,9 @@ from modeltool.core.spec import InputSpec
 from modeltool.core.usercode import import_callable, names_module, names_python_file, user_code
 from modeltool.load.data.arrays import as_arrays, from_arrays
 from modeltool.load.data.audio import decoded, holds_sound
-from modeltool.load.data.dataset import DEFAULT_BATCH_SIZE, Data
+from modeltool.load.data.dataset import Data
 from modeltool.load.data.loaders import Loader, from_object
 from modeltool.load.data.readers.find import read_source
-from modeltool.load.data.selection import balanced, hold_out
 from modeltool.load.data.source import ReadRequest, Source
 from modeltool.options.groups import DataOptions
 
@@ -43,8 +42,9 @@ def _open(given: Any, spec: InputSpec, options: DataOptions, role: str, held_out
     split = options.split if role == "data" else options.calib_split
     request = ReadRequest(spec, options, role, split, options.label_key if role == "data" or is_table else None)
     label = os.fspath(given) if isinstance(given, str | os.PathLike) else f"the {type(given).__name__}"
+    limit = options.limit if role == "data" and not held_out else options.calib_limit or options.limit
     try:
-        source = _source(given, label, request)
+        source = _source(given, label, request, None if options.holdout else limit)
     except OSError as error:
         raise InputError(f"Cannot read '{error.filename or label}': {error.strerror or error}.") from error
     if source.size == 0:
@@ -52,19 +52,16 @@ def _open(given: Any, spec: InputSpec, options: DataOptions, role: str, held_out
     if isinstance(source, Source):
         spec = source.spec or spec
         source = decoded(source, spec, options.preprocess is not None) if holds_sound(source) else source
-    limit = options.limit if role == "data" and not held_out else options.calib_limit or options.limit
-    indices = None if source.size is None else np.arange(source.size)
-    if options.holdout and role == "data":
-        if source.size is None:
-            raise InputError(f"--holdout needs samples that can be numbered, and {label} is a stream.")
-        indices = hold_out(source.size, source.labels, options.holdout, options.seed)[held_out]
-    if indices is not None:
-        indices, limit = balanced(indices, source.labels, limit, options.seed), None
     function = None if options.preprocess is None else import_callable(options.preprocess, "--preprocess")
-    return Data(label, source, indices, spec, options, function, limit)
+    data = Data(label, source, np.arange(source.size), spec, options, function)
+    if options.holdout and role == "data":
+        if options.holdout >= data.size:
+            raise InputError(f"--holdout {options.holdout} leaves nothing to score: the data has {data.size} samples.")
+        data = data.split(options.holdout)[held_out]
+    return data.at_most(limit or data.size)
 
 
-def _source(given: Any, label: str, request: ReadRequest) -> Source | Loader:
+def _source(given: Any, label: str, request: ReadRequest, limit: int | None) -> Source | Loader:
     if isinstance(given, str | os.PathLike):
         if not (names_python_file(label) or (names_module(label) and not os.path.exists(label))):
             return read_source(label, request)
@@ -74,7 +71,7 @@ def _source(given: Any, label: str, request: ReadRequest) -> Source | Loader:
         request = replace(request, split=None)
     if (arrays := as_arrays(given) if not hasattr(given, "column_names") else None) is not None:
         return from_arrays(arrays, request, label)
-    return from_object(given, request, request.options.batch_size or DEFAULT_BATCH_SIZE)
+    return from_object(given, request, limit)
 
 
 def warn_about_preprocessing(data: Data) -> None:
@@ -94,8 +91,8 @@ def warn_about_preprocessing(data: Data) -> None:
 
 
 def warn_about_overlap(calibration: Data, scored: Data) -> None:
-    used = set(calibration.fingerprints())
-    if shared := sum(mark in used for mark in scored.fingerprints()):
+    used = {mark for _, mark in calibration.fingerprints()}
+    if shared := sum(mark in used for _, mark in scored.fingerprints()):
         warn(
             f"{shared} scored sample(s) are also in the calibration data, so the score is optimistic. "
             "Use separate data, or cut a disjoint set with --holdout N."

@@ -1,38 +1,36 @@
-"""Seeded choices of samples."""
+"""Seeded choices of samples that keep the classes in proportion."""
 
 import numpy as np
 
-from modeltool.core.errors import InputError
 
-
-def balanced(indices: np.ndarray, labels: np.ndarray | None, count: int | None, seed: int) -> np.ndarray:
-    """Choose `count` of the indices, in their order, with the classes as even as they allow."""
-    if count is None or count >= len(indices):
+def in_proportion(indices: np.ndarray, labels: np.ndarray | None, count: int, seed: int) -> np.ndarray:
+    """Choose `count` of the indices, in their order. Each class gets its share, rounded up or down."""
+    if count >= len(indices):
         return indices
+    random = np.random.default_rng(seed)
+    shuffled = random.permutation(indices)
+    if (classes := _classes(labels, shuffled)) is None:
+        return np.sort(shuffled[:count])
+    # Systematic sampling: line the classes up in a random order, and take every n-th sample from a random start.
+    lined_up = shuffled[np.argsort(random.permutation(classes.max() + 1)[classes], kind="stable")]
+    return np.sort(lined_up[((np.arange(count) + random.random()) * len(indices) / count).astype(int)])
+
+
+def held_out(indices: np.ndarray, labels: np.ndarray | None, count: int, seed: int) -> np.ndarray:
+    """Choose as `in_proportion` does, but leave a sample of every class, unless most classes are that rare."""
     shuffled = np.random.default_rng(seed).permutation(indices)
-    classes = _classes(labels)
-    if classes is not None:
-        # Number the samples within each class, then take all the firsts, all the seconds, and so on.
-        by_class = np.argsort(classes[shuffled], kind="stable")
-        ordered = classes[shuffled][by_class]
-        turn = np.empty(len(shuffled), np.int64)
-        turn[by_class] = np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
-        shuffled = shuffled[np.argsort(turn, kind="stable")]
-    return np.sort(shuffled[:count])
+    classes = _classes(labels, shuffled)
+    if classes is not None and 2 * (classes.max() + 1) <= len(indices) - count:
+        indices = np.setdiff1d(indices, shuffled[np.unique(classes, return_index=True)[1]])
+    return in_proportion(indices, labels, count, seed)
 
 
-def _classes(labels: np.ndarray | None) -> np.ndarray | None:
+def _classes(labels: np.ndarray | None, indices: np.ndarray) -> np.ndarray | None:
+    """Number the classes of these samples from 0. None where the labels are no classes."""
     if labels is None or labels.dtype.kind not in "biuf":
         return None
+    labels = labels[indices]
     if labels.ndim == 2 and np.allclose(labels.sum(axis=1), 1):
-        return labels.argmax(axis=1)
-    return labels if labels.ndim == 1 and (labels == np.round(labels)).all() else None
-
-
-def hold_out(size: int, labels: np.ndarray | None, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Split the samples into those to score and those to calibrate on."""
-    if count >= size:
-        raise InputError(f"--holdout {count} leaves nothing to score: the data has {size} samples.")
-    everything = np.arange(size)
-    held = balanced(everything, labels, count, seed)
-    return np.setdiff1d(everything, held), held
+        labels = labels.argmax(axis=1)
+    is_whole = labels.ndim == 1 and (labels == np.round(labels)).all()
+    return np.unique(labels, return_inverse=True)[1] if is_whole else None
