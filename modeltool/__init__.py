@@ -82,7 +82,7 @@ if TYPE_CHECKING:
     from modeltool.api.run import run
     from modeltool.batchnorm.observe import frozen_bn, recalibrating_bn
     from modeltool.core.report import Report
-    from modeltool.options.keywords import DataSource, ModelSource
+    from modeltool.options.sources import DataSource, ModelSource
     from modeltool.reports.run_report import RunPlan, RunReport
     from modeltool.stages.export import ExportReport
     from modeltool.stages.fold import AbsorbReport
@@ -109,7 +109,7 @@ else:  # a type checker that saw `__getattr__` would accept any name
         "api.params": ("ParamsReport", "params"),
         "api.quantize": ("quantize",),
         "api.recalibrate": ("recalibrate_bn",),
-        "options.keywords": ("DataSource", "ModelSource"),
+        "options.sources": ("DataSource", "ModelSource"),
         "core.report": ("Report",),
         "verify.parity": ("CompareReport",),
         "api.init": ("InitReport", "init"),
@@ -122,6 +122,9 @@ else:  # a type checker that saw `__getattr__` would accept any name
         "stages.score": ("EvalReport",),
         "stages.verify_quantized": ("GraphReport",),
     }
+    # Python binds a subpackage's name on its first import. Get that over with, since `load` is also a function.
+    importlib.import_module("modeltool.load")
+    del globals()["load"]
 
     def __getattr__(name: str) -> Any:
         for home, names in _HOMES.items():

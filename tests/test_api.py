@@ -1,10 +1,8 @@
 """The Python API as an editor and a type checker see it."""
 
-import ast
 import re
 import subprocess
 import sys
-import typing
 from pathlib import Path
 
 import pytest
@@ -13,44 +11,8 @@ from test_compatibility import keywords
 
 import modeltool
 from modeltool.cli.main import main
-from modeltool.options import groups as options
-from modeltool.options import keywords as typed
-from modeltool.options import regime
 
-GROUPS = {
-    "ModelKeywords": options.ModelOptions,
-    "DataKeywords": options.DataOptions,
-    "FilterKeywords": options.Filter,
-    "ScoreKeywords": options.ScoreOptions,
-    "ExportKeywords": options.ExportOptions,
-    "RecalibrateKeywords": options.RecalibrateOptions,
-    "QuantizeKeywords": options.QuantizeOptions,
-    "FinetuneKeywords": regime.FinetuneOptions,
-    "CompareKeywords": options.CompareOptions,
-    "BenchKeywords": options.BenchOptions,
-}
 ONLY_FOR_PRINTING = {"as_json", "log_file", "style", "wide", "top", "no_cache"}
-
-
-def literals(kind):
-    if typing.get_origin(kind) is typing.Literal:
-        return set(typing.get_args(kind))
-    return {value for part in typing.get_args(kind) for value in literals(part)}
-
-
-@pytest.mark.parametrize("name", GROUPS)
-def test_typed_keywords_mirror_the_options(name):
-    kind, checked = getattr(typed, name), GROUPS[name].__annotations__
-    others = [getattr(typed, other).__annotations__.keys() for other in GROUPS if other != name]
-    inherited = {key for keys in others if keys < kind.__annotations__.keys() for key in keys}
-    assert kind.__annotations__.keys() - inherited == checked.keys() - {"format"}  # which the overloads name
-    assert all(literals(kind.__annotations__[key]) == literals(checked[key]) for key in checked.keys() - {"format"})
-
-
-def test_every_keyword_is_documented():
-    for kind in (one for one in ast.parse(Path(typed.__file__).read_text()).body if isinstance(one, ast.ClassDef)):
-        for line, after in zip(kind.body, [*kind.body[1:], None], strict=True):
-            assert not isinstance(line, ast.AnnAssign) or isinstance(after, ast.Expr), line.target.id
 
 
 @pytest.mark.parametrize("command", sorted(main.commands.keys() - {"completion"}))

@@ -22,6 +22,7 @@ from torch import nn
 
 import modeltool
 from modeltool.core.spec import FREE, InputSpec, TensorSpec
+from modeltool.load.data import processors
 from modeltool.load.data.open import open_data
 from modeltool.options.groups import DataOptions
 
@@ -143,7 +144,7 @@ def test_texts(name, text, monkeypatch):
         return {"input_ids": [len(one.encode()) for one in texts]}
 
     Path(name).write_text(text)
-    monkeypatch.setattr("modeltool.load.data.processors.tokenizer", lambda _: tokenizer)
+    monkeypatch.setattr(processors, "tokenizer", lambda _: tokenizer)
     spec = InputSpec((TensorSpec("input_ids", (1, FREE), "int64"),))
     fuzz(name, lambda: list(open_data(name, spec, DataOptions(max_tokens=8, workers=0)).batches()))
 

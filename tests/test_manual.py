@@ -50,8 +50,9 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_reference_is_current():
-    assert runpy.run_path(ROOT / "scripts/cli_reference.py")["reference"]() == (ROOT / "docs/cli.md").read_text()
+def test_the_generated_files_are_current():
+    for path, text in runpy.run_path(ROOT / "scripts/generate.py")["GENERATED"].items():
+        assert text() == path.read_text(), "run scripts/generate.py"
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,9 @@ from modeltool.load.checkpoint.open import labelled_module, open_checkpoint
 from modeltool.load.checkpoint.packed import dense
 from modeltool.load.checkpoint.read import Checkpoint
 from modeltool.load.paths import is_onnx, output_path
-from modeltool.options.keywords import AbsorbKeywords, ModelSource
+from modeltool.options.keywords import AbsorbKeywords
 from modeltool.options.settings import Settings, parse_settings
+from modeltool.options.sources import ModelSource
 from modeltool.stages.fold import AbsorbReport, fold_batch_norms
 from modeltool.stages.source import lookalikes
 from modeltool.stages.source.job import Model, torch_candidates
@@ -39,7 +40,7 @@ def absorb_bn(
     With `keep_bn` or `keep_affine`, the result loads strictly into the unmodified class. A live module stays
     as it is, and the folded copy is the report's `model`.
     """
-    settings = parse_settings(options, "filter", "data")
+    settings = parse_settings(options, AbsorbKeywords)
     path = output_path(model, output, ".absorbed.onnx" if is_onnx(model) else ".absorbed.pth")
     if is_onnx(model):
         if keep_bn or keep_affine:

@@ -13,8 +13,9 @@ from modeltool.core.errors import InputError
 from modeltool.core.report import Report, with_warnings
 from modeltool.load.onnxfile.graph import is_constant
 from modeltool.options.groups import Filter
-from modeltool.options.keywords import DataSource, ModelSource, QuantizeKeywords
+from modeltool.options.keywords import QuantizeKeywords
 from modeltool.options.settings import parse_settings
+from modeltool.options.sources import DataSource, ModelSource
 from modeltool.quantization.calibrated import Calibrated
 from modeltool.quantization.engine import QuantizeRequest, calibrated_for, samples_for
 from modeltool.quantization.layers import Layer
@@ -72,7 +73,7 @@ def analyze(
 
     `data` only serves as the source of `holdout` or `calib_split`.
     """
-    settings = parse_settings(options, "data", "filter", "quantize", "export", "score")
+    settings = parse_settings(options, QuantizeKeywords)
     if calib is None and not (settings.data.holdout or settings.data.calib_split):
         raise InputError("There is no data to analyze on. Pass --calib; it needs no labels.")
     if not settings.quantize.deployment.is_integer:

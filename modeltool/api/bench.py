@@ -17,9 +17,10 @@ from modeltool.core.messages import progress
 from modeltool.core.report import Report, with_warnings
 from modeltool.load.onnxfile.graph import graph_inputs
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.options.groups import BenchOptions, option_names, pick
-from modeltool.options.keywords import BenchKeywords, ModelSource
+from modeltool.options.groups import BenchOptions
+from modeltool.options.keywords import BenchKeywords
 from modeltool.options.settings import parse_settings
+from modeltool.options.sources import ModelSource
 from modeltool.stages.source.opening import open_model
 from modeltool.verify.memory import peak_memory
 from modeltool.verify.timing import every_run, speed_up
@@ -59,8 +60,8 @@ class BenchReport(Report):
 @with_warnings
 def bench(model: ModelSource, other: ModelSource | None = None, **options: Unpack[BenchKeywords]) -> BenchReport:
     """Latency, throughput and memory on seeded inputs, for each batch size and thread count."""
-    chosen, own = pick(BenchOptions, options), option_names(BenchOptions)
-    settings = parse_settings({name: value for name, value in options.items() if name not in own})
+    settings = parse_settings(options, BenchKeywords)
+    chosen = settings.bench
     named = parse_backends(chosen.backends)
     models = [open_model(source, settings) for source in (model, other) if source is not None]
     entrants = []

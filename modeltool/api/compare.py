@@ -8,9 +8,9 @@ from modeltool.backends.table import runs_checkpoints
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output
 from modeltool.core.report import with_warnings
-from modeltool.options.groups import CompareOptions, option_names, pick
-from modeltool.options.keywords import CompareKeywords, DataSource, ModelSource
+from modeltool.options.keywords import CompareKeywords
 from modeltool.options.settings import Settings, parse_settings
+from modeltool.options.sources import DataSource, ModelSource
 from modeltool.stages.candidates import Candidates, choose_backends
 from modeltool.stages.source.opening import open_model
 from modeltool.verify.decisions.base import Seen
@@ -37,11 +37,8 @@ def compare(
     With no `other`, a checkpoint is compared with its own ONNX export, and an ONNX file with itself, without and
     with the runtime's optimisations. `save` records the reference, and `against` takes a recording in its place.
     """
-    own = option_names(CompareOptions)
-    candidates = Candidates(pick(CompareOptions, options))
-    settings = parse_settings(
-        {name: value for name, value in options.items() if name not in own}, "data", "export", "score"
-    )
+    settings = parse_settings(options, CompareKeywords)
+    candidates = Candidates(settings.compare)
     if against is not None:
         if other is not None or layers or save:
             raise InputError("--against checks one model against a recording. Leave out OTHER, --layers and --save.")

@@ -11,8 +11,10 @@ from modeltool.core.report import Report, with_warnings
 from modeltool.core.spec import InputSpec, shape_text
 from modeltool.load.data.open import open_data
 from modeltool.load.data.settings import resolve_inputs
-from modeltool.options.groups import DataOptions, check_names, pick
-from modeltool.options.keywords import DataKeywords, DataSource
+from modeltool.options.declare import check_names, pick
+from modeltool.options.groups import DataOptions
+from modeltool.options.keywords import DataKeywords
+from modeltool.options.sources import DataSource
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,7 +40,7 @@ def dequantize(
     model: PathLike, *, output: PathLike | None = None, **options: Unpack[ModelKeywords]
 ) -> DequantizeReport:
     """Turn an integer checkpoint into a plain state dict, or a QDQ ONNX file into a float one."""
-    settings = parse_settings(options)
+    settings = parse_settings(options, ModelKeywords)
     if not is_file(model):
         raise InputError("dequantize takes the file that quantize wrote. A loaded module is in float already.")
     suffix = ".onnx" if is_onnx(model) else Path(model).suffix or ".pth"

@@ -12,8 +12,9 @@ from modeltool.core.files import PathLike, check_output, write_text
 from modeltool.core.ranks import join
 from modeltool.core.report import with_warnings
 from modeltool.core.text import csv_cell
-from modeltool.options.keywords import DataSource, EvaluateKeywords, ModelSource
+from modeltool.options.keywords import EvaluateKeywords
 from modeltool.options.settings import parse_settings
+from modeltool.options.sources import DataSource, ModelSource
 from modeltool.stages.score import EvalReport, eval_report
 from modeltool.stages.source.job import open_job, open_second, runner_for
 from modeltool.verify.decisions.facts import facts_of
@@ -41,7 +42,7 @@ def evaluate(
     `baseline` is a second model to pair it with, which runs in its own precision. `predictions` names a CSV
     file for a row a sample. Under torchrun the ranks share the samples, and each gets the whole report.
     """
-    settings = parse_settings(options, "data", "score")
+    settings = parse_settings(options, EvaluateKeywords)
     if data is None:
         raise InputError("There is no data to score. Pass --data: a folder, a label list, arrays or an archive.")
     if max_drop is not None and baseline is None:

@@ -7,8 +7,9 @@ from modeltool.core.files import PathLike
 from modeltool.core.report import with_warnings
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.paths import is_onnx, is_program, output_path, require_output
-from modeltool.options.keywords import DataSource, ModelExportKeywords, ModelSource
+from modeltool.options.keywords import ExportKeywords
 from modeltool.options.settings import parse_settings
+from modeltool.options.sources import DataSource, ModelSource
 from modeltool.stages.export import ExportReport, export_onnx
 from modeltool.stages.source.job import open_job
 
@@ -19,13 +20,13 @@ def export(
     *,
     output: PathLike | None = None,
     data: DataSource | None = None,
-    **options: Unpack[ModelExportKeywords],
+    **options: Unpack[ExportKeywords],
 ) -> ExportReport:
     """Export to ONNX, and write the file only if it matches torch on new inputs and other batch sizes.
 
     `data` gives the input shape and real inputs for that check, and tells look-alike architectures apart.
     """
-    settings = parse_settings(options, "data", "export")
+    settings = parse_settings(options, ExportKeywords)
     if is_onnx(model) and not is_program(model):
         raise InputError(f"'{model}' is an ONNX file already. To check it, run: modeltool compare")
     path = require_output(output_path(model, output, ".onnx", [data]))

@@ -15,8 +15,9 @@ from modeltool.core.targets import USUAL_TARGET
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.open import labelled_module
 from modeltool.load.paths import format_of, is_onnx, output_path
-from modeltool.options.keywords import DataSource, FinetuneKeywords, ModelSource
+from modeltool.options.keywords import FinetuneKeywords
 from modeltool.options.settings import Settings, parse_settings
+from modeltool.options.sources import DataSource, ModelSource
 from modeltool.quantization.options import precision_tag, with_plan_settings
 from modeltool.quantization.samples import divide
 from modeltool.stages.budgets import budgets_and_floors, limits_of
@@ -62,8 +63,7 @@ def finetune(
     With `bits`, the result is an ONNX model as `quantize` writes it, and otherwise a checkpoint. `data` only serves
     the verdict. A log goes beside the output, and a run that was killed resumes when it is started again.
     """
-    groups = ("data", "filter", "quantize", "export", "score", "finetune")
-    settings = parse_settings(with_plan_settings({**options}), *groups)
+    settings = parse_settings(with_plan_settings({**options}), FinetuneKeywords)
     chosen = settings.quantize
     has_calib = calib is not None or bool(settings.data.holdout or settings.data.calib_split)
     is_integer = bool(chosen.bits or chosen.plan or chosen.target != USUAL_TARGET or format_of(output) == "onnx")

@@ -14,7 +14,8 @@ from modeltool.core.usercode import names_python_file, parse_arguments
 from modeltool.driver.config import CONFIG_NAME, CONFIG_VERSION, is_path
 from modeltool.driver.first_gates import first_gates
 from modeltool.load.paths import is_named
-from modeltool.options.groups import DataOptions, ModelOptions, option_names
+from modeltool.options.declare import option_names
+from modeltool.options.groups import DataOptions, ModelOptions
 from modeltool.options.keywords import ModelAndDataKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.stages.export import require_float
@@ -50,13 +51,17 @@ def init(
         map(callable, options.values())
     ):
         raise InputError("A config can only name files. Pass paths, and code as file.py:name.")
-    settings = parse_settings(options, "data")
+    settings = parse_settings(options, ModelAndDataKeywords)
     job = open_job(model, settings, data, calib)
     require_float(job.model)
     if not job.model.inputs.tensors:
         raise InputError(f"The input shape of '{model}' is not known. Pass --input-shape 1x3x224x224, or --data.")
     given = {name: value for name, value in options.items() if value is not None}
-    about_model = {"path": model} | {name: given[name] for name in option_names(ModelOptions) if name in given}
+    about_model = {"path": model} | {
+        name: settings.model.arch_args if name == "arch_args" else given[name]
+        for name in option_names(ModelOptions)
+        if name in given
+    }
     about_data = {"data": data, "calib": calib} | {
         name: plain(getattr(settings.data, name)) for name in option_names(DataOptions) if name in given
     }

@@ -20,8 +20,9 @@ from modeltool.load.onnxfile.graph import stored_tensors
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.onnxfile.read import external_files, read_onnx
 from modeltool.load.paths import is_onnx, is_program
-from modeltool.options.keywords import ModelKeywords, ModelSource
+from modeltool.options.keywords import ModelKeywords
 from modeltool.options.settings import parse_settings
+from modeltool.options.sources import ModelSource
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +49,7 @@ class InspectReport(Report):
 @with_warnings
 def inspect(model: ModelSource, **options: Unpack[ModelKeywords]) -> InspectReport:
     """What a model file holds, which architecture it matches, and what was done to it."""
-    settings = parse_settings(options)
+    settings = parse_settings(options, ModelKeywords)
     if is_program(model):
         checkpoint = open_program(model, settings.model).checkpoint
     elif is_onnx(model):

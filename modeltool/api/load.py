@@ -11,9 +11,10 @@ from modeltool.load.checkpoint.open import labelled_module
 from modeltool.load.checkpoint.read import from_module
 from modeltool.load.checkpoint.roles import describe_tensors
 from modeltool.load.paths import is_onnx
+from modeltool.options.declare import Code, check_names, pick
 from modeltool.options.filters import matches
-from modeltool.options.groups import Filter, check_names, pick
-from modeltool.options.keywords import Code, FilterKeywords, LoadKeywords
+from modeltool.options.groups import Filter
+from modeltool.options.keywords import FilterKeywords, LoadKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.stages.source.job import open_job
 
@@ -28,7 +29,7 @@ def load(path: PathLike, arch: Code | None = None, **options: Unpack[LoadKeyword
         raise InputError(
             f"'{path}' holds a graph, and no nn.Module. Open it with onnxruntime, torch.jit or torch.export."
         )
-    model = open_job(path, parse_settings({"arch": arch, **options})).model
+    model = open_job(path, parse_settings({"arch": arch, **options}, LoadKeywords)).model
     assert isinstance(model, TorchModel)
     return labelled_module(model)
 

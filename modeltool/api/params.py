@@ -16,8 +16,9 @@ from modeltool.load.checkpoint.packed import Packed, dense
 from modeltool.load.checkpoint.read import Checkpoint
 from modeltool.load.onnx import own_manifest
 from modeltool.options.filters import TensorInfo, matches
-from modeltool.options.keywords import ModelSource, ParamsKeywords
+from modeltool.options.keywords import ParamsKeywords
 from modeltool.options.settings import Settings, parse_settings
+from modeltool.options.sources import ModelSource
 from modeltool.stages.source.structure import Structure, open_structure
 from modeltool.verify.cost import Cost, measure_cost
 from modeltool.verify.tensors import Change, TensorStatistics, change, statistics
@@ -99,7 +100,7 @@ def params(
 
     `depth` adds a tree of modules, `bn_view` a row for each BN layer, and `diff` the change from another model.
     """
-    settings = parse_settings(options, "filter")
+    settings = parse_settings(options, ParamsKeywords)
     if sort not in (None, *SORT_KEYS):
         raise InputError(f"Cannot sort by '{sort}'.{nearest(str(sort), SORT_KEYS)} Use: {', '.join(SORT_KEYS)}.")
     structure = open_structure(model, settings)

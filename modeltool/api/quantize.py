@@ -13,8 +13,9 @@ from modeltool.core.targets import USUAL_TARGET
 from modeltool.load.checkpoint.assemble import save
 from modeltool.load.paths import format_of, is_onnx, output_path, require_output
 from modeltool.options.groups import Filter, QuantizeOptions
-from modeltool.options.keywords import DataSource, ModelSource, QuantizeKeywords
+from modeltool.options.keywords import QuantizeKeywords
 from modeltool.options.settings import Settings, parse_settings
+from modeltool.options.sources import DataSource, ModelSource
 from modeltool.quantization.engine import samples_for
 from modeltool.quantization.options import check_graph_options, precision_tag, with_plan_settings
 from modeltool.stages.budgets import budgets_and_floors, limits_of
@@ -91,9 +92,7 @@ def quantize(
     result is an ONNX model that runs on integer kernels. With `data`, the result is scored against the source.
     A result that misses a budget never gets the output's name, and the report's `passed` is False.
     """
-    settings = parse_settings(
-        with_plan_settings({**options, "format": format}), "data", "filter", "quantize", "export", "score"
-    )
+    settings = parse_settings(with_plan_settings({**options, "format": format}), QuantizeKeywords)
     chosen = settings.quantize
     torch_device(device)
     has_calib = calib is not None or bool(settings.data.holdout or settings.data.calib_split)

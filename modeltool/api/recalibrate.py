@@ -9,8 +9,9 @@ from modeltool.core.ranks import join
 from modeltool.core.report import with_warnings
 from modeltool.load.checkpoint.open import labelled_module
 from modeltool.load.paths import is_onnx, output_path
-from modeltool.options.keywords import DataSource, ModelSource, RecalibrateKeywords
+from modeltool.options.keywords import RecalibrateKeywords
 from modeltool.options.settings import parse_settings
+from modeltool.options.sources import DataSource, ModelSource
 from modeltool.stages.recalibrate import NO_DATA, RecalibrateReport, recalibrate_job
 from modeltool.stages.source.job import open_job
 
@@ -30,7 +31,7 @@ def recalibrate_bn(
     A live module stays as it is, and the new one is the report's `model`. Under torchrun the ranks share the
     batches, and the first one writes.
     """
-    settings = parse_settings(options, "data", "filter", "recalibrate", "score")
+    settings = parse_settings(options, RecalibrateKeywords)
     if calib is None and not (settings.data.holdout or settings.data.calib_split):
         raise InputError(NO_DATA)
     if is_onnx(model):

@@ -6,32 +6,17 @@ from typing import Any
 import click
 
 import modeltool
-from modeltool.cli.flags import (
-    BACKENDS,
-    BUDGETS,
-    CALIB,
-    DATA,
-    DEVICE,
-    EXPORT,
-    FILTER,
-    MEANING,
-    MODEL,
-    OUTPUT,
-    PRECISION,
-    PREPROCESS,
-    SAMPLES,
-    SCORE,
-    TF32,
-    choice,
-    setting,
-    several,
-    switch,
-    using,
-    value,
-)
+from modeltool.cli.flags import CALIB, DATA, DEVICE, OUTPUT, choice, switch, using, value
 from modeltool.cli.session import Commands, execute, on_model
 from modeltool.core.version import VERSION
+from modeltool.options import groups
+from modeltool.options.regime import FinetuneOptions
 
+SAMPLES = (groups.Sampling, groups.Preprocessing)
+CALIBRATED = (CALIB, DATA, groups.DataOptions)
+QUANTIZED = (groups.PrecisionOptions, groups.Filter, groups.ExportOptions, groups.ModelOptions, DEVICE)
+JUDGED = (groups.FloorOptions, groups.ScoreOptions)
+other_argument = click.argument("other", required=False, type=click.Path(readable=False))
 model_argument = click.argument("model", required=False, type=click.Path(readable=False))
 
 
@@ -49,7 +34,7 @@ def main() -> None:
 
 @main.command()
 @model_argument
-@using(*MODEL)
+@using(groups.ModelOptions)
 def inspect(model: str | None, **flags: Any) -> None:
     """Show what a model file holds, and what was done to it."""
     from modeltool.cli.text.models import inspect_text
@@ -67,8 +52,8 @@ def inspect(model: str | None, **flags: Any) -> None:
     value("--diff", "OTHER", "Show how each tensor differs from that of another model."),
     switch("--wide", "Show every column."),
     choice("--format", "table markdown csv json", "Default: table.", "style"),
-    *FILTER,
-    *MODEL,
+    groups.Filter,
+    groups.ModelOptions,
 )
 def params(model: str | None, style: str | None, wide: bool | None, **flags: Any) -> None:
     """Report on the parameters that pass the filters."""
@@ -80,20 +65,7 @@ def params(model: str | None, style: str | None, wide: bool | None, **flags: Any
 
 @main.command("recalibrate-bn")
 @model_argument
-@using(
-    OUTPUT,
-    setting("--exact", "Go on until each layer has the statistics of its input in eval mode."),
-    value("--momentum", "X", "Update the old statistics batch by batch, as training does.", type=float),
-    value("--blend", "X", "Keep this share of the old statistics.", type=float),
-    value("--batches", "N", "Use only N batches.", type=int),
-    setting("--augment", "Crop and flip at random, as in training."),
-    *CALIB,
-    *DATA,
-    *SCORE,
-    *FILTER,
-    *MODEL,
-    DEVICE,
-)
+@using(OUTPUT, groups.RecalibrateOptions, *CALIBRATED, *JUDGED, groups.Filter, groups.ModelOptions, DEVICE)
 def recalibrate_bn(model: str | None, **flags: Any) -> None:
     """Re-estimate BatchNorm statistics on data."""
     from modeltool.reports.transforms import recalibrate_text
@@ -107,9 +79,9 @@ def recalibrate_bn(model: str | None, **flags: Any) -> None:
     OUTPUT,
     switch("--keep-bn", "Leave the layers as identities, so the result loads into your unmodified class."),
     switch("--keep-affine", "Fold only the statistics, and leave scale and shift for further training."),
-    *FILTER,
-    *MODEL,
-    *PREPROCESS,
+    groups.Filter,
+    groups.ModelOptions,
+    groups.Preprocessing,
 )
 def absorb_bn(model: str | None, **flags: Any) -> None:
     """Fold BatchNorm into its neighbours, and check the outputs."""
@@ -120,22 +92,7 @@ def absorb_bn(model: str | None, **flags: Any) -> None:
 
 @main.command()
 @model_argument
-@using(
-    OUTPUT,
-    *PRECISION,
-    choice("--format", "pth onnx", "Default: onnx with --calib, or else pth."),
-    *BUDGETS,
-    choice("--granularity", "tensor channel group", "Checkpoint: what shares a scale. Default: channel."),
-    value("--group-size", "N", "Checkpoint: weights in a group. Default: 64.", type=int),
-    setting("--asymmetric", "Checkpoint: add zero points."),
-    *CALIB,
-    *DATA,
-    *SCORE,
-    *FILTER,
-    *EXPORT,
-    *MODEL,
-    DEVICE,
-)
+@using(OUTPUT, groups.FormatOptions, groups.BudgetOptions, *CALIBRATED, *JUDGED, *QUANTIZED)
 def quantize(model: str | None, **flags: Any) -> None:
     """Make an integer checkpoint, or with --calib an int8 ONNX model."""
     from modeltool.reports.transforms import quantize_text
@@ -145,30 +102,7 @@ def quantize(model: str | None, **flags: Any) -> None:
 
 @main.command()
 @model_argument
-@using(
-    OUTPUT,
-    value("--minutes", "X", "The most time to take. Default: 20, unless a length is given.", type=float),
-    value("--epochs", "X", "How many times to go through the calibration data.", type=float),
-    value("--steps", "N", "How many optimizer steps to take. Default: 2500.", type=int),
-    choice("--optimizer", "sgd adam adamw rmsprop lars", "Default: adam."),
-    value("--lr", "X", "The peak learning rate. Default: what suits the optimizer and the model.", type=float),
-    several("--loss", "NAME[=WEIGHT]", "distill, cross_entropy or bce. Default: distill.", "losses"),
-    value("--augmentation", "A,B", "Of crop, flip, mixup and cutmix, or none."),
-    value("--sparsity", "X", "Set this share of each layer's weights to zero. It saves no time on a CPU.", type=float),
-    choice("--sparsity-pattern", "unstructured 2:4", "Default: unstructured."),
-    choice("--bn-mode", "frozen recalibrate", "Checkpoint: whether to estimate the BN statistics anew at the end."),
-    setting("--mixed-precision", "Compute in bfloat16, with float32 weights."),
-    value("--accumulate", "N", "Batches for each optimizer step. Default: 1.", type=int),
-    *PRECISION,
-    *BUDGETS,
-    *CALIB,
-    *DATA,
-    *SCORE,
-    *FILTER,
-    *EXPORT,
-    *MODEL,
-    DEVICE,
-)
+@using(OUTPUT, FinetuneOptions, groups.BudgetOptions, *CALIBRATED, *JUDGED, *QUANTIZED)
 def finetune(model: str | None, **flags: Any) -> None:
     """Win back by training what fewer bits or pruning lose.
 
@@ -184,14 +118,9 @@ def finetune(model: str | None, **flags: Any) -> None:
 @model_argument
 @using(
     value("--top", "N", "How many layers to show. Default: 20.", type=click.IntRange(1)),
-    *PRECISION,
-    *CALIB,
-    *DATA,
-    *MEANING,
-    *FILTER,
-    *EXPORT,
-    *MODEL,
-    DEVICE,
+    *CALIBRATED,
+    groups.OutputOptions,
+    *QUANTIZED,
 )
 def analyze(model: str | None, top: int | None, **flags: Any) -> None:
     """Rank the layers by the error that quantizing each causes."""
@@ -203,7 +132,7 @@ def analyze(model: str | None, top: int | None, **flags: Any) -> None:
 
 @main.command()
 @model_argument
-@using(OUTPUT, *MODEL)
+@using(OUTPUT, groups.ModelOptions)
 def dequantize(model: str | None, **flags: Any) -> None:
     """Turn a quantized model back into float, in the same format."""
     from modeltool.cli.text.transforms import dequantize_text
@@ -213,7 +142,7 @@ def dequantize(model: str | None, **flags: Any) -> None:
 
 @main.command()
 @model_argument
-@using(OUTPUT, *EXPORT, *MODEL, *DATA)
+@using(OUTPUT, groups.ExportOptions, DATA, *SAMPLES, groups.ModelOptions)
 def export(model: str | None, **flags: Any) -> None:
     """Export to ONNX, and check the file against torch."""
     from modeltool.reports.transforms import export_text
@@ -224,13 +153,12 @@ def export(model: str | None, **flags: Any) -> None:
 @main.command("eval")
 @model_argument
 @using(
-    *DATA,
-    *SCORE,
+    *(DATA, *SAMPLES, groups.ScoreOptions),
     value("--baseline", "MODEL", "Report the paired difference from this model."),
     value("--max-drop", "POINTS", "With --baseline: exit 1 past this loss.", type=float),
     value("--predictions", "FILE.csv", "Write a row for each sample."),
     choice("--dtype", "fp32 fp16 bf16", "The precision to run a checkpoint in."),
-    *MODEL,
+    groups.ModelOptions,
     DEVICE,
 )
 def evaluate(model: str | None, **flags: Any) -> None:
@@ -242,22 +170,13 @@ def evaluate(model: str | None, **flags: Any) -> None:
 
 @main.command()
 @model_argument
-@click.argument("other", required=False, type=click.Path(readable=False))
+@other_argument
 @using(
-    BACKENDS,
-    value("--device", "DEVICE", "Only the CPU and this device, which must be present. Default: every one present."),
-    value("--tolerance", "X", "The largest error allowed, as a share of the largest output.", type=float),
-    value("--min-fidelity", "DB", "The lowest fidelity allowed.", type=float),
-    value("--min-agreement", "PERCENT", "The decisions that must survive. Default: a floor for wrecks.", type=float),
-    value("--min-part-fidelity", "DB", "The same for the worst part of any output.", type=float),
-    *MEANING,
+    groups.CompareOptions,
     switch("--layers", "Find the first layer that diverges."),
     value("--save", "FILE.npz", "Record the inputs and the reference's outputs."),
     value("--against", "FILE.npz", "Check MODEL against such a recording."),
-    TF32,
-    *DATA,
-    *EXPORT,
-    *MODEL,
+    *(DATA, *SAMPLES, groups.OutputOptions, groups.ExportOptions, groups.ModelOptions),
 )
 def compare(model: str | None, **flags: Any) -> None:
     """Compare outputs across models, runtimes and devices."""
@@ -268,17 +187,8 @@ def compare(model: str | None, **flags: Any) -> None:
 
 @main.command()
 @model_argument
-@click.argument("other", required=False, type=click.Path(readable=False))
-@using(
-    value("--batch-size", "N,N", "Default: 1."),
-    value("--threads", "N,N", "Default: one a core."),
-    value("--seconds", "X", "Of timing, for each batch size and thread count. Default: 2.", type=float),
-    switch("--operators", "Show the time of each kind of operator, for ONNX Runtime."),
-    BACKENDS,
-    DEVICE,
-    TF32,
-    *MODEL,
-)
+@other_argument
+@using(groups.BenchOptions, groups.ModelOptions)
 def bench(model: str | None, **flags: Any) -> None:
     """Measure latency, throughput and memory."""
     from modeltool.cli.text.bench import bench_text
@@ -297,7 +207,7 @@ def doctor(device: str | None, as_json: bool) -> None:
 
 @main.command("data-stats")
 @click.argument("data")
-@using(*SAMPLES, *PREPROCESS[:6])
+@using(*SAMPLES)
 def data_stats(data: str, as_json: bool, **flags: Any) -> None:
     """Measure a data set's mean, std and class counts."""
     from modeltool.cli.text.data import data_stats_text
@@ -325,9 +235,8 @@ def run(config: str | None, no_cache: bool, as_json: bool, **flags: Any) -> None
 @using(
     value("-o --output", "FILE", "Default: modeltool.toml in the current folder."),
     click.option("--force", is_flag=True, help="Replace an existing file."),
-    *CALIB,
-    *DATA,
-    *MODEL,
+    *CALIBRATED,
+    groups.ModelOptions,
 )
 def init(model: str, as_json: bool, **flags: Any) -> None:
     """Write a modeltool.toml for a model."""

@@ -9,21 +9,15 @@ from typing import Any
 from modeltool.core.errors import InputError, nearest
 from modeltool.core.files import PathLike, existing, read_text
 from modeltool.core.usercode import names_module, names_python_file, parse_arguments
+from modeltool.options.declare import Finite, Names, Percent, Positive, check_names, option_names, pick
 from modeltool.options.groups import (
     DataOptions,
     ExportOptions,
     Filter,
-    Finite,
     ModelOptions,
-    Names,
-    Percent,
-    Positive,
     QuantizeOptions,
     RecalibrateOptions,
     ScoreOptions,
-    check_names,
-    option_names,
-    pick,
 )
 from modeltool.options.regime import FinetuneOptions
 

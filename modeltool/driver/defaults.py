@@ -6,6 +6,7 @@ from typing import Any
 from modeltool.core.errors import InputError
 from modeltool.core.files import sha256
 from modeltool.core.targets import TARGETS, USUAL_TARGET
+from modeltool.core.usercode import parse_arguments
 from modeltool.driver.config import CONFIG_NAME, Config, find_config, read_config
 from modeltool.load.paths import format_of
 from modeltool.options.groups import BUDGETS, CLASHES, INTEGER_ONLY, ONNX_ONLY, PLAN_SETTINGS
@@ -51,7 +52,7 @@ def with_config(model: str | None, flags: dict[str, Any], sections: tuple[str, .
         )
     defaults = {k: v for k, v in config.options("model", *sections).items() if k in flags and k not in ignored}
     if "arch_args" in given:
-        given["arch_args"] = defaults.get("arch_args", {}) | given["arch_args"]
+        given["arch_args"] = defaults.get("arch_args", {}) | parse_arguments(given["arch_args"])
     return model or config.model, defaults | given
 
 

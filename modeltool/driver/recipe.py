@@ -14,8 +14,9 @@ from modeltool.core.usercode import names_python_file
 from modeltool.driver.config import Config, Gates, RunOptions, is_path
 from modeltool.exporter.opsets import chosen_opset
 from modeltool.load.paths import stem
-from modeltool.options.groups import pick
-from modeltool.options.settings import GROUPS, Settings, parse_settings
+from modeltool.options.declare import pick
+from modeltool.options.keywords import FinetuneKeywords
+from modeltool.options.settings import GROUPS, Settings
 from modeltool.quantization.options import check_graph_options, precision_tag, with_plan_settings
 from modeltool.stages.finetune import require_trainable_graph
 
@@ -75,7 +76,7 @@ class Recipe:
 
 def settings_for(config: Config, stage: str) -> Settings:
     options = with_plan_settings(config.options("model", "data", "eval", "export", "finetune", stage))
-    return parse_settings({k: v for k, v in options.items() if k not in ("data", "calib")}, *GROUPS)
+    return Settings(**{name: pick(GROUPS[name], options) for name in (*FinetuneKeywords.groups, "recalibrate")})  # type: ignore[attr-defined]
 
 
 def read_recipe(config: Config, output: PathLike | None, device: str | None, use_cache: bool) -> Recipe:

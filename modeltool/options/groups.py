@@ -1,204 +1,264 @@
-"""The option groups that commands share. Flags, config keys and keyword arguments use these names."""
+"""The options of the commands, in groups. A command takes whole groups, and the reference lists each group once."""
 
-import functools
-import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, Literal, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+from annotated_types import Interval
 
-from modeltool.core.errors import InputError, nearest
-from modeltool.core.targets import TARGETS, Target
+from modeltool.core.targets import TARGETS, USUAL_TARGET, Target
+from modeltool.options.declare import (
+    Amount,
+    Code,
+    Count,
+    Counts,
+    Finite,
+    Fraction,
+    Names,
+    PathText,
+    Percent,
+    Positive,
+    ReadBy,
+    Size,
+    arguments,
+    listed,
+    numbers,
+    option,
+    pairs,
+    repeatable,
+    shapes,
+)
 
-
-def _listed(value: Any) -> Any:
-    return (value,) if isinstance(value, str | int | float) else value
-
-
-def _numbers(value: Any) -> Any:
-    if isinstance(value, str):
-        return value.lower().strip("[]() ").replace("x", " ").replace("×", " ").replace(",", " ").split()
-    return _listed(value.tolist() if hasattr(value, "tolist") else value)
-
-
-def _shapes(value: Any) -> Any:
-    if isinstance(value, list | tuple) and value and all(isinstance(size, int) for size in value):
-        value = [value]
-    if not isinstance(value, str | list | tuple):
-        return value
-    return ["x".join(map(str, item)) if isinstance(item, list | tuple) else item for item in _listed(value)]
-
-
-def _pairs(value: Any) -> Any:
-    if not isinstance(value, str | list | tuple):
-        return value
-    if any("=" not in str(pair) for pair in _listed(value)):
-        raise ValueError("write it as OLD=NEW")
-    return dict(pair.split("=", 1) for pair in _listed(value))
-
-
-def _text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-Count = Annotated[int, Field(gt=0)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Percent = Annotated[float, Field(ge=0, le=100)]
-Finite = Annotated[float, Field(allow_inf_nan=False)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
-Side = Annotated[int, Field(gt=0, le=16384)]
-Size = Annotated[tuple[Side, ...], Field(min_length=1, max_length=2), BeforeValidator(_numbers)]
-Text = Annotated[str, BeforeValidator(_text)]
 Task = Literal["classification", "binary", "multilabel", "segmentation", "detection", "regression", "restoration",
                "embedding", "tokens", "ctc"]  # fmt: skip
+Preset = Literal["decay", "no-decay", "no-aux"]
+if TYPE_CHECKING:
+    TargetName = str
+else:
+    TargetName = Literal[tuple(TARGETS)]
 
 
 @dataclass(frozen=True)
 class ModelOptions:
-    arch: Any = None  # a name as for --arch, or a callable that returns the module
-    arch_args: dict[str, Any] = field(default_factory=dict)
-    input_shape: Annotated[tuple[str, ...], BeforeValidator(_shapes)] = ()
-    key: str | None = None
-    rename: Annotated[dict[str, str], BeforeValidator(_pairs)] = field(default_factory=dict)
-    drop: Names = ()
-    trust_pickle: bool = False
-    example_inputs: Any = None
-    outputs: Names = ()
+    """Model"""
+
+    arch: Code | None = option("timm:NAME, torchvision:NAME or path/file.py:Factory. Default: detected.", "NAME")
+    arch_args: Annotated[dict[str, Any], ReadBy(arguments)] = repeatable(
+        "An argument of the architecture.", "KEY=VALUE", dict, flag="--arch-arg"
+    )
+    input_shape: Annotated[tuple[str, ...], ReadBy(shapes)] = repeatable(
+        "As 1x3x224x224, or NAME=1x128:int64.", "SHAPE"
+    )
+    key: str | None = option("Where the weights are in a training checkpoint.", "KEY")
+    rename: Annotated[dict[str, str], ReadBy(pairs)] = repeatable(
+        "Replace whole components of the keys.", "OLD=NEW", dict
+    )
+    drop: Names = repeatable("Leave out these keys.", "GLOB")
+    outputs: Names = repeatable("Keep only this output of the model.", "NAME")
+    trust_pickle: bool = option("Let the file run its own code, as a pickled module must.", default=False)
+    example_inputs: Any = option("A tensor, or a tuple or dict of tensors, on which the model runs.", flag=False)
 
 
 @dataclass(frozen=True)
-class DataOptions:
-    resize: Size | None = None
-    crop: Size | None = None
-    letterbox: bool | None = None
-    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box"] | None = None
-    color: Literal["rgb", "bgr", "grey"] | None = None
-    pixel_max: Positive | None = None
-    mean: Annotated[tuple[Finite, ...], BeforeValidator(_numbers)] | None = None
-    std: Annotated[tuple[Positive, ...], BeforeValidator(_numbers)] | None = None
-    preprocess: Any = None  # file.py:function, or the callable
-    classes: Text | None = None
-    tokenizer: Text | None = None
-    max_tokens: Count | None = None
-    sample_rate: Annotated[int, Field(ge=1000, le=384_000)] | None = None
-    labels: Text | None = None
-    split: str | None = None
-    calib_split: str | None = None
-    input_key: Names = ()
-    label_key: str | None = None
-    holdout: Count | None = None
-    limit: Count | None = None
-    calib_limit: Count | None = None
-    skip_unreadable: bool = False
-    batch_size: Count | None = None
-    workers: Annotated[int, Field(ge=0, le=256)] | None = None
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+class Preprocessing:
+    """Preprocessing"""
+
+    resize: Size | None = option("The shorter side, or HEIGHTxWIDTH.", "SIZE")
+    crop: Size | None = option("Centre crop: a side, or HEIGHTxWIDTH.", "SIZE")
+    letterbox: bool | None = option("Keep the aspect ratio, and pad with grey.")
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box"] | None = option("How to resize.")
+    color: Literal["rgb", "bgr", "grey"] | None = option("The channel order.")
+    pixel_max: Positive | None = option("Scale pixels to 0..N before --mean and --std. Default: 1.", "N")
+    mean: Annotated[tuple[Finite, ...], ReadBy(numbers)] | None = option("Taken from each channel.", "A,B,C")
+    std: Annotated[tuple[Positive, ...], ReadBy(numbers)] | None = option("Divides each channel.", "A,B,C")
+    preprocess: Code | None = option("Your own function, in place of the steps above.", "FILE.py:NAME")
+    tokenizer: PathText | None = option("For text or sound: hf:NAME or a folder. Default: the model's own.", "SOURCE")
+    max_tokens: Count | None = option("Cut longer texts. Default: the tokenizer's limit, up to 512.", "N")
+    sample_rate: Annotated[int, Interval(ge=1000, le=384_000)] | None = option("The rate that the model takes.", "HZ")
+    classes: PathText | None = option("Class names, in the order of the model's outputs.", "FILE")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Data"""
+
+    labels: PathText | None = option("The labels of --data, where they are in a file of their own.", "FILE")
+    split: str | None = option("The split of --data.", "NAME")
+    input_key: Names = repeatable("The array, column or batch key of an input.", "NAME")
+    label_key: str | None = option("The array, column or batch key of the labels.", "NAME")
+    holdout: Count | None = option("Set N samples of --data aside to calibrate on, never to score.", "N")
+    limit: Count | None = option("Use N samples: seeded, with the classes in proportion.", "N")
+    skip_unreadable: bool = option("Count undecodable images and go on.", default=False)
+    batch_size: Count | None = option("Samples in a batch. Default: 32.", "N")
+    workers: Annotated[int, Interval(ge=0, le=256)] | None = option("Decoding threads. Default: up to 8.", "N")
+    seed: Annotated[int, Interval(ge=0, lt=2**32)] = option("Of every random choice.", "N", 0)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Calibration"""
+
+    calib_split: str | None = option("The split of --calib, or else of --data, to calibrate on.", "NAME")
+    calib_limit: Count | None = option("--limit for the calibration data alone.", "N")
+
+
+@dataclass(frozen=True)
+class DataOptions(Calibration, Sampling, Preprocessing):
+    """Which samples to read, and how to prepare them."""
 
 
 @dataclass(frozen=True)
 class Filter:
-    """Which tensors or layers a command touches. All the conditions that are set must hold."""
+    """Filter
 
-    name: Names = ()
-    regex: str | None = None
-    exclude: Names = ()
-    module_type: Names = ()
-    bias: bool | None = None
-    bn: bool | None = None
-    ndim: Annotated[tuple[int, ...], BeforeValidator(_numbers)] = ()
-    min_numel: int | None = None
-    max_numel: int | None = None
-    dtype: Names = ()
-    trainable: bool | None = None
-    preset: Annotated[tuple[Literal["decay", "no-decay", "no-aux"], ...], BeforeValidator(_listed)] = ()
+    Which tensors or layers a command touches. All the conditions that are set must hold.
+    """
+
+    name: Names = repeatable("Only these tensors, or those below these modules.", "GLOB")
+    regex: str | None = option("Only names that contain a match.", "REGEX")
+    exclude: Names = repeatable("Not these.", "GLOB")
+    module_type: Names = repeatable("Only in modules of this class, such as Conv2d or 'Conv*'.", "TYPE")
+    bias: bool | None = option("Only biases, or none.")
+    bn: bool | None = option("Only tensors of BN layers, or none.")
+    ndim: Annotated[tuple[int, ...], ReadBy(numbers)] = repeatable("Only with N dimensions.", "N")
+    min_numel: int | None = option("Only with at least N elements.", "N")
+    max_numel: int | None = option("Only with at most N elements.", "N")
+    dtype: Names = repeatable("Only of this type, such as float16.", "DTYPE")
+    trainable: bool | None = option("By requires_grad. Needs the architecture.", flag="--trainable/--frozen")
+    preset: Annotated[tuple[Preset, ...], ReadBy(listed)] = repeatable("decay, no-decay or no-aux.", "NAME")
 
     def __bool__(self) -> bool:
         return self != Filter()
 
 
 @dataclass(frozen=True)
-class ScoreOptions:
-    task: Task | None = None
-    decode: Any = None  # a decoder's name, file.py:function, or the callable
-    output_key: str | None = None
-    output_kind: Literal["logits", "probabilities"] | None = None
-    top_k: Annotated[tuple[Count, ...], BeforeValidator(_numbers)] = ()
-    label_smoothing: Fraction = 0.0
-    class_weights: Annotated[tuple[Annotated[Finite, Field(ge=0)], ...], BeforeValidator(_numbers)] = ()
-    ignore_index: int | None = None
-    threshold: Fraction | None = None
-    metric: Any = None  # file.py:function, or the callable
-    per_class: bool = False
+class OutputOptions:
+    """Output"""
+
+    task: Task | None = option("What the model does. Default: from the labels, the architecture and the outputs.")
+    decode: Code | None = option("How outputs become decisions: a layout such as yolov8, or FILE.py:FUNCTION.", "NAME")
+    output_key: str | None = option("Which of several outputs to score.", "NAME")
+    output_kind: Literal["logits", "probabilities"] | None = option("What the scores are. Default: from the values.")
+    threshold: Fraction | None = option("The probability from which a label or box counts. Default: by kind.", "P")
+
+
+@dataclass(frozen=True)
+class MetricOptions:
+    """Scoring"""
+
+    top_k: Counts = repeatable("Another k beside 1 and 5.", "K")
+    label_smoothing: Fraction = option("For the loss.", "X", 0.0)
+    class_weights: Annotated[tuple[Amount, ...], ReadBy(numbers)] = option("For the loss.", "A,B,...", ())
+    ignore_index: int | None = option("A label to leave out. Default for masks: 255.", "N")
+    metric: Code | None = option("Your own function of (outputs, targets).", "FILE.py:NAME")
+    per_class: bool = option("Add per-class figures and the confusion matrix.", default=False)
+
+
+@dataclass(frozen=True)
+class ScoreOptions(MetricOptions, OutputOptions):
+    """How to read the outputs, and how to score them."""
 
 
 @dataclass(frozen=True)
 class RecalibrateOptions:
-    exact: bool = False
-    momentum: Annotated[float, Field(gt=0, le=1)] | None = None
-    blend: Fraction = 0.0
-    batches: Count | None = None
-    augment: bool = False
+    exact: bool = option("Go on until each layer has the statistics of its input in eval mode.", default=False)
+    momentum: Annotated[float, Interval(gt=0, le=1)] | None = option(
+        "Update the old statistics, as training does.", "X"
+    )
+    blend: Fraction = option("Keep this share of the old statistics.", "X", 0.0)
+    batches: Count | None = option("Use only N batches.", "N")
+    augment: bool = option("Crop and flip at random, as in training.", default=False)
 
 
 @dataclass(frozen=True)
 class ExportOptions:
-    opset: Annotated[int, Field(ge=13)] | None = None
-    min_runtime: str | None = None
-    static_batch: bool = False
-    dynamic_axis: Names = ()
-    output_name: Names = ()
-    exporter: Literal["torch.export", "torchscript"] = "torch.export"
+    """Export"""
+
+    opset: Annotated[int, Interval(ge=13)] | None = option("The ONNX opset. Default: 18.", "N")
+    min_runtime: str | None = option("The oldest ONNX Runtime that must load the file, as 1.16.", "VERSION")
+    exporter: Literal["torch.export", "torchscript"] = option("The exporter to try first.", default="torch.export")
+    static_batch: bool = option("Fix the batch size to that of the input shape.", default=False)
+    dynamic_axis: Names = repeatable("Leave another axis of an input free.", "[NAME:]AXIS")
+    output_name: Names = repeatable("Name the outputs, in order.", "NAME")
 
 
 @dataclass(frozen=True)
-class CompareOptions:
-    backends: Names = ()
-    device: str | None = None
-    tolerance: Annotated[Finite, Field(ge=0)] | None = None
-    min_fidelity: Finite | None = None
-    min_agreement: Percent | None = None
-    min_part_fidelity: Finite | None = None
-    tf32: bool = False
+class BackendOptions:
+    backends: Names = option("Where to run, as torch:cpu,onnxruntime:cuda. A wrong name lists them all.", "A,B", ())
+    tf32: bool = option("Let a GPU round float32 to TF32.", default=False)
 
 
 @dataclass(frozen=True)
-class BenchOptions:
-    backends: Names = ()
-    device: str = "cpu"
-    batch_size: Annotated[tuple[Count, ...], BeforeValidator(_numbers)] = ()
-    threads: Annotated[tuple[Annotated[int, Field(gt=0, le=1024)], ...], BeforeValidator(_numbers)] = ()
-    seconds: Annotated[Positive, Field(le=3600)] = 2.0
-    operators: bool = False
-    tf32: bool = False
+class CompareOptions(BackendOptions):
+    device: str | None = option("Only the CPU and this device, which must be present. Default: all present.", "DEVICE")
+    tolerance: Amount | None = option("The largest error allowed, as a share of the largest output.", "X")
+    min_fidelity: Finite | None = option("The lowest fidelity allowed.", "DB")
+    min_agreement: Percent | None = option("The decisions that must survive. Default: a floor.", "PERCENT")
+    min_part_fidelity: Finite | None = option("The lowest fidelity of any part of an output. Default: a floor.", "DB")
 
 
 @dataclass(frozen=True)
-class QuantizeOptions:
-    bits: Annotated[int, Field(ge=2, le=8)] | None = None  # 8, or with a budget as few as it allows
-    format: Literal["pth", "onnx"] | None = None
-    granularity: Literal["tensor", "channel", "group"] | None = None
-    group_size: Count | None = None
-    asymmetric: bool = False
-    effort: Literal["fast", "default", "best"] = "default"
-    target: Literal["portable", "x86-vnni", "arm", "openvino", "tensorrt", "fp16"] = "portable"
-    activation_bits: Literal[8, 16] = 8
-    weights_only: bool = False
-    dynamic: bool | None = None  # None: for each Linear layer, whichever measures better
-    attention: bool = False
-    override: Names = ()
-    uint8_input: bool = False
-    tune: bool = False
-    max_drop: Annotated[Finite, Field(ge=0)] | None = None
-    min_fidelity: Finite | None = None
-    min_agreement: Percent | None = None
-    min_part_fidelity: Finite | None = None
-    max_metric_loss: Percent | None = None
-    max_size: Positive | None = None
-    plan: Text | None = None
-    save_plan: Text | None = None
+class BenchOptions(BackendOptions):
+    device: str = option("cpu, cuda or cuda:N.", "DEVICE", "cpu")
+    batch_size: Counts = option("The batch sizes to time. Default: 1.", "N,N", ())
+    threads: Annotated[tuple[Annotated[int, Interval(gt=0, le=1024)], ...], ReadBy(numbers)] = option(
+        "The thread counts to time. Default: one a core.", "N,N", ()
+    )
+    seconds: Annotated[float, Interval(gt=0, le=3600)] = option(
+        "Of timing, for each batch size and thread count.", "X", 2.0
+    )
+    operators: bool = option("Show the time of each kind of operator, for ONNX Runtime.", default=False)
 
+
+@dataclass(frozen=True)
+class FloorOptions:
+    floors: bool = option("With --no-floors, a model gets its name whatever the floors say.", default=True)
+
+
+@dataclass(frozen=True)
+class PrecisionOptions:
+    """Precision"""
+
+    bits: Annotated[int, Interval(ge=2, le=8)] | None = option(
+        "Of the weights. Default: 8, or as a budget allows.", "N"
+    )
+    effort: Literal["fast", "default", "best"] = option("Time against fidelity.", default="default")
+    target: TargetName = option("Where it will run.", default=USUAL_TARGET)
+    activation_bits: Literal[8, 16] = option("Of the activations. No CPU kernel takes 16.", "8|16", 8)
+    weights_only: bool = option("Store integer weights, and compute in float.", default=False)
+    dynamic: bool | None = option(
+        "Scale the inputs of Linear layers at run time, or never. Default: where it measures better.",
+        flag="--dynamic/--static",
+    )
+    attention: bool = option("Also run products of two activations on integers.", default=False)
+    override: Names = repeatable("As 'layer4.*=int4' or 'module-type:Linear=float'.", "FILTER=PRECISION")
+
+
+@dataclass(frozen=True)
+class BudgetOptions:
+    """Budget"""
+
+    max_drop: Amount | None = option("A budget: the most accuracy to lose on --data.", "POINTS")
+    min_fidelity: Finite | None = option("A budget: the lowest fidelity. Needs no labels.", "DB")
+    min_agreement: Percent | None = option("A budget: the decisions that must survive. Needs no labels.", "PERCENT")
+    min_part_fidelity: Finite | None = option("A budget: the lowest fidelity of any part of an output.", "DB")
+    max_metric_loss: Percent | None = option("The floor on labelled metrics. Default: 30.", "PERCENT")
+    max_size: Positive | None = option("A budget: the largest file.", "MB")
+    tune: bool = option("Time the alternatives on this machine, and keep the fastest.", default=False)
+    plan: PathText | None = option("Give each layer the precision that this saved plan names.", "FILE")
+    save_plan: PathText | None = option("Where to save the plan. Default: beside the output, after a search.", "FILE")
+    uint8_input: bool = option("Take uint8 NHWC images, and normalise inside the model.", default=False)
+
+
+@dataclass(frozen=True)
+class FormatOptions:
+    format: Literal["pth", "onnx"] | None = option("What to write. Default: onnx with --calib, or else pth.")
+    granularity: Literal["tensor", "channel", "group"] | None = option("pth: what shares a scale. Default: channel.")
+    group_size: Count | None = option("pth: weights in a group. Default: 64.", "N")
+    asymmetric: bool = option("pth: add zero points.", default=False)
+
+
+@dataclass(frozen=True)
+class QuantizeOptions(FormatOptions, BudgetOptions, PrecisionOptions):
     @property
     def deployment(self) -> Target:
         return TARGETS[self.target]
@@ -224,36 +284,3 @@ ONNX_ONLY = ("uint8_input", "activation_bits", "dynamic", "attention", "override
              "save_plan", "tune")  # fmt: skip
 CLASHES = (("dynamic", "weights_only"), ("attention", "weights_only"), ("plan", "override"), ("plan", "weights_only"),
            ("plan", "dynamic"), ("plan", "tune"), ("tune", "weights_only"))  # fmt: skip
-
-
-Group = TypeVar("Group")
-
-
-def option_names(group: Any) -> list[str]:
-    return [field.name for field in fields(group)]
-
-
-def check_names(options: Mapping[str, Any], *groups: Any, place: str = "") -> None:
-    known = [name for group in groups for name in option_names(group)]
-    for name in options:
-        if name not in known:
-            raise InputError(f"Unknown option '{name}'{place}.{nearest(name, known)}")
-
-
-@functools.cache
-def _reader(group: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(group)
-
-
-def pick(group: type[Group], options: Mapping[str, Any], place: str = "") -> Group:
-    """Validate the options that belong to one group. None stands for the default."""
-    given = {name: options[name] for name in option_names(group) if options.get(name) is not None}
-    try:
-        return _reader(group).validate_python(given)  # type: ignore[arg-type]
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = str(first["loc"][0])
-        cause = first["msg"].removeprefix("Value error, ")
-        if len(first["loc"]) > 2 and isinstance(first["loc"][1], int):  # a key of one table in a list
-            cause = f"'{first['loc'][-1]}' of number {first['loc'][1] + 1}: {cause}"
-        raise InputError(f"Bad value {given.get(name)!r} for '{name}'{place}: {cause}.") from error

@@ -1,19 +1,22 @@
 """The options of `finetune`: a training regime as plain data."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, with_config
+from annotated_types import Interval
 
-from modeltool.options.groups import Count, Filter, Finite, Fraction, Positive
+from modeltool.options.declare import Amount, Count, Positive, ReadBy, option, repeatable
+from modeltool.options.groups import Filter
 
 Optimizer = Literal["sgd", "adam", "adamw", "rmsprop", "lars"]
 Schedule = Literal["cosine", "linear", "polynomial", "step", "plateau", "constant"]
 Augmentation = Literal["crop", "flip", "mixup", "cutmix", "none"]
 Loss = Literal["distill", "cross_entropy", "bce"]
-Amount = Annotated[Finite, Field(ge=0)]
 
-_strict = with_config(ConfigDict(extra="forbid"))
+
+def _strict(table: Any) -> Any:
+    table.__pydantic_config__ = {"extra": "forbid"}
+    return table
 
 
 def _words(value: Any) -> Any:
@@ -45,13 +48,13 @@ class Phase:
     optimizer: Optimizer = "adam"
     lr: Positive | None = None
     weight_decay: Amount = 0.0
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.1  # a share of the phase
+    momentum: Annotated[float, Interval(ge=0, lt=1)] = 0.9
+    warmup: Annotated[float, Interval(ge=0, lt=1)] = 0.1  # a share of the phase
     schedule: Schedule = "cosine"
     power: Positive = 2.0  # polynomial
-    decay: Annotated[float, Field(gt=0, lt=1)] = 0.1  # step and plateau
+    decay: Annotated[float, Interval(gt=0, lt=1)] = 0.1  # step and plateau
     decays: Count = 2  # step: how many, evenly spaced
-    patience: Annotated[int, Field(ge=0)] = 1  # plateau: checks without a gain
+    patience: Annotated[int, Interval(ge=0)] = 1  # plateau: checks without a gain
     groups: tuple[Group, ...] = ()  # the first that a tensor passes counts
 
 
@@ -72,20 +75,26 @@ class Regularizer(Filter):
 
 @dataclass(frozen=True)
 class FinetuneOptions:
-    minutes: Positive | None = None
-    epochs: Positive | None = None
-    steps: Count | None = None
-    optimizer: Optimizer | None = None
-    lr: Positive | None = None
-    phases: tuple[Phase, ...] = ()
-    losses: Annotated[dict[Loss, Positive], BeforeValidator(_weighted)] = field(default_factory=dict)
-    regularizers: tuple[Regularizer, ...] = ()
-    augmentation: Annotated[tuple[Augmentation, ...], BeforeValidator(_words)] | None = None
-    bn_mode: Literal["frozen", "recalibrate"] = "frozen"
-    mixed_precision: bool = False
-    accumulate: Count = 1
-    sparsity: Annotated[Fraction, Field(lt=1)] | None = None
-    sparsity_pattern: Literal["unstructured", "2:4"] = "unstructured"
+    minutes: Positive | None = option("The most time to take. Default: 20, unless a length is given.", "X")
+    epochs: Positive | None = option("How many times to go through the calibration data.", "X")
+    steps: Count | None = option("How many optimizer steps to take. Default: 2500.", "N")
+    optimizer: Optimizer | None = option("Default: adam.")
+    lr: Positive | None = option("The peak learning rate. Default: what suits the optimizer and the model.", "X")
+    phases: tuple[Phase, ...] = option("The tables of [[finetune.phases]].", default=(), flag=False)
+    losses: Annotated[dict[Loss, Positive], ReadBy(_weighted)] = repeatable(
+        "distill, cross_entropy or bce. Default: distill.", "NAME[=WEIGHT]", dict, flag="--loss"
+    )
+    regularizers: tuple[Regularizer, ...] = option("The tables of [[finetune.regularizers]].", default=(), flag=False)
+    augmentation: Annotated[tuple[Augmentation, ...], ReadBy(_words)] | None = option(
+        "Of crop, flip, mixup and cutmix, or none.", "A,B"
+    )
+    bn_mode: Literal["frozen", "recalibrate"] = option("pth: what becomes of the BN statistics.", default="frozen")
+    mixed_precision: bool = option("Compute in bfloat16, with float32 weights.", default=False)
+    accumulate: Count = option("Batches for each optimizer step.", "N", 1)
+    sparsity: Annotated[float, Interval(ge=0, lt=1)] | None = option(
+        "Set this share of each layer's weights to zero.", "X"
+    )
+    sparsity_pattern: Literal["unstructured", "2:4"] = option("Which weights may be zero.", default="unstructured")
 
     @property
     def prunes(self) -> bool:

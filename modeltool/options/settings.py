@@ -1,49 +1,33 @@
 """Sorting a command's keyword arguments into their groups."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from modeltool.options.groups import (
-    DataOptions,
-    ExportOptions,
-    Filter,
-    ModelOptions,
-    QuantizeOptions,
-    RecalibrateOptions,
-    ScoreOptions,
-    check_names,
-    pick,
-)
+from modeltool.options import groups
+from modeltool.options.declare import check_names, pick
 from modeltool.options.regime import FinetuneOptions
 
 
 @dataclass(frozen=True)
 class Settings:
-    model: ModelOptions = field(default_factory=ModelOptions)
-    data: DataOptions = field(default_factory=DataOptions)
-    filter: Filter = field(default_factory=Filter)
-    score: ScoreOptions = field(default_factory=ScoreOptions)
-    recalibrate: RecalibrateOptions = field(default_factory=RecalibrateOptions)
-    export: ExportOptions = field(default_factory=ExportOptions)
-    quantize: QuantizeOptions = field(default_factory=QuantizeOptions)
+    model: groups.ModelOptions = field(default_factory=groups.ModelOptions)
+    data: groups.DataOptions = field(default_factory=groups.DataOptions)
+    filter: groups.Filter = field(default_factory=groups.Filter)
+    score: groups.ScoreOptions = field(default_factory=groups.ScoreOptions)
+    recalibrate: groups.RecalibrateOptions = field(default_factory=groups.RecalibrateOptions)
+    export: groups.ExportOptions = field(default_factory=groups.ExportOptions)
+    quantize: groups.QuantizeOptions = field(default_factory=groups.QuantizeOptions)
     finetune: FinetuneOptions = field(default_factory=FinetuneOptions)
+    verdict: groups.FloorOptions = field(default_factory=groups.FloorOptions)
+    compare: groups.CompareOptions = field(default_factory=groups.CompareOptions)
+    bench: groups.BenchOptions = field(default_factory=groups.BenchOptions)
 
 
-GROUPS: dict[str, Any] = {
-    "model": ModelOptions,
-    "data": DataOptions,
-    "filter": Filter,
-    "score": ScoreOptions,
-    "recalibrate": RecalibrateOptions,
-    "export": ExportOptions,
-    "quantize": QuantizeOptions,
-    "finetune": FinetuneOptions,
-}
+GROUPS: dict[str, Any] = {group.name: group.type for group in fields(Settings)}
 
 
-def parse_settings(options: Mapping[str, Any], *groups: str) -> Settings:
-    """Every command takes the model options. `groups` names the others that it takes."""
-    taken = {name: GROUPS[name] for name in ("model", *groups)}
-    check_names(options, *taken.values())
-    return Settings(**{name: pick(group, options) for name, group in taken.items()})
+def parse_settings(options: Mapping[str, Any], keywords: Any) -> Settings:
+    """Check the options against a class of `keywords`. The groups that it does not have keep their defaults."""
+    check_names(options, *(GROUPS[name] for name in keywords.groups))
+    return Settings(**{name: pick(GROUPS[name], options) for name in keywords.groups})

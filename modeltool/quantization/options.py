@@ -4,13 +4,10 @@ from typing import Any
 
 from modeltool.backends.deployed import can_be_timed
 from modeltool.core.errors import InputError
-from modeltool.options.groups import CLASHES, INTEGER_ONLY, QuantizeOptions, pick
+from modeltool.options.declare import flag_of, pick
+from modeltool.options.groups import CLASHES, INTEGER_ONLY, QuantizeOptions
 from modeltool.quantization.plan import read_plan
 from modeltool.quantization.policy import parse_override
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def with_plan_settings(options: dict[str, Any]) -> dict[str, Any]:
@@ -32,12 +29,12 @@ def check_graph_options(options: QuantizeOptions, has_calib: bool) -> None:
         raise InputError("Integer kernels need symmetric weights by channel. For other grids, pass --format pth.")
     for first, second in CLASHES:
         if getattr(options, first) and getattr(options, second):
-            raise InputError(f"{_flag(first)} does not go with {_flag(second)}. Leave one out.")
+            raise InputError(f"{flag_of(first)} does not go with {flag_of(second)}. Leave one out.")
     for text in options.override:
         parse_override(text)
     if not options.deployment.is_integer:
         if name := next((name for name in INTEGER_ONLY if getattr(options, name)), None):
-            raise InputError(f"{_flag(name)} is for integer models, not for --target fp16. Leave one out.")
+            raise InputError(f"{flag_of(name)} is for integer models, not for --target fp16. Leave one out.")
     elif options.activation_bits == 16 and (options.dynamic or not options.deployment.is_onnxruntime):
         raise InputError("--activation-bits 16 is for static activations, with --target portable, x86-vnni or arm.")
     if options.tune and (options.activation_bits == 16 or not can_be_timed(options.deployment)):

@@ -11,7 +11,8 @@ from pydantic import TypeAdapter
 from modeltool.core.errors import InputError, brief
 from modeltool.core.files import PathLike, existing
 from modeltool.core.limits import check_limit
-from modeltool.options.groups import PLAN_SETTINGS, QuantizeOptions, pick
+from modeltool.options.declare import pick
+from modeltool.options.groups import PLAN_SETTINGS, QuantizeOptions
 
 PLAN_VERSION = 1
 STATIC, DYNAMIC, WEIGHTS_ONLY = "static", "dynamic", "weights-only"

@@ -10,8 +10,9 @@ import torch
 from modeltool.core.errors import InputError, nearest, some
 from modeltool.load.onnxfile.describe import node_tensors
 from modeltool.load.onnxfile.graph import LAYER_TYPES, is_op, layer_name
+from modeltool.options.declare import check_names, pick
 from modeltool.options.filters import TensorInfo, matches
-from modeltool.options.groups import Filter, QuantizeOptions, check_names, pick
+from modeltool.options.groups import Filter, QuantizeOptions
 from modeltool.quantization.layers import Layer, layers_of, obstacle
 from modeltool.quantization.numerics.rounding import WeightLimits
 from modeltool.quantization.plan import DYNAMIC, FLOAT, STATIC, WEIGHTS_ONLY, Plan, Precision, Tuning, parse_precision

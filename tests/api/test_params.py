@@ -9,6 +9,7 @@ from support import NET, cli, cli_json, refused
 from torch import nn
 
 import modeltool
+from modeltool.load.checkpoint import packed
 
 WEIGHTS = ["stem.0.weight", "attn_module.0.weight", "head.weight"]
 
@@ -40,7 +41,7 @@ def test_totals_keep_parameters_and_buffers_apart(net):
 
 
 def test_statistics_match_torch_across_chunks(monkeypatch):
-    monkeypatch.setattr("modeltool.load.checkpoint.packed.CHUNK_ELEMENTS", 40)
+    monkeypatch.setattr(packed, "CHUNK_ELEMENTS", 40)
     layer = nn.Conv2d(4, 10, 3, bias=False)
     weight = layer.weight.data
     weight[0], weight[:, 1], weight[2, 2] = 0, 0, 0

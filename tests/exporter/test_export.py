@@ -12,6 +12,7 @@ from torch import nn
 
 import modeltool
 from modeltool.exporter import export as exporting
+from modeltool.load.onnxfile import write
 
 
 def assert_matches(path, model, *inputs):
@@ -141,7 +142,7 @@ def test_a_failed_trace_prints_no_graph(capfd):
 
 
 def test_weights_past_the_limit_go_into_a_named_file(monkeypatch):
-    monkeypatch.setattr("modeltool.load.onnxfile.write.SINGLE_FILE_BYTES", 1000)
+    monkeypatch.setattr(write, "SINGLE_FILE_BYTES", 1000)
     model = nn.Linear(64, 64)
     report = modeltool.export(model, output="m.onnx", input_shape="1x64")
     assert report.external_data == "m.onnx.data" and report.size_bytes > 64 * 64 * 4 > Path("m.onnx").stat().st_size

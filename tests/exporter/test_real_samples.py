@@ -12,8 +12,8 @@ from torch import nn
 
 import modeltool
 from modeltool.exporter import export as exporting
-from modeltool.options.groups import ExportOptions, Filter
-from modeltool.options.settings import parse_settings
+from modeltool.options.groups import ExportOptions, Filter, ModelOptions
+from modeltool.options.settings import Settings
 from modeltool.stages.export import to_float_graph
 from modeltool.stages.source.job import open_job
 
@@ -49,7 +49,7 @@ def test_a_fold_is_checked_on_real_samples(traced):
 
 
 def test_a_float16_checkpoint_is_exported_from_the_unrounded_fold(net, traced):
-    model, x = open_job(net.half(), parse_settings({"input_shape": "1x3x8x8"})).model, torch.randn(4, 3, 8, 8)
+    model, x = open_job(net.half(), Settings(ModelOptions(input_shape=("1x3x8x8",)))).model, torch.randn(4, 3, 8, 8)
     to_float_graph(model, Filter(), ExportOptions())[0].model.save(Path("m.onnx"))
     assert decibels(net.float()(x).detach(), run_onnx("m.onnx", x)[0]) > 110  # float16 would give about 70
 

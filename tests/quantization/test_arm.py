@@ -16,7 +16,7 @@ from support import SAMPLE, decibels, plain_export, run_onnx
 from test_rewrites import CASES, outliers
 
 import modeltool
-from modeltool.options.settings import parse_settings
+from modeltool.options.settings import Settings
 from modeltool.quantization.rewrites.prepare import REWRITES
 from modeltool.stages.source.job import open_job
 
@@ -43,7 +43,7 @@ for path in glob.glob("*/q.onnx"):
 
 def sample():
     path = modeltool.export(SAMPLE / "fashion.pth", output="plain.onnx").output
-    (x,) = open_job(path, parse_settings({}), SAMPLE / "test.npz").data.first(32).inputs.values()
+    (x,) = open_job(path, Settings(), SAMPLE / "test.npz").data.first(32).inputs.values()
     return path, SAMPLE / "calib.npz", x
 
 

@@ -15,7 +15,7 @@ from modeltool.backends.onnxruntime.kernels import kernels_of
 from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.load.onnxfile.graph import Builder
 from modeltool.options.groups import Filter, QuantizeOptions
-from modeltool.options.settings import parse_settings
+from modeltool.options.settings import Settings
 from modeltool.quantization import calibrated, engine
 from modeltool.quantization.engine import QuantizeRequest, quantize_graph
 from modeltool.quantization.policy import first_plan
@@ -215,7 +215,7 @@ def case(rewrite, seed):
 
 def rewritten(model, x, last):
     """The record of the rewrite `last`, after those before it, and the outputs of the graph."""
-    job, options = open_job(plain_export(model, x[:2]), parse_settings({}), None, x[:32]), QuantizeOptions()
+    job, options = open_job(plain_export(model, x[:2]), Settings(), None, x[:32]), QuantizeOptions()
     simple = replace(job.model, ir_model=simplified(job.model), path=None)
     choices = first_plan(simple.graph, options, Filter(), {}, True)
     draft = Draft(simple, Builder(simple.graph), choices.plan, (), choices.open_modes, (), job.calib, options)
@@ -235,7 +235,7 @@ def test_every_rewrite_fires_and_keeps_the_float_function(rewrite, seed):
 @pytest.mark.parametrize(("rewrite", "seed"), EVERY_CASE)
 def test_every_rewritten_model_quantizes_and_can_be_undone(rewrite, seed):
     model, x = case(rewrite, seed)
-    job = open_job(plain_export(model, x[:2]), parse_settings({}), None, x[:32])
+    job = open_job(plain_export(model, x[:2]), Settings(), None, x[:32])
     request = QuantizeRequest(QuantizeOptions(), Filter(), {}, torch.device("cpu"))
     done = quantize_graph(job.model, Samples(job.calib, None, job.calib), request, None)
     running = kernels_of(done.model, {"in0": x[:1].numpy()}).counts
@@ -315,7 +315,7 @@ def test_a_tensor_that_is_clamped_twice_is_simplified():
         return sum(shared.maximum(torch.tensor(-bound)).minimum(torch.tensor(bound)) for bound in (0.2, 0.7))
 
     model, x = between(wiring, a=conv()), noise()
-    job = open_job(plain_export(model, x[:2]), parse_settings({}), None, x[:32])
+    job = open_job(plain_export(model, x[:2]), Settings(), None, x[:32])
     simple = replace(job.model, ir_model=simplified(job.model), path=None)
     assert {"Max", "Min"}.isdisjoint(node.op_type for node in simple.graph)
     found = next(iter(OnnxRunner(simple)({"in0": x[32:].numpy()}).values()))

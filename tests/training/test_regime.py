@@ -10,8 +10,8 @@ from torch.nn import functional
 from modeltool.core.errors import InputError
 from modeltool.core.output_spec import OutputSpec
 from modeltool.load.checkpoint.student import Student, Trained
+from modeltool.options.declare import pick
 from modeltool.options.filters import TensorInfo
-from modeltool.options.groups import pick
 from modeltool.options.regime import FinetuneOptions, Group, Phase, Regularizer
 from modeltool.training.augmenting import augmented
 from modeltool.training.batches import binary_cross_entropy, cross_entropy

@@ -53,7 +53,7 @@ def _matches(checkpoint: Checkpoint) -> tuple[Checkpoint, list[tuple[index.Entry
 def candidates(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Architecture, ...]:
     """List the architectures to build: the user's choice, or else every one that fits."""
     if options.arch is not None:
-        name = options.arch if is_library(options.arch) else label(options.arch)
+        name = str(options.arch) if is_library(options.arch) else label(options.arch)
         recorded = [
             architecture.args for architecture in checkpoint.manifest.architectures if architecture.name == name
         ]
