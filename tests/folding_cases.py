@@ -118,6 +118,11 @@ KEPT = {
     "ignores bias": (lambda: Sequential(IgnoresBias(4, 4, 3), BatchNorm2d(4)), IMAGE, "ignores its bias"),
     "activation inside": (lambda: Sequential(conv(), MoreThenNorm(4)), IMAGE, "relu"),
     "branch": (lambda: pair(lambda m, x: m.bn(y := m.conv(x)).relu() + y), IMAGE, "also feeds"),
+    "a path not taken": (
+        lambda: pair(lambda m, x: m.bn(m.conv(x)) if x.max() < 50 else m.conv(x)),
+        IMAGE,
+        "branches on values",
+    ),
     "view": (lambda: pair(keeps_a_view), IMAGE, "also feeds"),
     "in place": (lambda: pair(adds_in_place), IMAGE, "also feeds"),
     "conv twice": (lambda: pair(lambda m, x: m.bn(m.conv(m.conv(x)))), IMAGE, "runs 2 times"),

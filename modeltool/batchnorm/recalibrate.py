@@ -186,7 +186,7 @@ def _exact(job: _Job, layers: Mapping[str, Any], stages: list[list[str]]) -> set
         if repeats and moved < _SETTLED:
             return updated
     if repeats:
-        warn(f"A BN layer feeds itself, and its statistics had not settled after {job.passes} passes.")
+        raise InputError(f"A BN layer feeds itself, and has not settled after {job.passes} passes. Leave out --exact.")
     return updated
 
 

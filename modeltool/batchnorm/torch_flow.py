@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from modeltool.batchnorm.trace import Call, Seen, Trace
 from modeltool.load.checkpoint.calling import joined
 from modeltool.load.checkpoint.edits import batch_norms
 
+_TO_PYTHON = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose")
 _LAYER = re.compile(r"linear|conv(_transpose)?([123])d")
 
 
@@ -21,7 +23,7 @@ def build_flow(root: nn.Module, trace: Trace, added: set[str]) -> Flow:
     """Turn a trace into dataflow. `added` names the zero biases that were put in only for the trace."""
     norms = batch_norms(root)
     calls = with_frozen_norms(trace, norms)
-    obstacles = _obstacles(root, calls)
+    obstacles = _within_reach_of_branches(root, calls) | _obstacles(root, calls)
     by_module_call = defaultdict(list)
     for call in calls:
         for _, number in call.modules:
@@ -81,6 +83,31 @@ def _obstacles(root: nn.Module, calls: list[Call]) -> dict[str | None, str]:
             elif counts.total() > 1:
                 found[name] = f"'{name}' is read by {' and '.join(counts)}"
     return found
+
+
+def _within_reach_of_branches(root: nn.Module, calls: list[Call]) -> dict[str | None, str]:
+    """The tensors of layers that a module calls itself, if its code looks at values that come from the input.
+
+    A path that no traced input took may use those layers in another way.
+    """
+    constant, found = set[Seen](), dict[str | None, str]()
+    for call in (call for call in calls if call.modules):
+        if all(seen.name or seen in constant for seen in call.reads):
+            constant.update(call.results)
+        elif call.name in _TO_PYTHON:
+            owner = call.modules[-1][0]
+            reason = (
+                f"{repr(owner) if owner else 'the model'} branches on values, and another path may use it otherwise"
+            )
+            found |= dict.fromkeys(_called_by(root.get_submodule(owner), owner), reason)
+    return found
+
+
+def _called_by(module: nn.Module, path: str) -> Iterator[str]:
+    for name, child in module.named_children():
+        yield from (joined(joined(path, name), key) for key in (*child._parameters, *child._buffers))
+        if type(child) in (nn.Sequential, nn.ModuleList, nn.ModuleDict):
+            yield from _called_by(child, joined(path, name))
 
 
 def _aliasing_matters(calls: list[Call], position: int) -> bool:

@@ -1,6 +1,7 @@
 """Recording which operator reads which tensor during one real forward pass."""
 
 import gc
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,44 +17,9 @@ from modeltool.load.checkpoint.calling import hooked
 from modeltool.load.checkpoint.example import run
 
 # These read a tensor's description and never its values.
-_DESCRIBING = frozenset(
-    [
-        "shape",
-        "size",
-        "dim",
-        "ndim",
-        "ndimension",
-        "numel",
-        "nelement",
-        "dtype",
-        "device",
-        "layout",
-        "stride",
-        "is_cuda",
-        "is_cpu",
-        "is_meta",
-        "is_nested",
-        "is_sparse",
-        "is_mkldnn",
-        "is_quantized",
-        "is_floating_point",
-        "is_complex",
-        "is_contiguous",
-        "requires_grad",
-        "grad_fn",
-        "is_leaf",
-        "__len__",
-        "__hash__",
-        "_version",
-        "zeros_like",
-        "ones_like",
-        "empty_like",
-        "full_like",
-        "new_zeros",
-        "new_ones",
-        "new_empty",
-        "new_full",
-    ]
+_DESCRIBING = re.compile(
+    r"shape|size|dim|ndim|ndimension|numel|nelement|dtype|device|layout|stride|requires_grad|grad_fn|_version"
+    r"|is_(?!nonzero)\w+|__len__|__hash__|(zeros|ones|empty|full)_like|new_(zeros|ones|empty|full)"
 )
 # These take only the shape or the type of their second tensor.
 _LIKE_ANOTHER = frozenset(("view_as", "reshape_as", "expand_as", "type_as"))
@@ -121,7 +87,7 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         name = getattr(func.__self__, "__name__", name) if name == "__get__" else name
-        if name in _DESCRIBING or self.is_inside_call:
+        if _DESCRIBING.fullmatch(name) or self.is_inside_call:
             return func(*args, **(kwargs or {}))
         return self.record(name, func, args, kwargs or {})
 
