@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from modeltool.load.checkpoint.calling import call, named_outputs
+from modeltool.load.checkpoint.calling import call, hooked, named_outputs
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,7 @@ def measure_cost(module: nn.Module, inputs: Mapping[str, torch.Tensor]) -> Cost:
             size = sum(tensor.nbytes for tensor in named_outputs(output).values())
             cost.activation_bytes.update(dict.fromkeys([name, *(outer for outer, _ in running)], size))
 
-    hooks = [part.register_forward_pre_hook(enter) for part in names]
-    hooks += [part.register_forward_hook(leave) for part in names]
-    try:
-        # The counter knows plain matrix products, and not every fused attention kernel.
-        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), counter:
-            call(module, list(inputs), list(inputs.values()))
-    finally:
-        for hook in hooks:
-            hook.remove()
+    # The counter knows plain matrix products, and not every fused attention kernel.
+    with hooked(names, enter, leave), torch.no_grad(), sdpa_kernel(SDPBackend.MATH), counter:
+        call(module, list(inputs), list(inputs.values()))
     return cost

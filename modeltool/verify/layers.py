@@ -12,6 +12,7 @@ from modeltool.backends.onnxruntime.runner import exposing
 from modeltool.backends.table import open_runner
 from modeltool.core.examples import Arrays
 from modeltool.load.checkpoint.assemble import TorchModel
+from modeltool.load.checkpoint.calling import hooked
 from modeltool.load.checkpoint.edits import batch_norms
 from modeltool.load.onnxfile.gains import without_gains
 from modeltool.load.onnxfile.graph import LAYER_TYPES, is_op, key, layer_name
@@ -54,19 +55,14 @@ def _of_module(model: TorchModel, backend: str, inputs: Arrays) -> Taps:
         maker = next((name for tensor, name in reversed(makers) if arguments and tensor is arguments[0]), None)
         if part in norms and maker and part.running_var is not None:
             statistics = part.running_mean, part.running_var, part.weight, part.bias
-            found[maker].append(
-                nn.functional.batch_norm(arguments[0], *statistics, eps=getattr(part, "eps", 1e-5)).cpu().numpy()
-            )
+            folded = nn.functional.batch_norm(arguments[0], *statistics, eps=getattr(part, "eps", 1e-5))
+            found[maker].append(folded.cpu().numpy())
         calls[names[part]] += 1
         found[names[part]] = [output.detach().cpu().numpy().copy()]
         makers.append((output, names[part]))
 
-    hooks = [part.register_forward_hook(leave) for part in names]
-    try:
+    with hooked(names, lambda *_: None, leave):
         runner(inputs)
-    finally:
-        for hook in hooks:
-            hook.remove()
     return {name: arrays for name, arrays in found.items() if calls[name] == 1}
 
 

@@ -129,8 +129,8 @@ def judge(
 def compare_report(
     found: Sequence[Comparison], inputs: str, absent: Iterable[Absent], tf32: bool = False
 ) -> CompareReport:
-    def rank(one: Comparison) -> tuple[float, ...]:
-        return one.passed, *(math.inf if value is None else value for value in (one.agreement, one.part_fidelity_db))
+    def rank(side: Comparison) -> tuple[float, ...]:
+        return side.passed, *(math.inf if value is None else value for value in (side.agreement, side.part_fidelity_db))
 
     worst = min(found, key=rank, default=Figures())
     passed = all(comparison.passed for comparison in found)

@@ -40,9 +40,8 @@ def recognise(clues: Clues, name: str) -> Guess | None:
 
 def _tables(seen: Seen, spec: OutputSpec) -> Iterator[np.ndarray]:
     first, *others = (np.asarray(seen.outputs[name], np.float64) for name in spec.outputs)
-    table = np.concatenate([first, *(other[..., None] for other in others), np.zeros((*first.shape[:-1], 1))], -1)[
-        ..., :6
-    ]
+    no_label = np.zeros((*first.shape[:-1], 1))
+    table = np.concatenate([first, *(other[..., None] for other in others), no_label], -1)[..., :6]
     yield from table if table.ndim == 3 else [table]
 
 

@@ -63,10 +63,8 @@ def recognise(
     ]
     readings = _as_asked(replace(clues, names=names), options, known, labelled_task)
     while names := [name for name in names if not any(name in spec.outputs for spec, _ in readings)]:
-        if spec := next(
-            (entry for entry in known if names[0] in entry.outputs and set(entry.outputs) <= set(names)), None
-        ):
-            readings.append((spec, DECODERS[spec.decoder]))
+        if fitting := [spec for spec in known if names[0] in spec.outputs and set(spec.outputs) <= set(names)]:
+            readings.append((fitting[0], DECODERS[fitting[0].decoder]))
             continue
         # Beside an output that decides, hidden states are only intermediate results.
         decides = any(decoder.rule and decoder is not embeddings.DECODER for _, decoder in readings)
@@ -122,11 +120,6 @@ def _best(rows: Sequence[Decoder], clues: Clues, names: Sequence[str]) -> list[R
                     break
         if guesses:
             guess, decoder = max(guesses, key=lambda pair: pair[0].fit)
-            is_certain = guess.fit == Fit.CERTAIN
-            return [
-                (
-                    OutputSpec(decoder.kind, decoder.name, guess.outputs, guess.evidence, is_certain, **guess.details),
-                    decoder,
-                )
-            ]
+            named = decoder.kind, decoder.name, guess.outputs, guess.evidence
+            return [(OutputSpec(*named, guess.fit == Fit.CERTAIN, **guess.details), decoder)]
     return []

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from modeltool.verify.decisions.detections import Cut, Layout, box_form, corners
 from modeltool.verify.decisions.scores import form_of, in_unit_range, sigmoid, softmax, sums_to_one
 
 _SIGMOID_DETRS = re.compile(r"(deformable|conditional|rt|dab|rf|lw)_?detr|dfine|groundingdino|owl")
+_BEST_100 = Cut(0, most_boxes=100, every_class=True)
 _SOFTMAX_DETRS = re.compile(r":(detr|yolos|tabletransformer)for")
 
 
@@ -95,13 +97,5 @@ def sections(spec: OutputSpec) -> list[Section]:
 
 
 SSD = Layout("ssd", recognise_ssd, sections, _read_anchors, Cut(0.01, 0.45, 200, every_class=True))
-DETR = Layout(
-    "detr", lambda clues, name: _recognise_detr(clues, name, True), sections, _read_queries, Cut(0, most_boxes=1000)
-)
-SIGMOID_DETR = Layout(
-    "detr-sigmoid",
-    lambda clues, name: _recognise_detr(clues, name, False),
-    sections,
-    _read_queries,
-    Cut(0, 1, 100, True),
-)
+DETR = Layout("detr", partial(_recognise_detr, has_softmax=True), sections, _read_queries, Cut(0, most_boxes=1000))
+SIGMOID_DETR = Layout("detr-sigmoid", partial(_recognise_detr, has_softmax=False), sections, _read_queries, _BEST_100)

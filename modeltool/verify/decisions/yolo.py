@@ -28,9 +28,8 @@ def _recognise(clues: Clues, name: str, first_class: int) -> Guess | None:
         count = next((at for at, column in enumerate(rows.T[4:]) if not in_unit_range(column)), rows.shape[1] - 4)
         if not count or (form := box_form(rows[:, :4])) == "anchors":
             continue
-        fits = _has_objectness(clues.batches[0], rows[:, 4 : 4 + count], axis, array.shape[3 - axis]) == (
-            first_class == 5
-        )
+        has_objectness = _has_objectness(clues.batches[0], rows[:, 4 : 4 + count], axis, array.shape[3 - axis])
+        fits = has_objectness == (first_class == 5)
         is_in_pixels = np.median(rows[:, :2]) > 4 and clues.batches[0].image_size is not None
         is_sparse = (
             np.median(rows[:, 4]) < 0.1 and rows[:, :4].min() > -1 and not np.allclose(rows.sum(1), 1, atol=0.02)

@@ -158,8 +158,8 @@ SAME_NEIGHBOURS = _of_matches("the same nearest neighbours", 60, 60, part_floor=
 def agreement_of(tallies: Sequence[Tally], rule: Rule, outputs: tuple[str, ...]) -> Agreement:
     classes = np.unique(np.concatenate([[0], *(tally.classes for tally in tallies)]))
     counts = np.zeros((len(tallies), len(classes), 4))
-    for row, one in zip(counts, tallies, strict=True):
-        row[classes.searchsorted(one.classes)] = one.counts
+    for row, tally in zip(counts, tallies, strict=True):
+        row[classes.searchsorted(tally.classes)] = tally.counts
     decisions, is_varied = rule.count(counts)
     # Ties are no evidence, but they are decisions, and so is what only the other model found.
     made = max(rule.count(counts[..., [HITS, WANTED, SAID, column]])[0] for column in (WANTED, SAID))

@@ -80,10 +80,8 @@ def warn_about_doubt(figures: Figures, verdicts: list[Verdict] | tuple[Verdict, 
     if not figures.has_real_inputs:
         return
     for agreement in figures.agreements:
-        names, kind = (
-            ", ".join(agreement.outputs),
-            next(s.kind for s in figures.output_spec if s.outputs == agreement.outputs),
-        )
+        names = ", ".join(agreement.outputs)
+        kind = next(spec.kind for spec in figures.output_spec if spec.outputs == agreement.outputs)
         if not figures.is_certain(agreement):
             warn(f"It is not certain that '{names}' holds {kind}, so its worst part judges it. Say so with --task.")
         elif not agreement.is_enough:

@@ -3,10 +3,13 @@
 Outputs here are samples × positions… × channels.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+import torch
 
 from modeltool.core.examples import Arrays
 
@@ -46,28 +49,16 @@ def following(inputs: Sequence[Arrays], outputs: Sequence[np.ndarray]) -> Follow
 def _fits(inputs: Sequence[Arrays], outputs: Sequence[np.ndarray]) -> Iterator[tuple[float, Following]]:
     """Each way to predict the output from an input, with the share of its variance that is left over."""
     used = int(np.searchsorted(np.cumsum([output.size for output in outputs]), _FITTED_VALUES)) + 1
-    samples = max(1, _FITTED_VALUES // max(1, outputs[0][0].size))
-    outputs, width = [output[:samples] for output in outputs[:used]], outputs[0].shape[-1]
-    for position, array in enumerate(inputs[0].values()):
-        if array.dtype.kind != "f" and array.dtype != np.uint8:
-            continue
-        for view in _VIEWS:
-            pairs = (
-                [
-                    (view(list(a.values())[position][:samples], b.shape), b)
-                    for a, b in zip(inputs, outputs, strict=False)
-                ]
-                if array.ndim
-                else []
-            )
-            usable = [(a, b) for a, b in pairs if a is not None and b.shape[-1] == width]
-            if usable and len({a.shape[-1] for a, _ in usable}) == 1:
-                x, y = (
-                    np.concatenate([seen.reshape(-1, seen.shape[-1]) for seen in side])
-                    for side in zip(*usable, strict=True)
-                )
-                if fit := _least_squares(x.astype(np.float64), y.astype(np.float64), outputs[0].ndim > 2):
-                    yield fit[0], Following(position, view, fit[1].astype(np.float32))
+    most, width = max(1, _FITTED_VALUES // max(1, outputs[0][0].size)), outputs[0].shape[-1]
+    pairs = [(list(given.values()), output[:most]) for given, output in zip(inputs, outputs[:used], strict=False)]
+    usable = [at for at, a in enumerate(inputs[0].values()) if a.ndim and (a.dtype.kind == "f" or a.dtype == np.uint8)]
+    for position, view in itertools.product(usable, _VIEWS):
+        viewed = [(view(given[position][:most], y.shape), y) for given, y in pairs if y.shape[-1] == width]
+        rows = [(x.reshape(-1, x.shape[-1]), y.reshape(-1, width)) for x, y in viewed if x is not None]
+        if len({x.shape[1] for x, _ in rows}) == 1:
+            x, y = (np.concatenate(side, dtype=np.float64) for side in zip(*rows, strict=True))
+            if fit := _least_squares(x, y, outputs[0].ndim > 2):
+                yield fit[0], Following(position, view, fit[1].astype(np.float32))
 
 
 def _least_squares(x: np.ndarray, y: np.ndarray, may_mix: bool) -> tuple[float, np.ndarray] | None:
@@ -94,48 +85,34 @@ def _laid_out(array: np.ndarray, shape: tuple[int, ...], channels_first: bool) -
     return array.astype(np.float32) if array.ndim == len(shape) and len(array) == shape[0] else None
 
 
-def _resized(channels_first: bool, kernel: Callable[[np.ndarray], np.ndarray] | None) -> View:
-    """The input at the output's size: enlarged by a kernel, or with none as it is or cropped to its centre."""
-
-    def view(given: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
-        array = _laid_out(given, shape, channels_first)
-        if array is None or (array.shape[-1] != shape[-1] and max(array.shape[-1], shape[-1]) > _MIXED_CHANNELS):
-            return None
-        sizes = list(enumerate(zip(array.shape[1:-1], shape[1:-1], strict=True), 1))
-        if kernel is None:
-            cuts = [slice((old - new) // 2, (old - new) // 2 + new) for _, (old, new) in sizes]
-            return array[:, *cuts] if all(old / 2 < new <= old for _, (old, new) in sizes) else None
-        if not sizes or not all(old < new <= 4096 for _, (old, new) in sizes):
-            return None
-        for axis, (old, new) in sizes:
-            weights = kernel(np.abs(((np.arange(new) + 0.5) * old / new - 0.5)[None] - np.arange(old)[:, None]))
-            array = np.moveaxis(np.moveaxis(array, axis, -1) @ (weights / weights.sum(0)).astype(np.float32), -1, axis)
-        return array
-
-    return view
+def _resized(given: np.ndarray, shape: tuple[int, ...], channels_first: bool, mode: str | None) -> np.ndarray | None:
+    """The input at the output's size: enlarged in this mode, or with none as it is or cropped to its centre."""
+    array = _laid_out(given, shape, channels_first)
+    if array is None or (array.shape[-1] != shape[-1] and max(array.shape[-1], shape[-1]) > _MIXED_CHANNELS):
+        return None
+    sizes = list(zip(array.shape[1:-1], shape[1:-1], strict=True))
+    if mode is None:
+        cuts = [slice((old - new) // 2, (old - new) // 2 + new) for old, new in sizes]
+        return array[:, *cuts] if all(old / 2 < new <= old for old, new in sizes) else None
+    if len(sizes) not in _ENLARGING[mode] or not all(old < new for old, new in sizes):
+        return None
+    return (
+        torch.nn.functional.interpolate(torch.tensor(array).movedim(-1, 1), shape[1:-1], mode=mode)
+        .movedim(1, -1)
+        .numpy()
+    )
 
 
-def _last_step(channels_first: bool) -> View:
+def _last_step(array: np.ndarray, shape: tuple[int, ...], channels_first: bool) -> np.ndarray | None:
     """A series' last value, held for as long as the forecast goes."""
-
-    def view(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
-        if array.ndim not in (2, 3) or len(shape) > 3 or len(array) != shape[0]:
-            return None
-        last = (array[:, -1:] if array.ndim == 2 else array[..., -1] if channels_first else array[:, -1]).astype(
-            np.float32
-        )
-        last = last[:, None] if len(shape) == 3 else last
-        return np.broadcast_to(last, shape) if last.shape[-1] in (1, shape[-1]) else None
-
-    return view
+    if array.ndim not in (2, 3) or len(shape) > 3 or len(array) != shape[0]:
+        return None
+    last = array[:, -1:] if array.ndim == 2 else array[..., -1] if channels_first else array[:, -1]
+    last = last[:, None] if len(shape) == 3 else last
+    return np.broadcast_to(last.astype(np.float32), shape) if last.shape[-1] in (1, shape[-1]) else None
 
 
-def _cubic(distance: np.ndarray, a: float = -0.75) -> np.ndarray:
-    near = (a + 2) * distance**3 - (a + 3) * distance**2 + 1
-    return np.where(distance <= 1, near, (distance < 2) * a * (distance**3 - 5 * distance**2 + 8 * distance - 4))
-
-
-_KERNELS = (None, lambda distance: 1.0 * (distance <= 0.5), lambda distance: (1 - distance).clip(min=0), _cubic)
-_VIEWS = [
-    view for first in (True, False) for view in (*(_resized(first, kernel) for kernel in _KERNELS), _last_step(first))
-]
+# torch's modes, with the numbers of axes that each takes.
+_ENLARGING = {"nearest-exact": (1, 2, 3), "linear": (1,), "bilinear": (2,), "bicubic": (2,), "trilinear": (3,)}
+_WAYS = [*(partial(_resized, mode=mode) for mode in (None, *_ENLARGING)), partial(_last_step)]
+_VIEWS: list[View] = [partial(way, channels_first=first) for first in (True, False) for way in _WAYS]

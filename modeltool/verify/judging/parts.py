@@ -74,9 +74,7 @@ class Parts:
         return [errors[part.profile][:, part.channels].sum(1) for part in self._parts]
 
     def noise_ratios(self, other: Sequence[Seen]) -> np.ndarray:
-        return np.array(
-            [noise.sum() / part.signal.sum() for part, noise in zip(self._parts, self.noise(other), strict=True)]
-        )
+        return np.array([noise.sum() for noise in self.noise(other)]) / [part.signal.sum() for part in self._parts]
 
     def weights(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
         """A weight for each value of one sample's outputs, so that Σ weight · error² is the parts' mean noise ratio."""
@@ -131,16 +129,12 @@ def _profile(reference: Sequence[Seen], section: Section, outputs: tuple[str, ..
     batches = [_values(section, seen) for seen in reference]
     if len({batch.shape[-1] for batch in batches}) > 1:  # the last axis is a length, and holds no channels
         batches = [batch[..., None] for batch in batches]
-    sizes = np.concatenate(
-        [np.count_nonzero(_flat(batch)[..., 0] == _flat(batch)[..., 0], axis=1) for batch in batches]
-    )
+    sizes = np.concatenate([(~np.isnan(_flat(batch)[..., 0])).sum(1) for batch in batches])
     low = np.fmin.reduce([np.fmin.reduce(_flat(batch), axis=(0, 1)) for batch in batches])
     high = np.fmax.reduce([np.fmax.reduce(_flat(batch), axis=(0, 1)) for batch in batches])
     mean = _mean(batches, by_position=False)
     if section.splits and (known := following([seen.inputs for seen in reference], batches)):
-        batches = [
-            array - known.predict(seen.inputs, array.shape) for array, seen in zip(batches, reference, strict=True)
-        ]
+        batches = [batch - known.predict(reference[at].inputs, batch.shape) for at, batch in enumerate(batches)]
     by_position = centres and len(sizes) >= _FEWEST_FOR_A_MEAN and len({batch.shape[1:] for batch in batches}) == 1
     centre = _mean(batches, by_position) if centres and sizes.sum() >= _FEWEST_FOR_A_MEAN else 0
     signal = np.concatenate([energy(batch - np.asarray(centre, batch.dtype)) for batch in batches])
@@ -153,14 +147,9 @@ def _profile(reference: Sequence[Seen], section: Section, outputs: tuple[str, ..
 
 
 def _mean(batches: Sequence[np.ndarray], by_position: bool) -> np.ndarray:
-    total = count = np.zeros(())
-    for batch in batches:
-        rows = batch if by_position else batch.reshape(-1, batch.shape[-1])
-        sums, is_whole = rows.sum(0, dtype=np.float64), True
-        if not np.isfinite(sums).all():
-            sums, is_whole = np.nansum(rows, 0, dtype=np.float64), False
-        total, count = total + sums, count + (len(rows) if is_whole else (rows == rows).sum(0))
-    return total / np.maximum(count, 1)
+    rows = batches if by_position else [batch.reshape(-1, batch.shape[-1]) for batch in batches]
+    total = sum(part.sum(0, dtype=np.float64, where=part == part) for part in rows)
+    return total / np.maximum(sum(np.count_nonzero(part == part, axis=0) for part in rows), 1)
 
 
 def _split(profile: _Profile, number: int, widest: float) -> Iterator[_Part]:

@@ -48,26 +48,19 @@ class Reference:
         self.samples = sum(seen.count for seen in batches)
         sections = []
         for spec, decoder in self.readings:
-            own = list(decoder.sections(spec))
-            if not spec.is_certain and decoder.rule:  # its channels may each mean something else after all
-                own = [
-                    replace(section, is_decided=False, splits=section.take(batches[0]).shape[-1] <= 16)
-                    for section in own
-                ]
-            sections += [(section, spec.outputs) for section in own]
+            for section in decoder.sections(spec):
+                if not spec.is_certain and decoder.rule:  # its channels may each mean something else after all
+                    section = replace(section, is_decided=False, splits=section.take(batches[0]).shape[-1] <= 16)
+                sections.append((section, spec.outputs))
         # On a large input of noise, an output hardly varies, and what does vary says nothing about the model.
-        is_noise = (
-            not meaning.has_real_inputs and max(a[:1].size if a.ndim else 1 for a in batches[0].inputs.values()) > 256
-        )
-        self.parts = Parts(batches, sections, centres=not is_noise)
+        is_small = max(array[:1].size if array.ndim else 1 for array in batches[0].inputs.values()) <= 256
+        self.parts = Parts(batches, sections, centres=meaning.has_real_inputs or is_small)
         self.decided = [self.decode(at, batches) for at in range(len(self.readings))]
 
     def as_seen(self, outputs: Sequence[Arrays]) -> list[Seen]:
         """Another model's outputs for the same batches, under the reference's names."""
-        return [
-            Seen(seen.inputs, dict(named_like(seen.outputs, found)))
-            for seen, found in zip(self.batches, outputs, strict=True)
-        ]
+        pairs = zip(self.batches, outputs, strict=True)
+        return [Seen(seen.inputs, dict(named_like(seen.outputs, found))) for seen, found in pairs]
 
     def decode(self, reading: int, batches: Sequence[Seen]) -> list[Any]:
         spec, decoder = self.readings[reading]
@@ -92,22 +85,13 @@ class Reference:
             return found, figures
         figures = replace(figures, agreements=self.agreements(other), parts=self.parts.measure(other))
         judged = [agreement for agreement in figures.agreements if agreement.overall]
-        best_known = [
-            agreement for agreement in judged if figures.is_certain(agreement) and agreement.is_enough
-        ] or judged
-        if lowest := min(
-            (agreement.overall for agreement in best_known if agreement.overall),
-            key=lambda share: share.value,
-            default=None,
-        ):
+        sure = [agreement for agreement in judged if figures.is_certain(agreement) and agreement.is_enough]
+        if shares := [agreement.overall for agreement in sure or judged if agreement.overall]:
+            lowest = min(shares, key=lambda share: share.value)
             figures = replace(figures, agreement=lowest.value, agreement_interval=lowest.interval)
         for worst in figures.parts[:1]:
-            figures = replace(
-                figures,
-                part_fidelity_db=worst.fidelity_db,
-                part_fidelity_interval=worst.interval,
-                worst_part=worst.name,
-            )
+            figures = replace(figures, part_fidelity_db=worst.fidelity_db, part_fidelity_interval=worst.interval)
+            figures = replace(figures, worst_part=worst.name)
         name = next((output.name for output in found if output.fidelity_db == worst_fidelity(found)), None)
         if name is not None and name not in self.varying:
             figures = replace(figures, fidelity_interval=of_decibels(*self.energies(name, other)))
