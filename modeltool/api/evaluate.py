@@ -56,7 +56,7 @@ def evaluate(
     second = None if baseline is None else open_second(baseline, settings, job.model, data)
     assert job.data is not None
     runner = runner_for(job.model, device, DTYPES.get(dtype, dtype))
-    result, paired = score(runner, job.data, settings.score, ranks, facts_of(job.model)), None
+    result, paired = score(runner, job.data, settings.score, ranks, facts_of(job.model), second is not None), None
     if second is not None and second.data is not None:
         facts = facts_of(second.model, job.model)
         paired = pair(score(runner_for(second.model, device), second.data, settings.score, ranks, facts), result)

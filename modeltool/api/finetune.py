@@ -27,7 +27,7 @@ from modeltool.stages.score import EvalReport, score_against
 from modeltool.stages.source.job import Job, open_job, runner_for
 from modeltool.stages.verify_quantized import GraphReport
 from modeltool.training.log import log_csv
-from modeltool.training.loop import Room, Training
+from modeltool.training.loop import Training, TrainingContext
 from modeltool.verify.difference import worst_fidelity
 from modeltool.verify.judging.reference import Figures
 from modeltool.verify.verdict import Verdict
@@ -88,12 +88,12 @@ def finetune(
         report = _to_checkpoint(open_job(model, settings, data, calib), settings, path, room)
     if log and state and report.training and ranks.writes:
         write_text(log, log_csv(report.training))
-        if state.is_file():
-            state.unlink()
+        if room.state_file and room.state_file.is_file():
+            room.state_file.unlink()
     return report
 
 
-def _to_checkpoint(job: Job, settings: Settings, path: Path | None, room: Room) -> FinetuneReport:
+def _to_checkpoint(job: Job, settings: Settings, path: Path | None, room: TrainingContext) -> FinetuneReport:
     assert isinstance(job.model, TorchModel) and job.calib is not None
     samples, device = divide(job.calib, searches=False), str(room.device)
     result, training = finetune_checkpoint(job.model, samples.fit, settings, room)

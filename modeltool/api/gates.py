@@ -1,5 +1,6 @@
 """Gates: pure functions of reports. A gate that could not be measured fails."""
 
+import functools
 import json
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +12,7 @@ from modeltool.core.report import REPORT_VERSION
 from modeltool.driver.config import Gates
 from modeltool.reports.run_report import RunReport
 from modeltool.verify.difference import describe_worst, worst_error, worst_fidelity
-from modeltool.verify.metrics import metric_row
+from modeltool.verify.metrics import loss as metric_loss
 from modeltool.verify.paired import floor_on_metrics
 from modeltool.verify.parity import Comparison
 from modeltool.verify.verdict import Verdict, at_least, at_most
@@ -136,7 +137,8 @@ def _regressions(gates: Gates, report: RunReport, baseline: Baseline) -> Iterato
     is_comparable = all(baseline.document.get(key) == getattr(report, key) for key in ("data_digest", "metric"))
     obstacle = baseline.obstacle or (None if is_comparable else "the baseline was measured on other data")
     if report.accuracy is not None or baseline.document.get("accuracy") is not None:
-        yield from gate("accuracy", "accuracy", gates.max_accuracy_regression, obstacle, metric_row(report.metric).loss)
+        worse = functools.partial(metric_loss, report.metric, report.eval.goal if report.eval else "max")
+        yield from gate("accuracy", "accuracy", gates.max_accuracy_regression, obstacle, worse)
     if report.quantize:
         yield from gate("fidelity", "fidelity_db", gates.max_fidelity_regression, obstacle, operator.sub)
     limit = gates.max_size_regression

@@ -27,7 +27,7 @@ from modeltool.stages.score import score_against
 from modeltool.stages.source.job import Job, open_job
 from modeltool.stages.source.saving import as_written, size_of
 from modeltool.stages.verify_quantized import GraphReport, find_clipping, measure_speed, verify_quantized
-from modeltool.training.loop import Room
+from modeltool.training.loop import TrainingContext
 from modeltool.verify.difference import describe_worst
 
 
@@ -128,7 +128,7 @@ def checked_for_onnx(chosen: QuantizeOptions, has_calib: bool, output: Path | No
     return path
 
 
-def to_onnx(job: Job, settings: Settings, path: Path, device: str, room: Room | None = None) -> GraphReport:
+def to_onnx(job: Job, settings: Settings, path: Path, device: str, room: TrainingContext | None = None) -> GraphReport:
     """Quantize, train if there is a `room`, judge, and save."""
     options = settings.quantize
     source, _ = to_float_graph(job.model, Filter(), settings.export)

@@ -30,7 +30,7 @@ from modeltool.stages.quantize_onnx import Quantization, quantize_onnx
 from modeltool.stages.recalibrate import RecalibrateReport, recalibrate_job
 from modeltool.stages.score import EvalReport, eval_report
 from modeltool.stages.source.job import Job, Model, as_taken_by, runner_for
-from modeltool.training.loop import Room, Training
+from modeltool.training.loop import Training, TrainingContext
 from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.evaluate import Evaluation, evaluate, has_metric
 from modeltool.verify.tasks.base import Context, Scores
@@ -98,7 +98,7 @@ class Stages:
         return self._read_back(files / "model.pth"), report, key
 
     @contextlib.contextmanager
-    def _room(self) -> Iterator[Room]:
+    def _room(self) -> Iterator[TrainingContext]:
         """A killed run resumes from a state in the cache, which goes once training has ended."""
         state = self.recipe.cache and self.recipe.cache / f"{self.recipe.final_name}.training.state"
         yield room_for(self.recipe.settings, self.recipe.device, state)

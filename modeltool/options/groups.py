@@ -150,6 +150,7 @@ class MetricOptions:
     class_weights: Annotated[tuple[Amount, ...], ReadBy(numbers)] = option("For the loss.", "A,B,...", ())
     ignore_index: int | None = option("A label to leave out. Default for masks: 255.", "N")
     metric: Code | None = option("Your own function of (outputs, targets).", "FILE.py:NAME")
+    metric_goal: Literal["max", "min"] | None = option("Which way --metric is better, where the data does not show it.")
     per_class: bool = option("Add per-class figures and the confusion matrix.", default=False)
 
 

@@ -125,6 +125,8 @@ class _Score(TypedDict, total=False):
     """A label to leave out. Default for masks: 255."""
     metric: str | Callable[..., Any] | None
     """Your own function of (outputs, targets)."""
+    metric_goal: Literal['max', 'min'] | None
+    """Which way --metric is better, where the data does not show it."""
     per_class: bool | None
     """Add per-class figures and the confusion matrix."""
 
@@ -215,8 +217,8 @@ class _Finetune(TypedDict, total=False):
     """The peak learning rate. Default: what suits the optimizer and the model."""
     phases: Sequence[Mapping[str, Any]] | None
     """The tables of [[finetune.phases]]."""
-    losses: str | Sequence[str] | Mapping[Literal['distill', 'cross_entropy', 'bce'], float] | None
-    """distill, cross_entropy or bce. Default: distill."""
+    losses: str | Sequence[str] | Mapping[Literal['distill', 'cross_entropy', 'bce', 'mse'], float] | None
+    """distill, cross_entropy, bce or mse. Default: by the job."""
     regularizers: Sequence[Mapping[str, Any]] | None
     """The tables of [[finetune.regularizers]]."""
     augmentation: str | Sequence[Literal['crop', 'flip', 'mixup', 'cutmix', 'none']] | None

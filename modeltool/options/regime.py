@@ -11,7 +11,7 @@ from modeltool.options.groups import Filter
 Optimizer = Literal["sgd", "adam", "adamw", "rmsprop", "lars"]
 Schedule = Literal["cosine", "linear", "polynomial", "step", "plateau", "constant"]
 Augmentation = Literal["crop", "flip", "mixup", "cutmix", "none"]
-Loss = Literal["distill", "cross_entropy", "bce"]
+Loss = Literal["distill", "cross_entropy", "bce", "mse"]
 
 
 def _strict(table: Any) -> Any:
@@ -82,7 +82,7 @@ class FinetuneOptions:
     lr: Positive | None = option("The peak learning rate. Default: what suits the optimizer and the model.", "X")
     phases: tuple[Phase, ...] = option("The tables of [[finetune.phases]].", default=(), flag=False)
     losses: Annotated[dict[Loss, Positive], ReadBy(_weighted)] = repeatable(
-        "distill, cross_entropy or bce. Default: distill.", "NAME[=WEIGHT]", dict, flag="--loss"
+        "distill, cross_entropy, bce or mse. Default: by the job.", "NAME[=WEIGHT]", dict, flag="--loss"
     )
     regularizers: tuple[Regularizer, ...] = option("The tables of [[finetune.regularizers]].", default=(), flag=False)
     augmentation: Annotated[tuple[Augmentation, ...], ReadBy(_words)] | None = option(

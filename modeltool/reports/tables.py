@@ -39,7 +39,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], style: str = "t
     cells = [[markdown_cell(figure(c)) if style == "markdown" else figure(c) for c in row] for row in listed]
     return tabulate(
         cells,
-        headers,
+        [markdown_cell(name) if style == "markdown" else printable(name) for name in headers],
         "pipe" if style == "markdown" else "simple",
         disable_numparse=True,
         colalign=["right" if numeric else "left" for numeric in is_number],

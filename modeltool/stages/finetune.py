@@ -29,9 +29,10 @@ from modeltool.quantization.samples import finite_inputs, set_aside
 from modeltool.quantization.trainable.simulation import Simulation
 from modeltool.stages.source.job import Model
 from modeltool.stages.source.saving import after_step
-from modeltool.training.batches import Course, course_for
-from modeltool.training.loop import Room, Training, mean_loss, train
+from modeltool.training.batches import Batches, batches_for
+from modeltool.training.loop import Training, TrainingContext, mean_loss, train
 from modeltool.training.modules import module_student
+from modeltool.training.state import own_state_file
 from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.difference import differences, worst_fidelity
 from modeltool.verify.judging.meaning import meaning_of, observe
@@ -45,12 +46,12 @@ _BYTES_A_BATCH, _SMALLEST_BATCH = 5 * 10**6, 4
 _SAME_DB = 50
 
 
-def room_for(settings: Settings, device: str, state_file: Path | None, ranks: Ranks = ALONE) -> Room:
+def room_for(settings: Settings, device: str, state_file: Path | None, ranks: Ranks = ALONE) -> TrainingContext:
     """The time limit counts from this call."""
     options = settings.finetune
     minutes = options.minutes or (None if options.epochs or options.steps or options.phases else _USUAL_MINUTES)
     deadline = time.monotonic() + 60 * _SHARE_FOR_TRAINING * minutes if minutes else None
-    return Room(torch_device(device), ranks, deadline, state_file)
+    return TrainingContext(torch_device(device), ranks, deadline, state_file and own_state_file(state_file))
 
 
 def training_parts(data: Data) -> tuple[Data, Data]:
@@ -61,11 +62,11 @@ def training_parts(data: Data) -> tuple[Data, Data]:
     return rest, held
 
 
-def _course(model: Model, teacher: Runner, data: Data, settings: Settings) -> Course:
+def _batches(model: Model, teacher: Runner, data: Data, settings: Settings, unasked: str = "distill") -> Batches:
     facts, few = facts_of(model), data.at_most(_PROBED_SAMPLES).in_batches_of(8)
     batches = observe(teacher, finite_inputs(few), facts)
     reference = Reference(batches, meaning_of(batches, facts, settings.score))
-    return course_for(teacher, reference, data, settings.finetune, settings.score)
+    return batches_for(teacher, reference, data, settings.finetune, settings.score, unasked)
 
 
 def _in_training_batches(data: Data) -> Data:
@@ -75,8 +76,8 @@ def _in_training_batches(data: Data) -> Data:
     return data.in_batches_of(min(data.batch_size, max(_SMALLEST_BATCH, _BYTES_A_BATCH // data.sample_bytes())))
 
 
-def _loss_of(runner: Runner, course: Course, held: Data) -> float:
-    return mean_loss(course, held, lambda lesson: [torch.tensor(array) for array in runner(lesson.inputs).values()])
+def _loss_of(runner: Runner, batches: Batches, held: Data) -> float:
+    return mean_loss(batches, held, lambda batch: [torch.tensor(array) for array in runner(batch.inputs).values()])
 
 
 @dataclass(eq=False)
@@ -87,22 +88,22 @@ class GraphTrainer:
     data: Data
     held: Data
     settings: Settings
-    room: Room
+    room: TrainingContext
     report: Training | None = None
 
     def __call__(self, calibrated: Calibrated, plan: Plan, one_pass: OnnxModel) -> OnnxModel:
         options, target, device = self.settings.finetune, self.settings.quantize.deployment, self.room.device
         teacher = OnnxRunner(self.source, "cpu" if device.type == "cpu" else str(device))
-        course, simulation = (
-            _course(self.source, teacher, self.data, self.settings),
+        batches, simulation = (
+            _batches(self.source, teacher, self.data, self.settings),
             Simulation(calibrated, plan, device),
         )
         _require_same_function(simulation, OnnxRunner(self.source), self.data, device)
         data, held = _in_training_batches(self.data), _in_training_batches(self.held)
-        report = train(simulation.student(), course, data, held, options, self.room)
+        report = train(simulation.student(), batches, data, held, options, self.room)
         trained = simulation.result().build(plan)
         # The runtime has the last word, since it is the files that ship and not their simulation.
-        before, after = (_loss_of(runner_as_deployed(model, target), course, held) for model in (one_pass, trained))
+        before, after = (_loss_of(runner_as_deployed(model, target), batches, held) for model in (one_pass, trained))
         if options.prunes:  # the one-pass model is dense, and so no answer to this request
             self.report = replace(report, best_loss=after)
             return trained
@@ -134,23 +135,24 @@ def _require_same_function(simulation: Simulation, reference: Runner, data: Data
         )
 
 
-def finetune_checkpoint(model: TorchModel, calib: Data, settings: Settings, room: Room) -> tuple[TorchModel, Training]:
+def finetune_checkpoint(
+    model: TorchModel, calib: Data, settings: Settings, room: TrainingContext
+) -> tuple[TorchModel, Training]:
     """Train the float weights, pruned if that is asked for. Without pruning there is nothing to distil."""
     options, device = settings.finetune, str(room.device)
-    if not options.prunes and not options.losses.keys() - {"distill"}:
-        if options.losses or calib.first().targets is None:
-            raise InputError(
-                "A float model has nothing to learn from itself. Pass --bits, --sparsity, or labelled data as --calib."
-            )
-        options = replace(options, losses={"cross_entropy": 1.0})
+    only_distils = options.losses.keys() == {"distill"} or (not options.losses and calib.first().targets is None)
+    if only_distils and not options.prunes:
+        raise InputError(
+            "A float model has nothing to learn from itself. Pass --bits, --sparsity, or labelled data as --calib."
+        )
     data, held = map(_in_training_batches, training_parts(calib))
-    course = _course(model, TorchRunner(model, device), data, replace(settings, finetune=options))
+    batches = _batches(model, TorchRunner(model, device), data, settings, "distill" if options.prunes else "labels")
     student = module_student(model, settings.filter, room.device)
-    report = train(student, course, data, held, options, room)
+    report = train(student, batches, data, held, options, room)
     result = _with_values(model, {tensor.info.name: tensor.parameter.detach().cpu() for tensor in student.tensors})
     if options.bn_mode == "recalibrate" and (names := tracking_layers(result.module)):
         other = recalibrate(result, names, data, RecalibrateOptions(), device, room.ranks).model
-        if (loss := _loss_of(TorchRunner(other, device), course, held)) < report.best_loss:
+        if (loss := _loss_of(TorchRunner(other, device), batches, held)) < report.best_loss:
             result, report = other, replace(report, best_loss=loss)
         else:
             warn("New BN statistics did worse on the held-back samples, so the old ones stay.")

@@ -24,7 +24,7 @@ from modeltool.quantization.samples import Samples, finite_inputs
 from modeltool.stages.export import FloatGraph
 from modeltool.stages.finetune import GraphTrainer, training_parts
 from modeltool.stages.inspect_calibration import inspect_calibration, with_output_spec
-from modeltool.training.loop import Room, Training
+from modeltool.training.loop import Training, TrainingContext
 
 _FP16_SAMPLES = 64
 
@@ -52,7 +52,7 @@ def quantize_onnx(
     settings: Settings,
     device: str,
     scored: Data | None,
-    room: Room | None = None,
+    room: TrainingContext | None = None,
 ) -> tuple[OnnxModel, Quantization, str | None]:
     """The quantized model, its report, and its plan as text.
 

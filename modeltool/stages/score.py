@@ -1,6 +1,6 @@
 """Scoring a model on labelled data, alone or paired with a baseline."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from modeltool.backends.base import Runner
@@ -9,6 +9,7 @@ from modeltool.options.settings import Settings
 from modeltool.stages.source.job import Job, Model, as_taken_by, runner_for
 from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.evaluate import Evaluation, evaluate, has_metric
+from modeltool.verify.metrics import Goal, OwnMetric
 from modeltool.verify.paired import Paired, pair, warn_if_unresolved
 
 
@@ -31,7 +32,8 @@ class EvalReport(Report):
     output_kind: str | None
     per_class: tuple[dict[str, Any], ...]
     confusion: list[list[int]] | None
-    own_metrics: tuple[str, ...] = ()  # those of --metric
+    own_metrics: dict[str, OwnMetric] = field(default_factory=dict)  # those of --metric
+    goal: Goal | None = "max"  # which way the metric of drops and gates is better
     baseline: Paired | None = None
     passed: bool = True  # False only where `max_drop` is exceeded
 
@@ -59,6 +61,7 @@ def eval_report(
         per_class=scores.per_class,
         confusion=None if scores.confusion is None else scores.confusion.tolist(),
         own_metrics=result.own_metrics,
+        goal=paired.goal if paired else result.goal,
         baseline=paired,
         passed=paired is None or max_drop is None or paired.drop <= max_drop + 1e-9,
     )

@@ -1,6 +1,6 @@
 """Changing a batch at random: crop, flip, mixup and CutMix. Targets are soft, so they mix as the inputs do."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import numpy as np
 
@@ -24,8 +24,8 @@ def _crop(images: np.ndarray, targets: np.ndarray | None, random: np.random.Gene
     corners = random.integers(0, 2 * np.array(reach) + 1, (len(images), 2))
 
     def shifted(planes: np.ndarray) -> np.ndarray:
-        wide = np.pad(planes, [(0, 0), (0, 0), *((one, one) for one in reach)], "reflect")
-        return np.stack([one[:, y : y + sides[0], x : x + sides[1]] for one, (y, x) in zip(wide, corners, strict=True)])
+        wide = np.pad(planes, [(0, 0), (0, 0), *((gap, gap) for gap in reach)], "reflect")
+        return np.stack([wide[at, :, y : y + sides[0], x : x + sides[1]] for at, (y, x) in enumerate(corners)])
 
     return shifted(images), shifted(targets) if targets is not None and _follows(images, targets) else targets
 
@@ -40,7 +40,7 @@ def _flip(images: np.ndarray, targets: np.ndarray | None, random: np.random.Gene
 def _blend(array: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """Each sample with this share of its neighbour in the batch."""
     shares = shares.reshape(*shares.shape, *[1] * (array.ndim - shares.ndim)).astype(array.dtype)
-    return (1 - shares) * array + shares * np.roll(array, 1, 0)
+    return np.where(shares > 0, (1 - shares) * array + shares * np.roll(array, 1, 0), array)  # NaN marks a void
 
 
 def _mixup(inputs: np.ndarray, targets: np.ndarray | None, random: np.random.Generator) -> Pair:
@@ -50,7 +50,7 @@ def _mixup(inputs: np.ndarray, targets: np.ndarray | None, random: np.random.Gen
 
 def _cutmix(images: np.ndarray, targets: np.ndarray | None, random: np.random.Generator) -> Pair:
     pasted, sides = np.zeros((len(images), 1, *images.shape[2:]), np.float32), np.array(images.shape[2:])
-    for plane in (one for one in pasted if random.random() < _MIXED):
+    for plane in (plane for plane in pasted if random.random() < _MIXED):
         size = (sides * np.sqrt(random.random() / 2)).astype(int)
         top, left = random.integers(0, sides - size + 1)
         plane[0, top : top + size[0], left : left + size[1]] = 1
@@ -58,25 +58,24 @@ def _cutmix(images: np.ndarray, targets: np.ndarray | None, random: np.random.Ge
     return _blend(images, pasted), None if targets is None else _blend(targets, shares)
 
 
-# Each with whether it needs images.
-_ROWS: dict[str, tuple[Callable[..., Pair], bool]] = {
-    "crop": (_crop, True),
-    "flip": (_flip, True),
-    "mixup": (_mixup, False),
-    "cutmix": (_cutmix, True),
-}
+_ROWS = {"crop": _crop, "flip": _flip, "mixup": _mixup, "cutmix": _cutmix}
 
 
-def possible(first_input: np.ndarray) -> list[str]:
-    is_float, is_image = first_input.dtype.kind == "f", first_input.ndim == 4
-    return [name for name, (_, needs_images) in _ROWS.items() if is_float and (is_image or not needs_images)]
+def _channels_first(inputs: np.ndarray) -> np.ndarray:
+    return np.moveaxis(inputs, 3, 1) if inputs.ndim == 4 and inputs.shape[3] <= 4 < inputs.shape[1] else inputs
 
 
-def augmented(inputs: np.ndarray, targets: np.ndarray | None, names: Collection[str], seed: list[int]) -> Pair:
-    if impossible := [name for name in _ROWS if name in names and name not in possible(inputs)]:
-        raise InputError(f"These inputs cannot take the augmentation {impossible[0]}. Pass --augmentation none.")
-    channels_last, random = inputs.ndim == 4 and inputs.shape[3] <= 4 < inputs.shape[1], np.random.default_rng(seed)
-    inputs = np.moveaxis(inputs, 3, 1) if channels_last else inputs
-    for change in (change for name, (change, _) in _ROWS.items() if name in names):
+def possible(inputs: np.ndarray, targets: np.ndarray | None) -> list[str]:
+    """A picture can be moved only if its targets have no positions, or the picture's own."""
+    can_move = inputs.ndim == 4 and (targets is None or targets.ndim == 2 or _follows(_channels_first(inputs), targets))
+    return [name for name in _ROWS if inputs.dtype.kind == "f" and (can_move or name == "mixup")]
+
+
+def augmented(given: np.ndarray, targets: np.ndarray | None, names: Collection[str], seed: list[int]) -> Pair:
+    if impossible := set(names) - set(possible(given, targets)):
+        raise InputError(f"These samples cannot take the augmentation {min(impossible)}. Pass --augmentation none.")
+    inputs, random = _channels_first(given), np.random.default_rng(seed)
+    channels_last = inputs is not given
+    for change in (change for name, change in _ROWS.items() if name in names):
         inputs, targets = change(inputs, targets, random)
     return np.ascontiguousarray(np.moveaxis(inputs, 1, 3) if channels_last else inputs), targets

@@ -1,153 +1,94 @@
-"""What a student is to learn from each batch, and the loss that says how far it is from that.
+"""The batches that a student learns from: inputs and targets, checked and augmented."""
 
-Distillation follows the verdict: the mean noise ratio of the outputs' parts, and where classes compete, a share of the
-Kullback-Leibler divergence, which weighs the scores that decide.
-"""
-
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 from modeltool.backends.base import Runner
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays
-from modeltool.core.output_spec import OutputSpec
-from modeltool.core.spec import shape_text
-from modeltool.load.data.dataset import Batch, Data
+from modeltool.load.data import dataset
 from modeltool.options.groups import ScoreOptions
 from modeltool.options.regime import FinetuneOptions
 from modeltool.training.augmenting import augmented, possible
+from modeltool.training.losses import Objective
+from modeltool.training.targets import labels_for
 from modeltool.verify.judging.reference import Reference
 from modeltool.verify.tasks.base import Context
 
-_SHARE_OF_DECISIONS = 0.05
-_IGNORED_IN_MASKS = 255
-_TINY = 1e-12
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Arrays
+    targets: np.ndarray | None
+    ids: np.ndarray  # the samples' numbers in the source
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def part(self, rows: slice) -> "Batch":
+        inputs = {name: array[rows] for name, array in self.inputs.items()}
+        return Batch(inputs, None if self.targets is None else self.targets[rows], self.ids[rows])
 
 
 @dataclass(frozen=True)
-class Lesson:
-    inputs: Arrays
-    targets: np.ndarray | None  # in the shape of the main output; all zero where a label is to be ignored
+class Batches:
+    """Makes batches of the data, and gives their loss."""
 
-    def __len__(self) -> int:
-        return len(next(iter(self.inputs.values())))
-
-    def part(self, rows: slice) -> "Lesson":
-        inputs = {name: array[rows] for name, array in self.inputs.items()}
-        return Lesson(inputs, None if self.targets is None else self.targets[rows])
-
-
-@dataclass(eq=False)
-class Course:
-    teacher: Runner
-    reference: Reference  # the teacher's outputs on a few samples
-    losses: Mapping[str, float]
+    objective: Objective
     augmentation: tuple[str, ...]
     context: Context
-    _weights: dict[object, dict[str, torch.Tensor]] = field(default_factory=dict)
 
-    @property
-    def _main(self) -> OutputSpec:
-        return self.reference.meaning.specs[0]
-
-    def lesson(self, batch: Batch, seed: list[int] | None = None) -> Lesson:
-        """The batch with its targets. Given a seed, it is augmented."""
-        targets = self._targets(batch) if self.losses.keys() - {"distill"} else None
+    def of(self, read: dataset.Batch, seed: list[int] | None = None) -> Batch:
+        """The samples with their targets. Given a seed, they are augmented."""
+        self._require_finite(read.inputs.values(), read.ids, "holds")
+        targets = self.objective.labels.targets(read) if self.objective.labels else None
         if seed is None or not self.augmentation:
-            return Lesson(batch.inputs, targets)
-        name, first = next(iter(batch.inputs.items()))
+            return Batch(read.inputs, targets, read.ids)
+        name, first = next(iter(read.inputs.items()))
         first, targets = augmented(first, targets, self.augmentation, seed)
-        return Lesson(batch.inputs | {name: first}, targets)
+        return Batch(read.inputs | {name: first}, targets, read.ids)
 
-    def _targets(self, batch: Batch) -> np.ndarray:
-        if batch.targets is None:
-            raise InputError(f"'{self.context.data.label}' has no labels. Give it some, or use --loss distill.")
-        shape = self.reference.batches[0].outputs[self._main.outputs[0]].shape[1:]
-        labels = self.context.labels(batch, classes := shape[0] if shape else 1)
-        if labels[0].size == np.prod(shape) and (labels.ndim > 1 or classes == 1):
-            return labels.reshape(len(labels), *shape).astype(np.float32)
-        if labels.dtype.kind not in "biu" or labels.shape[1:] != shape[1:]:
-            raise InputError(
-                f"Labels of {shape_text(labels.shape)} do not fit outputs of {shape_text((len(labels), *shape))}. "
-                "cross_entropy and bce take a class, a row of labels or a mask for each sample."
-            )
-        ignored = self.context.options.ignore_index
-        is_ignored = labels == (_IGNORED_IN_MASKS if ignored is None and labels.ndim > 1 else ignored)
-        if ((labels < 0) | (labels >= classes))[~is_ignored].any():
-            raise InputError(f"'{self.context.data.label}' has a label outside the model's {classes} classes.")
-        hot = labels[:, None] == np.arange(classes).reshape(-1, *[1] * len(shape[1:]))
-        return (hot & ~is_ignored[:, None]).astype(np.float32)
+    def loss(self, outputs: list[torch.Tensor], batch: Batch) -> torch.Tensor:
+        return self.objective(outputs, batch.inputs, batch.targets)
 
-    def loss(self, outputs: list[torch.Tensor], lesson: Lesson) -> torch.Tensor:
-        """The mean over the lesson's samples."""
-        named = dict(zip(self.reference.batches[0].outputs, outputs, strict=True))
-        main, smoothing = named[self._main.outputs[0]].float(), self.context.options.label_smoothing
-        terms = []
-        if "distill" in self.losses:
-            terms.append(self.losses["distill"] * self._distillation(named, lesson))
-        if lesson.targets is not None:
-            targets = torch.from_numpy(np.ascontiguousarray(lesson.targets)).to(main.device)
-            rows = {"cross_entropy": cross_entropy, "bce": binary_cross_entropy}
-            terms += [w * rows[n](main, targets, self._main, smoothing) for n, w in self.losses.items() if n in rows]
-        return torch.stack(terms).sum()
+    def blame(self, batch: Batch) -> None:
+        """Name the sample on which the original model itself fails, if there is one."""
+        outputs = (np.where(np.isneginf(array), 0, array) for array in self.objective.teacher(batch.inputs).values())
+        self._require_finite(outputs, batch.ids, "makes the model give")
 
-    def _distillation(self, outputs: dict[str, torch.Tensor], lesson: Lesson) -> torch.Tensor:
-        device, terms = next(iter(outputs.values())).device, []
-        taught = dict(zip(outputs, self.teacher(lesson.inputs).values(), strict=True))
-        wanted = {name: torch.from_numpy(array).to(device) for name, array in taught.items()}
-        shapes = {name: array.shape[1:] for name, array in taught.items()}
-        if (key := (device, *shapes.values())) not in self._weights:  # only the latest is kept, since lengths may vary
-            found = self.reference.parts.weights(shapes)
-            self._weights = {key: {name: torch.from_numpy(one).to(device) for name, one in found.items()}}
-        for name in (name for name, output in outputs.items() if output.is_floating_point()):
-            error = torch.where(wanted[name].abs() < 1e9, outputs[name].float() - wanted[name], 0)  # −∞ masks a class
-            terms.append((error.square() * self._weights[key][name]).sum() / len(lesson))
-        for spec, decoder in self.reference.readings:
-            if decoder.rule and decoder.rule.chooses and spec.is_certain and (spec.classes or 0) > 1:
-                ours, theirs = (
-                    _log_chances(side[spec.outputs[0]].float(), spec, spec.axis) for side in (outputs, wanted)
-                )
-                divergence = functional.kl_div(ours, theirs, reduction="none", log_target=True).nan_to_num(0, 0, 0)
-                terms.append(_SHARE_OF_DECISIONS * divergence.sum(spec.axis).mean())
-        return torch.stack(terms).sum()
+    def _require_finite(self, arrays: Iterable[np.ndarray], ids: np.ndarray, verb: str) -> None:
+        for array in (array for array in arrays if array.dtype.kind == "f" and len(array) == len(ids)):
+            if (is_broken := ~np.isfinite(array).reshape(len(ids), -1).all(1)).any():
+                name = self.context.data.name(int(ids[is_broken.argmax()]))
+                raise InputError(f"Sample '{name}' of '{self.context.data.label}' {verb} NaN or infinity. Remove it.")
 
 
-def _log_chances(scores: torch.Tensor, spec: OutputSpec, axis: int) -> torch.Tensor:
-    return scores.clamp(min=_TINY).log() if spec.scores == "probabilities" else scores.log_softmax(axis)
-
-
-def cross_entropy(scores: torch.Tensor, targets: torch.Tensor, spec: OutputSpec, smoothing: float) -> torch.Tensor:
-    counted = targets.sum(1, keepdim=True)
-    soft = (1 - smoothing) * targets + smoothing * counted / targets.shape[1]
-    return -(soft * _log_chances(scores, spec, 1)).sum(1).mean()
-
-
-def binary_cross_entropy(
-    scores: torch.Tensor, targets: torch.Tensor, spec: OutputSpec, smoothing: float
-) -> torch.Tensor:
-    logits = scores.logit(1e-7) if spec.scores == "probabilities" else scores
-    return functional.binary_cross_entropy_with_logits(logits, (1 - smoothing) * targets + smoothing / 2)
-
-
-def course_for(
-    teacher: Runner, reference: Reference, data: Data, options: FinetuneOptions, scoring: ScoreOptions
-) -> Course:
-    if reference.varying or (reference.meaning.runs_singly and _lacks_rows(reference)):
+def batches_for(
+    teacher: Runner,
+    reference: Reference,
+    data: dataset.Data,
+    options: FinetuneOptions,
+    scoring: ScoreOptions,
+    unasked: str,
+) -> Batches:
+    """`unasked` is what to learn from where the options name no loss: 'distill' or 'labels'."""
+    inputs, outputs, context = reference.batches[0].inputs, reference.batches[0].outputs, Context(data, scoring)
+    if reference.varying or (reference.meaning.runs_singly and any(a.shape[:1] != (1,) for a in outputs.values())):
         raise InputError(
             "The model cannot be trained: it has an output without a row for each sample, as boxes after NMS are. "
             "Keep only its raw scores and boxes, with --outputs."
         )
-    losses, names = options.losses or {"distill": 1.0}, options.augmentation
-    if names is None:  # a teacher answers for any picture, but a mirror or a blend can make a label wrong
-        usual = ("crop", "flip", "mixup", "cutmix") if losses.keys() == {"distill"} else ("crop",)
-        inputs = reference.batches[0].inputs
-        names = tuple(name for name in usual if name in possible(next(iter(inputs.values()))) and len(inputs) == 1)  # type: ignore[misc]
-    return Course(teacher, reference, dict(losses.items()), tuple(set(names) - {"none"}), Context(data, scoring))
-
-
-def _lacks_rows(reference: Reference) -> bool:
-    return any(array.shape[:1] != (1,) for array in reference.batches[0].outputs.values())
+    asked, labels = options.losses.keys() - {"distill"}, None
+    if asked or (unasked == "labels" and not options.losses):
+        labels = labels_for(teacher, reference, context, asked)
+    losses: dict[str, float] = dict(options.losses.items()) or {labels.loss if labels else "distill": 1.0}
+    names: Iterable[str] | None = options.augmentation
+    if names is None:
+        # A teacher answers for any picture. A mirror or a blend can make a class wrong, and a shift a coordinate.
+        first, usual = next(iter(inputs.values())), () if labels and labels.loss == "mse" else ("crop",)
+        targets = labels.targets(data.first()) if labels else None
+        names = [name for name in possible(first, targets) if len(inputs) == 1 and (not labels or name in usual)]
+    return Batches(Objective(teacher, reference, losses, labels), tuple(sorted(set(names) - {"none"})), context)

@@ -18,11 +18,11 @@ from modeltool.core.ranks import ALONE, Ranks
 from modeltool.load.checkpoint.student import Student
 from modeltool.load.data.dataset import Data
 from modeltool.options.regime import FinetuneOptions
-from modeltool.training.batches import Course, Lesson
+from modeltool.training.batches import Batch, Batches
 from modeltool.training.phases import Stepper, phases_of
 from modeltool.training.pruning import apply_masks, masks_for
 from modeltool.training.regularizers import Regularizers
-from modeltool.training.state import State, key_of, read_state, save_state
+from modeltool.training.state import TrainingState, key_of, read_state, save_state
 
 _ROWS, _ROWS_A_CHECK = 100, 8  # of the log
 _SECONDS_BETWEEN_SAVES = 30
@@ -61,7 +61,7 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Room:
+class TrainingContext:
     """Where training runs, and until when."""
 
     device: torch.device
@@ -70,44 +70,58 @@ class Room:
     state_file: Path | None = None
 
 
-def mean_loss(course: Course, held: Data, run: Callable[[Lesson], list[torch.Tensor]]) -> float:
-    with torch.no_grad():
-        pairs = [(float(course.loss(run(one), one)), len(one)) for one in map(course.lesson, held.batches())]
-    return float(np.average([loss for loss, _ in pairs], weights=[count for _, count in pairs]))
+def mean_loss(batches: Batches, held: Data, run: Callable[[Batch], list[torch.Tensor]]) -> float:
+    losses, counts = [], []
+    for batch in map(batches.of, held.batches()):
+        with torch.no_grad():
+            losses.append(float(batches.loss(run(batch), batch)))
+        counts.append(len(batch))
+        if not math.isfinite(losses[-1]):
+            batches.blame(batch)
+    return float(np.average(losses, weights=counts))
 
 
-def train(student: Student, course: Course, data: Data, held: Data, options: FinetuneOptions, room: Room) -> Training:
+def train(
+    student: Student, batches: Batches, data: Data, held: Data, options: FinetuneOptions, context: TrainingContext
+) -> Training:
     """Train the student in place, and leave it in the state that did best on `held`."""
     # The noise that training leaves in the parameters goes with the rate divided by the samples of a step.
     share = min(1.0, data.batch_size * options.accumulate / _FULL_STEP)
     student = replace(student, usual_rate=share * student.usual_rate)
     with float32_precision(), torch.enable_grad():
-        return _Run(student, course, data, held, options, room).finish()
+        return _Run(student, batches, data, held, options, context).finish()
 
 
 class _Run:
     def __init__(
-        self, student: Student, course: Course, data: Data, held: Data, options: FinetuneOptions, room: Room
+        self,
+        student: Student,
+        batches: Batches,
+        data: Data,
+        held: Data,
+        options: FinetuneOptions,
+        context: TrainingContext,
     ) -> None:
-        self.student, self.course, self.data, self.held = student, course, data, held
-        self.options, self.room, self.state = options, room, State()
+        self.student, self.batches, self.data, self.held = student, batches, data, held
+        self.options, self.context, self.state = options, context, TrainingState()
         self.parameters = [tensor.parameter for tensor in student.tensors]
         sizes = None if data.size else [len(batch.ids) for batch in data.batches()]
-        self.samples, batches = (sum(sizes), len(sizes)) if sizes else (data.size or 0, data.batch_count or 0)
-        self.phases = phases_of(options, batches / options.accumulate)
+        self.samples, count = (sum(sizes), len(sizes)) if sizes else (data.size or 0, data.batch_count or 0)
+        self.phases = phases_of(options, count / options.accumulate)
         self.lengths = [phase.steps or 1 for phase in self.phases]
         self.stepper, *_ = [Stepper(phase, student) for phase in self.phases]  # all, to refuse a bad one at once
         self.regularizers = Regularizers(options.regularizers, student.tensors)
         self.masks = masks_for(student.tensors, options)
         apply_masks(self.masks)
-        self.module = _shared(student.module, room)
-        settings = replace(options, minutes=None), data.options.seed, data.batch_size, self.samples, course.losses
-        arrays = [parameter.detach().cpu().numpy() for parameter in self.parameters], data.first(4).inputs.values()
-        self.key = key_of((settings, course.context.options.label_smoothing), itertools.chain(*arrays))
+        self.module = _shared(student.module, context)
+        settings = replace(options, minutes=None), data.options.seed, data.batch_size, batches.objective.weights
+        scoring = replace(batches.context.options, metric=None, decode=None)  # a function's text holds its address
+        arrays = (parameter.detach().cpu().numpy() for parameter in self.parameters)
+        self.key = key_of((settings, scoring), arrays, (data, held)) if context.state_file else ""
 
     def finish(self) -> Training:
         resumed_at, total = self._resume(), sum(self.lengths)
-        state, lessons = self.state, self._lessons()
+        state, stream = self.state, self._stream()
         started, saved, first_step = time.monotonic(), time.monotonic(), state.step
         origin, rate = started - state.seconds, None
         if not state.log:
@@ -115,9 +129,9 @@ class _Run:
         for row in progress(range(int(_ROWS * self._done() / total), _ROWS), "Training"):
             while self._done() < total * (row + 1) / _ROWS:
                 rate = self.stepper.go_to(state.position)
-                state.losses.append(self._step(list(itertools.islice(lessons, self.options.accumulate))))
+                state.losses.append(self._step(list(itertools.islice(stream, self.options.accumulate))))
                 state.step, state.seconds = state.step + 1, time.monotonic() - origin
-                self._advance(state.losses[-1], time.monotonic() - started, state.step - first_step)
+                self._advance(time.monotonic() - started, state.step - first_step)
             if state.losses:
                 is_checked = (row + 1) % _ROWS_A_CHECK == 0 or state.phase == len(self.phases)
                 self._record(rate, is_checked)
@@ -133,8 +147,8 @@ class _Run:
             seconds=state.seconds,
             samples=self.samples,
             held_samples=self.held.size,
-            losses=dict(self.course.losses),
-            augmentation=tuple(sorted(self.course.augmentation)),
+            losses=dict(self.batches.objective.weights),
+            augmentation=self.batches.augmentation,
             first_loss=state.log[0]["held_loss"],
             best_loss=state.best_loss,
             best_step=state.best_step,
@@ -145,15 +159,15 @@ class _Run:
     def _done(self) -> float:
         return sum(self.lengths[: self.state.phase]) + self.state.position
 
-    def _advance(self, loss: float, seconds: float, steps: int) -> None:
+    def _advance(self, seconds: float, steps: int) -> None:
         """Move on by one planned step, or by as many as it takes to end the regime in time."""
         state, left, stride = self.state, sum(self.lengths) - self._done(), 1.0
-        if self.room.deadline is not None:
-            affordable = max(0.0, self.room.deadline - time.monotonic()) * steps / seconds
+        if self.context.deadline is not None:
+            affordable = max(0.0, self.context.deadline - time.monotonic()) * steps / seconds
             is_early = steps < _STEPS_TO_TIME < affordable  # the first steps are slow, and say little
-            stride = self.room.ranks.gather(1.0 if is_early else max(1.0, left / (affordable + 1)))[0]
-        if not math.isfinite(loss):
-            warn(f"The loss became {loss} at step {state.step}, so training stopped there. Lower the learning rate.")
+            stride = self.context.ranks.gather(1.0 if is_early else max(1.0, left / (affordable + 1)))[0]
+        if not math.isfinite(state.losses[-1]):
+            warn(f"The loss diverged at step {state.step}, so the best state before it is the result. Lower --lr.")
             stride = left
         state.position, before = state.position + stride, state.phase
         while state.phase < len(self.phases) and state.position >= self.lengths[state.phase] - 1e-9:
@@ -161,44 +175,47 @@ class _Run:
         if before < state.phase < len(self.phases):
             self.stepper = Stepper(self.phases[state.phase], self.student)
 
-    def _lessons(self) -> Iterator[Lesson]:
+    def _stream(self) -> Iterator[Batch]:
         state, seed = self.state, self.data.options.seed
         while True:
             order = replace(self.data, options=replace(self.data.options, seed=seed + state.epoch))
             for batch in itertools.islice(order.batches(shuffle=True), state.batch, None):
                 state.batch += 1
-                yield self.course.lesson(batch, [seed, state.epoch, state.batch])
+                yield self.batches.of(batch, [seed, state.epoch, state.batch])
             state.epoch, state.batch = state.epoch + 1, 0
 
-    def _outputs(self, module: torch.nn.Module, lesson: Lesson) -> list[torch.Tensor]:
-        return module({name: torch.tensor(array, device=self.room.device) for name, array in lesson.inputs.items()})
+    def _outputs(self, module: torch.nn.Module, batch: Batch) -> list[torch.Tensor]:
+        return module({name: torch.tensor(array, device=self.context.device) for name, array in batch.inputs.items()})
 
-    def _step(self, lessons: list[Lesson]) -> float:
-        ranks, count, total = self.room.ranks, sum(map(len, lessons)), 0.0
+    def _step(self, group: list[Batch]) -> float:
+        ranks, count, total = self.context.ranks, sum(map(len, group)), 0.0
         self.student.module.zero_grad()
         with self.regularizers.dropping([self.data.options.seed, self.state.step]):
-            for lesson in lessons:
-                own = lesson.part(slice(ranks.index, None, ranks.count))
-                share, own = len(own) / count, own if len(own) else lesson.part(slice(1))  # every rank must take part
-                waits = lesson is not lessons[-1] and ranks.count > 1
+            for batch in group:
+                own = batch.part(slice(ranks.index, None, ranks.count))
+                share, own = len(own) / count, own if len(own) else batch.part(slice(1))  # every rank must take part
+                waits = batch is not group[-1] and ranks.count > 1
                 with self.module.no_sync() if waits else contextlib.nullcontext():
-                    with torch.autocast(self.room.device.type, torch.bfloat16, self.options.mixed_precision):
+                    with torch.autocast(self.context.device.type, torch.bfloat16, self.options.mixed_precision):
                         outputs = self._outputs(self.module, own)
-                    loss = share * self.course.loss(outputs, own)
+                    loss = share * self.batches.loss(outputs, own)
                     (ranks.count * loss).backward()  # the ranks' gradients are averaged, and these must add up
                 total += float(loss.detach())
+        if not math.isfinite(total := sum(ranks.gather(total))):
+            for batch in group:
+                self.batches.blame(batch)
         self.regularizers.before_step()
         self.stepper.optimizer.step()
         self.regularizers.after_step()
         self.student.constrain()
         apply_masks(self.masks)
-        return sum(ranks.gather(total))
+        return total
 
     def _record(self, rate: float | None, checks: bool) -> None:
         state, held = self.state, None
         if checks:
-            held = mean_loss(self.course, self.held, lambda lesson: self._outputs(self.student.module, lesson))
-            held = self.room.ranks.gather(held)[0]
+            held = mean_loss(self.batches, self.held, lambda batch: self._outputs(self.student.module, batch))
+            held = self.context.ranks.gather(held)[0]
             self.stepper.hear(held)
             if held < state.best_loss or not state.best:
                 state.best_loss, state.best_step, state.best = held, state.step, self._values()
@@ -214,17 +231,16 @@ class _Run:
             parameter.data.copy_(value)
 
     def _save(self) -> None:
-        if self.room.state_file is not None and self.room.ranks.writes and self.state.phase < len(self.phases):
+        if self.context.state_file is not None and self.context.ranks.writes and self.state.phase < len(self.phases):
             parts = {"values": self._values(), "stepper": self.stepper.state(), "norms": self.regularizers.norms}
-            save_state(self.room.state_file, self.key, {"state": vars(self.state), **parts})
+            save_state(self.context.state_file, {"key": self.key, "state": vars(self.state), **parts})
 
     def _resume(self) -> int | None:
-        saved = self.room.ranks.gather(read_state(self.room.state_file, self.key) if self.room.ranks.writes else None)[
-            0
-        ]
-        if saved is None:
+        ranks = self.context.ranks
+        saved = ranks.gather(read_state(self.context.state_file) if ranks.writes else None)[0]
+        if saved is None or saved["key"] != self.key:
             return None
-        self.state, self.regularizers.norms = State(**saved["state"]), saved["norms"]
+        self.state, self.regularizers.norms = TrainingState(**saved["state"]), saved["norms"]
         self._load(saved["values"])
         self.stepper = Stepper(self.phases[self.state.phase], self.student)
         self.stepper.restore(saved["stepper"])
@@ -232,10 +248,10 @@ class _Run:
         return self.state.step
 
 
-def _shared(module: torch.nn.Module, room: Room) -> Any:
-    if room.ranks.count == 1:
+def _shared(module: torch.nn.Module, context: TrainingContext) -> Any:
+    if context.ranks.count == 1:
         return module
-    has_nccl = room.device.type == "cuda" and torch.distributed.is_nccl_available()
+    has_nccl = context.device.type == "cuda" and torch.distributed.is_nccl_available()
     group = torch.distributed.new_group(backend="nccl") if has_nccl else None
     return torch.nn.parallel.DistributedDataParallel(
         module, process_group=group, broadcast_buffers=False, find_unused_parameters=True

@@ -16,14 +16,14 @@ def masks_for(tensors: Sequence[Trained], options: FinetuneOptions) -> dict[Trai
         return {}
     sizes = {tensor: (tensor.parameter.detach() * tensor.unit).abs() for tensor in tensors if tensor.is_prunable}
     if options.sparsity_pattern == "unstructured":
-        masks = {one: _largest(size, 1 - (options.sparsity or 0)) for one, size in sizes.items()}
+        masks = {tensor: _largest(size, 1 - (options.sparsity or 0)) for tensor, size in sizes.items()}
     elif options.sparsity not in (None, 0.5):
         raise InputError(f"The pattern 2:4 is a sparsity of 0.5, not {options.sparsity}. Leave --sparsity out.")
     else:
-        masks = {one: _two_of_four(size) for one, size in sizes.items() if size.shape[1] % 4 == 0}
+        masks = {tensor: _two_of_four(size) for tensor, size in sizes.items() if size.shape[1] % 4 == 0}
     if not masks:
         raise InputError("The model has no convolution or Linear layer that can be pruned so. Check the filters.")
-    if dense := [size.info.layer for size in sizes if size not in masks]:
+    if dense := [tensor.info.layer for tensor in sizes if tensor not in masks]:
         warn(f"These layers stay dense, since their inputs do not come in fours: {some(dense)}.")
     warn("Pruning saves no time on a CPU: the runtimes multiply zeros like any other weight.")
     return masks
@@ -41,5 +41,5 @@ def _two_of_four(sizes: torch.Tensor) -> torch.Tensor:
 
 @torch.no_grad()
 def apply_masks(masks: dict[Trained, torch.Tensor]) -> None:
-    for one, mask in masks.items():
-        one.parameter.mul_(mask)
+    for tensor, mask in masks.items():
+        tensor.parameter.mul_(mask)

@@ -22,7 +22,7 @@ class Regularizers:
     def __init__(self, chosen: Sequence[Regularizer], tensors: Sequence[Trained]) -> None:
         self._rules = [(rule, _members(rule, tensors)) for rule in chosen]
         pulled = (member for rule, members in self._rules if rule.kind == "pull" for member in members)
-        self._starts = {one: one.parameter.detach() * one.unit for one in pulled}
+        self._starts = {member: member.parameter.detach() * member.unit for member in pulled}
         self.norms: dict[int, float] = {}  # the running norm of each rule that smooths
 
     @contextmanager
@@ -45,10 +45,10 @@ class Regularizers:
     def before_step(self) -> None:
         for number, (rule, members) in enumerate(self._rules):
             reached = {member: member.parameter.grad for member in members if member.parameter.grad is not None}
-            for one, gradient in reached.items() if rule.kind in _SLOPES else ():
-                value = one.parameter * one.unit
-                gradient += rule.strength * one.unit * _SLOPES[rule.kind](value, self._starts.get(one, value))
-            parameters = [one.parameter for one in reached]
+            for member, gradient in reached.items() if rule.kind in _SLOPES else ():
+                value = member.parameter * member.unit
+                gradient += rule.strength * member.unit * _SLOPES[rule.kind](value, self._starts.get(member, value))
+            parameters = [member.parameter for member in reached]
             if rule.kind == "clip":
                 torch.nn.utils.clip_grad_norm_(parameters, rule.strength)
             elif rule.kind == "smooth":  # no gradient may be longer than the running mean of their lengths
@@ -69,7 +69,7 @@ def _members(rule: Regularizer, tensors: Sequence[Trained]) -> list[Trained]:
     """Without a filter, clipping and smoothing take every tensor, and the others only the weights."""
     takes_all = bool(rule.has_conditions or rule.kind in ("clip", "smooth"))
     found = [tensor for tensor in tensors if tensor.parameter.ndim and (takes_all or tensor.info.decays)]
-    found = [one for one in found if matches(rule, one.info)]
+    found = [member for member in found if matches(rule, member.info)]
     if not found:
         raise InputError(f"The regularizer {rule.kind} matches no tensor. See their names with: modeltool params")
     return found

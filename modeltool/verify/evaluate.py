@@ -14,6 +14,8 @@ from modeltool.load.data.dataset import Data
 from modeltool.load.data.source import Source
 from modeltool.options.groups import ScoreOptions
 from modeltool.verify.decisions.facts import Facts
+from modeltool.verify.decisions.scores import in_unit_range, sigmoid, softmax, sums_to_one
+from modeltool.verify.metrics import METRICS, Goal, OwnMetric
 from modeltool.verify.tasks import binary, classification, custom, detection, regression, restoration, segmentation
 from modeltool.verify.tasks.base import Columns, Context, Records, Scores
 
@@ -28,7 +30,7 @@ TASKS: dict[str, ModuleType] = {
     "custom": custom,
 }
 _HEADLINES = {"segmentation": "miou", "detection": "map", "regression": "mae", "restoration": "psnr"}
-_MERGE_EVERY = 256
+_MERGE_EVERY, _PROBED = 256, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,12 +40,17 @@ class Evaluation:
     columns: Columns
     skipped: tuple[str, ...]
     context: Context
-    own_metrics: tuple[str, ...] = ()  # those of the user's function
+    own_metrics: dict[str, OwnMetric]  # those of the user's function
 
     @property
     def headline(self) -> str:
         """The metric that drops and gates speak of."""
         return next(iter(self.scores.metrics)) if self.task == "custom" else _HEADLINES.get(self.task, "top1")
+
+    @property
+    def goal(self) -> Goal | None:
+        """Which way the headline is better."""
+        return (self.own_metrics.get(self.headline) or METRICS[self.headline]).goal
 
     @property
     def value(self) -> float:
@@ -54,16 +61,22 @@ def has_metric(options: ScoreOptions) -> bool:
     return options.task is None or options.task in TASKS or options.metric is not None
 
 
-def task_of(runner: Runner, data: Data, options: ScoreOptions) -> str:
-    """What the data will be scored as."""
+def task_of(runner: Runner, data: Data, options: ScoreOptions, built_in: bool = False) -> str:
+    """What the data will be scored as; with `built_in`, even where the user has a metric of their own."""
     if options.task in TASKS:
         return options.task
-    return "custom" if options.metric else _infer_task(runner, Context(data, options))
+    return "custom" if options.metric and not built_in else _infer_task(runner, Context(data, options))
 
 
 def evaluate(
-    runner: Runner, data: Data, options: ScoreOptions, ranks: Ranks = ALONE, facts: Facts | None = None
+    runner: Runner,
+    data: Data,
+    options: ScoreOptions,
+    ranks: Ranks = ALONE,
+    facts: Facts | None = None,
+    is_compared: bool = True,
 ) -> Evaluation:
+    """Score the runner. Only a score that `is_compared` with another needs the goals of the user's metrics."""
     if options.task == "detection" or getattr(data.source, "coco", None) is not None:
         detection.require_pycocotools()
         data = data.in_batches_of(1)
@@ -92,9 +105,11 @@ def evaluate(
     records = {task: _merged([part for found, _ in gathered for part in found[task]]) for task in tasks}
     if not len(records[name].columns.get("id", ())):
         raise InputError(f"No sample of '{data.label}' is left to score. Check the data and --ignore-index.")
+    # The real outputs come last, in case the user's function keeps or draws what it saw.
+    shuffled = custom.on_shuffled_outputs(records["custom"], context) if options.metric and is_compared else []
     scores = [TASKS[task].summarise(records[task], context) for task in tasks]
     metrics = dict(itertools.chain.from_iterable(score.metrics.items() for score in scores))
-    own = tuple(scores[-1].metrics) if options.metric else ()
+    own = custom.goals(scores[-1].metrics, shuffled, options.metric_goal) if options.metric else {}
     return Evaluation(name, replace(scores[0], metrics=metrics), records[name].columns, skipped, context, own)
 
 
@@ -119,21 +134,31 @@ def _infer_task(runner: Runner, context: Context) -> str:
         return "detection"
     if isinstance(source, Source) and source.has_pictures:
         return "restoration"
-    batch = context.data.first(8)
+    batch = context.data.first(_PROBED)
     if batch.targets is None:
         raise _unlabelled(context.data)
-    output = context.output(runner(batch.inputs), batch)
-    sample = np.asarray(batch.targets[0])
-    if sample.squeeze().ndim >= 2:
-        is_mask = sample.dtype.kind in "biu" and sample.squeeze().ndim == 2 and output.ndim == 4
-        return "segmentation" if is_mask else "regression"
-    labels = np.asarray(batch.targets) if source.labels is None else source.labels
-    labels = labels.reshape(len(labels), -1)
-    if labels.dtype.kind in "US":
-        return "classification"
-    is_yes_or_no = np.isin(labels, (0, 1, context.options.ignore_index or 0)).all()
-    if output[0].size == 1:
-        return "binary" if is_yes_or_no or getattr(source, "class_names", None) else "regression"
-    if labels.shape[1] == 1 or ((labels >= 0).all() and np.allclose(labels.sum(1), 1, atol=1e-2)):
-        return "classification"
-    return "multilabel" if is_yes_or_no else "regression"
+    output, sample = context.output(runner(batch.inputs), batch), np.asarray(batch.targets[0])
+    if sample.dtype.kind in "US" or getattr(source, "class_names", None):
+        return "binary" if output[0].size == 1 else "classification"
+    if sample.size != output[0].size or any(np.shape(target) != sample.shape for target in batch.targets):
+        is_mask = output.ndim > 2 and (sample == sample.round()).all()
+        return "classification" if sample.size == 1 else "segmentation" if is_mask else "regression"
+    said, targets = (np.reshape(side, (len(output), -1)).astype(np.float64) for side in (output, batch.targets))
+    every = targets if source.labels is None else source.labels.reshape(len(source.labels), -1)
+    values, is_map = every[(every != context.options.ignore_index) & (every == every)], sample.squeeze().ndim >= 2
+    values = values / 255 if is_map and sample.dtype.kind in "iu" and np.isin(values, (0, 255)).all() else values
+    if not in_unit_range(values) or _are_quantities(said, targets, bool(np.isin(values, (0, 1)).all())):
+        return "regression"
+    if is_map or output[0].size == 1:
+        return "binary" if not is_map else "segmentation" if output.ndim > 3 else "multilabel"
+    return "classification" if sums_to_one(every) else "multilabel"
+
+
+def _are_quantities(output: np.ndarray, targets: np.ndarray, are_yes_or_no: bool) -> bool:
+    """Whether targets between 0 and 1 are what the output itself should be, and not the chances that it scores."""
+    direct, by_sigmoid, by_softmax = (np.nanmean((f(output) - targets) ** 2) for f in (np.array, sigmoid, softmax))
+    if sums_to_one(targets):
+        return not are_yes_or_no and not sums_to_one(output) and direct < by_softmax
+    if in_unit_range(output):
+        return not are_yes_or_no
+    return direct < min(by_sigmoid, np.nanvar(targets) / 2) if are_yes_or_no else direct < 2 * by_sigmoid

@@ -8,13 +8,14 @@ from modeltool.core.errors import InputError
 from modeltool.core.messages import warn
 from modeltool.verify.evaluate import TASKS, Evaluation
 from modeltool.verify.intervals import of_mean, paired_shares
-from modeltool.verify.metrics import METRICS, metric_row
+from modeltool.verify.metrics import METRICS, Goal, OwnMetric, loss
 from modeltool.verify.verdict import Verdict
 
 MOST_FLIPS_LISTED = 1000
 METRIC_LOSS_FLOOR = 30.0
 _FEWEST_FLIPS = 3  # fewer samples lost than this say nothing, however few there are
-_TRIVIAL_ERROR = 10  # times the reference's, for an error whose trivial level is not known
+_TRIVIAL_ERROR = 10  # times the reference's, at most, for an error of the user's
+_LEAST_COLLAPSE = 0.05  # of the way from the reference's value to that of shuffled outputs
 
 
 @dataclass(frozen=True)
@@ -48,38 +49,60 @@ class Paired:
     lost: int | None = None
     flipped: tuple[Flip, ...] = ()
     collapse: Collapse | None = None  # of the metric that lost the most
+    goal: Goal | None = "max"  # None where neither the data nor --metric-goal tells
 
     @property
     def drop(self) -> float:
         """How much worse this model is. For an error measure, that is the rise."""
-        return metric_row(self.metric).loss(0.0, self.difference)
+        return loss(self.metric, self.goal, 0.0, self.difference)
 
 
 def pair(baseline: Evaluation, model: Evaluation) -> Paired:
     paired = _paired(baseline, model)
     is_clear = paired.lost is None or paired.lost - (paired.gained or 0) >= _FEWEST_FLIPS or model.task == "multilabel"
-    names = [name for name in baseline.scores.metrics if name in METRICS or name in baseline.own_metrics]
-    found = [one for name in names if (one := _collapse(name, baseline, model, is_clear))]
-    return replace(
-        paired, collapse=max(found, key=lambda collapse: (collapse.is_clear, collapse.percent), default=None)
-    )
+    own = {name: _better_known(name, baseline, model) for name in baseline.own_metrics}
+    names = [name for name in baseline.scores.metrics if (own[name].goal if name in own else name in METRICS)]
+    found = filter(None, (_collapse(name, own.get(name), baseline, model, is_clear) for name in names))
+    worst = max(found, key=lambda collapse: (collapse.is_clear, collapse.percent), default=None)
+    return replace(paired, collapse=worst, goal=own[paired.metric].goal if paired.metric in own else baseline.goal)
 
 
-def _collapse(name: str, baseline: Evaluation, model: Evaluation, may_be_clear: bool) -> Collapse | None:
-    row, before, after = metric_row(name), baseline.scores.metrics[name], model.scores.metrics.get(name, np.nan)
-    is_own = name in baseline.own_metrics
-    trivial = _TRIVIAL_ERROR * before * row.is_error if is_own or not row.trivial else row.trivial(baseline.columns)
+def _better_known(name: str, *both: Evaluation) -> OwnMetric:
+    """A model that is worse than chance points the wrong way. So the one that lies far further from chance tells."""
+
+    def reach(side: Evaluation) -> float:
+        shuffled = side.own_metrics[name].shuffled
+        return 0 if shuffled is None else abs(side.scores.metrics[name] - shuffled)
+
+    sides = sorted((side for side in both if side.own_metrics.get(name, OwnMetric()).goal), key=reach, reverse=True)
+    is_disputed = len({side.own_metrics[name].goal for side in sides}) > 1 and reach(sides[0]) < 1.5 * reach(sides[1])
+    return OwnMetric() if is_disputed or not sides else sides[0].own_metrics[name]
+
+
+def _collapse(
+    name: str, own: OwnMetric | None, baseline: Evaluation, model: Evaluation, may_be_clear: bool
+) -> Collapse | None:
+    before, after = baseline.scores.metrics[name], model.scores.metrics.get(name, np.nan)
+    if own is None:
+        goal, trivial, least = METRICS[name].goal, METRICS[name].trivial(baseline.columns), METRICS[name].least_collapse
+        skill = loss(name, goal, before, trivial)
+    else:
+        goal, usual = own.goal or "max", abs(before) * (_TRIVIAL_ERROR - 1 if own.goal == "min" else 1)
+        skill = usual if own.shuffled is None else abs(before - own.shuffled)
+        skill, least = min(skill, usual or skill), _LEAST_COLLAPSE * skill
     # A baseline that is hardly better than trivial has no skill to measure a loss by, so a share of its value serves.
-    skill, loss = max(row.loss(before, trivial), 0.1 * abs(before)), row.loss(before, after)
-    if not skill > 0 or np.isnan(loss):
+    skill, lost = max(skill, 0.1 * abs(before)), loss(name, goal, before, after)
+    if not skill > 0 or np.isnan(lost):
         return None
-    is_clear = may_be_clear and (is_own or loss >= row.least_collapse)
-    return Collapse(name, before, after, float(100 * loss / skill), bool(is_clear))
+    return Collapse(name, before, after, float(100 * lost / skill), bool(may_be_clear and lost >= least))
 
 
 def floor_on_metrics(paired: Paired | None, limit: float | None) -> list[Verdict]:
     """Fail a model on which a labelled metric collapsed. A limit of 100 switches this off."""
-    if paired is None or (found := paired.collapse) is None or limit == 100:
+    if paired is None or limit == 100:
+        return []
+    loss(paired.metric, paired.goal, 0, paired.difference)  # a change of unknown direction must not pass
+    if (found := paired.collapse) is None:
         return []
     note = f"{'the floor; ' * (limit is None)}{found.metric} {found.before:.4g} → {found.after:.4g}"
     limit = METRIC_LOSS_FLOOR if limit is None else limit
@@ -122,7 +145,7 @@ def _paired(baseline: Evaluation, model: Evaluation) -> Paired:
 def warn_if_unresolved(paired: Paired, max_drop: float, samples: int) -> None:
     if paired.interval is None or paired.interval_of != paired.metric:
         return
-    low, high = sorted(metric_row(paired.metric).loss(0, end) for end in paired.interval)
+    low, high = sorted(loss(paired.metric, paired.goal, 0, end) for end in paired.interval)
     if low <= max_drop < high:
         needed = samples * ((high - low) / 2 / max_drop) ** 2 if max_drop else 0
         advice = f" About {needed:,.0f} samples would resolve a drop of that size." if needed > samples else ""

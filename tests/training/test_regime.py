@@ -8,16 +8,18 @@ import torch
 from torch.nn import functional
 
 from modeltool.core.errors import InputError
-from modeltool.core.output_spec import OutputSpec
 from modeltool.load.checkpoint.student import Student, Trained
 from modeltool.options.declare import pick
 from modeltool.options.filters import TensorInfo
+from modeltool.options.groups import ScoreOptions
 from modeltool.options.regime import FinetuneOptions, Group, Phase, Regularizer
 from modeltool.training.augmenting import augmented
-from modeltool.training.batches import binary_cross_entropy, cross_entropy
+from modeltool.training.losses import binary_cross_entropy, cross_entropy, squared_error
 from modeltool.training.phases import Stepper
 from modeltool.training.pruning import masks_for
 from modeltool.training.regularizers import Regularizers
+from modeltool.training.targets import Labels
+from modeltool.verify.tasks.base import Context
 
 
 def tensor(name="a.weight", shape=(4, 8), unit=1.0):
@@ -149,15 +151,28 @@ def test_targets_change_with_their_pictures_and_each_epoch_differs(name):
     np.testing.assert_allclose(planes.mean((2, 3)), soft, atol=1e-6)
 
 
+def labelled(are_probabilities=False, **options):
+    return Labels(Context(None, ScoreOptions(**options)), "y", (5,), 1, are_probabilities, "cross_entropy")
+
+
 def test_label_losses_are_those_of_torch():
-    logits, labels = torch.randn(9, 5), torch.randint(5, (9,))
-    hot, spec = functional.one_hot(labels, 5).float(), OutputSpec("", "", (), "", scores="logits")
-    expected = functional.cross_entropy(logits, labels, label_smoothing=0.1)
-    torch.testing.assert_close(cross_entropy(logits, hot, spec, 0.1), expected)
-    chances = OutputSpec("", "", (), "", scores="probabilities")
-    torch.testing.assert_close(cross_entropy(logits.softmax(1), hot, chances, 0.1), expected)
-    expected = functional.binary_cross_entropy(logits.sigmoid(), 0.05 + 0.9 * hot)
-    torch.testing.assert_close(binary_cross_entropy(logits, hot, spec, 0.1), expected)
+    logits, labels, weights = torch.randn(9, 5), torch.randint(5, (9,)), (1, 2, 0.5, 3, 1)
+    hot, options = functional.one_hot(labels, 5).float(), {"label_smoothing": 0.1, "class_weights": weights}
+    hot[0], labels[0] = torch.nan, -100
+    expected = functional.cross_entropy(logits, labels, torch.tensor(weights), label_smoothing=0.1)
+    torch.testing.assert_close(cross_entropy(logits, hot, labelled(**options)), expected)
+    torch.testing.assert_close(cross_entropy(logits.softmax(1), hot, labelled(True, **options)), expected)
+    expected = functional.binary_cross_entropy(logits[1:].sigmoid(), 0.05 + 0.9 * hot[1:])
+    torch.testing.assert_close(binary_cross_entropy(logits, hot, labelled(label_smoothing=0.1)), expected)
+    torch.testing.assert_close(squared_error(logits, hot, labelled()), functional.mse_loss(logits[1:], hot[1:]))
+
+
+def test_lars_moves_a_weight_by_a_share_of_its_norm_without_any_decay():
+    for size in (1e-3, 1e3):
+        weight = tensor()
+        start, weight.parameter.grad = weight.parameter.detach().clone(), size * torch.randn(4, 8)
+        stepper([weight], optimizer="lars", lr=20, warmup=0).optimizer.step()
+        assert float((weight.parameter.detach() - start).norm() / start.norm()) == pytest.approx(0.02, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +181,7 @@ def test_label_losses_are_those_of_torch():
         ({"phases": [{"steps": 1}, {"optimiser": "sgd"}]}, "'optimiser' of number 2"),
         ({"phases": [{"schedule": "lambda t: 1"}]}, "'schedule' of number 1"),
         ({"regularizers": [{"kind": "dropconnect", "strength": 1}]}, "below 1"),
-        ({"losses": "mse"}, "losses"),
+        ({"losses": "hinge"}, "losses"),
     ],
 )
 def test_a_bad_regime_is_named(options, cause):

@@ -22,8 +22,8 @@ def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) ->
     if labels.shape != values.shape:
         raise InputError(f"The labels have {labels.shape[1]} column(s), and the model {values.shape[1]} outputs.")
     used = (labels != context.options.ignore_index).all(1)
-    context.require_in_range(labels[used].ravel(), batch.ids[used].repeat(labels.shape[1]), 2)
-    return Records({"id": batch.ids[used], "output": values[used], "label": labels[used].astype(bool)})
+    context.require_in_range((labels[used] * 1.0).round().ravel(), batch.ids[used].repeat(labels.shape[1]), 2)
+    return Records({"id": batch.ids[used], "output": values[used], "label": labels[used] > 0.5})
 
 
 def summarise(records: Records, context: Context) -> Scores:

@@ -7,7 +7,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
 from modeltool.core.errors import InputError
-from modeltool.core.messages import warn
 from modeltool.core.spec import Preprocess
 from modeltool.load.data.dataset import Batch
 from modeltool.load.data.images import Framing
@@ -32,18 +31,17 @@ def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) ->
     for output, target, framing in zip(pictures, batch.targets, batch.framings, strict=True):
         output, target = _aligned(output.astype(np.float64), target, framing)
         output = output[..., ::-1] if settings.color == "bgr" else output
-        pixels = _denormalised(output, settings)
-        rows.append((psnr(pixels, target), ssim(pixels, target), psnr(output.clip(0, 1), target)))
-    return Records({"id": batch.ids} | dict(zip(("score", "ssim", "unscaled"), np.array(rows).T, strict=True)))
+        readings = (_denormalised(output, settings), output.clip(0, 1))
+        rows.append([[psnr(pixels, target), ssim(pixels, target)] for pixels in readings])
+    return Records({"id": batch.ids, "readings": np.array(rows)})
 
 
 def summarise(records: Records, context: Context) -> Scores:
-    columns = {"psnr": records.columns["score"], "ssim": records.columns["ssim"]}
-    if (unscaled := records.columns["unscaled"].mean()) > columns["psnr"].mean() + _CLEARLY_BETTER_DB:
-        warn(
-            "The output was taken to be normalised as the input is. Read as plain 0..1 it gives a higher PSNR, "
-            f"{unscaled:.1f} dB. If that is what the model means, score it with --metric."
-        )
+    """The output is normalised as the input is, unless it fits the targets clearly better as plain 0..1."""
+    normalised, plain = records.columns["readings"].transpose(1, 2, 0)
+    is_plain = plain[0].mean() > normalised[0].mean() + _CLEARLY_BETTER_DB
+    columns = dict(zip(("psnr", "ssim"), plain if is_plain else normalised, strict=True))
+    records.columns.update(score=columns["psnr"])
     means = {name: float(values.mean()) for name, values in columns.items()}
     return Scores(means, {name: of_mean(values) for name, values in columns.items()})
 
