@@ -52,6 +52,10 @@ class Preprocess:
         """Height and width of the result, where they do not depend on the image."""
         return self.crop or (self.resize if self.resize and len(self.resize) == 2 else None)
 
+    @property
+    def is_guessed(self) -> bool:
+        return self.assumed or self.origin == "no setting"
+
     def __str__(self) -> str:
         if self.function:
             return f"the function {self.function}"
@@ -78,6 +82,7 @@ class InputSpec:
     # Where `tensors` is empty: what the first layer suggests, to lay out data that has a single input.
     guessed: tuple[TensorSpec, ...] = field(default=(), metadata=NOT_IN_JSON)
     sample_rate: int | None = None
+    max_tokens: int | None = None  # the longest text that the model takes
     columns: tuple[str, ...] | None = None  # of the table of features that the model was calibrated on, in order
 
     def with_tokenizer(self, source: str) -> "InputSpec":

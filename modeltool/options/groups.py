@@ -72,7 +72,7 @@ class Preprocessing:
     std: Annotated[tuple[Positive, ...], ReadBy(numbers)] | None = option("Divides each channel.", "A,B,C")
     preprocess: Code | None = option("Your own function, in place of the steps above.", "FILE.py:NAME")
     tokenizer: PathText | None = option("For text or sound: hf:NAME or a folder. Default: the model's own.", "SOURCE")
-    max_tokens: Count | None = option("Cut longer texts. Default: the tokenizer's limit, up to 512.", "N")
+    max_tokens: Count | None = option("Cut longer texts. Default: the longest that the model takes.", "N")
     sample_rate: Annotated[int, Interval(ge=1000, le=384_000)] | None = option("The rate that the model takes.", "HZ")
     classes: PathText | None = option("Class names, in the order of the model's outputs.", "FILE")
 
@@ -81,6 +81,7 @@ class Preprocessing:
 class Sampling:
     """Data"""
 
+    encoding: str | None = option("Of text files that have no byte order mark. Default: UTF-8.", "NAME")
     labels: PathText | None = option("The labels of --data, where they are in a file of their own.", "FILE")
     split: str | None = option("The split of --data.", "NAME")
     input_key: Names = repeatable("The array, column or batch key of an input.", "NAME")

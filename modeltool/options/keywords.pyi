@@ -48,11 +48,13 @@ class _Data(TypedDict, total=False):
     tokenizer: PathLike | None
     """For text or sound: hf:NAME or a folder. Default: the model's own."""
     max_tokens: int | None
-    """Cut longer texts. Default: the tokenizer's limit, up to 512."""
+    """Cut longer texts. Default: the longest that the model takes."""
     sample_rate: int | None
     """The rate that the model takes."""
     classes: PathLike | None
     """Class names, in the order of the model's outputs."""
+    encoding: str | None
+    """Of text files that have no byte order mark. Default: UTF-8."""
     labels: PathLike | None
     """The labels of --data, where they are in a file of their own."""
     split: str | None

@@ -30,7 +30,7 @@ def compare_models(
     """Hold `other`, or the model's own export, to the model on every backend."""
     kinds = {is_onnx(source) for source in (model, other) if source is not None}
     backends, absent = choose_backends(candidates.options, torch=False in kinds, onnx=True in kinds or other is None)
-    first = open_job(model, settings, data)
+    first = open_job(model, settings, data, partner=other)
     second = first if other is None else open_second(other, settings, first.model, data)
     home, is_alone = native_backend(first.model), other is None and first.model.runtime != "torch"
     reference = OnnxRunner(first.model, optimise=False) if is_alone else open_runner(first.model, home)  # type: ignore[arg-type]

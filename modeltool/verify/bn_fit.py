@@ -7,13 +7,10 @@ import numpy as np
 import torch
 
 from modeltool.backends.torch.runner import TorchRunner
-from modeltool.core.messages import warn
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.edits import batch_norms
-from modeltool.load.data.dataset import Data
 
 SAMPLES = 32
-_SUSPICIOUS = 0.25
 
 
 class _Enough(BaseException):
@@ -48,16 +45,3 @@ def mismatches(model: TorchModel, inputs: Mapping[str, np.ndarray], first_only: 
         for hook in hooks:
             hook.remove()
     return found
-
-
-def warn_about_normalisation(model: TorchModel, data: Data) -> None:
-    if model.manifest.edits or not batch_norms(model.module):
-        return
-    batch = data.first(SAMPLES)
-    found = mismatches(model, batch.inputs, first_only=True) if len(batch.ids) >= 8 else []
-    if found and found[0] > _SUSPICIOUS:
-        warn(
-            f"The inputs from '{data.label}' disagree with the first BN layer's stored statistics (divergence "
-            f"{found[0]:.2f}; healthy is below {_SUSPICIOUS}). The normalisation is probably not the one of "
-            "training: check --mean, --std and --pixel-max."
-        )

@@ -10,6 +10,7 @@ from modeltool.backends.base import Runner
 from modeltool.core.errors import InputError
 from modeltool.core.messages import progress, warn
 from modeltool.core.ranks import ALONE, Ranks
+from modeltool.load.data.classes import real_names, require_same_order
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.source import Source
 from modeltool.options.groups import ScoreOptions
@@ -107,6 +108,11 @@ def evaluate(
         raise InputError(f"No sample of '{data.label}' is left to score. Check the data and --ignore-index.")
     # The real outputs come last, in case the user's function keeps or draws what it saw.
     shuffled = custom.on_shuffled_outputs(records["custom"], context) if options.metric and is_compared else []
+    names = getattr(data.source, "class_names", None) or data.source.index_names
+    if name in ("classification", "binary") and names and not real_names(data.spec.classes):
+        columns = records[name].columns
+        chosen = columns["prediction"] if "prediction" in columns else columns["output"] > context.threshold
+        require_same_order(columns["label"].ravel().astype(int), chosen.ravel().astype(int), names, data.label)
     scores = [TASKS[task].summarise(records[task], context) for task in tasks]
     metrics = dict(itertools.chain.from_iterable(score.metrics.items() for score in scores))
     own = custom.goals(scores[-1].metrics, shuffled, options.metric_goal) if options.metric else {}

@@ -3,7 +3,6 @@
 import csv
 import json
 import os
-import random
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,6 @@ from torch import nn
 
 import modeltool
 from modeltool import InputError
-from modeltool.core.files import read_text
 from modeltool.core.spec import FREE, InputSpec, TensorSpec
 from modeltool.load.data.open import open_data
 from modeltool.load.data.tables import verbatim_rows
@@ -219,14 +217,3 @@ def test_states_and_scalars(layout, rate):
     batches = [batch.inputs for batch in opened("feeds.npz", spec=InputSpec(tensors)).batches()]
     np.testing.assert_array_equal(np.concatenate([one["state"] for one in batches]), state)
     assert [one["rate"].tolist() for one in batches] == ([[16] * 5] if rate.size == 1 else [[16] * 2, [8] * 3])
-
-
-def test_valid_utf8_is_never_read_as_anything_else():
-    chance, path = random.Random(0), Path("tiny.txt")
-    for _ in range(300):
-        text = "".join(
-            chance.choices(["€", "±", "°", "µ", "é", "→", "§", "猫", "🙂", ";", "1", "\n"], k=chance.randint(1, 8))
-        )
-        text = chance.choice(["", "", "encoding: cp1252 "]) + text
-        path.write_bytes(text.encode())
-        assert read_text(path) == text

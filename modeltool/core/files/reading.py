@@ -1,18 +1,21 @@
 """Finding and reading the files that a user names."""
 
+import codecs
 import hashlib
 import os
-import re
 from pathlib import Path
 
 from modeltool.core.errors import InputError, nearest
 from modeltool.core.files.ledger import note_inputs
 from modeltool.core.limits import MAX_TEXT_BYTES, check_limit
-from modeltool.core.messages import warn
 
 PathLike = str | os.PathLike[str]
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+_BYTE_ORDER_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8": (codecs.BOM_UTF8,),
+}
 
 
 def existing(path: PathLike, what: str) -> Path:
@@ -29,24 +32,27 @@ def existing(path: PathLike, what: str) -> Path:
     return found
 
 
-def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES) -> str:
-    """Decode a text file, with \\n for every kind of line end."""
-    from charset_normalizer import from_path
-
+def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES, encoding: str | None = None) -> str:
+    """Decode a text file by its byte order mark, or else as `encoding` or UTF-8. Every line end becomes \\n."""
     note_inputs([path])
     try:
         check_limit(path.stat().st_size, most_bytes, "bytes of text", path)
-        # The default threshold is meant for prose, and would reject tables of symbols and numbers.
-        matches = from_path(path, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False)
+        with path.open("rb") as file:
+            head = file.read(4)
+        encoding = next((name for name, marks in _BYTE_ORDER_MARKS.items() if head.startswith(marks)), encoding)
+        text = path.read_text(encoding or "utf-8")
     except OSError as error:
         raise InputError(f"Cannot read '{path}': {error.strerror}.") from error
-    # Bytes are hardly ever valid UTF-8 by chance, however much more another reading of them looks like prose.
-    match = next((match for match in matches if match.encoding == "utf_8" and "\0" not in str(match)), matches.best())
-    if match is None or "\0" in str(match):
-        raise InputError(f"'{path}' is neither text nor a known data format. Save a table as CSV, in UTF-8.")
-    if match.encoding != "utf_8":
-        warn(f"'{path}' was read as {match.encoding}. If that is wrong, save it as UTF-8 with a byte order mark.")
-    return re.sub(r"\r\n?", "\n", str(match).replace("\ufeff", "").replace("\x1a", ""))
+    except LookupError:
+        raise InputError(f"--encoding '{encoding}' is unknown. Give a name such as cp1252, gbk or shift_jis.") from None
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise InputError(
+            f"'{path}' is neither {encoding or 'UTF-8'} text nor a known data format. Save it as UTF-8, or name a data "
+            "file's encoding, as in --encoding cp1252."
+        )
+    return text.replace("\ufeff", "").replace("\x1a", "")
 
 
 def sha256(path: Path) -> str:

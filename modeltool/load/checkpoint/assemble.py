@@ -96,10 +96,10 @@ def assemble(
     apply_edits(module, checkpoint.manifest.edits)
     checkpoint = _fit(checkpoint, module, architecture.name)
     if differing := departures(checkpoint.outline, module, checkpoint.prefix):
-        text = f"{architecture.name} is not built as the module in '{checkpoint.label}' was: {some(differing, 3)}."
-        if options.arch is None:
-            raise InputError(f"{text} Install the version that saved it, or pass --trust-pickle.")
-        warn(text)
+        raise InputError(
+            f"{architecture.name} is not built as the module in '{checkpoint.label}' was: {some(differing, 3)}. "
+            "Use the code that saved it, or pass --trust-pickle without --arch."
+        )
     if not shapes_only:
         load_tensors(module, checkpoint)
         for_inference(module)

@@ -12,7 +12,7 @@ from modeltool.core.spec import FREE, InputSpec
 from modeltool.load.data.processors import feature_extractor
 from modeltool.load.data.source import Source, is_sound_name
 
-MOST_SECONDS = 30  # attention's memory grows with the square of a clip's length
+MOST_SECONDS = 600  # attention's memory grows with the square of a clip's length
 _EXTRACTED_INPUTS = ("input_values", "input_features")
 
 
@@ -41,7 +41,7 @@ def decoded(source: Source, spec: InputSpec, has_function: bool) -> Source:
         return {"waveform": samples} if has_function else _features(samples, spec, extractor)
 
     then = f", the feature extractor of {spec.tokenizer or spec.tokenizer_folder}" if extractor else ""
-    return replace(source, inputs=inputs, preparation=f"the first {MOST_SECONDS} s, mono, {rate} Hz{then}")
+    return replace(source, inputs=inputs, preparation=f"mono, {rate} Hz{then}")
 
 
 def _waveform(file: bytes, rate: int) -> np.ndarray:
@@ -50,7 +50,9 @@ def _waveform(file: bytes, rate: int) -> np.ndarray:
 
     try:
         with soundfile.SoundFile(io.BytesIO(file)) as sound:
-            own_rate, samples = sound.samplerate, sound.read(MOST_SECONDS * sound.samplerate, "float32", True)
+            if sound.frames > MOST_SECONDS * sound.samplerate:
+                raise OSError(f"it is past the limit of {MOST_SECONDS} s; cut it into clips")
+            own_rate, samples = sound.samplerate, sound.read(dtype="float32", always_2d=True)
     except soundfile.LibsndfileError as error:
         raise OSError(error.error_string.rstrip(".")) from error
     if not len(samples):

@@ -16,10 +16,10 @@ _FIX = "Pass --classes FILE, with one class name a line in the order of the mode
 _WORDNET = re.compile(r"n\d{8}")
 
 
-def read_classes(file: str) -> tuple[str, ...]:
+def read_classes(file: str, encoding: str | None) -> tuple[str, ...]:
     """Read a class list: one name a line, 'index name' lines, or JSON: a list, index → name, or name → index."""
     path = existing(file, "The class list")
-    texts = [text.strip() for _, text in lines(path)]
+    texts = [text.strip() for _, text in lines(path, encoding)]
     if not texts or "".join(texts) in ("[]", "{}"):
         raise InputError(f"'{path}' names no classes. Write one a line, in the order of the model's outputs.")
     try:
@@ -39,11 +39,16 @@ def read_classes(file: str) -> tuple[str, ...]:
     return tuple(" ".join(map(str, name)) if isinstance(name, list) else str(name).strip('"') for name in names)
 
 
+def real_names(classes: Sequence[str] | None) -> Sequence[str] | None:
+    """The model's class names, unless they are transformers' placeholders."""
+    return None if classes and all(re.fullmatch(r"LABEL_\d+", name) for name in classes) else classes
+
+
 def output_positions(
     names: Sequence[str], outputs: int, classes: Sequence[str] | None, by_folder: bool, source: str
 ) -> np.ndarray:
     """For each of the data's class names, the output that stands for it."""
-    classes = None if classes and all(re.fullmatch(r"LABEL_\d+", name) for name in classes) else classes
+    classes = real_names(classes)
     found = look_up(names, classes) if classes else []
     if classes and None not in found:
         if len(classes) != outputs:
@@ -67,6 +72,21 @@ def output_positions(
     if not by_folder:  # for folders this is ImageFolder's rule, which nearly all training code follows
         warn(f"The class names of '{source}' were numbered in sorted order. If training differed: {_FIX}")
     return np.arange(outputs)
+
+
+def require_same_order(labels: np.ndarray, predictions: np.ndarray, names: Sequence[str], source: str) -> None:
+    """Refuse classes that only their names put in order, if the model consistently numbers them otherwise."""
+    if list(names) == [str(at) for at in range(len(names))] or _WORDNET.fullmatch(names[0]):
+        return
+    votes = {label: np.bincount(predictions[labels == label]) for label in np.unique(labels)}
+    usual = {label: count.argmax() for label, count in votes.items() if count.max() >= max(3, 0.6 * count.sum())}
+    # A model that merely confuses two classes gives both the same output. Another order moves them in cycles.
+    moved = [label for label, output in usual.items() if output != label and list(usual.values()).count(output) == 1]
+    if len(moved) >= 2 and (2 * len(moved) > len(votes) or sum(usual[label] in moved for label in moved) >= 2):
+        raise InputError(
+            f"The classes of '{source}' are not in the model's order: it takes class {moved[0]} for "
+            f"{usual[moved[0]]}, and {moved[1]} for {usual[moved[1]]}. {_FIX}"
+        )
 
 
 def look_up(names: Sequence[str], classes: Sequence[str]) -> list[int | None]:

@@ -152,12 +152,12 @@ class Data:
         is_raw = bool(self.spec.tensors) and self.spec.tensors[0].dtype == "uint8"
         return f"{self.spec.preprocess or '0..1 (from no setting)'}{', inside the model' if is_raw else ''}"
 
-    def fingerprints(self) -> Iterator[tuple[int, bytes]]:
+    def fingerprints(self) -> Iterator[tuple[int, int]]:
         """Each sample's number and a digest of its content, to find the same sample in another data set."""
 
-        def digest(row: Iterable[Any]) -> bytes:
+        def digest(row: Iterable[Any]) -> int:
             content = b"".join(part if isinstance(part, bytes) else part.tobytes() for part in row)
-            return hashlib.sha256(content).digest()[:12]
+            return int.from_bytes(hashlib.sha256(content).digest()[:7])
 
         if isinstance(self.source, Source):
             for number in self.indices.tolist():

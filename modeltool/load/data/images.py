@@ -27,10 +27,8 @@ def decode(encoded: bytes) -> Image.Image:
     image: Image.Image = Image.open(io.BytesIO(encoded))
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values instead of scaling them
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    if image.mode == "F":
-        raise ValueError("its pixels are floats of unknown range; save the data as a float array")
+    if image.mode == "F" or (image.mode == "I" and (np.asarray(image) >> 16).any()):
+        raise ValueError("its pixels have an unknown range; save the data as a float array")
     return image.convert("RGBA") if image.mode == "P" else image
 
 
@@ -42,7 +40,12 @@ def decode_mask(encoded: bytes) -> np.ndarray:
 
 
 def decode_picture(encoded: bytes) -> np.ndarray:
-    return np.asarray(decode(encoded).convert("RGB"))
+    return fit(decode(encoded), Preprocess(), 3)[0]
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Whether the image is grey with 16 bits, which Pillow's conversions would clip at 255."""
+    return image.mode.startswith("I")
 
 
 def upright_size(path: Path) -> tuple[int, int]:
@@ -58,8 +61,13 @@ def from_pixels(pixels: np.ndarray) -> Image.Image:
 
 def fit(image: Image.Image, settings: Preprocess, channels: int | None) -> tuple[np.ndarray, Framing]:
     """Resize and crop to height × width × channels pixels. Sizes round as in torchvision's Resize and CenterCrop."""
-    is_grey = settings.color == "grey" or channels == 1
-    mode = "L" if is_grey else "RGBA" if channels == 4 else "RGB"
+    if is_deep(image):  # floats on the scale of bytes keep all 16 bits
+        image, channels = (
+            Image.fromarray(np.asarray(image, np.float32) / 257),
+            channels or (1 if settings.color == "grey" else 3),
+        )
+    is_grey = settings.color == "grey" or channels == 1 or image.mode == "F"
+    mode = "F" if image.mode == "F" else "L" if is_grey else "RGBA" if channels == 4 else "RGB"
     image = image if image.mode == mode else image.convert(mode)
     original = height, width = image.height, image.width
     if settings.resize:
@@ -80,7 +88,7 @@ def fit(image: Image.Image, settings: Preprocess, channels: int | None) -> tuple
     )
     if (rows, columns) != (height, width):
         fill = (LETTERBOX_GREY if settings.letterbox else 0,) * len(mode)
-        canvas = Image.new(mode, (columns, rows), fill)
+        canvas = Image.new(mode, (columns, rows), fill[0] if is_grey else fill)
         canvas.paste(image, (left, top))
         image = canvas
     pixels = np.asarray(image).reshape(rows, columns, -1)

@@ -75,7 +75,7 @@ def _sampled(loader: Any) -> tuple[list[Any], int | None]:
     if isinstance(sampler, data.WeightedRandomSampler):
         drawn = sampler.weights.nonzero().flatten().tolist()
     elif isinstance(sampler, data.RandomSampler | data.DistributedSampler):
-        drawn = range(len(getattr(sampler, "data_source", loader.dataset)))
+        drawn = list(range(len(getattr(sampler, "data_source", loader.dataset))))
     elif sampler is not None:
         drawn = list(sampler)
     else:

@@ -8,7 +8,7 @@ import numpy as np
 
 from modeltool.core.errors import InputError
 from modeltool.core.messages import warn
-from modeltool.core.spec import InputSpec
+from modeltool.core.spec import InputSpec, Preprocess
 from modeltool.core.usercode import import_callable, names_module, names_python_file, user_code
 from modeltool.load.data.arrays import as_arrays, from_arrays
 from modeltool.load.data.audio import decoded, holds_sound
@@ -74,26 +74,50 @@ def _source(given: Any, label: str, request: ReadRequest, limit: int | None) -> 
     return from_object(given, request, limit)
 
 
-def warn_about_preprocessing(data: Data) -> None:
-    settings, options = data.spec.preprocess, data.options
+def check_preprocessing(data: Data) -> None:
+    settings, options = data.spec.preprocess or Preprocess(), data.options
     if not data.is_preprocessed():
+        if options.mean and min(options.mean) > 0 and next(iter(data.first(32).inputs.values())).min() >= 0:
+            raise InputError(
+                f"'{data.label}' holds floats, which go to the model as they are, and they are not normalised as "
+                "--mean says. Save them normalised, or as uint8 pixels."
+            )
         if any(value is not None for value in (options.mean, options.std, options.resize, options.crop)):
             warn(f"'{data.label}' holds floats, which go to the model as they are: no preprocessing applies.")
-    elif settings is not None and settings.function and data.function is None:
+    elif settings.unsupported and options.mean is None:
+        raise InputError(
+            f"The model's {settings.unsupported} does something that resizing, cropping and normalising cannot "
+            "reproduce. Call it in a function of your own: --preprocess file.py:name"
+        )
+    elif settings.function and data.function is None:
         raise InputError(
             f"This model's inputs are prepared by your function, and a model file never chooses code to run. "
             f"Name it again, with its path: --preprocess {settings.function}"
         )
-    elif settings is None or settings.origin == "no setting":
+    elif settings.is_guessed and not settings.mean:
         warn("The model's normalisation is not known, so pixels are only scaled to 0..1. See --mean and --std.")
-    elif settings.assumed:
+    elif settings.is_guessed:
         warn(f"The file does not record its preprocessing, so this is assumed: {settings}.")
 
 
-def warn_about_overlap(calibration: Data, scored: Data) -> None:
-    used = {mark for _, mark in calibration.fingerprints()}
-    if shared := sum(mark in used for _, mark in scored.fingerprints()):
-        warn(
-            f"{shared} scored sample(s) are also in the calibration data, so the score is optimistic. "
-            "Use separate data, or cut a disjoint set with --holdout N."
-        )
+def without_overlap(calibration: Data, scored: Data) -> tuple[Data, Data]:
+    """Give each sample that is in both sets to one: to scoring if that leaves enough to calibrate on."""
+    marks = [dict(data.fingerprints()) for data in (calibration, scored)]
+    shared = sorted(set(marks[0].values()) & set(marks[1].values()))  # digests, so this order is a random one
+    if not shared:
+        return calibration, scored
+    has_enough = [2 * np.isin(list(found.values()), shared).sum() <= len(found) for found in marks]
+    calibrating = 0 if has_enough[0] else len(shared) if has_enough[1] else len(shared) // 2
+    kept = []
+    for data, found, lost in zip(
+        (calibration, scored), marks, (shared[calibrating:], shared[:calibrating]), strict=True
+    ):
+        numbers = np.array(list(found))[np.isin(list(found.values()), lost)]
+        kept.append(replace(data, indices=np.setdiff1d(data.indices, numbers)))
+    if not (kept[0].size and kept[1].size):
+        raise InputError(f"'{scored.label}' has no sample that is not also calibrated on. Pass another --calib.")
+    warn(
+        f"{len(shared)} sample(s) are in both the calibration and the scored data. So that none is used twice, "
+        f"{kept[0].size} of {calibration.size} calibrate, and {kept[1].size} of {scored.size} are scored."
+    )
+    return kept[0], kept[1]

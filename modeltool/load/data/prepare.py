@@ -46,7 +46,10 @@ def prepare(
 
 
 def _apply(function: Callable[..., Any], raw: dict[str, Any]) -> dict[str, Any]:
-    given = [images.decode(item).convert("RGB") if isinstance(item, bytes) else item.copy() for item in raw.values()]
+    def decoded(file: bytes) -> Any:
+        return image if images.is_deep(image := images.decode(file)) else image.convert("RGB")
+
+    given = [decoded(item) if isinstance(item, bytes) else item.copy() for item in raw.values()]
     with user_code("The --preprocess function"):
         result = function(*given)
         if isinstance(result, dict):
@@ -80,6 +83,8 @@ def _image(value: Any, tensor: TensorSpec | None, settings: Preprocess) -> tuple
     planes = pixels.transpose(2, 0, 1)
     if tensor is None or tensor.dtype != "uint8":
         planes = images.normalise(planes, settings)
+    else:
+        planes = planes.round().clip(0, 255).astype(np.uint8)
     if tensor is not None and is_channels_last(tensor):
         return planes.transpose(1, 2, 0), framing
     return _as_it_is(planes, tensor), framing

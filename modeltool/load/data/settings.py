@@ -53,7 +53,7 @@ def resolve_inputs(
     if options.preprocess is not None:
         settings = Preprocess(function=label(options.preprocess), origin="the options")
     is_known = recorded.preprocess is not None or given or options.preprocess is not None
-    classes = read_classes(options.classes) if options.classes else recorded.classes
+    classes = read_classes(options.classes, options.encoding) if options.classes else recorded.classes
     inputs = replace(recorded, tensors=tensors, preprocess=settings if is_known or shape else None, classes=classes)
     inputs = replace(inputs, sample_rate=options.sample_rate or recorded.sample_rate)
     return inputs.with_tokenizer(options.tokenizer) if options.tokenizer else inputs
@@ -84,8 +84,10 @@ def _merge(settings: Preprocess, given: dict, is_recorded: bool) -> Preprocess:
     merged = replace(settings, **given)
     if merged.letterbox and (size := merged.size or merged.resize):
         merged = replace(merged, resize=(size * 2)[:2], crop=None)
-    if merged == settings and not settings.assumed:
+    if merged == settings and not settings.is_guessed:
         return settings
     is_mixed = is_recorded and settings.origin not in ("no setting", "the options")
     origin = f"the options and {settings.origin.removeprefix('the options and ')}" if is_mixed else "the options"
-    return replace(merged, origin=origin, assumed=settings.assumed and not {"mean", "std"} <= given.keys())
+    stated = {"mean", "std", "pixel_max"} & given.keys()
+    is_settled = {"mean", "std"} <= stated if settings.mean else bool(stated)
+    return replace(merged, origin=origin, assumed=settings.is_guessed and not is_settled)

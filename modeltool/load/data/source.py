@@ -15,10 +15,11 @@ from modeltool.core.files import note_inputs
 from modeltool.core.spec import InputSpec
 from modeltool.options.groups import DataOptions
 
-# The last few need a Pillow plug-in. They count as images, so that they are refused by name and not passed over.
+# The last few of each kind need a plug-in. They count, so that they are refused by name and not passed over.
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".jpe", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm",
                   ".pbm", ".pnm", ".avif", ".jp2", ".tga", ".heic", ".heif", ".jxl", ".dcm")  # fmt: skip
-SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a")
+SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a", ".oga", ".aiff", ".aif", ".aifc", ".au", ".caf",
+                  ".w64", ".sph", ".aac", ".wma", ".amr")  # fmt: skip
 SAMPLE_SUFFIXES = IMAGE_SUFFIXES + SOUND_SUFFIXES
 SPLITS = ("train", "training", "calib", "calibration", "val", "valid", "validation", "dev", "test", "testing")
 LABEL_NAMES = ("label", "labels", "target", "targets", "y", "class", "classes", "class_id", "category",
@@ -40,6 +41,10 @@ class ReadRequest:
     @property
     def model_inputs(self) -> list[str]:
         return [tensor.name for tensor in self.spec.tensors]
+
+    @property
+    def encoding(self) -> str | None:
+        return self.options.encoding
 
     @property
     def split_flag(self) -> str:

@@ -31,7 +31,7 @@ def spooled(batches: Iterable[tuple[dict[str, np.ndarray], Any]], limit: int | N
     for position, sample in enumerate(islice(samples, most)):
         slot = position if limit is None or position < limit else int(random.integers(position + 1))
         if limit is None or slot < limit:
-            slots[slot] = position, file.tell(), sample[1] if np.size(sample[1]) == 1 else None
+            slots[slot] = position, file.tell(), sample[1] if np.asarray(sample[1]).size == 1 else None
             pickle.dump(sample, file)
         if file.tell() > room:
             raise InputError("The stream would fill the temporary folder. Pass --limit N, or a Dataset with a length.")

@@ -19,15 +19,14 @@ from modeltool.load.data.source import LABEL_NAMES, SAMPLE_SUFFIXES, damaged_if,
 Row = tuple[int, list[str]]  # the line number and the cells
 
 _SUFFIX = "|".join(map(re.escape, SAMPLE_SUFFIXES))
-_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A|NV\b|#+[\t;,|])")  # not a spreadsheet's error, such as #DIV/0! or #N/A
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*+"(?![^\t\n])')
 _THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}([.,])\d{3}")
 _PATH_THEN_REST = re.compile(rf"[\"']?(.*?(?:{_SUFFIX}))[\"']?(?:\s+(.*))?", re.IGNORECASE)
 
 
-def lines(path: Path) -> Iterator[tuple[int, str]]:
+def lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number."""
-    for number, line in enumerate(read_text(path).replace("\xa0", " ").split("\n"), 1):
+    for number, line in enumerate(read_text(path, encoding=encoding).replace("\xa0", " ").split("\n"), 1):
         if text := line.strip(" "):
             yield number, text
 
@@ -46,21 +45,32 @@ def _split(line: str, delimiter: str) -> list[str]:
     return cells
 
 
-def rows(path: Path) -> Iterator[Row]:
+def rows(path: Path, encoding: str | None) -> Iterator[Row]:
     """The rows of a table of paths and numbers: one a line, trimmed, and without comments."""
-    numbered = list(lines(path))
+    numbered = list(lines(path, encoding))
     with damaged_if((csv.Error,), path):
         delimiter = _delimiter([line for _, line in numbered[:200]], "\t;,| ")
-        for line_number, line in numbered:
+        widths = (len(_split(line, delimiter)) for _, line in reversed(numbered) if not line.startswith("#"))
+        width = next(filter(None, widths), None)
+        for position, (line_number, line) in enumerate(numbered):
             cells = _split(line, delimiter)
-            is_comment = _COMMENT.match(line) and not any(map(is_sample_name, cells[:1]))
-            if cells and not is_comment and not re.fullmatch(r'"?sep=."?', line):
+            if line.startswith("#") and position == 0 and len(cells) == width and delimiter != " ":
+                cells[0] = re.sub(r"^#(\s+|$)", "", cells[0])  # numpy's header, or a column of row numbers
+            elif line.startswith("#") and _is_comment(line, cells, width):
+                continue
+            if cells and not re.fullmatch(r'"?sep=."?', line):
                 yield line_number, cells
 
 
-def verbatim_rows(path: Path, columns: Sequence[str]) -> tuple[list[Row], str]:
+def _is_comment(line: str, cells: list[str], width: int | None) -> bool:
+    """Whether a line that starts with # is no row. A doubtful one counts as a row, so it is used or refused."""
+    signs = (len(cells) == width, any(number(cell) is not None for cell in cells), line[1:2] not in " #")
+    return sum(signs) < 2 and not any(map(is_sample_name, cells))
+
+
+def verbatim_rows(path: Path, columns: Sequence[str], encoding: str | None = None) -> tuple[list[Row], str]:
     """The rows and delimiter of a table of free text, whose header names one of `columns`. A cell may span lines."""
-    text = read_text(path)
+    text = read_text(path, encoding=encoding)
     with damaged_if((csv.Error,), path):
         marks = "\t,;" if path.suffix.lower() == ".tsv" else ",\t;"
         delimiter = _delimiter(text.lstrip().split("\n", 5)[:5], marks, columns)

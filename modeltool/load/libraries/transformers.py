@@ -124,7 +124,7 @@ def _inputs(library: Any, folder: Path, reference: str, module: Any) -> InputSpe
     if name == "input_ids":
         takes = inspect.signature(module.forward).parameters
         tensors = tuple(TensorSpec(key, (1, FREE), "int64") for key in (name, "attention_mask") if key in takes)
-        return InputSpec(tensors).with_tokenizer(reference)
+        return InputSpec(tensors, max_tokens=_positions(module)).with_tokenizer(reference)
     if name in ("input_values", "input_features") and has_processor:
         extractor = library.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
         short, long = (extractor(torch.rand(n).numpy(), return_tensors="np")[name].shape for n in (8000, 16000))
@@ -138,6 +138,13 @@ def _inputs(library: Any, folder: Path, reference: str, module: Any) -> InputSpe
     except (ValueError, OSError, ImportError):  # a class that this transformers lacks, or the model's own code
         preprocess = Preprocess(origin="the model's image processor", unsupported="preprocessor_config.json")
     return InputSpec((TensorSpec(name, (1, channels, *(preprocess.size or (FREE, FREE)))),), preprocess)
+
+
+def _positions(module: Any) -> int | None:
+    """How many tokens the model has positions for. RoBERTa's start after its padding index."""
+    table = getattr(getattr(module.base_model, "embeddings", None), "position_embeddings", None)
+    count, padding = getattr(module.config, "max_position_embeddings", None), getattr(table, "padding_idx", None)
+    return count - (0 if padding is None else padding + 1) if count and count > 0 else None
 
 
 def _nothing_unsafe(_: Args) -> None:

@@ -1,5 +1,6 @@
 """Opening a command's model together with its data."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,8 +9,7 @@ from modeltool.backends.base import Runner
 from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.backends.torch.runner import TorchRunner
 from modeltool.core.errors import InputError
-from modeltool.core.formats import PROGRAMS
-from modeltool.core.messages import warn
+from modeltool.core.manifest import Manifest
 from modeltool.core.spec import InputSpec
 from modeltool.exporter.export import export_model
 from modeltool.load.checkpoint.assemble import TorchModel
@@ -19,15 +19,15 @@ from modeltool.load.checkpoint.open import open_checkpoint, possible_models
 from modeltool.load.checkpoint.programs import open_program
 from modeltool.load.checkpoint.read import Checkpoint
 from modeltool.load.data.dataset import Data
-from modeltool.load.data.open import open_calibration, open_data, warn_about_overlap, warn_about_preprocessing
+from modeltool.load.data.open import check_preprocessing, open_calibration, open_data, without_overlap
 from modeltool.load.data.settings import resolve_inputs
 from modeltool.load.onnx import open_onnx, own_manifest, with_outputs
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.paths import is_named, is_onnx, is_program
+from modeltool.load.paths import is_onnx, is_program
 from modeltool.options.settings import Settings
 from modeltool.stages.source import lookalikes
+from modeltool.stages.source.normalisation import check_normalisation
 from modeltool.stages.source.samples import few_samples, shaped_like, usable, with_working_size
-from modeltool.verify.bn_fit import warn_about_normalisation
 
 Model = TorchModel | OnnxModel
 
@@ -61,18 +61,31 @@ def _with_options(model: TorchModel, settings: Settings) -> TorchModel:
     return model.with_inputs(resolve_inputs(model.inputs, shapes, settings.data))
 
 
-def open_job(source: Any, settings: Settings, data: Any = None, calib: Any = None, *, converts: bool = True) -> Job:
-    """Open a model with its data. A TorchScript or torch.export archive becomes ONNX, unless `converts` is off."""
+def open_job(
+    source: Any,
+    settings: Settings,
+    data: Any = None,
+    calib: Any = None,
+    *,
+    partner: Any = None,
+    converts: bool = True,
+    recalibrates: bool = False,
+) -> Job:
+    """Open a model with its data. A TorchScript or torch.export archive becomes ONNX, unless `converts` is off.
+
+    `partner` is a model or file that this one is held against, and lends what it knows of the inputs. Where the
+    command `recalibrates`, the data is expected to disagree with the BN statistics.
+    """
+    lender = partner.manifest if isinstance(partner, Model) else own_manifest(partner)
 
     def opened(model: Model) -> Job:
-        spec = _spec_for_data(model)
-        calibration = open_calibration(calib, data, spec, settings.data)
+        calibration = open_calibration(calib, data, _spec_for_data(model), settings.data)
         if calibration and calibration.spec.columns:  # every later table is held to their order
             model = model.with_inputs(replace(model.inputs, columns=calibration.spec.columns))
         return Job(model, None if data is None else open_data(data, _spec_for_data(model), settings.data), calibration)
 
     def any_data(model: Model) -> Data:
-        job = opened(model)
+        job = opened(_borrowing(model, lender, settings))
         return job.data or job.calib  # type: ignore[return-value]
 
     # A generator can be read once, and both the choice of architecture and the command need it.
@@ -84,12 +97,38 @@ def open_job(source: Any, settings: Settings, data: Any = None, calib: Any = Non
     else:
         candidates = torch_candidates(open_checkpoint(source, settings.model), settings)
         model = lookalikes.choose(candidates, None if data is None and calib is None else any_data)
-    job = _with_samples(opened(model), opened)
+    job = _with_samples(opened(_borrowing(model, lender, settings)), opened)
     if job.data and job.calib and not settings.data.holdout:
-        warn_about_overlap(job.calib, job.data)
+        calibration, scored = without_overlap(job.calib, job.data)
+        job = Job(job.model, scored, calibration)
+    runner = functools.cache(lambda: runner_for(job.model, "cpu"))
+    is_checked = isinstance(partner, Model) and partner.inputs.preprocess == job.model.inputs.preprocess
+    for given in () if is_checked else filter(None, (job.calib, job.data)):
+        check_normalisation(job.model, runner, given, recalibrates)
     if isinstance(job.model, TorchModel) and converts and is_program(source):
         return replace(job, model=with_outputs(export_model(job.model, settings.export).model, settings.model.outputs))
     return job
+
+
+def _borrowing(model: Model, lender: Manifest | None, settings: Settings) -> Model:
+    """Fill in what the model does not know about its own inputs."""
+    if lender is None:
+        return model
+    own, other = model.inputs, lender.inputs
+    names = [{architecture.name for architecture in side.architectures} for side in (model.manifest, lender)]
+    is_unrelated = all(names) and names[0].isdisjoint(names[1]) and own.preprocess and own.preprocess.assumed
+    if other.preprocess and (own.preprocess is None or own.preprocess.is_guessed) and not is_unrelated:
+        own = replace(own, preprocess=resolve_inputs(other, (), settings.data).preprocess)
+    if not own.tensors and not any(tensor.dtype == "uint8" for tensor in other.tensors[:1]):
+        own = replace(own, tensors=other.tensors)
+    lent = [
+        "classes",
+        "sample_rate",
+        "columns",
+        "max_tokens",
+        *["tokenizer", "tokenizer_folder"] * (not own.has_processor),
+    ]
+    return model.with_inputs(replace(own, **{name: getattr(own, name) or getattr(other, name) for name in lent}))
 
 
 def _with_samples(job: Job, opened: Callable[[Model], Job]) -> Job:
@@ -98,10 +137,9 @@ def _with_samples(job: Job, opened: Callable[[Model], Job]) -> Job:
     if not sets:
         return job
     for given in sets:
-        _require_known_preprocessing(given)
-        warn_about_preprocessing(given)
+        check_preprocessing(given)
         if isinstance(model, OnnxModel) and len(given.spec.tensors) > len(model.inputs.tensors):
-            warn(
+            raise InputError(
                 f"'{model.label}' has no token_type_ids, so it cannot tell the two texts of a pair apart. "
                 "Export it again, with pairs as --data."
             )
@@ -110,18 +148,7 @@ def _with_samples(job: Job, opened: Callable[[Model], Job]) -> Job:
         if sets[0].is_preprocessed() and (sized := with_working_size(model, samples)) is not model:
             return _with_samples(opened(sized), opened)
         model = shaped_like(model, samples)
-        for given in sets if model.checkpoint.format not in PROGRAMS else ():
-            warn_about_normalisation(model, given)
     return replace(job, model=replace(model, samples=usable(samples)))
-
-
-def _require_known_preprocessing(data: Data) -> None:
-    settings, options = data.spec.preprocess, data.options
-    if settings and settings.unsupported and options.mean is None and data.is_preprocessed():
-        raise InputError(
-            f"The model's {settings.unsupported} does something that resizing, cropping and normalising cannot "
-            "reproduce. Call it in a function of your own: --preprocess file.py:name"
-        )
 
 
 def _spec_for_data(model: Model) -> InputSpec:
@@ -131,27 +158,10 @@ def _spec_for_data(model: Model) -> InputSpec:
 
 
 def open_second(source: Any, settings: Settings, first: Model, data: Any = None) -> Job:
-    """Open a model to hold against `first`. It borrows what it does not know about its own inputs."""
-    if is_named(source) and own_manifest(source):  # its keys were mended when it was made
+    """Open a model to hold against `first`."""
+    if own_manifest(source):  # its keys were mended when it was made
         settings = replace(settings, model=replace(settings.model, key=None, rename={}, drop=()))
-    model = (
-        open_job(source, settings, data if is_program(source) else None).model
-        if data is None or is_onnx(source)
-        else None
-    )
-    if model is None:
-        candidates = torch_candidates(open_checkpoint(source, settings.model), settings)
-        model = lookalikes.choose(candidates, lambda one: open_data(data, _spec_for_data(one), settings.data))
-    own, other = model.inputs, first.inputs
-    if other.preprocess and (own.preprocess is None or own.preprocess.assumed or own.preprocess.origin == "no setting"):
-        own = replace(own, preprocess=other.preprocess)
-    is_raw = bool(other.tensors) and other.tensors[0].dtype == "uint8"
-    own = replace(own, tensors=own.tensors or (() if is_raw else other.tensors), classes=own.classes or other.classes)
-    own = replace(own, sample_rate=own.sample_rate or other.sample_rate, columns=own.columns or other.columns)
-    if not own.has_processor:
-        own = replace(own, tokenizer=other.tokenizer, tokenizer_folder=other.tokenizer_folder)
-    model = model.with_inputs(own)
-    return Job(model, None if data is None else open_data(data, _spec_for_data(model), settings.data), None)
+    return open_job(source, settings, data, partner=first)
 
 
 def as_taken_by(data: Data, model: Model) -> Data:

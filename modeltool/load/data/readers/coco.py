@@ -14,7 +14,7 @@ from modeltool.load.data.source import ReadRequest, Source, listed_file, sample_
 
 def read_coco(path: Path, request: ReadRequest, images: Path | None = None) -> Source:
     try:
-        document = json.loads(read_text(path))
+        document = json.loads(read_text(path, encoding=request.encoding))
         names = [str(image["file_name"]) for image in document["images"]]
         document = _checked(document, path) if request.role == "data" else None
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:

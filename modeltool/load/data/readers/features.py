@@ -1,5 +1,6 @@
 """CSV files of numeric features, with a label column."""
 
+import functools
 from dataclasses import replace
 from itertools import islice
 from math import prod
@@ -8,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from modeltool.core.errors import InputError, some
-from modeltool.core.messages import warn
 from modeltool.core.spec import FREE
 from modeltool.load.data.source import ReadRequest, Source
 from modeltool.load.data.tables import Row, label_column, number, parse_labels, plain_name, require_clear_numbers, rows
@@ -18,7 +18,8 @@ _GAPS = ("n/a", "#n/a", "na", "null", "none", "missing", "?", "-")
 
 def read_features(path: Path, request: ReadRequest) -> Source:
     request.require_no_split(path)
-    top = list(islice(rows(path), 50))
+    table = functools.partial(rows, path, request.encoding)
+    top = list(islice(table(), 50))
     first = next((at for at, (_, cells) in enumerate(top) if _is_numeric(cells, top[-1][1])), None)
     if first is None:
         raise InputError(f"'{path}' holds no image paths and no rows of numbers.")
@@ -38,10 +39,17 @@ def read_features(path: Path, request: ReadRequest) -> Source:
     if max([*columns, label or 0]) >= width:
         raise InputError(f"'{path}' has only {width} columns. Check --label-key and --input-key.")
     names = tuple(header[at] for at in columns) if header else None
-    columns = [columns[at] for at in _as_at_calibration(names, request.spec.columns, path)] if names else columns
+    if names and (known := request.spec.columns) and names != known:
+        if sorted(known) == sorted(set(names)) == sorted(names):
+            columns = [columns[names.index(name)] for name in known]
+        elif not request.options.input_key:
+            raise InputError(
+                f"'{path}' has the columns {some(names, 12)}, and the model was calibrated with {some(known, 12)}. "
+                "Give them the same names, or name them in that order with --input-key."
+            )
 
     features, labels, line_numbers, are_bytes, has_commas = [], [], [], True, False
-    for line, cells in islice(rows(path), first, None):
+    for line, cells in islice(table(), first, None):
         if len(cells) != width:
             raise InputError(f"Line {line} of '{path}' has {len(cells)} values, and the others {width}.")
         values = _numbers([cells[at] for at in columns])
@@ -57,7 +65,7 @@ def read_features(path: Path, request: ReadRequest) -> Source:
         line_numbers.append(line)
         labels += [] if label is None else [cells[label]]
     if has_commas:
-        require_clear_numbers(((n, row[at]) for n, row in islice(rows(path), first, None) for at in columns), path)
+        require_clear_numbers(((n, row[at]) for n, row in islice(table(), first, None) for at in columns), path)
     stacked = np.array(features, np.int16 if are_bytes else np.float32)  # integers may be pixels
     parsed = parse_labels([labels] if labels else [], line_numbers, path)
     return Source(
@@ -87,21 +95,6 @@ def _is_data_with_a_gap(cells: list[str], above: list[Row], width: int) -> bool:
         return has_gap or bool(numbers)
     steps = np.diff(numbers)
     return bool(numbers) and (has_gap or not ((steps > 0).all() or (steps < 0).all()))
-
-
-def _as_at_calibration(names: tuple[str, ...], known: tuple[str, ...] | None, path: Path) -> list[int]:
-    """The order in which to take the columns, so that each is where it was when the model was calibrated."""
-    if known and known != names and sorted(known) == sorted(set(names)) == sorted(names):
-        warn(f"The columns of '{path}' were put in the order that the model was calibrated with: {some(known)}.")
-        return [names.index(name) for name in known]
-    if known and known != names:
-        if any(name in names and names.index(name) != at for at, name in enumerate(known)):
-            raise InputError(
-                f"'{path}' has the columns {some(names, 12)}, and the model was calibrated with {some(known, 12)}. "
-                "Give them the same names."
-            )
-        warn(f"The columns of '{path}' are taken by position, since they were named otherwise at calibration.")
-    return list(range(len(names)))
 
 
 def _numbers(cells: list[str]) -> np.ndarray:

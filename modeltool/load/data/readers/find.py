@@ -48,7 +48,7 @@ FORMATS = (  # the first that matches reads the file
     Format(lambda path, _: _zip_holds(path, ".npy"), read_npz),
     Format(lambda path, _: _zip_holds(path, "data.pkl") or _starts_with(path, b"\x80"), read_tensors),
     Format(lambda path, _: path.suffix.lower() == ".json" or _starts_with(path, b"{"), read_coco),
-    Format(lambda path, _: _lists_files(path), read_list),
+    Format(lambda path, request: _lists_files(path, request), read_list),
     Format(lambda path, _: True, read_features),
 )
 
@@ -59,7 +59,7 @@ def read_source(reference: str, request: ReadRequest) -> Source:
     if paths[0].is_dir():
         return _read_folder(paths[0], request, labels)
     source = _read_files(paths, request)
-    return _with_labels(source, labels) if labels else source
+    return _with_labels(source, labels, request.encoding) if labels else source
 
 
 def _expand(reference: str) -> list[Path]:
@@ -87,7 +87,7 @@ def _read_folder(folder: Path, request: ReadRequest, labels: Path | None) -> Sou
         return _read_split(folder, children, request)
     if len(children) <= 1:
         texts = sorted(path for path in folder.iterdir() if path.suffix.lower() in _LIST_SUFFIXES)
-        listings = [path for path in texts if path.is_file() and _lists_files(path)]
+        listings = [path for path in texts if path.is_file() and _lists_files(path, request)]
         if len(listings) > 1:
             raise InputError(f"'{folder}' has several label lists: {some(p.name for p in listings)}. Pass one.")
         if listings:
@@ -107,8 +107,8 @@ def _read_split(folder: Path, splits: list[str], request: ReadRequest) -> Source
     return replace(source, calib_split=next((name for name in training if name != chosen), None))
 
 
-def _lists_files(path: Path) -> bool:
-    return any(is_sample_name(cell) for _, cells in islice(rows(path), 50) for cell in cells)
+def _lists_files(path: Path, request: ReadRequest) -> bool:
+    return any(is_sample_name(cell) for _, cells in islice(rows(path, request.encoding), 50) for cell in cells)
 
 
 def _starts_with(path: Path, *marks: bytes) -> bool:
@@ -138,12 +138,12 @@ def _read_files(paths: list[Path], request: ReadRequest) -> Source:
     return found.read(paths if found.joins else path, request)
 
 
-def _with_labels(source: Source, path: Path) -> Source:
+def _with_labels(source: Source, path: Path, encoding: str | None) -> Source:
     if _starts_with(path, np.lib.format.MAGIC_PREFIX):
         array = np.atleast_1d(map_npy(path))
         count, fields = len(array), label_fields(array)
     else:
-        numbered = list(lines(path))
+        numbered = list(lines(path, encoding))
         count = len(numbered)
         fields = parse_labels([[text for _, text in numbered]], [line for line, _ in numbered], path)
     if count != source.size:

@@ -22,7 +22,7 @@ _FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,4}$")
 
 
 def read_list(path: Path, request: ReadRequest, images: Path | None = None) -> Source:
-    table = list(rows(path))
+    table = list(rows(path, request.encoding))
     first = next((at for at, (_, cells) in enumerate(table) if any(map(is_sample_name, cells))), None)
     if first is None:
         raise InputError(f"'{path}' lists no images or sounds. Each line needs a path with its suffix, then a label.")

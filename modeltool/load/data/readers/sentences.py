@@ -26,7 +26,7 @@ _PAIRED_COLUMNS = (
       for second in ("passage", "document", "context", "sentence", "answer")),
     ("premise", "hypothesis"), ("text", "text pair"),
 )  # fmt: skip
-_MOST_TOKENS, _MOST_KEYS = 512, 1000
+_MOST_KEYS = 1000
 
 
 def read_sentences(path: Path, request: ReadRequest) -> Source:
@@ -43,7 +43,8 @@ def read_sentences(path: Path, request: ReadRequest) -> Source:
     marks_second_text = texts and len(texts[0]) == 2 and any(tokenizer("a", "b").get("token_type_ids", ()))
     if marks_second_text and "token_type_ids" not in request.model_inputs:
         spec = replace(spec, tensors=(*spec.tensors, replace(ids, name="token_type_ids")))
-    most = length if length != FREE else options.max_tokens or min(tokenizer.model_max_length, _MOST_TOKENS)
+    longest = min(tokenizer.model_max_length, spec.max_tokens or 2**31)  # a tokenizer without a limit says 1e30
+    most = length if length != FREE else options.max_tokens or longest
 
     def tokens(at: int) -> dict[str, np.ndarray]:
         # Padding would count in the calibration as if it were text, so only a fixed length gets any.
@@ -66,13 +67,13 @@ def read_sentences(path: Path, request: ReadRequest) -> Source:
 def _records(path: Path, request: ReadRequest) -> Iterator[tuple[int, list[str], str | None]]:
     """Each sample's line number, its one or two texts, and its label."""
     if path.suffix.lower() == ".txt":
-        yield from ((number, [text], None) for number, text in lines(path))
+        yield from ((number, [text], None) for number, text in lines(path, request.encoding))
         return
     if len(keys := tuple(map(plain_name, request.options.input_key))) > 2:
         raise InputError("A tokenizer takes one text or a pair. Give --input-key at most twice.")
     choices = [keys] if keys else [*_PAIRED_COLUMNS, *((name,) for name in _TEXT_COLUMNS)]
-    is_json = path.suffix.lower() == ".jsonl"
-    table = iter(_json_rows(path) if is_json else verbatim_rows(path, [names[0] for names in choices])[0])
+    is_json, firsts, encoding = path.suffix.lower() == ".jsonl", [names[0] for names in choices], request.encoding
+    table = iter(_json_rows(path, encoding) if is_json else verbatim_rows(path, firsts, encoding)[0])
     for _, cells in islice(table, 5):
         header = [plain_name(cell) for cell in cells]
         if found := next((names for names in choices if set(names) <= set(header)), None):
@@ -91,10 +92,10 @@ def _records(path: Path, request: ReadRequest) -> Iterator[tuple[int, list[str],
             yield number, [cells[at] for at in columns], None if label is None else cells[label].strip() or None
 
 
-def _json_rows(path: Path) -> list[Row]:
+def _json_rows(path: Path, encoding: str | None) -> list[Row]:
     """JSON Lines as a table under a header of every key. A null, a list or an object gives an empty cell."""
     records = []
-    for number, line in lines(path):
+    for number, line in lines(path, encoding):
         try:
             records.append((number, {**json.loads(line)}))
         except (ValueError, TypeError, RecursionError) as error:

@@ -94,7 +94,10 @@ def _web_dataset(images: list[_Member], labels: dict[Any, _Member], request: Rea
 
 
 def _label_text(member: _Member, request: ReadRequest) -> str | None:
-    text = member.read_bytes().decode("utf-8-sig", "replace").strip()
+    try:
+        text = member.read_bytes().decode(request.encoding or "utf-8-sig").strip()
+    except (UnicodeError, LookupError):
+        raise InputError(f"'{member}' is not {request.encoding or 'UTF-8'} text. See --encoding.") from None
     if not member.name.endswith(".json"):
         return text or None
     try:

@@ -20,14 +20,15 @@ _MARGIN = 0.01  # labelling tools let a box overhang its image by a rounding err
 
 def read_yolo(path: Path, request: ReadRequest) -> Source:
     """Read one split. Its boxes become COCO annotations, whose category ids are the class numbers."""
-    document = _parse(path)
+    document = _parse(path, request.encoding)
     splits = {name: entry for name in ("train", "val", "valid", "validation", "test") if (entry := document.get(name))}
     if not splits:
         raise InputError(f"'{path}' names no images. A YOLO data set has train: and val: entries.")
     usual = [name for name in splits if name != "test"] or splits  # Ultralytics scores on val, too
     split = request.choose_split(splits if request.split else usual, path)
     entries = splits[split] if isinstance(splits[split], list) else [splits[split]]
-    images = sorted({image for entry in entries for image in _images(_locate(str(entry), document, path))})
+    places = [_locate(str(entry), document, path) for entry in entries]
+    images = sorted({image for place in places for image in _images(place, request.encoding)})
     source = sample_files(images)
     if request.role == "calib" or not images:
         return source
@@ -40,11 +41,11 @@ def read_yolo(path: Path, request: ReadRequest) -> Source:
     )
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def _parse(path: Path, encoding: str | None) -> dict[str, Any]:
     import yaml
 
     try:
-        text = read_text(path, 2**22)
+        text = read_text(path, 2**22, encoding)
         if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):  # nested, they can fill any memory
             raise InputError(f"'{path}' uses YAML aliases. Write the values out.")
         document = yaml.safe_load(text)
@@ -79,11 +80,11 @@ def _locate(entry: str, document: dict[str, Any], path: Path) -> Path:
     return found
 
 
-def _images(place: Path) -> list[Path]:
+def _images(place: Path, encoding: str | None) -> list[Path]:
     if place.is_dir():
         return files_below(place, is_image_name)
     found = []
-    for line, text in lines(place):
+    for line, text in lines(place, encoding):
         image = listed_file(place.parent, name := text.strip()) or listed_file(Path.cwd(), name)
         if image is None:
             raise InputError(f"Line {line} of '{place}' names '{name}', which does not exist.")
@@ -128,7 +129,7 @@ def _annotations(images: list[Path], names: list[str], is_pose: bool, path: Path
 def _boxes(file: Path, classes: int, is_pose: bool) -> list[tuple[float, ...]]:
     """Each distinct object's class, left, top, width and height, as shares of the image."""
     boxes = {}
-    for line, text in lines(file):
+    for line, text in lines(file, None):
         values = np.array([number(cell) for cell in text.split()], np.float64)
         if not len(values):
             continue
