@@ -3,6 +3,7 @@
 Evidence only refuses. It never picks a setting, since the samples that it comes from may be the scored ones.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -39,17 +40,18 @@ def check_normalisation(model: Any, runner: Callable[[], Runner], data: Data, re
     """Refuse a guessed normalisation if the BN statistics or the labels clearly favour another one."""
     guess, is_raw = data.spec.preprocess or Preprocess(), any(spec.dtype == "uint8" for spec in data.spec.tensors[:1])
     is_guessed = guess.is_guessed and not is_raw and data.is_preprocessed()
-    own = _divergences(model, data)
+    own, baseline = _divergences(model, data), functools.cache(lambda: _predictions(runner, data.at_most(_LABELLED)))
     if own and own[0] <= _SUSPICIOUS:
         return
-    if own and is_guessed:
-        for flags, other, is_weak in _alternatives(data):
-            found = _divergences(model, other, first_only=not is_weak)
-            fits = not recalibrates and np.mean(found) < _FITS_THROUGHOUT if is_weak else found[0] < _FITS
-            if fits and own[0] > 4 * found[0]:
-                raise _contradicted(guess, f"the BN statistics (divergence {own[0]:.2f}, and {found[0]:.2f})", flags)
-    if is_guessed:
-        _check_with_labels(runner, data, guess)
+    for flags, other, is_weak in _alternatives(data) if is_guessed else ():
+        found = _divergences(model, other, first_only=not is_weak) if own else []
+        fits = bool(found) and own[0] > 4 * found[0] and np.mean(found) < (_FITS_THROUGHOUT if is_weak else _FITS)
+        if is_weak and (recalibrates or not fits):
+            continue
+        if fits and not (is_weak and len(baseline()[0])):
+            raise _contradicted(guess, f"the BN statistics (divergence {own[0]:.2f}, and {found[0]:.2f})", flags)
+        if evidence := _gain(runner, other.at_most(_LABELLED), *baseline()):
+            raise _contradicted(guess, evidence, flags)
     if own:
         warn(
             f"The inputs from '{data.label}' disagree with the first BN layer's stored statistics (divergence "
@@ -58,17 +60,17 @@ def check_normalisation(model: Any, runner: Callable[[], Runner], data: Data, re
         )
 
 
-def _check_with_labels(runner: Callable[[], Runner], data: Data, guess: Preprocess) -> None:
-    few = data.at_most(_LABELLED)
-    labels, own = _predictions(runner, few)
-    if (own != labels).sum() < 9:  # too few mistakes for any gain to be significant
-        return
+def _gain(runner: Callable[[], Runner], other: Data, labels: np.ndarray, predictions: np.ndarray) -> str | None:
+    """Describe the gain in accuracy under another normalisation, if it is beyond chance (McNemar's test, at 3 σ)."""
+    if (~(before := predictions == labels)).sum() <= 9:
+        return None
+    after = np.equal(*_predictions(runner, other))
+    if len(after) != len(before):
+        return None
+    gained, lost = (after & ~before).sum(), (before & ~after).sum()
     commonest = np.unique(labels, return_counts=True)[1].max() / len(labels)
-    for flags, other, is_weak in _alternatives(few):
-        before, after = own == labels, (own if is_weak else _predictions(runner, other)[1]) == labels
-        gained, lost = (after & ~before).sum(), (before & ~after).sum()
-        if gained - lost > 3 * np.sqrt(gained + lost) and after.mean() > commonest + 0.3 * (1 - commonest):  # McNemar
-            raise _contradicted(guess, f"the labels ({before.mean():.0%} right, and {after.mean():.0%})", flags)
+    is_clear = gained - lost > 3 * np.sqrt(gained + lost) and after.mean() > commonest + 0.3 * (1 - commonest)
+    return f"the labels ({before.mean():.0%} right, and {after.mean():.0%})" if is_clear else None
 
 
 def _alternatives(data: Data) -> Iterator[tuple[str, Data, bool]]:
@@ -97,7 +99,8 @@ def _flags(mean: Any, std: Any) -> str:
 def _contradicted(guess: Preprocess, evidence: str, flags: str) -> InputError:
     return InputError(
         f"The model does not record its normalisation, and {evidence} speak against the assumed one and for {flags}. "
-        f"Pass the --mean and --std of training; to keep the assumed one: {_flags(guess.mean or [0], guess.std or [1])}"
+        "Pass the --mean and --std of training. If the assumed one is right, and these pictures just differ from "
+        f"those of training, pass {_flags(guess.mean or [0], guess.std or [1])}"
     )
 
 
