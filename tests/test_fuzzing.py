@@ -143,6 +143,7 @@ def test_texts(name, text, monkeypatch):
     def tokenizer(*texts, **_):
         return {"input_ids": [len(one.encode()) for one in texts]}
 
+    tokenizer.model_max_length = 8
     Path(name).write_text(text)
     monkeypatch.setattr(processors, "tokenizer", lambda _: tokenizer)
     spec = InputSpec((TensorSpec("input_ids", (1, FREE), "int64"),))

@@ -20,6 +20,7 @@ from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.calling import joined
 from modeltool.load.checkpoint.safe_construction import clone
 from modeltool.load.data.dataset import Data
+from modeltool.load.data.source import Source
 from modeltool.options.groups import RecalibrateOptions
 
 _MOST_REPEATS = 50
@@ -58,7 +59,8 @@ class _Job:
         """Run all batches, and pause before each."""
         self.passes += 1
         count = 0
-        shuffle = not self.options.exact  # in eval mode, neither the order nor the batch size matters
+        # In eval mode, neither the order nor the batch size matters. Batches that the user made stay as they are.
+        shuffle = not self.options.exact and not (isinstance(self.data.source, Source) and self.data.source.batch_size)
         batches = self.data.batches(shuffle=shuffle, augment=self.options.augment, ranks=self.ranks)
         for batch in progress(batches, f"Recalibrating, pass {self.passes}", self.data.batch_count):
             count += len(batch.ids)

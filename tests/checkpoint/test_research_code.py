@@ -215,8 +215,8 @@ def test_a_pickled_module_gives_its_tensors_without_running(net, monkeypatch):
 def test_a_pickled_module_that_was_changed_is_not_taken_for_its_class(net):
     net.stem[0].stride, net.stem[2] = (2, 2), nn.SiLU()
     torch.save(net, "whole.pt")
-    (warning,) = cli_json("params", "whole.pt", "--arch", NET)["warnings"]
-    assert "stride (2, 2)" in warning and "SiLU in the file" in warning
+    message = refused("export", "whole.pt", "--arch", NET)
+    assert "stride (2, 2)" in message and "SiLU in the file" in message
     assert "--arch" in refused("export", "whole.pt")
 
 

@@ -40,11 +40,11 @@ def test_a_full_log_disk(monkeypatch):
 
 
 def test_an_unreadable_config(monkeypatch):
-    def forbidden(path, **_):
+    def forbidden(path, *_, **__):
         raise PermissionError(errno.EACCES, "Permission denied", path)
 
     Path("modeltool.toml").touch()
-    monkeypatch.setattr("charset_normalizer.from_path", forbidden)  # root could read it whatever its mode
+    monkeypatch.setattr("pathlib.Path.read_text", forbidden)  # root could read it whatever its mode
     assert "modeltool.toml': Permission denied" in refused("run")
 
 

@@ -95,7 +95,7 @@ def assemble(
         module = architectures.build(architecture, options.arch)
     apply_edits(module, checkpoint.manifest.edits)
     checkpoint = _fit(checkpoint, module, architecture.name)
-    if differing := departures(checkpoint.outline, module, checkpoint.prefix):
+    if not shapes_only and (differing := departures(checkpoint.outline, module, checkpoint.prefix)):
         raise InputError(
             f"{architecture.name} is not built as the module in '{checkpoint.label}' was: {some(differing, 3)}. "
             "Use the code that saved it, or pass --trust-pickle without --arch."

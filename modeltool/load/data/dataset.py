@@ -55,8 +55,7 @@ class Data:
 
     @property
     def batch_size(self) -> int:
-        own = self.source.batch_size if isinstance(self.source, Loader) else None
-        return min(self.options.batch_size or own or DEFAULT_BATCH_SIZE, self.largest_batch)
+        return min(self.options.batch_size or self.source.batch_size or DEFAULT_BATCH_SIZE, self.largest_batch)
 
     @property
     def batch_count(self) -> int:

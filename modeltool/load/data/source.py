@@ -86,6 +86,7 @@ class Source:
     named_by_folder: bool = False
     coco: dict[str, Any] | None = None
     has_pictures: bool = False  # each target is an image that the output should look like
+    batch_size: int | None = None  # of a stream that came in batches
     has_sound: bool = False  # where the samples' names do not tell
     calib_split: str | None = None  # another split of the same data set, fit to calibrate on
     preparation: str | None = None  # how the inputs were made, where that is not `Preprocess`
