@@ -47,7 +47,7 @@ def key_of(settings: object, arrays: Iterable[np.ndarray], parts: Iterable[Data]
 def _contents(data: Data) -> Iterator[bytes]:
     """Every sample and every label. Files are not decoded, so a few samples stand for the preprocessing."""
     yield from (array.tobytes() for array in data.first(4).inputs.values())
-    yield from (digest for _, digest in data.fingerprints())
+    yield from (digest.to_bytes(8) for _, digest in data.fingerprints())
     source = data.source
     if not isinstance(source, Source):
         yield from (np.asarray(target).tobytes() for batch in data.batches() for target in batch.targets or ())
