@@ -22,11 +22,8 @@ def blame(module: nn.Module, inputs: Arrays, failures: list[str]) -> str | None:
     users = _first_users(module, inputs) if operators and not isinstance(module, ScriptModule) else {}
     for space, name in operators:
         if (user := users.get(name.strip("_"))) is not None:
-            where = (
-                f"the module '{user}' ({type(module.get_submodule(user)).__name__})"
-                if user
-                else "the model's own forward"
-            )
+            kind = type(module.get_submodule(user)).__name__
+            where = f"the module '{user}' ({kind})" if user else "the model's own forward"
             return f"The operator {space}::{name} comes from {where}. Rewrite that step, or try a newer --opset."
     return None
 

@@ -19,7 +19,7 @@ from modeltool.core.formats import PROGRAMS
 from modeltool.core.messages import logger, warn
 from modeltool.core.spec import FREE, TensorSpec
 from modeltool.exporter.blame import blame
-from modeltool.exporter.capture import Axes, reads_values, root_cause, with_torch_export, with_torchscript
+from modeltool.exporter.capture import Axes, root_cause, with_torch_export, with_torchscript
 from modeltool.exporter.names import name_layers
 from modeltool.exporter.opsets import chosen_opset, fit_to_runtime
 from modeltool.load.checkpoint.assemble import TorchModel
@@ -59,18 +59,22 @@ def export_model(model: TorchModel, options: ExportOptions) -> Exported:
     names = _output_names(list(reference(example)), list(example), options)
     checks = _checks(model, reference, axes, batch)
     manifest = model.manifest.after("export", model.checkpoint.origin, opset=opset)
-    failures, is_wrong, may_branch = [], False, False
+    failures, is_wrong = [], False
     for exporter, capture in sorted(_EXPORTERS.items(), key=lambda pair: pair[0].lower() != options.exporter):
         logger.info("Exporting with %s", exporter)
         try:
-            ir_model = capture(model.module, example, names, axes, opset)
+            ir_model, frozen = capture(model.module, example, names, axes, opset)
         except Exception as error:  # tracing the user's code may raise anything
             failures.append(f"{exporter}: {root_cause(error)}")
-            if reads_values(error):
-                # A trace would record one branch without complaint, so more inputs get the chance to take another.
-                may_branch, more = True, (example_arrays(model, batch and 1, seed) for seed in _MORE_SEEDS)
-                checks += [(inputs, reference(inputs)) for inputs in more]
             continue
+        if frozen and not options.freeze_branches:
+            failures.append(
+                f"{exporter}: the code reads a tensor's value ({frozen[0]}), and a trace keeps only the path that it "
+                "saw. Use torch.where or torch.cond there, or pass --freeze-branches if all inputs take one path."
+            )
+            continue
+        more = (example_arrays(model, batch and 1, seed) for seed in _MORE_SEEDS if frozen)  # may take another path
+        checks += [(inputs, reference(inputs)) for inputs in more]
         name_layers(ir_model, {name for name, _ in model.module.named_modules() if name})
         _free_stale_sizes(ir_model, [expected for _, expected in checks])
         candidate = OnnxModel(ir_model, manifest, model.label, samples=model.samples)
@@ -81,11 +85,6 @@ def export_model(model: TorchModel, options: ExportOptions) -> Exported:
             failures.append(f"{exporter}: {error}")
             is_wrong = is_wrong or isinstance(error, VerificationError)
             continue
-        if may_branch:
-            warn(
-                "The model's code depends on tensor values, and a trace records only the path that it saw. "
-                "Check the file on real inputs: modeltool compare MODEL FILE --data DATA"
-            )
         return Exported(candidate, exporter, worst)
     lines = [f"'{model.label}' cannot be exported.", *(f"  {failure}" for failure in failures)]
     lines += filter(None, [blame(model.module, example, failures)])
@@ -129,9 +128,8 @@ def _free_axes(tensors: tuple[TensorSpec, ...], options: ExportOptions) -> dict[
     }
     for text in options.dynamic_axis:
         match = re.fullmatch(r"(?:([\w.]+):)?([1-9])", text)
-        chosen = [
-            spec for spec in tensors if match and match[1] in (None, spec.name) and int(match[2]) < len(spec.shape)
-        ]
+        named = [spec for spec in tensors if match and match[1] in (None, spec.name)]
+        chosen = [spec for spec in named if match and int(match[2]) < len(spec.shape)]
         if not match or not chosen:
             raise InputError(f"--dynamic-axis '{text}' is no axis of {some(tensors)}. Write AXIS or NAME:AXIS.")
         for spec in chosen:
@@ -172,10 +170,8 @@ def _free_stale_sizes(ir_model: ir.Model, results: list[Arrays]) -> None:
                 for axis, size in enumerate(value.shape)
             ]
             if sizes != list(value.shape):
-                for inner in (
-                    output for node in ir_model.graph for output in node.outputs if not output.is_graph_output()
-                ):
-                    inner.shape = None
+                for inner in (output for node in ir_model.graph for output in node.outputs):
+                    inner.shape = inner.shape if inner.is_graph_output() else None
                 value.shape = ir.Shape(sizes)
 
 

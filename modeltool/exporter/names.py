@@ -43,8 +43,6 @@ def _by_scope(node: ir.Node, modules: set[str]) -> str | None:
     # TorchScript writes /inner/layer1/layer1.0/conv1/Conv: a numbered child repeats its parent's name.
     path = ""
     for part in (node.name or "").split("/")[2:-1]:
-        path = next(
-            (name for name in (f"{path}.{part}".strip("."), f"{path}.{part.rpartition('.')[2]}") if name in modules),
-            path,
-        )
+        candidates = f"{path}.{part}".strip("."), f"{path}.{part.rpartition('.')[2]}"
+        path = next((name for name in candidates if name in modules), path)
     return path or None

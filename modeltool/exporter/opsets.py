@@ -64,8 +64,7 @@ def require_loadable(opset: int, options: ExportOptions) -> None:
 
 
 def chosen_opset(options: ExportOptions) -> int:
-    opset = options.opset or min(
-        USUAL_OPSET, newest_for(options.min_runtime)[0] if options.min_runtime else USUAL_OPSET
-    )
+    newest = newest_for(options.min_runtime)[0] if options.min_runtime else USUAL_OPSET
+    opset = options.opset or min(USUAL_OPSET, newest)
     require_loadable(opset, options)
     return opset

@@ -179,6 +179,7 @@ class ExportOptions:
     min_runtime: str | None = option("The oldest ONNX Runtime that must load the file, as 1.16.", "VERSION")
     exporter: Literal["torch.export", "torchscript"] = option("The exporter to try first.", default="torch.export")
     static_batch: bool = option("Fix the batch size to that of the input shape.", default=False)
+    freeze_branches: bool = option("Export the one path that the samples take, where code tests values.", default=False)
     dynamic_axis: Names = repeatable("Leave another axis of an input free.", "[NAME:]AXIS")
     output_name: Names = repeatable("Name the outputs, in order.", "NAME")
 

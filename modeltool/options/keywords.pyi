@@ -153,6 +153,8 @@ class _Export(TypedDict, total=False):
     """The exporter to try first."""
     static_batch: bool | None
     """Fix the batch size to that of the input shape."""
+    freeze_branches: bool | None
+    """Export the one path that the samples take, where code tests values."""
     dynamic_axis: str | Sequence[str] | None
     """Leave another axis of an input free."""
     output_name: str | Sequence[str] | None

@@ -11,7 +11,7 @@ from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.devices import float32_precision
 from modeltool.core.messages import progress
 from modeltool.load.data.dataset import Data
-from modeltool.load.onnxfile.graph import Builder, copy_of, key, layer_name, tidy
+from modeltool.load.onnxfile.graph import Builder, constant, copy_of, key, layer_name, tidy
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.efforts import COARSE_BLOCK, COARSE_PATCHES, EFFORTS
@@ -56,6 +56,12 @@ class Calibrated:
     def place(self, plan: Plan, graph: ir.Graph | None = None) -> Placement:
         graph = self.model.graph if graph is None else graph
         return place(graph, plan, self.options)
+
+    def shape(self, value: ir.Value) -> tuple[int, ...]:
+        """Of a constant, or of a tensor in the first run of calibration. Empty if that did not show it."""
+        return (
+            array.shape if (array := constant(value)) is not None else self.statistics.shapes.get(value.name or "", ())
+        )
 
     def zero_point(self, layer: Layer) -> int:
         return self.zero_points.get(key(layer.node)) or usual_zero_point(layer.input)

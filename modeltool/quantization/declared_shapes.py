@@ -38,10 +38,8 @@ class Probes:
         unstable = facts_of(self.model).may_vary  # a list of detections can change with the last bit
         found = (difference for difference in differences(pairs, unstable) if difference.name not in unstable)
         least = _SAME_DB[self.precision]
-        return next(
-            (output for output in found if output.shapes_differ or (output.is_float and output.fidelity_db < least)),
-            None,
-        )
+        wrong = (output for output in found if output.shapes_differ or (output.is_float and output.fidelity_db < least))
+        return next(wrong, None)
 
 
 def probe(model: OnnxModel) -> Probes:
@@ -80,11 +78,8 @@ def forget_shapes(graph: ir.Graph) -> None:
 
 def declare_outputs(graph: ir.Graph, probes: Probes) -> None:
     """Give each output what inference left unknown: the source's names for free axes, and sizes that cannot change."""
-    source = probes.model
-    is_fixed, unstable = (
-        not any(FREE in spec.shape for spec in graph_inputs(source.ir_model)),
-        facts_of(source).may_vary,
-    )
+    source, unstable = probes.model, facts_of(probes.model).may_vary
+    is_fixed = not any(FREE in spec.shape for spec in graph_inputs(source.ir_model))
     for value, old in zip(graph.outputs, source.graph.outputs, strict=True):
         real = probes.runs[0][1][old.name or ""].shape if probes.runs else None
         if real is not None and is_fixed and old.name not in unstable and value.shape is None:
@@ -92,9 +87,5 @@ def declare_outputs(graph: ir.Graph, probes: Probes) -> None:
             continue
         inferred = list(value.shape) if value.shape is not None else [None] * len(real or old.shape or ())
         declared = list(old.shape) if old.shape is not None and len(old.shape) == len(inferred) else inferred
-        value.shape = ir.Shape(
-            [
-                ours if isinstance(ours, int) or isinstance(theirs, int) else theirs
-                for ours, theirs in zip(inferred, declared, strict=True)
-            ]
-        )
+        pairs = zip(inferred, declared, strict=True)
+        value.shape = ir.Shape([new if isinstance(new, int) or isinstance(own, int) else own for new, own in pairs])

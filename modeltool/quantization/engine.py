@@ -14,13 +14,13 @@ from modeltool.quantization.efforts import COARSE_CENTRING_SAMPLES, EFFORTS, INT
 from modeltool.quantization.plan import Plan, read_plan
 from modeltool.quantization.policy import Choices, first_plan, replayed, require_possible, tuned
 from modeltool.quantization.qdq import recurrent
+from modeltool.quantization.qdq.cost import integer_share
 from modeltool.quantization.qdq.recentre import recentre
 from modeltool.quantization.rewrites.gemm import make_gemms_plain
 from modeltool.quantization.rewrites.rewrite import RewriteRecord
 from modeltool.quantization.rewrites.simplify import at_opset, simplified
 from modeltool.quantization.samples import Samples, divide
 from modeltool.quantization.search.budget import within_budget, within_spare_time
-from modeltool.quantization.search.cost import integer_share, layer_macs
 from modeltool.quantization.search.tuning import tune
 from modeltool.verify.judging.meaning import Meaning
 
@@ -124,7 +124,7 @@ def quantize_graph(
         model=result,
         float_layers=tuple(FloatLayer(layer_name(node), reason) for node, reason in reasons.items()),
         integer_layers=tuple(map(layer_name, on_integers)),
-        integer_share=integer_share(placement, layer_macs(graph, calibrated.statistics.shapes)),
+        integer_share=integer_share(graph, placement, calibrated.shape),
         smoothed=calibrated.smoothed,
         rewrites=calibrated.rewrites,
         plan=plan,

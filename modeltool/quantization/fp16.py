@@ -1,7 +1,8 @@
 """A float16 graph with float32 inputs and outputs. What would overflow stays in float32."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,7 +12,7 @@ from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays
 from modeltool.load.onnxfile.describe import node_tensors
-from modeltool.load.onnxfile.graph import Builder, constant, copy_of, is_op, key, tidy
+from modeltool.load.onnxfile.graph import Builder, constant, copy_of, is_op, key, redirect, tidy
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.filters import matches
 from modeltool.options.groups import Filter
@@ -28,27 +29,21 @@ _OWN_TYPE = ("Cast", "CastLike", "ConstantOfShape", "Range", "EyeLike", "RandomN
 def halve(model: OnnxModel, batches: Iterable[Arrays], chosen: Filter) -> tuple[OnnxModel, dict[ir.Node, str]]:
     """The model in float16, and why each node that stays in float32 does."""
     graph = model.graph
-    made = [
-        value.name or ""
-        for value in (*graph.inputs, *(v for node in graph for v in node.outputs))
-        if value.name and value.dtype in (None, _FLOAT)
-    ]
+    values = (*graph.inputs, *(value for node in graph for value in node.outputs))
+    made = [value.name for value in values if value.name and value.dtype in (None, _FLOAT)]
     peaks: dict[str, float] = {}
     for _, arrays in in_small_runs(OnnxRunner(model, inner=made), batches):
         for name, array in arrays.items():
             if getattr(array, "dtype", None) == np.float32:
                 peaks[name] = max(peaks.get(name, 0), _peak(array))
-    peaks |= {
-        name: _peak(np.asarray(constant(value))) for name, value in graph.initializers.items() if value.dtype == _FLOAT
-    }
+    weights = {name: value for name, value in graph.initializers.items() if value.dtype == _FLOAT}
+    peaks |= {name: _peak(np.asarray(constant(value))) for name, value in weights.items()}
     reasons, halved = {}, {}
     for node in graph:
         if (positions := _half_inputs(node, peaks)) is None:
             continue
-        sizes = [
-            peaks.get(getattr(value, "name", ""), 0)
-            for value in (*(node.inputs[at] for at in positions), *node.outputs)
-        ]
+        touched = (*(node.inputs[at] for at in positions), *node.outputs)
+        sizes = [peaks.get(getattr(value, "name", ""), 0) for value in touched]
         if max(sizes) > _LARGEST:
             reasons[node] = f"its values reach {max(sizes):.3g}, too near float16's limit of 65,504"
         elif any(0 < size < _SMALLEST for size in sizes):
@@ -70,27 +65,17 @@ def _peak(array: np.ndarray) -> float:
 
 def _half_inputs(node: ir.Node, floats: dict[str, float]) -> list[int] | None:
     """The positions of the float inputs that change type with the output, if the operator takes float16."""
-    has_subgraph = any(
-        attribute.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS) for attribute in node.attributes.values()
-    )
+    has_subgraph = any(attribute.type.name.startswith("GRAPH") for attribute in node.attributes.values())
     if not is_op(node, node.op_type) or is_op(node, *_OWN_TYPE) or has_subgraph or node.graph is None:
         return None
     schema = onnx.defs.get_schema(node.op_type, node.graph.opset_imports[""])
-    allowed = {
-        constraint.type_param_str
-        for constraint in schema.type_constraints
-        if "tensor(float16)" in constraint.allowed_type_strs
-    }
-    kinds = {
-        at: schema.inputs[min(at, len(schema.inputs) - 1)].type_str
-        for at, value in enumerate(node.inputs)
-        if value and value.name in floats
-    }
-    results = {
-        schema.outputs[min(at, len(schema.outputs) - 1)].type_str
-        for at, value in enumerate(node.outputs)
-        if value.name in floats
-    }
+    allowed = {rule.type_param_str for rule in schema.type_constraints if "tensor(float16)" in rule.allowed_type_strs}
+
+    def float_kinds(values: Sequence[ir.Value | None], formals: Any) -> dict[int, str]:
+        places = [at for at, value in enumerate(values) if value and value.name in floats]
+        return {at: formals[min(at, len(formals) - 1)].type_str for at in places}
+
+    kinds, results = float_kinds(node.inputs, schema.inputs), set(float_kinds(node.outputs, schema.outputs).values())
     positions = [at for at, kind in kinds.items() if kind in allowed and not (is_op(node, "Resize") and at)]
     return positions if positions and results <= {kinds[at] for at in positions} else None
 
@@ -112,27 +97,12 @@ def _converted(original: ir.Model, halved: dict[str, list[int]], floats: dict[st
         return halves[value]
 
     for node in [node for node in ir_model.graph if key(node) in halved]:
-        inputs = [
-            as_half(value) if value and at in halved[key(node)] else value for at, value in enumerate(node.inputs)
-        ]
-        new = ir.Node(
-            node.domain,
-            node.op_type,
-            inputs,
-            node.attributes.values(),
-            num_outputs=len(node.outputs),
-            name=node.name,
-            metadata_props=dict(node.metadata_props),
-        )
-        ir_model.graph.append(new)
-        node.name = None
-        for old, result in zip(node.outputs, new.outputs, strict=True):
-            name, old.name = old.name, builder.name("replaced")
-            result.name = builder.name(f"{name}_half") if name else ""
-            if name in floats:  # readers that stay in float32 get a Cast; where there are none, it is removed
-                half, result = result, cast(result, _FLOAT)
-                halves[result] = half
-            result.name, result.type, result.shape = name, old.type, old.shape
-            old.replace_all_uses_with(result, replace_graph_outputs=True)
+        for at in halved[key(node)]:
+            node.replace_input_with(at, as_half(node.inputs[at]))  # type: ignore[arg-type]
+        for half in [value for value in node.outputs if value.name in floats]:
+            # Readers that stay in float32 get a Cast. Where there are none, it is removed.
+            restored = cast(half, _FLOAT)
+            redirect(half, restored, builder, spare=restored.producer())
+            halves[restored], half.type = half, ir.TensorType(_HALF)
     tidy(ir_model)
     return ir_model

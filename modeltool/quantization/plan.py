@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -64,6 +64,10 @@ class Plan:
     def changed(self, layers: Mapping[str, Precision], reason: str | None = None) -> "Plan":
         reasons = self.reasons | dict.fromkeys(layers, reason) if reason else self.reasons
         return replace(self, layers=self.layers | dict(layers), reasons=reasons)
+
+    def computing_in_float(self, names: Iterable[str], reason: str | None = None) -> "Plan":
+        """The named layers keep their integer weights, and lose their integer kernels."""
+        return self.changed({name: Precision(self.layers[name].bits) for name in names if name in self.layers}, reason)
 
 
 def plan_text(plan: Plan, options: QuantizeOptions) -> str:

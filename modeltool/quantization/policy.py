@@ -71,10 +71,8 @@ def first_plan(
         overridden = _override(text, infos)
         plan, pinned = plan.changed(overridden, "an override"), pinned | overridden.keys()
     is_open = options.dynamic is None and options.activation_bits == 8 and options.deployment.is_onnxruntime
-    open_modes = {
-        layer.name for layer in layers if is_open and layer.is_dense and plan.layers[layer.name].mode == STATIC
-    }
-    return Choices(plan, frozenset(pinned), frozenset(open_modes - pinned))
+    dense = {layer.name for layer in layers if layer.is_dense and plan.layers[layer.name].mode == STATIC}
+    return Choices(plan, frozenset(pinned), frozenset(dense - pinned if is_open else ()))
 
 
 def _mode(layer: Layer, options: QuantizeOptions, has_data: bool) -> str:
@@ -126,11 +124,10 @@ def tuned(choices: Choices, tuning: Tuning | None) -> Choices:
     """The choices, with the layers that were timed to be faster in float pinned there."""
     if tuning is None:
         return choices
-    layers = {
-        name: Precision(precision.bits) for name, precision in choices.plan.layers.items() if name in tuning.in_float
-    }
-    plan = replace(choices.plan.changed(layers, "--tune found it no faster on integers"), tuning=tuning)
-    return Choices(plan, choices.pinned | layers.keys(), choices.open_modes - layers.keys())
+    plan = replace(
+        choices.plan.computing_in_float(tuning.in_float, "--tune found it no faster on integers"), tuning=tuning
+    )
+    return Choices(plan, choices.pinned | {*tuning.in_float}, choices.open_modes - {*tuning.in_float})
 
 
 def replayed(saved: Plan, usual: Choices, optional: Collection[str]) -> Choices:
@@ -144,9 +141,8 @@ def replayed(saved: Plan, usual: Choices, optional: Collection[str]) -> Choices:
 
 def require_possible(plan: Plan, graph: ir.Graph, options: QuantizeOptions, has_data: bool) -> None:
     if all(precision == FLOAT for precision in plan.layers.values()):
-        obstacles = {
-            reason: layer_name(node) for node in graph if is_op(node, *LAYER_TYPES) and (reason := obstacle(node))
-        }
+        layers = [node for node in graph if is_op(node, *LAYER_TYPES)]
+        obstacles = {reason: layer_name(node) for node in layers if (reason := obstacle(node))}
         causes = "".join(f" '{name}' is left out because {reason}." for reason, name in obstacles.items())
         raise InputError(f"The model has no layer that can be quantized.{causes or ' Check the filters, if any.'}")
     for layer in layers_of(graph):

@@ -117,8 +117,15 @@ def test_a_static_batch_allows_it():
 
 def test_a_branch_on_values_does_not_export_silently():
     model = Wired(lambda m, x: m.fc(x) if float(x.flatten()[0]) > 0.15 else -m.fc(x), fc=nn.Linear(4, 2))
-    with pytest.raises(modeltool.VerificationError, match="TorchScript: on new inputs it does not match torch"):
+    with pytest.raises(modeltool.InputError, match=r"test_export.py, line \d+.*--freeze-branches"):
         modeltool.export(model, output="m.onnx", input_shape="1x4")
+    with pytest.raises(modeltool.VerificationError, match="TorchScript: on new inputs it does not match torch"):
+        modeltool.export(model, output="m.onnx", input_shape="1x4", freeze_branches=True)
+
+
+def test_a_branch_on_sizes_or_weights_is_no_branch_on_values():
+    model = Wired(lambda m, x: m.fc(x) if x.shape[1] == 4 and m.fc.bias.abs().sum() > 0 else x, fc=nn.Linear(4, 2))
+    assert modeltool.export(model, output="m.onnx", input_shape="1x4", exporter="torchscript").exporter == "TorchScript"
 
 
 def test_torchscript_is_the_second_choice(net, monkeypatch):

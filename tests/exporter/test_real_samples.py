@@ -33,7 +33,9 @@ def test_the_exporter_to_try_first(net):
 def test_the_branch_that_real_data_takes_is_exported():
     model = Wired(lambda m, x: m.fc(x / 255 if x.max() > 50 else x), fc=nn.Linear(4, 2))
     x = 100 + 100 * torch.rand(16, 4)
-    assert "depends on tensor values" in modeltool.export(model, output="m.onnx", data=x).warnings[0]
+    with pytest.raises(modeltool.InputError, match="--freeze-branches"):
+        modeltool.export(model, output="m.onnx", data=x, exporter="torchscript")
+    modeltool.export(model, output="m.onnx", data=x, freeze_branches=True)
     np.testing.assert_allclose(run_onnx("m.onnx", x)[0], model(x).detach(), atol=1e-5)
 
 

@@ -1,6 +1,8 @@
 """Every rewrite keeps the function of the float model."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ from modeltool.quantization import calibrated, engine
 from modeltool.quantization.engine import QuantizeRequest, quantize_graph
 from modeltool.quantization.policy import first_plan
 from modeltool.quantization.qdq.dequantize import dequantize_graph
-from modeltool.quantization.rewrites import equalise
+from modeltool.quantization.rewrites import equalization
 from modeltool.quantization.rewrites.prepare import REWRITES, run_rewrite
 from modeltool.quantization.rewrites.rewrite import Draft
 from modeltool.quantization.rewrites.simplify import simplified
@@ -186,7 +188,7 @@ CASES = {
     "merged groups": [lambda: around(lambda m, x: m.b(m.a(x).relu()), 32, a=conv(8, 32), b=conv(32, 32, groups=8))],
     "exact pixels": [pixels, lambda: pixels(7)],
     "blocks of pixels": [even_stem, lambda: even_stem(torch.randn(40, 1, 12, 16))],
-    "even channels": [
+    "cross-layer equalization": [
         uneven,
         lambda: uneven(lambda m, x: functional.silu(x)),
         lambda: uneven(lambda m, x: functional.hardswish(x) + 0.3),
@@ -245,6 +247,17 @@ def test_every_rewritten_model_quantizes_and_can_be_undone(rewrite, seed):
         assert decibels(model(x[32:]).detach(), found) > 25
 
 
+def test_a_stored_plan_may_leave_a_rewrite_out_by_its_former_name():
+    model, x = uneven()
+    source = plain_export(model, x[:2])
+    first = modeltool.quantize(source, x, output="q.onnx", save_plan="plan.json")
+    tuning = {"tuning": {"cpu": "any", "without": ["even channels"]}}
+    Path("plan.json").write_text(json.dumps(json.loads(Path("plan.json").read_text()) | tuning))
+    again = modeltool.quantize(source, x, output="again.onnx", plan="plan.json")
+    ran = ["cross-layer equalization" in {record.name for record in report.rewrites} for report in (first, again)]
+    assert ran == [True, False]
+
+
 def test_a_rewrite_says_why_it_skips():
     rewrite = next(one for one in REWRITES if one.name == "transposed convolution")
     record, _ = rewritten(*upsampling(2, 2, groups=2), rewrite)
@@ -281,7 +294,7 @@ def test_gains_through_a_gate_pay_and_stay_on_integers(activation, monkeypatch):
         return decibels(expected - expected.mean(0), run_onnx(report.output, x[32:])[0] - expected.mean(0))
 
     with_gains = fidelity()
-    monkeypatch.setattr(equalise, "links", lambda *_: ())
+    monkeypatch.setattr(equalization, "links", lambda *_: ())
     assert with_gains > fidelity() + 6
 
 
@@ -302,7 +315,7 @@ def test_the_mean_error_of_a_coarse_gate_is_taken_out(monkeypatch):
     model = between(lambda m, x: m.b(functional.silu(m.a(x))), a=conv(), b=conv(size=1))
     model.a.bias.data[:], model.a.bias.data[0], model.b.weight.data[:, 0] = -1.5, 60, 0
     model.a.weight.data[1:] *= 0.3
-    monkeypatch.setattr(equalise, "links", lambda *_: ())
+    monkeypatch.setattr(equalization, "links", lambda *_: ())
     monkeypatch.setattr(engine, "recentre", lambda *_: None)
     corrected = quantized(model)[1]
     monkeypatch.setattr(calibrated, "bias_shifts", lambda *_: {})

@@ -22,20 +22,18 @@ _SEGMENTS = 16
 class Segments:
     def __init__(self, model: OnnxModel, batches: Iterable[Arrays]) -> None:
         self._model, graph = model, model.graph
+        views = (ir.GraphView([], [], nodes=[node]) for node in graph)
         self._position = {
-            inner: at
-            for at, node in enumerate(graph)
-            for inner in ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[node]))
+            node: at for at, view in enumerate(views) for node in ir.traversal.RecursiveGraphIterator(view)
         }
-        made = [(-1, value) for value in graph.inputs] + [
-            (at, value) for at, node in enumerate(graph) for value in node.outputs
-        ]
+        made = [(-1, value) for value in graph.inputs]
+        made += [(at, value) for at, node in enumerate(graph) for value in node.outputs]
         self._spans = {
             value: (at, [self._position[use.node] for use in value.uses()] + [len(graph)] * value.is_graph_output())
             for at, value in made
         }
         self._cuts = self._choose_cuts(len(graph))
-        self._sessions = [self._open(copy_of(model.ir_model), *bounds) for bounds in pairwise(self._cuts)]
+        self._sessions = [self._open(model.ir_model, *bounds) for bounds in pairwise(self._cuts)]
         self._tensors = [_run(self._sessions, batch) for batch in batches]
         self.outputs = self._outputs(self._tensors)
 
@@ -43,31 +41,21 @@ class Segments:
         """In each stretch of nodes, the place that the fewest tensors cross. Their types must be known."""
         crossing = np.zeros(count + 1)
         for value, (start, reads) in self._spans.items():
-            crossing[start + 1 : max(reads, default=start) + 1] += (
-                1 if isinstance(value.type, ir.TensorType) else np.inf
-            )
+            is_typed = isinstance(value.type, ir.TensorType)
+            crossing[start + 1 : max(reads, default=start) + 1] += 1 if is_typed else np.inf
         stretches = [part for part in np.array_split(np.arange(1, count), _SEGMENTS) if len(part)]
         cuts = [int(stretch[crossing[stretch].argmin()]) for stretch in stretches]
         return [0, *(at for at in cuts if np.isfinite(crossing[at])), count]
 
     def _open(self, ir_model: ir.Model, start: int, end: int) -> Any:
-        values = ir.convenience.create_value_mapping(ir_model.graph)
         inputs, outputs = [], []
         for value, (made, reads) in self._spans.items():
             if made < start and any(start <= at < end for at in reads):
-                inputs.append(values[value.name or ""])
+                inputs.append(value.name or "")
             elif start <= made < end and any(at >= end for at in reads):
-                outputs.append(values[value.name or ""])
-        ir_model.graph.outputs.clear()
-        ir_model.graph.outputs.extend(outputs)
-        fresh = [ir.Value(name=value.name, type=value.type, shape=value.shape) for value in inputs]
-        for old, new in zip(inputs, fresh, strict=True):
-            old.name = f"{old.name}/before"
-            old.replace_all_uses_with(new)
-        tidy(ir_model)
-        ir_model.graph.inputs.clear()
-        ir_model.graph.inputs.extend(fresh)
-        return open_session(ir_model, self._model.label, arena=False)
+                outputs.append(value.name or "")
+        graph = ir.convenience.extract(ir_model.graph, inputs, outputs)
+        return open_session(ir.Model(graph, ir_version=ir_model.ir_version), self._model.label, arena=False)
 
     def _outputs(self, tensors: list[Arrays]) -> list[Arrays]:
         names = [value.name or "" for value in self._model.graph.outputs]
@@ -78,6 +66,7 @@ class Segments:
         segments = [int(np.searchsorted(self._cuts, self._position[node], "right")) for node in changed]
         ir_model = copy_of(self._model.ir_model)
         edit(ir_model.graph)
+        tidy(ir_model)
         session = self._open(ir_model, self._cuts[min(segments) - 1], self._cuts[max(segments)])
         return self._outputs([_run([session, *self._sessions[max(segments) :]], known) for known in self._tensors])
 

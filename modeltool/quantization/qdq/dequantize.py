@@ -66,20 +66,12 @@ def _unrounded(codes: ir.Value | None, restoring: ir.Node, builder: Builder) -> 
         if is_op(maker, "Pad"):
             code = 0 if (given := constant(operand(maker, 2))) is None else given
             operands[2:3] = [builder.constant(f"{name}.value", ((code - zero_point) * scale).astype(scale.dtype))]
-        return builder.node(
-            maker.op_type,
-            operands,
-            name,
-            **{attribute.name: attribute.value for attribute in maker.attributes.values()},
-        )
+        return builder.node(maker.op_type, operands, name, None, **maker.attributes)
     if not is_op(maker, "QuantizeLinear"):
         return None
     (own_scale, own_zero_point), value = _grid(maker), _with_its_rectifier(maker, source, builder)
-    if (
-        scale is None
-        or own_scale is None
-        or (np.array_equal(scale, own_scale) and np.all(zero_point == own_zero_point))
-    ):
+    is_same = scale is not None and np.array_equal(scale, own_scale) and np.all(zero_point == own_zero_point)  # type: ignore[arg-type]
+    if scale is None or own_scale is None or is_same:
         return value
     if scale.size > 1 or (own_scale.size > 1 and (attribute(maker, "axis", 1) != 1 or not source.shape)):
         return None

@@ -12,9 +12,9 @@ import torch
 
 from modeltool.core.examples import Arrays
 from modeltool.load.onnxfile.graph import attribute, is_op
+from modeltool.load.onnxfile.patterns import SelfGate, hard_terms, norm_terms, self_gate
 from modeltool.quantization.layers import Layer, is_layer
 from modeltool.quantization.numerics.ranges import ActivationGrid
-from modeltool.quantization.patterns import SelfGate, hard_terms, norm_terms, self_gate
 from modeltool.quantization.qdq.placement import Placement, activations
 
 _KEEP_MEANS = ("Resize", "AveragePool", "GlobalAveragePool", "MaxPool", "Pad", "Add")

@@ -11,7 +11,7 @@ from modeltool.load.onnxfile.graph import Builder, is_op, operand, redirect
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.numerics.ranges import LEVELS
 
-AXES_AS_INPUT_OPSET = 18
+_AXES_AS_INPUT_OPSET = 18
 
 
 def usual_zero_point(value: ir.Value) -> int:
@@ -19,13 +19,17 @@ def usual_zero_point(value: ir.Value) -> int:
     return 1 if is_op(value.producer(), "Relu", "Softmax", "Sigmoid") else 128
 
 
+def reduced(op_type: str, value: ir.Value, axis: int, name: str, builder: Builder) -> ir.Value:
+    """A reduction over one axis, which is kept, as the graph's opset spells it."""
+    if op_type == "ReduceSum" or builder.graph.opset_imports[""] >= _AXES_AS_INPUT_OPSET:
+        return builder.node(op_type, [value, builder.constant(f"{name}.axes", np.array([axis], np.int64))], name)
+    return builder.node(op_type, [value], name, axes=[axis])
+
+
 def row_steps(value: ir.Value, zero_point: int, builder: Builder) -> ir.Value:
     name, needs = f"{value.name}_step", []
     for op_type, room in (("ReduceMax", LEVELS - zero_point), ("ReduceMin", -zero_point)):
-        if builder.graph.opset_imports[""] >= AXES_AS_INPUT_OPSET:
-            extreme = builder.node(op_type, [value, builder.constant(f"{name}.axes", np.array([-1], np.int64))], name)
-        else:
-            extreme = builder.node(op_type, [value], name, axes=[-1])
+        extreme = reduced(op_type, value, -1, name, builder)
         needs.append(builder.node("Mul", [extreme, builder.constant(f"{name}.share", np.float32(1 / room))], name))
     return builder.node("Max", [*needs, builder.constant(f"{name}.least", np.float32(1e-20))], name)
 
@@ -33,8 +37,7 @@ def row_steps(value: ir.Value, zero_point: int, builder: Builder) -> ir.Value:
 def scale_result(layer: Layer, steps: ir.Value, builder: Builder) -> None:
     """Multiply the layer's product by each row's step, and only then add a Gemm's bias."""
     node, name = layer.node, f"{layer.name}_rescaled"
-    attributes = {attribute.name: attribute.value for attribute in node.attributes.values()}
-    product = builder.node(node.op_type, node.inputs[:2], f"{layer.name}_product", node, **attributes)
+    product = builder.node(node.op_type, node.inputs[:2], f"{layer.name}_product", node, **node.attributes)
     result = builder.node("Mul", [product, steps], name, node)
     if (bias := operand(node, 2)) is not None:
         result = builder.node("Add", [result, bias], name, node)

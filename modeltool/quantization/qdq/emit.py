@@ -5,18 +5,19 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.backends.onnxruntime.operators import MOVES
 from modeltool.core.targets import Target
 from modeltool.load.onnxfile.graph import LAYER_TYPES, Builder, bias_add, is_op, set_operand
+from modeltool.load.onnxfile.patterns import gelu_nodes
 from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.efforts import INT2_OPSET
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.numerics.ranges import LEVELS, ActivationGrid
-from modeltool.quantization.patterns import gelu_nodes
 from modeltool.quantization.qdq.dynamic import row_steps, scale_result
 from modeltool.quantization.qdq.lowering import lower, spell_out_hard_gates
-from modeltool.quantization.qdq.placement import MOVES, Placement, has_int8_kernels
+from modeltool.quantization.qdq.placement import Placement, has_int8_kernels
 from modeltool.quantization.qdq.solve import Solution
-from modeltool.quantization.qdq.weights import float_weight
+from modeltool.quantization.qdq.weights import dequantized, float_weight
 
 _INT32 = np.iinfo(np.int32)
 
@@ -41,7 +42,8 @@ def write_qdq(
             _keep_bias_apart(layer, builder)
         integers = _integers(layer, solution, target, builder)
         if layer.node in placement.on_integers:
-            weight = _dequantized(layer, solution, integers, builder)
+            zeros = np.full(len(solution.scale), np.uint8(128) if solution.as_unsigned else np.int8(0))
+            weight = dequantized(integers, solution.scale, zeros, _weight_name(layer), builder, layer.output_axis)
         else:
             layout = layer.output_axis, layer.stored.ndim
             weight = float_weight(integers, solution.scale, *layout, _weight_name(layer), target, builder)
@@ -99,16 +101,9 @@ def write_qdq(
 
 def _is_rounded_next(node: ir.Node, grids: Mapping[ir.Value, ActivationGrid]) -> bool:
     """Whether the node's output reaches a quantizer through nothing but moves, rectifiers and a bias."""
-    readers = [
-        consumer
-        for value in node.outputs
-        for consumer in value.consumers()
-        if is_op(consumer, *MOVES, "Relu", "Clip", "Add")
-    ]
-    is_rounded = any(value in grids for value in node.outputs)
-    return is_rounded or any(
-        _is_rounded_next(reader, grids) for reader in readers if not is_op(reader, "Add") or bias_add(node)
-    )
+    readers = [after for after in node.successors() if is_op(after, *MOVES, "Relu", "Clip", "Add")]
+    passing = [reader for reader in readers if not is_op(reader, "Add") or bias_add(node)]
+    return any(value in grids for value in node.outputs) or any(_is_rounded_next(reader, grids) for reader in passing)
 
 
 def _weight_name(layer: Layer) -> str:
@@ -125,20 +120,11 @@ def _integers(layer: Layer, solution: Solution, target: Target, builder: Builder
     return builder.constant(name, unsigned if solution.as_unsigned else integers)
 
 
-def _dequantized(layer: Layer, solution: Solution, integers: ir.Value, builder: Builder) -> ir.Value:
-    name, count = _weight_name(layer), len(solution.scale)
-    zero_point = np.full(count, 128, np.uint8) if solution.as_unsigned else np.zeros(count, np.int8)
-    scale = builder.constant(f"{name}.scale", solution.scale)
-    inputs = [integers, scale, builder.constant(f"{name}.zero_point", zero_point)]
-    return builder.node("DequantizeLinear", inputs, f"{name}_dq", axis=layer.output_axis)
-
-
 def _integer_bias(layer: Layer, solution: Solution, input_scale: float, builder: Builder) -> None:
     if solution.bias is not None:
         name, scale = _weight_name(layer), np.float32(input_scale) * solution.scale
         bias = (solution.bias.astype(np.float64) / scale).round().clip(_INT32.min, _INT32.max).astype(np.int32)
-        inputs = [builder.constant(f"{name}.bias", bias), builder.constant(f"{name}.bias_scale", scale)]
-        set_operand(layer.node, 2, builder.node("DequantizeLinear", inputs, f"{name}.bias_dq", axis=0))
+        set_operand(layer.node, 2, dequantized(bias, scale, None, f"{name}.bias", builder))
 
 
 def _keep_bias_apart(layer: Layer, builder: Builder) -> None:

@@ -16,7 +16,7 @@ from modeltool.load.onnxfile.graph import (
     set_operand,
     sole_consumer,
 )
-from modeltool.quantization.patterns import (
+from modeltool.load.onnxfile.patterns import (
     constant_operand,
     hard_terms,
     is_rectifier,
@@ -26,6 +26,7 @@ from modeltool.quantization.patterns import (
     source_of,
 )
 from modeltool.quantization.qdq.placement import Placement
+from modeltool.quantization.qdq.weights import dequantized
 
 MOVES_ON_CODES = ("Pad", "Resize", "Tile")  # these may stand between a QuantizeLinear and its DequantizeLinear
 _LARGEST_BIAS = 2**30
@@ -69,19 +70,11 @@ def _grid(node: ir.Node | None) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(constant(node.inputs[1])), np.asarray(constant(node.inputs[2]))
 
 
-def _dequantized(
-    codes: ir.Value | np.ndarray, scale: np.ndarray, zero: np.ndarray, name: str, builder: Builder
-) -> ir.Value:
-    codes = codes if isinstance(codes, ir.Value) else builder.constant(f"{name}.codes", codes)
-    grid = [builder.constant(f"{name}.scale", scale.astype(np.float32)), builder.constant(f"{name}.zero_point", zero)]
-    return builder.node("DequantizeLinear", [codes, *grid], f"{name}_dq", axis=0 if scale.ndim else None)
-
-
 def _on_a_grid(number: float, like: ir.Value, builder: Builder) -> ir.Value:
     """The number, exactly, as one step up or down on a grid of the same type as that of `like`."""
     dtype = _grid(like.producer())[1].dtype
     codes, zero = np.array(1 + np.sign(number), dtype), np.array(1, dtype)
-    return _dequantized(codes, np.array(abs(number) or 1), zero, f"{like.name}_number", builder)
+    return dequantized(codes, np.array(abs(number) or 1), zero, f"{like.name}_number", builder)
 
 
 def _plus(value: ir.Value, number: float, builder: Builder) -> ir.Value:
@@ -93,7 +86,7 @@ def _hard_sigmoid_as_add(node: ir.Node, builder: Builder) -> None:
     restoring, name, (slope, offset) = source_of(node).producer(), f"{node.outputs[0].name}_hard", hard_terms(node)
     assert restoring is not None
     scale, zero = _grid(restoring)
-    total = _plus(_dequantized(source_of(restoring), scale * slope, zero, name, builder), offset, builder)
+    total = _plus(dequantized(source_of(restoring), scale * slope, zero, name, builder), offset, builder)
     bounds = [builder.constant(f"{name}.bound", np.float32(bound)) for bound in (0, 1)]
     redirect(node.outputs[0], builder.node("Clip", [total, *bounds], name, node), builder)
 
@@ -105,9 +98,9 @@ def _norm_as_convolution(node: ir.Node, scale: np.ndarray, shift: np.ndarray, bu
     units = np.maximum(np.abs(scale) / 127, np.abs(shift) / (step * _LARGEST_BIAS))
     units = np.where(units > 1e-20, units, 1).astype(np.float32)
     codes = (scale / units).round().astype(np.int8).reshape(-1, *[1] * (rank - 1))
-    weight = _dequantized(codes, units, np.zeros(len(units), np.int8), f"{name}.weight", builder)
+    weight = dequantized(codes, units, np.zeros(len(units), np.int8), f"{name}.weight", builder)
     sums = (shift / (step * units)).round().astype(np.int32)
-    bias = _dequantized(sums, step * units, np.zeros(len(units), np.int32), f"{name}.bias", builder)
+    bias = dequantized(sums, step * units, np.zeros(len(units), np.int32), f"{name}.bias", builder)
     redirect(node.outputs[0], builder.node("Conv", [source, weight, bias], name, group=len(units)), builder)
 
 
@@ -119,7 +112,7 @@ def _pool_as_convolution(node: ir.Node, builder: Builder) -> None:
     if not isinstance(channels, int) or has_short_windows or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
         return
     codes, share = np.ones((channels, 1, *window), np.int8), np.array(1 / np.prod(window))
-    weight = _dequantized(codes, share, np.array(0, np.int8), f"{name}.weight", builder)
+    weight = dequantized(codes, share, np.array(0, np.int8), f"{name}.weight", builder)
     geometry = {"group": channels, "pads": pads, "strides": attribute(node, "strides")}
     redirect(node.outputs[0], builder.node("Conv", [source, weight], name, **geometry), builder)
 
@@ -130,8 +123,7 @@ def _move_codes(node: ir.Node, builder: Builder) -> None:
     if restoring is None or rounding is None or _grid(restoring) != _grid(rounding):
         return
     (scale, zero), name = _grid(rounding), f"{node.outputs[0].name}_codes"
-    attributes = {attribute.name: attribute.value for attribute in node.attributes.values()}
-    moved = builder.node(node.op_type, [restoring.inputs[0], *node.inputs[1:]], name, **attributes)
+    moved = builder.node(node.op_type, [restoring.inputs[0], *node.inputs[1:]], name, None, **node.attributes)
     if is_op(node, "Pad"):
         limits = np.iinfo(zero.dtype)
         code = np.clip(round(pad_value(node) / scale.item()) + zero.item(), limits.min, limits.max)
@@ -166,8 +158,6 @@ def _absorb_normalisation(rounding: ir.Node, builder: Builder) -> None:
     fits = limits.min <= zeros.round().min() and zeros.round().max() <= limits.max and factors.shape == offsets.shape
     if fits and np.abs(zeros - zeros.round()).max() < _NEAREST_TIE:
         name = f"{rounding.outputs[0].name}_by_channel"
-        grid = [
-            builder.constant(f"{name}.scale", 1 / factors.ravel()),
-            builder.constant(f"{name}.zero_point", zeros.round().astype(zero.dtype)),
-        ]
+        terms = {"scale": 1 / factors.ravel(), "zero_point": zeros.round().astype(zero.dtype)}
+        grid = [builder.constant(f"{name}.{role}", array) for role, array in terms.items()]
         redirect(rounding.outputs[0], builder.node("QuantizeLinear", [source_of(mul), *grid], name, axis=1), builder)

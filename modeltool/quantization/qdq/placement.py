@@ -1,31 +1,21 @@
 """Deciding which nodes run on integers, and which tensors share a grid."""
 
 import functools
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from modeltool.load.onnxfile.graph import LAYER_TYPES, attribute, constant, is_constant, is_op, operand, sole_consumer
+from modeltool.backends.onnxruntime.operators import MOVES, fused_end, has_kernel
+from modeltool.load.onnxfile.graph import LAYER_TYPES, attribute, is_constant, is_op, sole_consumer
+from modeltool.load.onnxfile.patterns import (
+    is_rectifier,
+    pad_value,
+)
 from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.layers import Layer, layers_of, obstacle
-from modeltool.quantization.patterns import (
-    activation_end,
-    hard_terms,
-    is_rectifier,
-    norm_terms,
-    pad_value,
-    scalar_operand,
-)
 from modeltool.quantization.plan import DYNAMIC, Plan
-
-# These only pick or rearrange values, so their output stays on their input's grid.
-MOVES = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split", "Pad", "Resize",
-         "DepthToSpace", "SpaceToDepth", "Tile", "Gather")  # fmt: skip
-_ARITHMETIC = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Relu", "Clip")
 
 
 @dataclass(frozen=True)
@@ -67,44 +57,6 @@ def is_product(node: ir.Node) -> bool:
 def has_int8_kernels(options: QuantizeOptions) -> bool:
     """Whether the model is for ONNX Runtime's int8 kernels, for which more operators can be lowered to integers."""
     return options.deployment.is_onnxruntime and options.activation_bits == 8
-
-
-def _fused_end(node: ir.Node, fuses_gates: bool = False) -> ir.Value:
-    """The output of the node, or of the activation that its kernel computes too."""
-    value, after = node.outputs[0], sole_consumer(node.outputs[0])
-    if fuses_gates and is_op(node, "Conv") and (end := activation_end(value)):
-        return end
-    is_fused = after is not None and is_rectifier(after) and not is_op(node, *MOVES, "Relu", "Clip", "Concat")
-    return after.outputs[0] if after is not None and is_fused else value
-
-
-def _can_be_lowered(node: ir.Node) -> bool:
-    """Whether `lowering` can spell the node with operators that have a kernel."""
-    if is_op(node, "HardSigmoid"):
-        return hard_terms(node)[0] > 0
-    if norm_terms(node) is not None:
-        return len(node.outputs[0].shape or ()) > 2
-    return bool(np.isfinite(scalar_operand(node, "Add", "Mul") or np.nan))
-
-
-def _has_kernel(node: ir.Node, lowers: bool) -> bool:
-    if lowers and _can_be_lowered(node):
-        return True
-    operands = node.inputs if is_op(node, "Add", "Mul", "Concat") else node.inputs[:1]
-    if not is_op(node, *MOVES, *_ARITHMETIC) or any(map(is_constant, operands)):
-        return False
-    if is_op(node, "Pad"):
-        value = operand(node, 2)
-        has_code = is_constant(value) and math.isfinite(pad_value(node))
-        return value is None or constant(value) == 0 or (lowers and has_code)
-    if is_op(node, "Resize"):
-        return attribute(node, "mode", "nearest") != "cubic"
-    if is_op(node, "Clip"):
-        return is_rectifier(node)
-    if is_op(node, "AveragePool"):  # the integer kernel would count what a window has beyond the padding
-        overhangs = attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
-        return not overhangs and max(attribute(node, "dilations", (1,))) == 1
-    return not (is_op(node, "MaxPool") and len(node.outputs) > 1)
 
 
 def place(graph: ir.Graph, plan: Plan, options: QuantizeOptions) -> Placement:
@@ -156,20 +108,20 @@ def _regions(
 ) -> tuple[dict[ir.Node, ir.Value | None], dict[ir.Value, ir.Value]]:
     """The layers, and the operators between them that can stay on integers."""
     # Forward: what could run on integers, since all its inputs are on a grid anyway.
-    integer = {node: _fused_end(node, options.deployment.fuses_gates) for node in static}
+    integer = {node: fused_end(node, options.deployment.fuses_gates) for node in static}
     wanted = {value for node in static for value in activations(node)}
     on_grid = wanted | {end for node, end in integer.items() if is_op(node, "Conv")}
     possible, lowers = [], has_int8_kernels(options)
     for node in graph:
         fused = node.outputs[0] in on_grid and is_rectifier(node) and node.inputs[0] not in on_grid
-        if lowers and is_op(node, "Pad") and node.outputs[0] in wanted and _has_kernel(node, lowers):
+        if lowers and is_op(node, "Pad") and node.outputs[0] in wanted and has_kernel(node, lowers):
             on_grid.update(activations(node))  # padding bytes is cheaper than padding floats
-        if not fused and _has_kernel(node, lowers) and all(value in on_grid for value in activations(node)):
+        if not fused and has_kernel(node, lowers) and all(value in on_grid for value in activations(node)):
             possible.append(node)
-            on_grid.update([_fused_end(node), *node.outputs[1:]])
+            on_grid.update([fused_end(node), *node.outputs[1:]])
     # Backward: of those, only what leads to an integer layer. Anywhere else, rounding would buy nothing.
     for node in reversed(possible):
-        ends = [_fused_end(node), *node.outputs[1:]]
+        ends = [fused_end(node), *node.outputs[1:]]
         if not wanted.isdisjoint(ends) and not any(end.is_graph_output() or end in heads for end in ends):
             integer[node] = ends[0]
             wanted.update(activations(node))

@@ -18,12 +18,8 @@ _OWN_INPUTS = 8  # of an LSTM; the integer one adds a scale and a zero point for
 
 
 def cells(graph: ir.Graph) -> list[ir.Node]:
-    weights = {node: list(map(constant, node.inputs[1:3])) for node in graph if is_op(node, *RECURRENT_TYPES)}
-    return [
-        node
-        for node, pair in weights.items()
-        if all(weight is not None and weight.dtype == np.float32 for weight in pair)
-    ]
+    found = [(node, list(map(constant, node.inputs[1:3]))) for node in graph if is_op(node, *RECURRENT_TYPES)]
+    return [node for node, pair in found if all(array is not None and array.dtype == np.float32 for array in pair)]
 
 
 def _weight(node: ir.Node, position: int) -> np.ndarray:

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from modeltool.load.onnxfile.graph import is_op
+from modeltool.load.onnxfile.patterns import hard_terms, is_rectifier, self_gate, upper_bound
 from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.numerics.ranges import ActivationGrid, Curve
-from modeltool.quantization.patterns import hard_terms, is_rectifier, self_gate, upper_bound
 from modeltool.quantization.qdq.placement import Placement
 from modeltool.quantization.qdq.statistics import CalibrationStatistics
 

@@ -10,10 +10,10 @@ import torch
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays
 from modeltool.load.onnxfile.graph import LAYER_TYPES, is_op, key
+from modeltool.load.onnxfile.patterns import relevant_range
 from modeltool.quantization.efforts import Effort
 from modeltool.quantization.numerics.covariance import Covariance
 from modeltool.quantization.numerics.ranges import Histogram
-from modeltool.quantization.patterns import relevant_range
 from modeltool.quantization.qdq.placement import Placement
 
 _VALUES_A_SAMPLE = 2**15  # of each tensor, for its histogram

@@ -11,8 +11,7 @@ import onnx_ir as ir
 
 from modeltool.load.onnxfile.gains import note_affine
 from modeltool.load.onnxfile.graph import attribute, is_op, set_operand, sole_consumer
-from modeltool.quantization.layers import Layer
-from modeltool.quantization.patterns import (
+from modeltool.load.onnxfile.patterns import (
     affine_terms,
     constant_operand,
     gelu_nodes,
@@ -20,6 +19,7 @@ from modeltool.quantization.patterns import (
     scalar_operand,
     source_of,
 )
+from modeltool.quantization.layers import Layer
 from modeltool.quantization.rewrites.rewrite import Draft
 
 _LEAST_SCALE = 1e-12  # anything smaller cannot be divided by again

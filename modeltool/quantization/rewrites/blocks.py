@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.backends.onnxruntime.cost import INPUT_MULTIPLE
 from modeltool.load.onnxfile.graph import attribute, layer_name, set_operand
 from modeltool.quantization.layers import Layer, layers_of
-from modeltool.quantization.rewrites.padding import INPUT_MULTIPLE
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped
 
 _SMALLEST_KERNEL = 6  # a smaller one is as fast with a fourth channel of zeros

@@ -38,7 +38,7 @@ def with_taken_branches(model: OnnxModel, inputs: Arrays) -> OnnxModel:
         onnxscript.optimizer.fold_constants(ir_model)
         normalise(ir_model)
         model = replace(model, ir_model=ir_model, path=None)
-        warn(f"The model has a branch for {values}, as in the calibration data. The result has only that branch.")
+        warn(f"The model has a branch for {values}, as in the calibration data. The result fails on other values.")
     return model
 
 
@@ -55,13 +55,13 @@ def _inputs_behind(value: ir.Value | None) -> set[str]:
     """The graph's inputs on which a value depends. A subgraph on the way may read any, and counts as ''."""
     found, seen, waiting = set(), set(), [value]
     while waiting:
-        if (one := waiting.pop()) is not None and one not in seen:
-            seen.add(one)
-            if (node := one.producer()) is not None:
+        if (value := waiting.pop()) is not None and value not in seen:
+            seen.add(value)
+            if (node := value.producer()) is not None:
                 waiting += node.inputs
                 found |= {""} if is_op(node, "If", "Loop", "Scan") else set()
-            elif not one.is_initializer():
-                found.add(one.name or "")
+            elif not value.is_initializer():
+                found.add(value.name or "")
     return found
 
 
@@ -70,12 +70,10 @@ def _guard(condition: ir.Value, taken: bool, message: str, builder: Builder) -> 
 
     ONNX Runtime then fails, and quotes the node's name. A runtime that gathers 0 there gives infinities.
     """
-    output = next(
-        output for output in reversed(builder.graph.outputs) if output.dtype and output.dtype.is_floating_point()
-    )
+    output = [value for value in builder.graph.outputs if value.dtype and value.dtype.is_floating_point()][-1]
     assert output.dtype is not None
     indices = [builder.constant("guard_index", np.int64(index)) for index in (not taken, taken)]
     index = builder.node("ReduceMax", [builder.node("Where", [condition, *indices], "guard")], "guard", keepdims=0)
-    one = builder.node("Gather", [builder.constant("guard_one", np.ones(1, output.dtype.numpy())), index], message)
-    guarded = builder.node("Div", [output, one], "guarded")
+    unit = builder.node("Gather", [builder.constant("guard_one", np.ones(1, output.dtype.numpy())), index], message)
+    guarded = builder.node("Div", [output, unit], "guarded")
     redirect(output, guarded, builder, spare=guarded.producer())

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modeltool.load.onnxfile.graph import constant, is_op, layer_name, sole_consumer
-from modeltool.quantization.patterns import by_channel, is_rectifier, scalar_operand, source_of, upper_bound
+from modeltool.load.onnxfile.patterns import by_channel, is_rectifier, scalar_operand, source_of, upper_bound
 from modeltool.quantization.rewrites.affine import as_norm
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.backends.onnxruntime.cost import DIRECT_WIDTH
 from modeltool.quantization.layers import Layer
-from modeltool.quantization.rewrites.padding import DIRECT_WIDTH
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped
 
 _WIDEST = 3 * DIRECT_WIDTH  # beyond this, the zeros cost more than the fuller kernel gains

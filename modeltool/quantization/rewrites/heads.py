@@ -6,18 +6,18 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.backends.onnxruntime import cost
 from modeltool.load.onnxfile.graph import LAYER_KEY, attribute, is_op
+from modeltool.load.onnxfile.patterns import source_of
 from modeltool.quantization.layers import Layer, layers_of
-from modeltool.quantization.patterns import source_of
 from modeltool.quantization.plan import DYNAMIC, Precision
 from modeltool.quantization.policy import POOLED_FEATURES
-from modeltool.quantization.qdq.dynamic import AXES_AS_INPUT_OPSET
+from modeltool.quantization.qdq.dynamic import reduced
 from modeltool.quantization.qdq.placement import reaching_outputs
 from modeltool.quantization.rewrites.moves import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped
 
-# At batch 1 a classifier waits on memory, so each float weight takes as long as this many integer products.
-_WEIGHT_COST, _LEAST_SHARE = 14, 0.03
+_LEAST_SHARE = 0.02  # of the time, for a classifier to run on integers
 _SHORT_AXIS = 32
 
 
@@ -25,7 +25,8 @@ def find_classifier(draft: Draft) -> Iterator[Layer | Skipped]:
     layers = layers_of(draft.graph)
     for layer in layers if draft.options.dynamic is None else ():
         if draft.plan.reasons.get(layer.name) == POOLED_FEATURES and layer.name not in draft.pinned:
-            is_slow = _WEIGHT_COST * draft.products(layer) > _LEAST_SHARE * sum(map(draft.products, layers))
+            whole = sum(cost.layer_time(other.node, draft.shape, on_integers=True) for other in layers)
+            is_slow = cost.layer_time(layer.node, draft.shape, on_integers=False) > _LEAST_SHARE * whole
             yield layer if is_slow else Skipped(layer.name, "it takes too little of the time")
 
 
@@ -52,8 +53,8 @@ def apply_pointwise(layer: Layer, draft: Draft) -> None:
     product = builder.node("MatMul", [pixels, weight], f"{name}_product", node)
     value = builder.node("Add", [product, builder.constant(f"{name}.bias", layer.bias_or_zeros())], name)
     result = builder.node("Transpose", [value], f"{name}_planes", node, perm=TO_CHANNELS_FIRST)
-    for one in (product, result):
-        one.producer().metadata_props[LAYER_KEY] = layer.name  # type: ignore[union-attr]
+    for made in (product, result):
+        made.producer().metadata_props[LAYER_KEY] = layer.name  # type: ignore[union-attr]
     if (shape := node.outputs[0].shape) is not None:
         value.shape = ir.Shape([shape[axis] for axis in TO_CHANNELS_LAST])
     draft.unsmoothed.add(layer.name)
@@ -70,12 +71,8 @@ def find_softmax(draft: Draft) -> Iterator[ir.Node]:
 
 def apply_softmax(node: ir.Node, draft: Draft) -> None:
     builder, source, name = draft.builder, source_of(node), f"{node.outputs[0].name}_softmax"
-    axes = [attribute(node, "axis") % len(draft.shape(source))]
-    as_input = draft.integers(f"{name}.axes", axes)
-    if draft.graph.opset_imports[""] >= AXES_AS_INPUT_OPSET:
-        peak = builder.node("ReduceMax", [source, as_input], f"{name}_peak")
-    else:
-        peak = builder.node("ReduceMax", [source], f"{name}_peak", axes=axes)
+    axis = attribute(node, "axis") % len(draft.shape(source))
+    peak = reduced("ReduceMax", source, axis, f"{name}_peak", builder)
     powers = builder.node("Exp", [builder.node("Sub", [source, peak], f"{name}_lowered")], f"{name}_powers")
-    total = builder.node("ReduceSum", [powers, as_input], f"{name}_total")
+    total = reduced("ReduceSum", powers, axis, f"{name}_total", builder)
     draft.replace(node.outputs[0], builder.node("Div", [powers, total], name, node))

@@ -1,17 +1,16 @@
 """Leaving in float the groups of layers that do too little work to pay for entering and leaving integers."""
 
-import math
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from modeltool.backends.onnxruntime import cost
 from modeltool.quantization.layers import Layer, is_layer
-from modeltool.quantization.plan import Precision
+from modeltool.quantization.qdq.cost import converted_elements, estimated_time
 from modeltool.quantization.qdq.placement import Placement, activations, place
 from modeltool.quantization.rewrites.rewrite import Draft
 
 _REASON = "it is faster in float: rounding its input and restoring its output take longer than integers save"
-_LEAST_PRODUCTS = 40  # for each converted element. Measured, integers break even between 50 and 100
 _FEW_ELEMENTS = 2**16  # in two samples; fewer take no time either way
 
 
@@ -21,11 +20,9 @@ def find(draft: Draft) -> Iterator[list[Layer]]:
         layers = [Layer(node) for node in island if is_layer(node)]
         if not layers or any(layer.name in draft.pinned for layer in layers):
             continue
-        entering = {value for node in island for value in activations(node)} - placement.made_by_integers
-        made = [value for node in island for value in (placement.integer[node], *node.outputs[1:]) if value]
-        leaving = {value for value in made if any(node not in placement.integer for node in value.consumers())}
-        converted = sum(math.prod(draft.shape(value)) for value in entering | leaving)
-        if converted >= _FEW_ELEMENTS and sum(map(draft.products, layers)) < _LEAST_PRODUCTS * converted:
+        in_float = sum(cost.layer_time(layer.node, draft.shape, on_integers=False) for layer in layers)
+        is_large = converted_elements(island, placement, draft.shape) >= _FEW_ELEMENTS
+        if is_large and in_float < estimated_time(island, placement, draft.shape):
             yield layers
 
 
@@ -41,15 +38,12 @@ def _islands(placement: Placement) -> Iterator[list[ir.Node]]:
         seen.add(first)
         island = [first]
         for node in island:
-            fresh = dict.fromkeys(
-                other for value in tensors[node] for other in touching.pop(value, ()) if other not in seen
-            )
+            neighbours = dict.fromkeys(other for value in tensors[node] for other in touching.pop(value, ()))
+            fresh = [other for other in neighbours if other not in seen]
             seen.update(fresh)
             island.extend(fresh)
         yield island
 
 
 def apply(layers: list[Layer], draft: Draft) -> None:
-    draft.plan = draft.plan.changed(
-        {layer.name: Precision(draft.plan.layers[layer.name].bits) for layer in layers}, _REASON
-    )
+    draft.plan = draft.plan.computing_in_float([layer.name for layer in layers], _REASON)

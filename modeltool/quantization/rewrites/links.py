@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from modeltool.load.onnxfile.graph import attribute, is_constant, is_op
+from modeltool.load.onnxfile.patterns import SelfGate, is_rectifier, scalar_operand, self_gate, upper_bound
 from modeltool.quantization.layers import Layer, layers_of
-from modeltool.quantization.patterns import SelfGate, is_rectifier, scalar_operand, self_gate, upper_bound
 from modeltool.quantization.qdq.placement import has_int8_kernels
 from modeltool.quantization.rewrites.padding import joins_channels
 from modeltool.quantization.rewrites.rewrite import Draft

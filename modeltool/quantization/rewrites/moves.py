@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modeltool.load.onnxfile.graph import attribute, constant, is_constant, is_op, operand, sole_consumer
-from modeltool.quantization.patterns import source_of
+from modeltool.load.onnxfile.patterns import source_of
 from modeltool.quantization.rewrites.rewrite import Draft
 
 TO_CHANNELS_LAST, TO_CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
@@ -51,10 +51,9 @@ def find_chains(draft: Draft) -> Iterator[Chain]:
         if from_conv:
             numbers = numbers.reshape([numbers.shape[axis] for axis in TO_CHANNELS_LAST]).transpose(TO_CHANNELS_FIRST)
         for node in nodes:
-            is_turn = is_op(node, "Transpose")
-            numbers = (
-                numbers.transpose(attribute(node, "perm")) if is_turn else numbers.reshape(-1, *_inner(node.outputs[0]))
-            )
+            if is_op(node, "Transpose"):
+                numbers = numbers.transpose(attribute(node, "perm"))
+            numbers = numbers.reshape(-1, *_inner(node.outputs[0]))
         if found := _as_one_transpose((numbers.transpose(TO_CHANNELS_LAST) if to_conv else numbers).ravel()):
             yield Chain(source, end, from_conv, to_conv, *found)
 
@@ -63,13 +62,12 @@ def channels_last(draft: Draft) -> tuple[set[ir.Value], set[ir.Value]]:
     """The tensors that integer convolutions make with their channels last, and those that they want so."""
     alike = ("Relu", "Clip", "LeakyRelu", "Sigmoid", "HardSigmoid", "Add", "Mul", "Concat", "MaxPool", "Resize")
     made, read = set[ir.Value | None](), set[ir.Value | None]()
+    convolutions = {node for node in draft.graph if is_op(node, "Conv") and draft.is_static(node)}
     for node in draft.graph:
-        if (is_op(node, "Conv") and draft.is_static(node)) or (
-            is_op(node, *alike) and not made.isdisjoint(node.inputs)
-        ):
+        if node in convolutions or (is_op(node, *alike) and not made.isdisjoint(node.inputs)):
             made.update(node.outputs)
     for node in reversed(draft.graph):
-        if (is_op(node, "Conv") and draft.is_static(node)) or (is_op(node, *alike) and node.outputs[0] in read):
+        if node in convolutions or (is_op(node, *alike) and node.outputs[0] in read):
             read.update(node.inputs)
     return {value for value in made if value}, {value for value in read if value}
 
@@ -98,11 +96,8 @@ def _as_one_transpose(numbers: np.ndarray) -> tuple[list[int], list[int]] | None
         rest = rest[::size]
     stored = sorted(axes, reverse=True)
     sizes, order = [size for _, size in stored], [stored.index(axis) for axis in axes]
-    return (
-        (sizes, order)
-        if np.array_equal(np.arange(len(numbers)).reshape(sizes).transpose(order).ravel(), numbers)
-        else None
-    )
+    moved = np.arange(len(numbers)).reshape(sizes).transpose(order).ravel()
+    return (sizes, order) if np.array_equal(moved, numbers) else None
 
 
 def apply_chain(chain: Chain, draft: Draft) -> None:
@@ -122,9 +117,8 @@ def apply_chain(chain: Chain, draft: Draft) -> None:
 def find_upsampling(draft: Draft) -> Iterator[tuple[ir.Node, np.ndarray]]:
     """Nearest Resizes that repeat each pixel a whole number of times."""
     made, read = channels_last(draft)
-    for node in [
-        node for node in draft.graph if is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest"
-    ]:
+    resizes = [node for node in draft.graph if is_op(node, "Resize")]
+    for node in (node for node in resizes if attribute(node, "mode", "nearest") == "nearest"):
         rounding = attribute(node, "nearest_mode", "round_prefer_floor")
         mapping = attribute(node, "coordinate_transformation_mode", "half_pixel")
         repeats = (mapping, rounding) == ("asymmetric", "floor") or (mapping == "half_pixel" and "round" in rounding)

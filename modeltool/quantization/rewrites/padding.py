@@ -1,10 +1,10 @@
 """Channels of zeros, added where they take a convolution from a general kernel to a direct one.
 
-ONNX Runtime's direct kernels need depthwise channels in multiples of 16, and otherwise inputs in multiples of 4 and
-at least 16 outputs in multiples of 8. Tensors that are joined by operators which treat each channel alone form a
-bundle, and get the same new channels. Convolutions write zeros there, and read them with zero weights.
+Tensors that are joined by operators which treat each channel alone form a bundle, and get the same new channels.
+Convolutions write zeros there, and read them with zero weights.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,13 +12,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.backends.onnxruntime.cost import DIRECT_WIDTH, INPUT_MULTIPLE, OUTPUT_MULTIPLE, is_direct
 from modeltool.load.onnxfile.gains import note_places
 from modeltool.load.onnxfile.graph import attribute, constant, is_constant, is_op, operand, set_operand
-from modeltool.quantization.layers import Layer
-from modeltool.quantization.patterns import norm_terms, scalar_operand, source_of
+from modeltool.load.onnxfile.patterns import norm_terms, scalar_operand, source_of
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped
 
-DIRECT_WIDTH, INPUT_MULTIPLE, _OUTPUT_MULTIPLE = 16, 4, 8
 _BY_CHANNEL = ("Relu", "Clip", "LeakyRelu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "MaxPool", "AveragePool",
                "GlobalAveragePool", "GlobalMaxPool")  # fmt: skip
 _MOST_GROWTH = 2
@@ -40,7 +39,7 @@ class Bundle:
         if self.joins:
             return _joined(self.joins[0])
         step = math.lcm(self.multiple, self.unit)
-        least = DIRECT_WIDTH if self.multiple >= _OUTPUT_MULTIPLE else 0
+        least = DIRECT_WIDTH if self.multiple >= OUTPUT_MULTIPLE else 0
         width = max(-(-self.width // step) * step, -(-least // step) * step)
         return np.arange(self.width), width if width <= _MOST_GROWTH * self.width else self.width
 
@@ -55,7 +54,7 @@ def _joined(parts: list[Bundle]) -> tuple[np.ndarray, int]:
 
 def find(draft: Draft) -> Iterator[tuple[list[ir.Value], np.ndarray, int] | Skipped]:
     layers = [layer for node in draft.graph if draft.is_static(node) and (layer := draft.editable(node))]
-    if all(_is_direct(layer) or layer.input.is_graph_input() for layer in layers):
+    if all(is_direct(layer.stored.shape, layer.groups) or layer.input.is_graph_input() for layer in layers):
         return
     bundles = _bundles(draft)
     for layer in layers:
@@ -64,7 +63,7 @@ def find(draft: Draft) -> Iterator[tuple[list[ir.Value], np.ndarray, int] | Skip
             continue
         if layer.groups == 1:
             before.multiple = max(before.multiple, INPUT_MULTIPLE)
-            after.multiple = max(after.multiple, _OUTPUT_MULTIPLE)
+            after.multiple = max(after.multiple, OUTPUT_MULTIPLE)
         elif DIRECT_WIDTH % layer.stored.shape[1] == 0:  # narrow groups are later merged to this width
             after.multiple = DIRECT_WIDTH
     distinct = list(dict.fromkeys(bundles.values()))
@@ -77,13 +76,6 @@ def find(draft: Draft) -> Iterator[tuple[list[ir.Value], np.ndarray, int] | Skip
         elif maker and bundle.obstacle and bundle.width % bundle.multiple:
             yield Skipped(maker.name, bundle.obstacle)
     draft.shapes.clear()
-
-
-def _is_direct(layer: Layer) -> bool:
-    outputs, inputs = layer.stored.shape[:2]
-    if layer.groups > 1:
-        return outputs % DIRECT_WIDTH == 0
-    return inputs % INPUT_MULTIPLE == 0 and outputs >= DIRECT_WIDTH and outputs % _OUTPUT_MULTIPLE == 0
 
 
 def _bundles(draft: Draft) -> dict[ir.Value, Bundle]:
@@ -149,9 +141,7 @@ def _keeps_channels(node: ir.Node, inputs: list[ir.Value], draft: Draft) -> bool
     if not is_op(node, *_BY_CHANNEL, "Add", "Mul", "BatchNormalization", "Pad", "Resize") or len(node.outputs) > 1:
         return False
     shape = draft.shape(node.outputs[0])
-    matching = [
-        value for value in inputs if len(draft.shape(value)) == len(shape) > 2 and draft.shape(value)[1] == shape[1]
-    ]
+    matching = [value for value in inputs if len(own := draft.shape(value)) == len(shape) > 2 and own[1] == shape[1]]
     if not inputs or inputs[0] not in matching:
         return False
     if is_op(node, "Add", "Mul"):
@@ -187,27 +177,29 @@ def _agree(joins: list[list[Bundle]]) -> bool:
     return all(width == other_width and np.array_equal(places, other) for other, other_width in others)
 
 
+def spread(array: np.ndarray, axis: int = 0, *, places: np.ndarray, width: int, filler: float = 0) -> np.ndarray:
+    """The array with `width` entries along the axis, and its own at `places`."""
+    wide = np.full((*array.shape[:axis], width, *array.shape[axis + 1 :]), filler, array.dtype)
+    wide[(slice(None),) * axis + (places,)] = array
+    return wide
+
+
 def apply(match: tuple[list[ir.Value], np.ndarray, int], draft: Draft) -> None:
     values, places, width = match
-
-    def spread(array: np.ndarray, axis: int = 0, filler: float = 0) -> np.ndarray:
-        wide = np.full((*array.shape[:axis], width, *array.shape[axis + 1 :]), filler, array.dtype)
-        wide[(slice(None),) * axis + (places,)] = array
-        return wide
-
+    widened = functools.partial(spread, places=places, width=width)
     for value in values:
         node = value.producer()
         assert node is not None
         if layer := draft.editable(node):
             if layer.groups > 1:
                 node.attributes["group"] = ir.AttrInt64("group", width // layer.stored.shape[1])
-            draft.set_weights(layer, spread(layer.stored), None if (bias := layer.bias()) is None else spread(bias))
+            draft.set_weights(layer, widened(layer.stored), None if (bias := layer.bias()) is None else widened(bias))
             note_places(node, places)
         for position in range(1, 5) if is_op(node, "BatchNormalization") else ():
-            terms = spread(np.asarray(constant(node.inputs[position])), filler=position == 4)
+            terms = widened(np.asarray(constant(node.inputs[position])), filler=position == 4)
             set_operand(node, position, draft.builder.constant(f"{value.name}.terms", terms))
         for reader in value.consumers():
             if (layer := draft.editable(reader)) and layer.groups == 1:
-                draft.set_weights(layer, spread(layer.stored, 1))
+                draft.set_weights(layer, widened(layer.stored, 1))
         if value.shape is not None:
             value.shape = ir.Shape([value.shape[0], width, *value.shape[2:]])

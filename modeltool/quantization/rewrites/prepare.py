@@ -5,7 +5,7 @@ from modeltool.quantization.qdq.placement import has_int8_kernels
 from modeltool.quantization.rewrites import (
     affine,
     blocks,
-    equalise,
+    equalization,
     gates,
     groups,
     heads,
@@ -31,7 +31,7 @@ REWRITES = (
     Rewrite("merged groups", groups.find, groups.apply, has_int8_kernels, is_tunable=True),
     Rewrite("exact pixels", stem.find, stem.apply),
     Rewrite("blocks of pixels", blocks.find, blocks.apply, has_int8_kernels, is_tunable=True),
-    Rewrite("even channels", equalise.find, equalise.apply),
+    Rewrite("cross-layer equalization", equalization.find, equalization.apply),
     Rewrite("shift into padding", affine.find_shifts, affine.apply_shift, has_int8_kernels),
     Rewrite("integer classifier", heads.find_classifier, heads.apply_classifier, has_int8_kernels),
     Rewrite("pointwise head", heads.find_pointwise, heads.apply_pointwise, has_int8_kernels, is_tunable=True),
@@ -40,12 +40,13 @@ REWRITES = (
     Rewrite("upsampling by copies", moves.find_upsampling, moves.apply_upsampling, has_int8_kernels, is_tunable=True),
     Rewrite("smoothing and scaling", smoothing.find, smoothing.apply),
 )
+_FORMER_NAMES = {"even channels": "cross-layer equalization"}  # as stored plans have them
 
 
 def run_rewrites(draft: Draft) -> tuple[RewriteRecord, ...]:
     """Run all that suit the target and that the plan does not leave out. Those with no candidate get no record."""
     suited = [rewrite for rewrite in REWRITES if rewrite.suits(draft.options)]
-    left_out = draft.plan.tuning.without if draft.plan.tuning else ()
+    left_out = [_FORMER_NAMES.get(name, name) for name in draft.plan.tuning.without] if draft.plan.tuning else []
     records = [run_rewrite(rewrite, draft) for rewrite in suited if rewrite.name not in left_out]
     return tuple(record for record in records if record.applied or record.skipped)
 

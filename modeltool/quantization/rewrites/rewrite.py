@@ -1,6 +1,5 @@
 """The shape that every rewrite has, and the model that rewrites work on."""
 
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -85,16 +84,9 @@ class Draft:
         if value.const_value is not None:
             return tuple(value.const_value.shape.numpy())
         if value not in self.shapes:
-            unseen = [
-                value,
-                *(output for node in self.graph for output in node.outputs),
-            ]  # or each would cost another run
+            unseen = [value, *(output for node in self.graph for output in node.outputs)]  # or each would cost a run
             self.shapes = dict.fromkeys(unseen, ()) | self._observed_shapes()
         return self.shapes[value]
-
-    def products(self, layer: Layer) -> int:
-        """The layer's multiply-accumulates on the batch that `shape` runs."""
-        return math.prod(self.shape(layer.node.outputs[0])) * layer.stored.size // layer.stored.shape[layer.output_axis]
 
     def _observed_shapes(self) -> dict[ir.Value, tuple[int, ...]]:
         self.graph.sort()

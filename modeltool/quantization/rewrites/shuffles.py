@@ -4,13 +4,16 @@ Each channel of such a tensor is a copy of one channel of an earlier tensor. A c
 order, so it reads slices of those earlier tensors, and nothing is shuffled at run time.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
+from modeltool.backends.onnxruntime.cost import DIRECT_WIDTH, INPUT_MULTIPLE
 from modeltool.load.onnxfile.gains import note_places
 from modeltool.load.onnxfile.graph import (
     attribute,
@@ -18,15 +21,15 @@ from modeltool.load.onnxfile.graph import (
     is_constant,
     is_op,
     layer_name,
-    operand,
     set_operand,
     sole_consumer,
 )
+from modeltool.load.onnxfile.patterns import is_rectifier, source_of
 from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.layers import Layer
-from modeltool.quantization.patterns import is_rectifier, source_of
-from modeltool.quantization.rewrites.padding import DIRECT_WIDTH, INPUT_MULTIPLE, joins_channels
+from modeltool.quantization.rewrites.padding import joins_channels, spread
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped
+from modeltool.quantization.trainable.operators import OPERATORS
 
 Channel = tuple[ir.Value, int]
 _STEPS = ("Reshape", "Transpose", "Gather", "Slice", "Split", "Squeeze", "Unsqueeze")
@@ -105,23 +108,15 @@ def _origins(draft: Draft) -> dict[ir.Value, list[Channel]]:
 
 def _moved(node: ir.Node, array: np.ndarray, draft: Draft) -> list[np.ndarray]:
     """The node's outputs on this array, or none if they depend on more than shapes and constants."""
-    shapes, axis = [draft.shape(value) for value in node.outputs], attribute(node, "axis", 0)
-    if is_op(node, "Transpose"):
-        return [array.transpose(attribute(node, "perm"))]
+    if is_op(node, "Reshape", "Squeeze", "Unsqueeze"):
+        return [array.reshape(draft.shape(node.outputs[0]))]
     if is_op(node, "Split"):
-        return np.split(array, np.cumsum([shape[axis] for shape in shapes])[:-1], axis)
-    if not is_op(node, "Gather", "Slice"):
-        return [array.reshape(shapes[0])]
+        axis = attribute(node, "axis", 0)
+        return np.split(array, np.cumsum([draft.shape(value)[axis] for value in node.outputs])[:-1], axis)
     if not all(value is None or is_constant(value) for value in node.inputs[1:]):
         return []
-    operands = [np.asarray(constant(value)) for value in node.inputs[1:] if value]
-    if is_op(node, "Gather"):
-        return [array.take(operands[0], axis)]
-    starts, stops = operands[:2]
-    axes = np.arange(len(starts)) if (given := constant(operand(node, 3))) is None else given
-    steps = np.ones_like(starts) if (given := constant(operand(node, 4))) is None else given
-    cuts = {at % array.ndim: slice(*bounds) for at, *bounds in zip(axes, starts, stops, steps, strict=True)}
-    return [array[tuple(cuts.get(at, slice(None)) for at in range(array.ndim))]]
+    operands = [None if value is None else torch.tensor(constant(value)) for value in node.inputs[1:]]
+    return [OPERATORS[node.op_type](node, torch.from_numpy(array), *operands).numpy()]
 
 
 def _picked_channels(whole: np.ndarray, moved: np.ndarray) -> np.ndarray | None:
@@ -148,7 +143,7 @@ def _absorbers(node: ir.Node, draft: Draft) -> tuple[Layer | None, list[Layer]] 
         return (None, [layer]) if layer else None
     after = sole_consumer(node.outputs[0])
     value = after.outputs[0] if after is not None and is_rectifier(after) else node.outputs[0]
-    dense = [one for use in value.uses() if (one := draft.editable(use.node)) and one.groups == 1]
+    dense = [reader for use in value.uses() if (reader := draft.editable(use.node)) and reader.groups == 1]
     is_private = len(dense) == len(value.uses()) and not value.is_graph_output()
     return (layer, dense) if layer.is_depthwise and is_private else None
 
@@ -160,22 +155,17 @@ def apply(match: Shuffled, draft: Draft) -> None:
     for at, channel in enumerate(order):
         free.setdefault(channel, []).append(at)
     places = np.array([free[channel].pop(0) for channel in match.channels])
-
-    def spread(array: np.ndarray, axis: int) -> np.ndarray:
-        wide = np.zeros((*array.shape[:axis], len(order), *array.shape[axis + 1 :]), np.float32)
-        wide[(slice(None),) * axis + (places,)] = array
-        return wide
-
+    widened = functools.partial(spread, places=places, width=len(order))
     value = _gathered(order, draft)
     for depthwise, dense in match.readers:
         set_operand((depthwise or dense[0]).node, 0, value)
         if depthwise:
-            draft.set_weights(depthwise, spread(depthwise.stored, 0), spread(depthwise.bias_or_zeros(), 0))
+            draft.set_weights(depthwise, widened(depthwise.stored), widened(depthwise.bias_or_zeros()))
             depthwise.node.attributes["group"] = ir.AttrInt64("group", len(order))
             note_places(depthwise.node, places)
             depthwise.node.outputs[0].shape = dense[0].input.shape = None
         for layer in dense:
-            draft.set_weights(layer, spread(layer.stored, 1))
+            draft.set_weights(layer, widened(layer.stored, 1))
 
 
 def _reading_order(channels: list[Channel], multiple: int, draft: Draft) -> list[Channel]:

@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from modeltool.backends.onnxruntime import cost
 from modeltool.load.onnxfile.graph import constant, is_constant, is_op, key, operand, set_operand
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.numerics.ranges import LEVELS
@@ -23,7 +24,6 @@ from modeltool.quantization.rewrites.rewrite import Draft, Tensors
 
 _POWERS = ((0.25, 0.25), (0.5, 0.5), (0.75, 0.25))  # of the input's spread, and of the weights' peak
 _ZERO_POINTS = torch.tensor([1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224])
-_PASS_COST = 17  # one element of an elementwise operator takes as long as this many integer products
 _EXCHANGE = 6  # 1 % more time must buy this many percent less noise
 _MOST_FOR_TIME = 8  # no saving in time is worth more than this many times the noise
 _CHANGE_PRICE = 1.03  # the estimate rests on few samples
@@ -78,9 +78,8 @@ def find(draft: Draft) -> Iterator[tuple[SharedInput, Choice]]:
     for value, layers in readers.items():
         is_open = all(layer.name in draft.open_modes for layer in layers)
         modes = (STATIC, DYNAMIC) if is_open else (draft.plan.layers[layers[0].name].mode,)
-        inputs.append(
-            SharedInput(value, layers, modes, all(layer.name not in draft.stored_integers for layer in layers))
-        )
+        may_change_weights = all(layer.name not in draft.stored_integers for layer in layers)
+        inputs.append(SharedInput(value, layers, modes, may_change_weights))
     moments: list[list[torch.Tensor]] = [[] for _ in inputs]
     for tensors in first:
         for shared, found in zip(inputs, moments, strict=True):
@@ -96,13 +95,8 @@ def find(draft: Draft) -> Iterator[tuple[SharedInput, Choice]]:
     for trial, choices in zip(trials, offers, strict=True):
         allowed = [choice for choice in choices if choice.mode in trial.shared.modes]
         most = max(usual_noise, _MOST_FOR_TIME * min(choice.noise for choice in allowed))
-        yield (
-            trial.shared,
-            min(
-                (choice for choice in allowed if choice.noise <= most),
-                key=lambda choice: choice.noise + rate * choice.cost,
-            ),
-        )
+        quiet_enough = [choice for choice in allowed if choice.noise <= most]
+        yield trial.shared, min(quiet_enough, key=lambda choice: choice.noise + rate * choice.cost)
 
 
 class _Trial:
@@ -117,9 +111,8 @@ class _Trial:
         for shift in (None, mean) if can_shift else (None,):
             centre = 0 if shift is None else shift
             spreads = torch.maximum(high - centre, centre - low), (square if shift is None else self.variance).sqrt()
-            gains = [
-                _floored(spread) ** a / peaks**b for spread in spreads for a, b in _POWERS if shared.may_change_weights
-            ]
+            powers = _POWERS if shared.may_change_weights else ()
+            gains = [_floored(spread) ** a / peaks**b for spread in spreads for a, b in powers]
             self.forms += [Form(None, shift), *(Form(gain / gain.median(), shift) for gain in gains)]
         self.steps, self.count = torch.zeros(len(self.forms), len(_ZERO_POINTS)), 0
 
@@ -149,13 +142,9 @@ class _Trial:
             changes = (form.gain is not None) + (form.shift is not None)
             for mode, square in ((STATIC, static_step**2), (DYNAMIC, steps.min() / max(1, self.count))):
                 noise = float(square * (energy * gain**2).sum() + of_weights) * _CHANGE_PRICE**changes / signal
-                # Run-time scaling finds two extremes and scales the input, and then scales and shifts the output.
-                elements = changes * inputs * (self.shared.norm() is None) + (mode == DYNAMIC) * (
-                    3 * inputs + 2 * outputs
-                )
-                found.append(
-                    Choice(form, mode, int(_ZERO_POINTS[steps.argmin()]), noise, _PASS_COST * self.count * elements)
-                )
+                passes = cost.PASS * changes * inputs * (self.shared.norm() is None)
+                time = self.count * (passes + (mode == DYNAMIC) * cost.row_scaling_time(inputs, outputs))
+                found.append(Choice(form, mode, int(_ZERO_POINTS[steps.argmin()]), noise, time))
         return found
 
 

@@ -14,11 +14,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.backends.onnxruntime.cost import INPUT_MULTIPLE
 from modeltool.load.onnxfile.graph import attribute, set_operand
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.numerics.ranges import LEVELS, ActivationGrid
 from modeltool.quantization.qdq.placement import reaching_outputs
-from modeltool.quantization.rewrites.padding import INPUT_MULTIPLE
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped
 from modeltool.quantization.samples import finite_inputs
 

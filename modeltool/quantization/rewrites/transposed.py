@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from modeltool.load.onnxfile.graph import LAYER_KEY, attribute, is_op, redirect, sole_consumer
+from modeltool.load.onnxfile.patterns import is_rectifier
 from modeltool.quantization.layers import Layer, layers_of
-from modeltool.quantization.patterns import is_rectifier
 from modeltool.quantization.plan import STATIC
 from modeltool.quantization.qdq.placement import reaching_outputs
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped

@@ -7,7 +7,7 @@ from math import inf
 
 from modeltool.quantization.calibrated import Calibrated
 from modeltool.quantization.plan import FLOAT, WEIGHTS_ONLY, Plan, Precision
-from modeltool.quantization.search.cost import estimated_time, layer_macs, weight_bytes
+from modeltool.quantization.qdq.cost import estimated_time
 from modeltool.quantization.search.sensitivity import Sensitivity
 
 _REASON = "the search found that it buys the most fidelity in float"
@@ -39,16 +39,17 @@ def climb(
     leaves the weights of such a layer in float too. Best is the most noise removed for the share of size and
     time added. Upgrades that would add more than the share `spare_time` in all are passed over.
     """
-    shapes, layers = calibrated.statistics.shapes, calibrated.place(start).layers
-    macs, sizes = layer_macs(calibrated.model.graph, shapes), Counter[str]()
+    layers, nodes, sizes = calibrated.place(start).layers, list(calibrated.model.graph), Counter[str]()
     for layer in layers:
         sizes[layer.name] += layer.stored.size
-    names = [name for name in sizes if name not in pinned]
+    names, has_int4 = [name for name in sizes if name not in pinned], calibrated.options.deployment.is_onnxruntime
 
     def rung(plan: Plan) -> Rung:
         placement = calibrated.place(plan)
-        size = weight_bytes(plan, sizes, calibrated.options.deployment.is_onnxruntime)
-        return Rung(plan, sensitivity.of_plan(plan, placement), size, estimated_time(placement, macs, shapes))
+        size = sum(count * _stored_bytes(plan.layers[name], has_int4) for name, count in sizes.items())
+        return Rung(
+            plan, sensitivity.of_plan(plan, placement), size, estimated_time(nodes, placement, calibrated.shape)
+        )
 
     def worth(move: Move) -> float:
         if not (changes := _changes(move, current.plan)):
@@ -79,6 +80,10 @@ def climb(
         near = set(names[max(0, at[0] - reach) : at[-1] + reach + 1])
         stale = [move for move in moves if not near.isdisjoint(move[1]) and (reach or move[0] != "unrounded")]
         worths |= {move: worth(move) for move in stale}
+
+
+def _stored_bytes(precision: Precision, has_int4: bool) -> float:
+    return 4 if precision.bits is None else 0.5 if precision.bits <= 4 and has_int4 else 1
 
 
 def _changes(move: Move, plan: Plan) -> dict[str, Precision]:

@@ -66,11 +66,9 @@ def measure_sensitivity(
         return reference.noise_ratios(segments.variant(changed, edit)) if changed else found.nothing
 
     for layer in progress(placement.layers, "Rounding each layer alone"):
-        changed = [layer.node, *(layer.bias_slot or ())[:1]]
+        changed, on_integers = [layer.node, *(layer.bias_slot or ())[:1]], layer.node in placement.on_integers
         for bits in {plan.layers[layer.name].bits or 8, *other_bits}:
-            edit = functools.partial(
-                _round_weights, calibrated, key(layer.node), bits, layer.node in placement.on_integers
-            )
+            edit = functools.partial(_round_weights, calibrated, key(layer.node), bits, on_integers)
             found.weights[layer.node, bits] = noise(changed, edit)
     static = {owner: placement.rounded_uses(owner) for owner in placement.grids.values()}
     dynamic = {layer.input: layer for layer in placement.dynamic}
@@ -105,10 +103,8 @@ def _round_tensor(calibrated: Calibrated, name: str, graph: ir.Graph) -> None:
     """In float operators, since the runtime would make integer kernels of Q/DQ."""
     value, grid, builder = ir.convenience.create_value_mapping(graph)[name], calibrated.grids[name], Builder(graph)
     uses = calibrated.place(calibrated.plan, graph).rounded_uses(value)
-    step, low, high = (
-        builder.constant("grid", np.float32(value))
-        for value in (grid.scale, -grid.zero_point, grid.levels - grid.zero_point)
-    )
+    numbers = grid.scale, -grid.zero_point, grid.levels - grid.zero_point
+    step, low, high = (builder.constant("grid", np.float32(number)) for number in numbers)
     codes = builder.node("Round", [builder.node("Div", [value, step], "units")], "codes")
     rounded = builder.node("Mul", [builder.node("Clip", [codes, low, high], "clipped"), step], "rounded")
     for use in uses:

@@ -52,9 +52,8 @@ def tune(
     best = Tuning(str(this_cpu()))
     draft = drafted(best)
     call, tunable = call_of(draft.build(draft.plan)), {rewrite.name for rewrite in REWRITES if rewrite.is_tunable}
-    for name in progress(
-        [rewrite.name for rewrite in draft.rewrites if rewrite.applied and rewrite.name in tunable], "Tuning"
-    ):
+    applied = [rewrite.name for rewrite in draft.rewrites if rewrite.applied and rewrite.name in tunable]
+    for name in progress(applied, "Tuning"):
         other = drafted(trial := replace(best, without=(*best.without, name)))
         if is_faster(rival := call_of(other.build(other.plan)), call):
             best, draft, call = trial, other, rival

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from modeltool.load.onnxfile.graph import attribute
-from modeltool.quantization.patterns import hard_terms
+from modeltool.load.onnxfile.patterns import hard_terms
 from modeltool.quantization.trainable import windows
 
 
@@ -47,11 +47,8 @@ def _divide(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    return (
-        x
-        if low is None and high is None
-        else x.clamp(*(None if bound is None else bound.item() for bound in (low, high)))
-    )
+    bounds = [None if bound is None else bound.item() for bound in (low, high)]
+    return x if bounds == [None, None] else x.clamp(*bounds)
 
 
 def _hard_sigmoid(node: ir.Node, x: Tensor) -> Tensor:

@@ -19,7 +19,6 @@ from modeltool.load.onnxfile.graph import RECURRENT_TYPES, constant, graph_input
 from modeltool.options.filters import TensorInfo
 from modeltool.quantization.calibrated import Calibrated
 from modeltool.quantization.layers import Layer
-from modeltool.quantization.numerics.ranges import ActivationGrid
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.qdq import embeddings
 from modeltool.quantization.qdq.drift import is_linear_resize, truncated
@@ -118,25 +117,20 @@ class Simulation(nn.Module):
 
     def _other(self, node: ir.Node, inputs: list[Tensor | None]) -> list[Tensor]:
         """An operator that needs no gradient, such as those on shapes and masks, in ONNX's own implementation."""
-        pairs = [
-            (value.name, tensor)
-            for value, tensor in zip(node.inputs, inputs, strict=True)
-            if value and tensor is not None
-        ]
+        given = zip(node.inputs, inputs, strict=True)
+        pairs = [(value.name, tensor) for value, tensor in given if value and tensor is not None]
         results = self.others[node].run(None, {name: tensor.detach().cpu().numpy() for name, tensor in pairs})
         return [torch.tensor(np.asarray(result), device=pairs[0][1].device) for result in results]
 
     def student(self) -> Student:
         tensors = []
-        for node, precision in self.layers.items():
-            info = node_tensors(node)[0][0]
-            vector = replace(info, shape=(len(precision.latent),))
-            tensors.append(
-                Trained(info, precision.latent, precision.step, _WEIGHT_RATE, is_prunable=precision.layer.has_patches)
-            )
-            tensors.append(Trained(replace(vector, name=f"{info.layer}.scale"), precision.log_gain))
-            if precision.bias is not None:
-                tensors.append(Trained(replace(vector, name=f"{info.layer}.bias"), precision.bias, precision.bias_unit))
+        for node, rounded in self.layers.items():
+            info, is_prunable = node_tensors(node)[0][0], rounded.layer.has_patches
+            vector = replace(info, shape=(len(rounded.latent),))
+            tensors.append(Trained(info, rounded.latent, rounded.step, _WEIGHT_RATE, is_prunable=is_prunable))
+            tensors.append(Trained(replace(vector, name=f"{info.layer}.scale"), rounded.log_gain))
+            if rounded.bias is not None:
+                tensors.append(Trained(replace(vector, name=f"{info.layer}.bias"), rounded.bias, rounded.bias_unit))
         for rounder, value in {rounder: value for value, rounder in self.rounders.items()}.items():
             owner = layer_name(maker) if (maker := value.producer()) else value.name
             if rounder.log_gain.requires_grad:
@@ -144,15 +138,13 @@ class Simulation(nn.Module):
         return Student(self, tensors, _USUAL_RATE, self._constrain)
 
     def _constrain(self) -> None:
-        for precision in self.layers.values():
-            precision.constrain()
+        for rounded in self.layers.values():
+            rounded.constrain()
 
     def result(self) -> Calibrated:
         """What builds the model as it stands now."""
-        grids: dict[str, ActivationGrid] = {
-            value.name or "": rounder.grid() for value, rounder in self.rounders.items()
-        }
-        solutions = {key(node): precision.solution() for node, precision in self.layers.items()}
+        grids = {value.name or "": rounder.grid() for value, rounder in self.rounders.items()}
+        solutions = {key(node): rounded.solution() for node, rounded in self.layers.items()}
         return replace(self.calibrated, grids=self.calibrated.grids | grids, trained=solutions)
 
 

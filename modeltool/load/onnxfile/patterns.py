@@ -108,7 +108,7 @@ def activation_end(value: ir.Value) -> ir.Value | None:
         return after.outputs[0]
     if gated is not None:
         return gated.product.outputs[0]
-    erf = next((one for node in value.consumers() if is_op(one := sole_consumer(node.outputs[0]), "Erf")), None)
+    erf = next((core for node in value.consumers() if is_op(core := sole_consumer(node.outputs[0]), "Erf")), None)
     steps = [erf]  # GELU, spelled as x · (1 + erf(x / √2)) / 2, with the half taken at any point
     while (
         steps[-1] is not None and len(steps) < 4 and is_op(after := sole_consumer(steps[-1].outputs[0]), "Add", "Mul")
@@ -127,12 +127,8 @@ def gelu_nodes(graph: ir.Graph) -> set[ir.Node]:
             found.update([sole_consumer(product.outputs[0]), product, *product.predecessors()])
             steps = [core]  # back to x, which is at most three operators away
             for _ in range(3):
-                steps = [
-                    producer
-                    for node in steps
-                    for producer in node.predecessors()
-                    if is_op(producer, "Add", "Mul", "Div")
-                ]
+                before = [producer for node in steps for producer in node.predecessors()]
+                steps = [node for node in before if is_op(node, "Add", "Mul", "Div")]
                 found.update(steps)
     return {node for node in found if node and scalar_operand(node, "Add", "Mul", "Div") is not None}
 

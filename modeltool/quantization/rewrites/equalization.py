@@ -1,4 +1,4 @@
-"""Evening out the channels of a tensor between convolutions.
+"""Cross-layer equalization: a gain for each channel of a tensor between convolutions.
 
 One scale serves the whole tensor, so a channel with a small range gets few levels. ReLU and pooling commute with
 a positive gain, so the layer before can multiply each channel by one, and the layers after divide by it. That
@@ -9,7 +9,6 @@ SiLU and hard-swish do not commute, but  g · x · gate(x) = (g x) · gate((g x)
 over the tensor, so it is spent only where it removes a large part of the model's noise.
 """
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -17,16 +16,16 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from modeltool.backends.onnxruntime.cost import channel_pass_time, layer_time
 from modeltool.load.onnxfile.gains import note_gains
 from modeltool.load.onnxfile.graph import is_op, set_operand
+from modeltool.load.onnxfile.patterns import SelfGate, gate_bounds, hard_terms, scalar_operand, source_of
 from modeltool.quantization.efforts import EFFORTS
 from modeltool.quantization.layers import layers_of
 from modeltool.quantization.numerics.ranges import LEVELS
-from modeltool.quantization.patterns import SelfGate, gate_bounds, hard_terms, scalar_operand, source_of
 from modeltool.quantization.plan import STATIC, Precision
 from modeltool.quantization.rewrites.affine import as_norm
 from modeltool.quantization.rewrites.links import Link, Reader, links
-from modeltool.quantization.rewrites.padding import DIRECT_WIDTH
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped, Tensors
 
 _POWERS = (0.25, 0.5, 0.75, 1.0)  # how much of the way to equal ranges
@@ -34,8 +33,6 @@ _LARGEST_GAIN = 16
 _LEAST_BENEFIT, _LEAST_PAID_BENEFIT = 1.2, 2.0  # the estimate rests on few samples
 _HEADROOM = 1.25  # below the bound of a Clip
 _WEIGHT_LEVELS = 200  # rounding with error feedback is about as good as plain rounding with these
-# In integer products for each element: what any layer takes to write it, and one more pass over it.
-_ELEMENT_COST, _PASS_COST = 50, 17
 _EXCHANGE = 3  # 1 % more time must buy this many percent less noise
 _MOST_ADDED = 0.015  # the share of the time for passes that a SiLU would not need otherwise
 _MAIN_SHARE = 0.1  # a tensor with this much of all the noise gets its pass even beyond that
@@ -54,16 +51,16 @@ class Offer:
 
 def find(draft: Draft) -> Iterator[Offer | Skipped]:
     # Coarse weights have no precision to spare for the activations.
-    free = {name for name, precision in draft.plan.layers.items() if precision == Precision(8, STATIC)} - {
-        *draft.stored_integers
-    }
-    if not EFFORTS[draft.options.effort].patches or not (found := list(links(draft, free))):
+    static = {name for name, precision in draft.plan.layers.items() if precision == Precision(8, STATIC)}
+    if not EFFORTS[draft.options.effort].patches or not (
+        found := list(links(draft, static.difference(draft.stored_integers)))
+    ):
         return
     values = list(dict.fromkeys(value for link in found for value in _rounded(link)))
     first, second = (_summaries(values, part) for part in draft.two_parts(values))
     offers = [_best(link, *([part[value] for value in _rounded(link)] for part in (first, second))) for link in found]
     costs = [_cost(offer.link, draft) for offer in offers]
-    whole = _whole_cost(draft) if any(costs) else 1
+    whole = sum(layer_time(layer.node, draft.shape, True) for layer in layers_of(draft.graph)) if any(costs) else 1
     total = sum(offer.before for offer in offers)
     rate, spare = _EXCHANGE * total / whole, _MOST_ADDED * whole
     for offer, cost in sorted(zip(offers, costs, strict=True), key=lambda pair: _price(*pair)):
@@ -92,17 +89,8 @@ def _rounded(link: Link) -> list[ir.Value]:
 def _cost(link: Link, draft: Draft) -> float:
     """The time that the gains add. A hard gate and a shift each take half a pass even without them."""
     of_gate = 0 if link.gated is None else 1 if _adds_a_pass(link) else 0.5
-    if not (passes := of_gate + len(link.shifts) / 2):
-        return 0
-    is_direct = len(link.maker.stored) % DIRECT_WIDTH == 0
-    return (1 if is_direct else 3) * _PASS_COST * passes * math.prod(draft.shape(link.value))
-
-
-def _whole_cost(draft: Draft) -> float:
-    layers = layers_of(draft.graph)
-    return sum(
-        draft.products(layer) + _ELEMENT_COST * math.prod(draft.shape(layer.node.outputs[0])) for layer in layers
-    )
+    passes = of_gate + len(link.shifts) / 2
+    return passes * channel_pass_time(draft.shape(link.value)) if passes else 0
 
 
 def _summaries(values: list[ir.Value], batches: Iterable[Tensors]) -> dict[ir.Value, torch.Tensor]:
