@@ -15,52 +15,13 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = VERSION
 __all__ = [
-    "AbsorbReport",
-    "AnalyzeReport",
-    "BenchReport",
-    "CompareReport",
-    "DataSource",
-    "DataStatsReport",
-    "DequantizeReport",
-    "DeviceError",
-    "DoctorReport",
-    "EvalReport",
-    "ExportReport",
-    "FinetuneReport",
-    "GraphReport",
-    "InitReport",
-    "InputError",
-    "InspectReport",
-    "ModelSource",
-    "ModeltoolError",
-    "ParamsReport",
-    "RecalibrateReport",
-    "Report",
-    "RunPlan",
-    "RunReport",
-    "VerificationError",
-    "WeightsReport",
-    "absorb_bn",
-    "analyze",
-    "bench",
-    "compare",
-    "data_stats",
-    "dequantize",
-    "doctor",
-    "evaluate",
-    "export",
-    "finetune",
-    "frozen_bn",
-    "init",
-    "inspect",
-    "load",
-    "param_groups",
-    "params",
-    "quantize",
-    "recalibrate_bn",
-    "recalibrating_bn",
-    "run",
-]
+    "AbsorbReport", "AnalyzeReport", "BenchReport", "CompareReport", "DataSource", "DataStatsReport",
+    "DequantizeReport", "DeviceError", "DoctorReport", "EvalReport", "ExportReport", "FinetuneReport", "GraphReport",
+    "InitReport", "InputError", "InspectReport", "ModelSource", "ModeltoolError", "ParamsReport", "RecalibrateReport",
+    "Report", "RunPlan", "RunReport", "VerificationError", "WeightsReport", "absorb_bn", "analyze", "bench",
+    "compare", "data_stats", "dequantize", "doctor", "evaluate", "export", "finetune", "frozen_bn", "init", "inspect",
+    "load", "param_groups", "params", "quantize", "recalibrate_bn", "recalibrating_bn", "run",
+]  # fmt: skip
 
 if TYPE_CHECKING:
     from modeltool.api.absorb import absorb_bn
@@ -68,59 +29,63 @@ if TYPE_CHECKING:
     from modeltool.api.bench import BenchReport, bench
     from modeltool.api.compare import compare
     from modeltool.api.data_stats import DataStatsReport, data_stats
-    from modeltool.api.dequantize import DequantizeReport, dequantize
+    from modeltool.api.dequantize import dequantize
     from modeltool.api.doctor import DoctorReport, doctor
     from modeltool.api.evaluate import evaluate
     from modeltool.api.export import export
-    from modeltool.api.finetune import FinetuneReport, finetune
+    from modeltool.api.finetune import finetune
     from modeltool.api.init import InitReport, init
     from modeltool.api.inspect import InspectReport, inspect
     from modeltool.api.load import load, param_groups
     from modeltool.api.params import ParamsReport, params
     from modeltool.api.quantize import quantize
     from modeltool.api.recalibrate import recalibrate_bn
-    from modeltool.api.run import run
+    from modeltool.api.run.command import run
     from modeltool.batchnorm.observe import frozen_bn, recalibrating_bn
     from modeltool.core.report import Report
     from modeltool.options.sources import DataSource, ModelSource
     from modeltool.reports.run_report import RunPlan, RunReport
+    from modeltool.stages.dequantize import DequantizeReport
     from modeltool.stages.export import ExportReport
     from modeltool.stages.fold import AbsorbReport
     from modeltool.stages.quantize_checkpoint import WeightsReport
     from modeltool.stages.recalibrate import RecalibrateReport
     from modeltool.stages.score import EvalReport
+    from modeltool.stages.train import FinetuneReport
     from modeltool.stages.verify_quantized import GraphReport
     from modeltool.verify.parity import CompareReport
 else:  # a type checker that saw `__getattr__` would accept any name
     _HOMES = {
-        "batchnorm.observe": ("frozen_bn", "recalibrating_bn"),
-        "api.absorb": ("absorb_bn",),
-        "api.analyze": ("AnalyzeReport", "analyze"),
-        "api.bench": ("BenchReport", "bench"),
-        "api.compare": ("compare",),
-        "api.data_stats": ("DataStatsReport", "data_stats"),
-        "api.dequantize": ("DequantizeReport", "dequantize"),
-        "api.doctor": ("DoctorReport", "doctor"),
-        "api.evaluate": ("evaluate",),
-        "api.export": ("export",),
-        "api.finetune": ("FinetuneReport", "finetune"),
-        "api.inspect": ("InspectReport", "inspect"),
-        "api.load": ("load", "param_groups"),
-        "api.params": ("ParamsReport", "params"),
-        "api.quantize": ("quantize",),
-        "api.recalibrate": ("recalibrate_bn",),
-        "options.sources": ("DataSource", "ModelSource"),
-        "core.report": ("Report",),
-        "verify.parity": ("CompareReport",),
-        "api.init": ("InitReport", "init"),
-        "api.run": ("run",),
-        "reports.run_report": ("RunPlan", "RunReport"),
-        "stages.export": ("ExportReport",),
-        "stages.fold": ("AbsorbReport",),
-        "stages.quantize_checkpoint": ("WeightsReport",),
-        "stages.recalibrate": ("RecalibrateReport",),
-        "stages.score": ("EvalReport",),
-        "stages.verify_quantized": ("GraphReport",),
+        "api.absorb": "absorb_bn",
+        "api.analyze": "AnalyzeReport analyze",
+        "api.bench": "BenchReport bench",
+        "api.compare": "compare",
+        "api.data_stats": "DataStatsReport data_stats",
+        "api.dequantize": "dequantize",
+        "api.doctor": "DoctorReport doctor",
+        "api.evaluate": "evaluate",
+        "api.export": "export",
+        "api.finetune": "finetune",
+        "api.init": "InitReport init",
+        "api.inspect": "InspectReport inspect",
+        "api.load": "load param_groups",
+        "api.params": "ParamsReport params",
+        "api.quantize": "quantize",
+        "api.recalibrate": "recalibrate_bn",
+        "api.run.command": "run",
+        "batchnorm.observe": "frozen_bn recalibrating_bn",
+        "core.report": "Report",
+        "options.sources": "DataSource ModelSource",
+        "reports.run_report": "RunPlan RunReport",
+        "stages.dequantize": "DequantizeReport",
+        "stages.export": "ExportReport",
+        "stages.fold": "AbsorbReport",
+        "stages.quantize_checkpoint": "WeightsReport",
+        "stages.recalibrate": "RecalibrateReport",
+        "stages.score": "EvalReport",
+        "stages.train": "FinetuneReport",
+        "stages.verify_quantized": "GraphReport",
+        "verify.parity": "CompareReport",
     }
     # Python binds a subpackage's name on its first import. Get that over with, since `load` is also a function.
     importlib.import_module("modeltool.load")
@@ -128,7 +93,7 @@ else:  # a type checker that saw `__getattr__` would accept any name
 
     def __getattr__(name: str) -> Any:
         for home, names in _HOMES.items():
-            if name in names:
+            if name in names.split():
                 return getattr(importlib.import_module(f"modeltool.{home}"), name)
         raise AttributeError(f"module 'modeltool' has no attribute '{name}'")
 

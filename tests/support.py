@@ -19,7 +19,7 @@ NET = f"{ROOT / 'tests/nets.py'}:Net"
 
 def cli(*arguments, status=0):
     result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
-    assert result.exit_code == status, result.output
+    assert result.exit_code == status, result.stderr or result.output[-2000:]
     assert "Traceback" not in result.output
     return result
 

@@ -11,19 +11,23 @@ from modeltool.core.files import PathLike
 from modeltool.core.manifest import Architecture
 from modeltool.core.messages import warn
 from modeltool.core.report import with_warnings
+from modeltool.driver.drive import Command, drive
+from modeltool.driver.floors import Limits
+from modeltool.driver.publish import output_path
+from modeltool.exporter.export import TOLERANCE
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.detect import ambiguous
 from modeltool.load.checkpoint.open import labelled_module, open_checkpoint
 from modeltool.load.checkpoint.packed import dense
 from modeltool.load.checkpoint.read import Checkpoint
-from modeltool.load.paths import is_onnx, output_path
+from modeltool.load.paths import is_onnx
 from modeltool.options.keywords import AbsorbKeywords
 from modeltool.options.settings import Settings, parse_settings
-from modeltool.options.sources import ModelSource
+from modeltool.options.sources import DataSource, ModelSource
+from modeltool.stages.artifact import Artifact, Stage, Weights
 from modeltool.stages.fold import AbsorbReport, fold_batch_norms
 from modeltool.stages.source import lookalikes
-from modeltool.stages.source.job import Model, torch_candidates
-from modeltool.stages.source.opening import open_model
+from modeltool.stages.source.job import Model, open_job, torch_candidates
 
 
 @with_warnings
@@ -31,6 +35,7 @@ def absorb_bn(
     model: ModelSource,
     *,
     output: PathLike | None = None,
+    data: DataSource | None = None,
     keep_bn: bool = False,
     keep_affine: bool = False,
     **options: Unpack[AbsorbKeywords],
@@ -38,21 +43,27 @@ def absorb_bn(
     """Fold BN layers into their neighbours, check the outputs, and write the result.
 
     With `keep_bn` or `keep_affine`, the result loads strictly into the unmodified class. A live module stays
-    as it is, and the folded copy is the report's `model`.
+    as it is, and the folded copy is the report's `model`. With `data`, the outputs are checked on it too.
     """
     settings = parse_settings(options, AbsorbKeywords)
-    path = output_path(model, output, ".absorbed.onnx" if is_onnx(model) else ".absorbed.pth")
-    if is_onnx(model):
-        if keep_bn or keep_affine:
-            raise InputError("--keep-bn and --keep-affine are for checkpoints. An ONNX file has no class to fit.")
-        result, report = fold_batch_norms(open_model(model, settings), settings.filter)
-    else:
-        checkpoint = open_checkpoint(model, settings.model)
-        result, report = _absorb_in_every_candidate(checkpoint, settings, keep_bn, keep_affine)
-    if path:
-        result.save(path)
+    path = output_path(model, output, ".absorbed.onnx" if is_onnx(model) else ".absorbed.pth", [data])
+    if is_onnx(model) and (keep_bn or keep_affine):
+        raise InputError("--keep-bn and --keep-affine are for checkpoints. An ONNX file has no class to fit.")
+    job = open_job(model, settings, data) if data is not None or is_onnx(model) else None
+
+    def run(artifact: Artifact) -> tuple[Artifact, AbsorbReport]:
+        if job:
+            result, report = fold_batch_norms(artifact.model, settings.filter, keep_bn, keep_affine)
+        else:
+            result, report = _absorb_in_every_candidate(artifact.model.checkpoint, settings, keep_bn, keep_affine)
+        return replace(artifact, model=result), report
+
+    source = job.model if job else Weights(open_checkpoint(model, settings.model))
+    command = Command([Stage("fold", run)], settings, path, Limits(tolerance=TOLERANCE))
+    with drive(Artifact(source, source, data=job.data if job else None), command) as outcome:
+        result, report = outcome.artifact.model, outcome.publish(outcome.report("fold"))
     is_one_module = isinstance(result, TorchModel) and len(report.architectures) <= 1
-    return replace(report, output=path, model=labelled_module(rounded(result)) if is_one_module else None)  # type: ignore[arg-type]
+    return replace(report, model=labelled_module(rounded(result)) if is_one_module else None)
 
 
 def _absorb_in_every_candidate(

@@ -11,6 +11,8 @@ from modeltool.backends.deployed import runner_as_deployed
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
 from modeltool.core.report import Report, with_warnings
+from modeltool.driver.drive import run_stages
+from modeltool.load.data.roles import split_by_role
 from modeltool.load.onnxfile.graph import is_constant
 from modeltool.options.groups import Filter
 from modeltool.options.keywords import QuantizeKeywords
@@ -24,7 +26,9 @@ from modeltool.quantization.plan import FLOAT
 from modeltool.quantization.qdq.placement import Placement
 from modeltool.quantization.rewrites.branches import with_taken_branches
 from modeltool.quantization.search.sensitivity import Sensitivity, measure_sensitivity
-from modeltool.stages.export import to_float_graph
+from modeltool.stages.artifact import Artifact
+from modeltool.stages.export import export, require_float
+from modeltool.stages.fold import fold
 from modeltool.stages.inspect_calibration import inspect_calibration, with_output_spec
 from modeltool.stages.reference_outputs import reference_outputs
 from modeltool.stages.source.job import open_job
@@ -82,14 +86,18 @@ def analyze(
     place = torch_device(device)
     job = open_job(model, settings, data if calib is None else None, calib)
     assert job.calib is not None
-    source, samples = to_float_graph(job.model, Filter(), settings.export)[0], samples_for(job.calib, settings.quantize)
-    meaning = inspect_calibration(source.model, samples.fit, settings.score, None)
+    require_float(job.model)
+    source = run_stages(Artifact(job.model, job.model), [fold(Filter()), export(settings.export)])[0]
+    samples = samples_for(split_by_role(job.calib, None), settings.quantize)
+    meaning = inspect_calibration(source.model, samples.calibrate, settings.score, None)
     expected = reference_outputs(
-        job.model, samples.held, with_output_spec(source.model, meaning), settings, samples.held
+        job.model, samples.judge, with_output_spec(source.model, meaning), settings, samples.judge
     )
     request = QuantizeRequest(settings.quantize, settings.filter, source.stored_integers, place)
-    calibrated, _ = calibrated_for(with_taken_branches(source.model, samples.fit.first().inputs), samples, request)
-    sensitivity = measure_sensitivity(calibrated, samples.held, meaning)
+    calibrated, _ = calibrated_for(
+        with_taken_branches(source.model, samples.calibrate.first().inputs), samples, request
+    )
+    sensitivity = measure_sensitivity(calibrated, samples.judge, meaning)
     runner = runner_as_deployed(calibrated.build(calibrated.plan), settings.quantize.deployment)
     found = expected.judge(runner, job.model.label, ParityLimits())
     weights = sum(noise[0] for noise in sensitivity.weights.values())

@@ -1,74 +1,45 @@
 """`modeltool dequantize`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from modeltool.backends.onnxruntime.runner import OnnxRunner
-from modeltool.core.errors import InputError, VerificationError
-from modeltool.core.examples import seeded_inputs
+from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike
-from modeltool.core.messages import warn
-from modeltool.core.report import Report, with_warnings
-from modeltool.load.checkpoint.assemble import save
-from modeltool.load.checkpoint.health import require_healthy
+from modeltool.core.report import with_warnings
+from modeltool.driver.drive import Command, drive
+from modeltool.driver.floors import limits_of
+from modeltool.driver.publish import output_path, require_output
 from modeltool.load.checkpoint.open import open_checkpoint
-from modeltool.load.checkpoint.packed import Packed
-from modeltool.load.onnx import open_onnx
-from modeltool.load.onnxfile.describe import summarise
-from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.paths import is_file, is_onnx, output_path, require_output
-from modeltool.options.keywords import ModelKeywords
+from modeltool.load.paths import is_file, is_onnx
+from modeltool.options.keywords import DequantizeKeywords
 from modeltool.options.settings import parse_settings
-from modeltool.quantization.checkpoint import dequantize_tensors
-from modeltool.quantization.qdq.dequantize import dequantize_graph
-from modeltool.stages.source.saving import after_step, size_of
-from modeltool.verify.difference import describe_worst, differences
-
-
-@dataclass(frozen=True, kw_only=True)
-class DequantizeReport(Report):
-    """What `dequantize` wrote."""
-
-    output: Path
-    tensors: int
-    size_bytes: int
+from modeltool.options.sources import DataSource
+from modeltool.stages.artifact import Artifact, Weights
+from modeltool.stages.dequantize import DequantizeReport
+from modeltool.stages.dequantize import dequantize as dequantize_stage
+from modeltool.stages.source.job import open_job
 
 
 @with_warnings
 def dequantize(
-    model: PathLike, *, output: PathLike | None = None, **options: Unpack[ModelKeywords]
+    model: PathLike,
+    *,
+    output: PathLike | None = None,
+    data: DataSource | None = None,
+    **options: Unpack[DequantizeKeywords],
 ) -> DequantizeReport:
-    """Turn an integer checkpoint into a plain state dict, or a QDQ ONNX file into a float one."""
-    settings = parse_settings(options, ModelKeywords)
+    """Turn an integer checkpoint into a plain state dict, or a QDQ ONNX file into a float one.
+
+    With `data`, an ONNX file is judged on it. A checkpoint's values stay exactly as they are.
+    """
+    settings = parse_settings(options, DequantizeKeywords)
     if not is_file(model):
         raise InputError("dequantize takes the file that quantize wrote. A loaded module is in float already.")
     suffix = ".onnx" if is_onnx(model) else Path(model).suffix or ".pth"
     path = require_output(output_path(model, output, f".dequantized{suffix}"))
-    if is_onnx(model):
-        source = open_onnx(model, settings)
-        count = summarise(source.ir_model).quantized_layers
-        _require_some(count or source.is_quantized, model)
-        _checked(source, dequantize_graph(source)).save(path)
-    else:
-        checkpoint = open_checkpoint(model, settings.model)
-        count = sum(isinstance(stored, Packed) for stored in checkpoint.distinct().values())
-        _require_some(count, model)
-        require_healthy(checkpoint)
-        if checkpoint.manifest.edits:
-            warn("This model's BN layers were folded away, so it loads with modeltool.load, not into its own class.")
-        save(after_step(dequantize_tensors(checkpoint), checkpoint, "dequantize"), path)
-    return DequantizeReport(output=path, tensors=count, size_bytes=size_of(path))
-
-
-def _require_some(count: int, source: object) -> None:
-    if not count:
-        raise InputError(f"'{source}' is not quantized, so there is nothing to undo.")
-
-
-def _checked(source: OnnxModel, result: OnnxModel) -> OnnxModel:
-    inputs = seeded_inputs(source.inputs.tensors, None, 0)
-    found = differences([(OnnxRunner(source, optimise=False)(inputs), OnnxRunner(result)(inputs))])
-    if any(one.fault and not one.shapes_differ for one in found):
-        raise VerificationError(f"The float model is broken: {describe_worst(found)}.")
-    return replace(result, manifest=result.manifest.after("dequantize", source.origin))
+    job = open_job(model, settings, data) if is_onnx(model) else None
+    source = job.model if job else Weights(open_checkpoint(model, settings.model))
+    artifact = Artifact(source, source, data=job.data if job else None)
+    with drive(artifact, Command([dequantize_stage(artifact)], settings, path, limits_of(settings))) as outcome:
+        return outcome.publish(replace(outcome.report("dequantize"), size_bytes=outcome.size_bytes()))

@@ -5,12 +5,16 @@ from typing import Unpack
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike
 from modeltool.core.report import with_warnings
-from modeltool.load.checkpoint.assemble import TorchModel
-from modeltool.load.paths import is_onnx, is_program, output_path, require_output
+from modeltool.driver.drive import Command, drive, start
+from modeltool.driver.floors import Limits
+from modeltool.driver.publish import output_path, require_output
+from modeltool.exporter.export import TOLERANCE
+from modeltool.load.paths import is_onnx, is_program
 from modeltool.options.keywords import ExportKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.options.sources import DataSource, ModelSource
-from modeltool.stages.export import ExportReport, export_onnx
+from modeltool.stages.export import ExportReport
+from modeltool.stages.export import export as export_stage
 from modeltool.stages.source.job import open_job
 
 
@@ -22,7 +26,7 @@ def export(
     data: DataSource | None = None,
     **options: Unpack[ExportKeywords],
 ) -> ExportReport:
-    """Export to ONNX, and write the file only if it matches torch on new inputs and other batch sizes.
+    """Export to ONNX, and give the file its name only if it matches torch on new inputs and other batch sizes.
 
     `data` gives the input shape and real inputs for that check, and tells look-alike architectures apart.
     """
@@ -30,8 +34,6 @@ def export(
     if is_onnx(model) and not is_program(model):
         raise InputError(f"'{model}' is an ONNX file already. To check it, run: modeltool compare")
     path = require_output(output_path(model, output, ".onnx", [data]))
-    source = open_job(model, settings, data, converts=False).model
-    assert isinstance(source, TorchModel)
-    exported, report = export_onnx(source, settings.export)
-    exported.save(path)
-    return report.saved_as(path)
+    job, stages = open_job(model, settings, data, converts=False), [export_stage(settings.export)]
+    with drive(start(job, settings, stages), Command(stages, settings, path, Limits(tolerance=TOLERANCE))) as outcome:
+        return outcome.publish(outcome.report("export").saved_as(outcome.artifact.model.path))

@@ -1,51 +1,34 @@
 """`modeltool finetune`."""
 
-from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Unpack
 
-from torch import nn
-
-from modeltool.api.quantize import checked_for_onnx, to_onnx
+from modeltool.api.quantize import claim_graph_outputs, graph_stages, publish_graph
 from modeltool.core.errors import InputError
-from modeltool.core.files import PathLike, beside, check_output, write_text
+from modeltool.core.files import PathLike, beside, check_output
 from modeltool.core.ranks import join
-from modeltool.core.report import NOT_IN_JSON, Report, with_warnings
+from modeltool.core.report import with_warnings
 from modeltool.core.targets import USUAL_TARGET
-from modeltool.load.checkpoint.assemble import TorchModel
+from modeltool.driver.drive import Command, Outcome, drive, start
+from modeltool.driver.floors import limits_of
+from modeltool.driver.publish import companion, output_path
 from modeltool.load.checkpoint.open import labelled_module
-from modeltool.load.paths import format_of, is_onnx, output_path
+from modeltool.load.paths import format_of
 from modeltool.options.keywords import FinetuneKeywords
-from modeltool.options.settings import Settings, parse_settings
+from modeltool.options.settings import parse_settings
 from modeltool.options.sources import DataSource, ModelSource
 from modeltool.quantization.options import precision_tag, with_plan_settings
-from modeltool.quantization.samples import divide
-from modeltool.stages.budgets import budgets_and_floors, limits_of
-from modeltool.stages.finetune import NO_DATA, finetune_checkpoint, require_trainable_graph, room_for
-from modeltool.stages.reference_outputs import reference_outputs
-from modeltool.stages.score import EvalReport, score_against
-from modeltool.stages.source.job import Job, open_job, runner_for
+from modeltool.stages.export import require_float
+from modeltool.stages.source.job import open_job
+from modeltool.stages.train import (
+    FinetuneReport,
+    require_trainable_graph,
+    train_checkpoint,
+    train_graph,
+    training_context,
+)
 from modeltool.stages.verify_quantized import GraphReport
 from modeltool.training.log import log_csv
-from modeltool.training.loop import Training, TrainingContext
 from modeltool.verify.difference import worst_fidelity
-from modeltool.verify.judging.reference import Figures
-from modeltool.verify.verdict import Verdict
-
-
-@dataclass(frozen=True, kw_only=True)
-class FinetuneReport(Figures, Report):
-    """A trained checkpoint, and how it measures against the model that it started from."""
-
-    output: Path | None = None  # None if it missed a limit
-    format: str = "pth"
-    passed: bool = True
-    preprocessing: str
-    fidelity_db: float
-    training: Training
-    budgets: tuple[Verdict, ...] = ()
-    evaluation: EvalReport | None = None
-    model: nn.Module | None = field(default=None, metadata=NOT_IN_JSON, repr=False)
 
 
 @with_warnings
@@ -68,57 +51,41 @@ def finetune(
     has_calib = calib is not None or bool(settings.data.holdout or settings.data.calib_split)
     is_integer = bool(chosen.bits or chosen.plan or chosen.target != USUAL_TARGET or format_of(output) == "onnx")
     if not has_calib:
-        raise InputError(NO_DATA)
-    if not is_integer and is_onnx(model):
-        raise InputError(f"'{model}' is a graph, which can be trained only as an integer model. Pass --bits.")
+        raise InputError("There is no data to train on. Pass --calib; it needs no labels.")
     if chosen.max_drop is not None and data is None:
         raise InputError("--max-drop needs labelled data to measure the drop on. Pass --data.")
     ending = f".{precision_tag(chosen)}.onnx" if is_integer else ".finetuned.pth"
     path = output_path(model, output, ending, [model, calib, data, chosen.plan])
-    log, state = (path and check_output(beside(path, suffix)) for suffix in (".training.csv", ".training.state"))
+    log, state = path and companion(path, ".training.csv"), path and check_output(beside(path, ".training.state"))
     ranks, device = join(device)
-    room = room_for(settings, device, state, ranks)
+    context = training_context(settings, device, state, ranks)
     if is_integer:
-        require_trainable_graph(settings, has_calib)
-        path = checked_for_onnx(chosen, has_calib, path)
-        report: GraphReport | FinetuneReport = to_onnx(
-            open_job(model, settings, data, calib), settings, path, device, room
-        )
+        require_trainable_graph(settings)
+        path = claim_graph_outputs(chosen, has_calib, path)
+        stages = graph_stages(settings, device, train_graph(settings, context))
     else:
-        report = _to_checkpoint(open_job(model, settings, data, calib), settings, path, room)
-    if log and state and report.training and ranks.writes:
-        write_text(log, log_csv(report.training))
-        if room.state_file and room.state_file.is_file():
-            room.state_file.unlink()
+        stages = [train_checkpoint(settings, context)]
+    job = open_job(model, settings, data, calib)
+    require_float(job.model)
+    with drive(
+        start(job, settings, stages), Command(stages, settings, path, limits_of(settings), device, ranks)
+    ) as outcome:
+        if log:
+            outcome.draft.add_text(log, log_csv(outcome.report("train")))
+        report = publish_graph(outcome, chosen, device) if is_integer else outcome.publish(_checkpoint_report(outcome))
+    if ranks.writes and context.state_file and context.state_file.is_file():
+        context.state_file.unlink()
     return report
 
 
-def _to_checkpoint(job: Job, settings: Settings, path: Path | None, room: TrainingContext) -> FinetuneReport:
-    assert isinstance(job.model, TorchModel) and job.calib is not None
-    samples, device = divide(job.calib, searches=False), str(room.device)
-    result, training = finetune_checkpoint(job.model, samples.fit, settings, room)
-    runner, expected = (
-        runner_for(result, device),
-        reference_outputs(job.model, samples.held, result, settings, job.data),
-    )
-    found = expected.judge(runner, job.model.label, limits_of(settings.quantize))
-    evaluation = score_against(job, result, runner, settings, device)
-    if training.losses.keys() != {"distill"}:  # labels are meant to change the model, so it need not stay as it was
-        found = replace(
-            found, verdicts=tuple(verdict for verdict in found.verdicts if getattr(settings.quantize, verdict.name))
-        )
-    budgets = budgets_and_floors(settings.quantize, found, evaluation, result.weight_bytes)
-    passed = all(budget.passed for budget in budgets)
-    if path and passed and room.ranks.writes:
-        result.save(path)
+def _checkpoint_report(outcome: Outcome) -> FinetuneReport:
+    artifact, judgement = outcome.artifact, outcome.judgement
+    assert artifact.samples and judgement.comparison
     return FinetuneReport(
-        output=path if passed else None,
-        passed=passed,
-        preprocessing=job.calib.preprocessing(),
-        fidelity_db=worst_fidelity(found.outputs),
-        training=training,
-        budgets=budgets,
-        evaluation=evaluation,
-        model=labelled_module(result),
-        **found.figures(),
+        preprocessing=artifact.samples.calibrate.preprocessing(),
+        fidelity_db=worst_fidelity(judgement.comparison.outputs),
+        training=outcome.report("train"),
+        evaluation=judgement.evaluation,
+        model=labelled_module(artifact.model),
+        **judgement.figures(),
     )

@@ -4,31 +4,38 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, Unpack, overload
 
-from modeltool.backends.deployed import runner_as_deployed
 from modeltool.core.devices import torch_device
-from modeltool.core.errors import InputError, VerificationError
-from modeltool.core.files import PathLike, beside, check_output, write_text
+from modeltool.core.errors import InputError
+from modeltool.core.files import PathLike, beside, check_output
 from modeltool.core.report import with_warnings
 from modeltool.core.targets import USUAL_TARGET
-from modeltool.load.checkpoint.assemble import save
-from modeltool.load.paths import format_of, is_onnx, output_path, require_output
+from modeltool.driver.drive import Command, Outcome, drive, start
+from modeltool.driver.floors import limits_of
+from modeltool.driver.publish import companion, output_path, require_output
+from modeltool.load.checkpoint.open import labelled_module
+from modeltool.load.paths import format_of, is_named, is_onnx
 from modeltool.options.groups import Filter, QuantizeOptions
 from modeltool.options.keywords import QuantizeKeywords
 from modeltool.options.settings import Settings, parse_settings
 from modeltool.options.sources import DataSource, ModelSource
-from modeltool.quantization.engine import samples_for
 from modeltool.quantization.options import check_graph_options, precision_tag, with_plan_settings
-from modeltool.stages.budgets import budgets_and_floors, limits_of
-from modeltool.stages.export import to_float_graph
-from modeltool.stages.quantize_checkpoint import WeightsReport, quantize_checkpoint
-from modeltool.stages.quantize_onnx import quantize_onnx
-from modeltool.stages.reference_outputs import reference_outputs
-from modeltool.stages.score import score_against
-from modeltool.stages.source.job import Job, open_job
-from modeltool.stages.source.saving import as_written, size_of
-from modeltool.stages.verify_quantized import GraphReport, find_clipping, measure_speed, verify_quantized
-from modeltool.training.loop import TrainingContext
-from modeltool.verify.difference import describe_worst
+from modeltool.stages.artifact import Artifact, Stage, Weights
+from modeltool.stages.export import export, require_float
+from modeltool.stages.fold import fold
+from modeltool.stages.package import package
+from modeltool.stages.quantize_checkpoint import WeightsReport, check_checkpoint_options, quantize_weights
+from modeltool.stages.quantize_onnx import quantize as quantize_stage
+from modeltool.stages.source.job import open_job
+from modeltool.stages.source.structure import open_structure
+from modeltool.stages.verify_quantized import (
+    TIMING_SECONDS,
+    GraphReport,
+    find_clipping,
+    measure_speed,
+    verify_quantized,
+)
+
+_MOST_BYTES_TO_RUN = 2**29  # without data, a larger checkpoint is judged by its weights, which takes little memory
 
 
 @overload
@@ -89,8 +96,8 @@ def quantize(
     """Quantize a model's weights, and with `calib` its activations too.
 
     Without `calib`, the result is an integer checkpoint, which needs no data and no architecture. With it, the
-    result is an ONNX model that runs on integer kernels. With `data`, the result is scored against the source.
-    A result that misses a budget never gets the output's name, and the report's `passed` is False.
+    result is an ONNX model that runs on integer kernels. It is judged on `data`, if that is given. A result
+    that misses a floor or a budget is named STEM.rejected.SUFFIX, and the report's `passed` is False.
     """
     settings = parse_settings(with_plan_settings({**options, "format": format}), QuantizeKeywords)
     chosen = settings.quantize
@@ -103,61 +110,74 @@ def quantize(
     inputs = [model, calib, data, chosen.plan]
     path = output_path(model, output, f".{precision_tag(chosen)}.{kind}", inputs)
     if kind == "pth":
-        if is_onnx(model):
-            raise InputError(f"'{model}' is an ONNX file, so the result must be one too. Leave out --format pth.")
-        if not chosen.deployment.is_integer:
-            raise InputError("--target fp16 gives an ONNX file. Leave out --format pth.")
-        checkpoint, report = quantize_checkpoint(model, data, settings, device)
-        if path is None or not report.passed:
-            return report
-        save(checkpoint, path)
-        return replace(report, output=path, size_bytes=size_of(path))
-    path = checked_for_onnx(chosen, has_calib, path)
-    return to_onnx(open_job(model, settings, data, calib), settings, path, device)
+        return _to_checkpoint(model, data, settings, path, device)
+    path = claim_graph_outputs(chosen, has_calib, path)
+    job, stages = open_job(model, settings, data, calib), graph_stages(settings, device)
+    require_float(job.model)
+    with drive(start(job, settings, stages), Command(stages, settings, path, limits_of(settings), device)) as outcome:
+        return publish_graph(outcome, chosen, device)
 
 
-def checked_for_onnx(chosen: QuantizeOptions, has_calib: bool, output: Path | None) -> Path:
+def _to_checkpoint(
+    source: ModelSource, data: DataSource | None, settings: Settings, path: Path | None, device: str
+) -> WeightsReport:
+    if is_onnx(source):
+        raise InputError(f"'{source}' is an ONNX file, so the result must be one too. Leave out --format pth.")
+    check_checkpoint_options(settings.quantize, data is not None)
+    structure = open_structure(source, settings)
+    is_runnable = structure.is_certain and structure.checkpoint.nbytes < _MOST_BYTES_TO_RUN
+    job = open_job(source, settings, data) if is_runnable or data is not None or not is_named(source) else None
+    original = job.model if job else Weights(structure.checkpoint)
+    command = Command([quantize_weights(structure, settings, device)], settings, path, limits_of(settings), device)
+    with drive(Artifact(original, original, data=job.data if job else None), command) as outcome:
+        report = replace(
+            outcome.report("quantize"), **outcome.judgement.figures(), evaluation=outcome.judgement.evaluation
+        )
+        report = replace(report, model=job and labelled_module(outcome.artifact.model))
+        return outcome.publish(replace(report, size_bytes=outcome.size_bytes()) if path else report)
+
+
+def graph_stages(settings: Settings, device: str, *training: Stage) -> list[Stage]:
+    return [
+        fold(Filter()),
+        export(settings.export),
+        quantize_stage(settings, device, bool(training)),
+        *training,
+        package(settings),
+    ]
+
+
+def claim_graph_outputs(chosen: QuantizeOptions, has_calib: bool, output: Path | None) -> Path:
     """Check the options and every file that may be written, before any work."""
     check_graph_options(chosen, has_calib)
     path = require_output(output)
-    for output_name in (path, check_output(beside(path, ".rejected.onnx"))):
-        if chosen.searches and not chosen.save_plan:
-            check_output(beside(output_name, ".plan.json"))
     if chosen.save_plan:
         check_output(Path(chosen.save_plan))
+    elif chosen.searches:
+        companion(path, ".plan.json")
+        companion(path, ".rejected.plan.json")
     return path
 
 
-def to_onnx(job: Job, settings: Settings, path: Path, device: str, room: TrainingContext | None = None) -> GraphReport:
-    """Quantize, train if there is a `room`, judge, and save."""
-    options = settings.quantize
-    source, _ = to_float_graph(job.model, Filter(), settings.export)
-    samples = samples_for(job.calib, options) if job.calib else None
-    result, made, plan = quantize_onnx(source, samples, settings, device, job.data, room)
-    with as_written(result, path) as written:
-        runner = runner_as_deployed(written, device=device)
-        expected = reference_outputs(
-            job.model, samples.held if samples else None, written, settings, job.data or job.calib
-        )
-        found = expected.judge(runner, written.label, limits_of(options))
-        if any(output.fault for output in found.outputs):
-            cause = describe_worst(found.outputs)
-            raise VerificationError(f"The quantized model is broken: {cause}. Check the calibration data.")
-        evaluation = score_against(job, written, runner, settings, device)
-        report = verify_quantized(written, source.model, made, samples, runner, expected, found)
-        budgets = budgets_and_floors(options, found, evaluation, report.size_bytes)
+def graph_report(outcome: Outcome, device: str, seconds: float = TIMING_SECONDS) -> GraphReport:
+    """What the quantizer did, the verdict's figures, and the kernels and the speed of the file."""
+    artifact, judgement, floating = outcome.artifact, outcome.judgement, outcome.steps["export"].model
+    runner, expected, found, written = judgement.runner, judgement.expected, judgement.comparison, artifact.model
+    assert runner and expected and found
+    made = replace(outcome.report("quantize"), training=outcome.report("train"))
+    return replace(
+        verify_quantized(written, floating, made, artifact.samples, runner, expected, found),
+        judged_on=judgement.judged_on,
+        evaluation=judgement.evaluation,
+        clipped=find_clipping(written, artifact.data, artifact.samples),
+        speed=measure_speed(floating, written, expected.smallest_batch(floating), device, seconds),
+    )
+
+
+def publish_graph(outcome: Outcome, chosen: QuantizeOptions, device: str) -> GraphReport:
+    report, plan, name = graph_report(outcome, device), outcome.artifact.plan, outcome.name()
+    if plan and name and (chosen.save_plan or chosen.searches):
         report = replace(
-            report, budgets=budgets, passed=all(budget.passed for budget in budgets), evaluation=evaluation
+            report, plan=outcome.draft.add_text(Path(chosen.save_plan or beside(name, ".plan.json")), plan)
         )
-        report = replace(report, clipped=find_clipping(written, job.data, samples))
-        inputs = expected.smallest_batch(source.model)
-        del runner, expected  # they hold much memory, and timing opens two more sessions
-        speed = measure_speed(source.model, written, inputs, device)
-    output = path if report.passed else beside(path, ".rejected.onnx")
-    if room and not room.ranks.writes:
-        return replace(report, output=output, speed=speed)
-    result.save(output)
-    plan_file = None
-    if plan and (options.save_plan or options.searches):
-        write_text(plan_file := Path(options.save_plan or beside(output, ".plan.json")), plan)
-    return replace(report, output=output, plan=plan_file, speed=speed)
+    return outcome.publish(report)

@@ -7,12 +7,16 @@ from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike
 from modeltool.core.ranks import join
 from modeltool.core.report import with_warnings
+from modeltool.driver.drive import Command, drive, start
+from modeltool.driver.floors import limits_of
+from modeltool.driver.publish import output_path
 from modeltool.load.checkpoint.open import labelled_module
-from modeltool.load.paths import is_onnx, output_path
+from modeltool.load.paths import is_onnx
 from modeltool.options.keywords import RecalibrateKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.options.sources import DataSource, ModelSource
-from modeltool.stages.recalibrate import NO_DATA, RecalibrateReport, recalibrate_job
+from modeltool.stages.recalibrate import NO_DATA, RecalibrateReport, recalibrate
+from modeltool.stages.score import eval_report
 from modeltool.stages.source.job import open_job
 
 
@@ -26,7 +30,7 @@ def recalibrate_bn(
     device: str = "cpu",
     **options: Unpack[RecalibrateKeywords],
 ) -> RecalibrateReport:
-    """Re-estimate the BN statistics on `calib`. With `data`, also score the model before and after.
+    """Re-estimate the BN statistics on `calib`. A result that is worse on labelled `data` is rejected.
 
     A live module stays as it is, and the new one is the report's `model`. Under torchrun the ranks share the
     batches, and the first one writes.
@@ -38,7 +42,16 @@ def recalibrate_bn(
         raise InputError(f"'{model}' is a graph, whose layers cannot be edited. Recalibrate its checkpoint.")
     path = output_path(model, output, ".recalibrated.pth", [calib, data])
     ranks, device = join(device)
-    result, report = recalibrate_job(open_job(model, settings, data, calib), settings, device, ranks)
-    if path and ranks.writes:
-        result.save(path)
-    return replace(report, output=path, model=labelled_module(result))
+    job, stages = open_job(model, settings, data, calib, recalibrates=True), [recalibrate(settings, device, ranks)]
+    with drive(
+        start(job, settings, stages), Command(stages, settings, path, limits_of(settings), device, ranks)
+    ) as outcome:
+        judgement, before = outcome.judgement, outcome.judgement.scores.get("original")
+        report = replace(
+            outcome.report("recalibrate"),
+            agreement=judgement.figures()["agreement"],
+            before=before and eval_report(job.model, f"torch:{device}", before),
+            after=judgement.evaluation,
+            model=labelled_module(outcome.artifact.model),
+        )
+        return outcome.publish(report)

@@ -81,7 +81,8 @@ def recalibrate_bn(model: str | None, **flags: Any) -> None:
     switch("--keep-affine", "Fold only the statistics, and leave scale and shift for further training."),
     groups.Filter,
     groups.ModelOptions,
-    groups.Preprocessing,
+    DATA,
+    *SAMPLES,
 )
 def absorb_bn(model: str | None, **flags: Any) -> None:
     """Fold BatchNorm into its neighbours, and check the outputs."""
@@ -108,7 +109,7 @@ def finetune(model: str | None, **flags: Any) -> None:
 
     With --bits it writes an ONNX model, and otherwise a checkpoint. Phases and regularizers come from the config.
     """
-    from modeltool.cli.text.transforms import finetune_text
+    from modeltool.reports.transforms import finetune_text
 
     flags |= {"phases": None, "regularizers": None}
     on_model(modeltool.finetune, finetune_text, model, flags, "data", "eval", "export", "quantize", "finetune")
@@ -132,12 +133,12 @@ def analyze(model: str | None, top: int | None, **flags: Any) -> None:
 
 @main.command()
 @model_argument
-@using(OUTPUT, groups.ModelOptions)
+@using(OUTPUT, DATA, *SAMPLES, groups.FloorOptions, groups.ModelOptions)
 def dequantize(model: str | None, **flags: Any) -> None:
     """Turn a quantized model back into float, in the same format."""
-    from modeltool.cli.text.transforms import dequantize_text
+    from modeltool.reports.transforms import dequantize_text
 
-    on_model(modeltool.dequantize, dequantize_text, model, flags)
+    on_model(modeltool.dequantize, dequantize_text, model, flags, "data")
 
 
 @main.command()
@@ -218,10 +219,10 @@ def data_stats(data: str, as_json: bool, **flags: Any) -> None:
 @main.command()
 @click.argument("config", required=False, type=click.Path(readable=False))
 @using(
-    value("-o --output", "FOLDER", "Default: modeltool-out, beside the config."),
+    groups.RunOptions,
+    groups.FloorOptions,
     click.option("--dry-run", is_flag=True, help="Check the config, show the plan, and do nothing."),
     click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),
-    DEVICE,
 )
 def run(config: str | None, no_cache: bool, as_json: bool, **flags: Any) -> None:
     """Run the whole pipeline and its gates, from modeltool.toml."""

@@ -22,9 +22,13 @@ class ModeltoolError(Exception):
 
 
 class VerificationError(ModeltoolError):
-    """A result was checked by running it, and it was wrong. Nothing was written."""
+    """A result was checked by running it, and it was wrong. It did not get the output's name."""
 
     exit_code = 1
+
+    def __init__(self, *lines: str, model: object = None) -> None:
+        super().__init__(*lines)
+        self.model = model  # the wrong result, where there is one to keep as rejected
 
 
 class InputError(ModeltoolError):

@@ -5,57 +5,116 @@ read, so neither a kill, a full disk nor a second run can make a wrong one count
 """
 
 import contextlib
-import dataclasses
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
+import numpy as np
+import torch
 from pydantic import ConfigDict, TypeAdapter
 
 from modeltool.core.files import scratch_folder, sha256
 from modeltool.core.messages import collect_warnings, logger, warn
 from modeltool.core.report import plain
-
-Value = TypeVar("Value")
+from modeltool.driver import keys
+from modeltool.load.checkpoint.open import open_checkpoint
+from modeltool.load.data.dataset import Data
+from modeltool.load.onnxfile.read import read_onnx
+from modeltool.options.groups import ModelOptions
+from modeltool.options.settings import Settings
+from modeltool.stages.artifact import Artifact, Stage
+from modeltool.stages.score import EvalReport, eval_report, evaluation_from
+from modeltool.stages.source.job import Job
+from modeltool.verify.evaluate import Evaluation
 
 _INDEX = "index.json"
 _ENTRIES_A_STAGE = 4
 
 
-@dataclasses.dataclass
-class Cache:
-    folder: Path | None
-    work: Path
-    near: Path = Path()  # the config's folder, from which the user's files are named
-    imported: Callable[[], Iterable[Path]] = tuple  # the user's files so far: a stage may import more than its key knew
-    reused: list[str] = dataclasses.field(default_factory=list)
+class StageCache:
+    """The cache of one run. Without a `folder` it keeps nothing, and only knows the digests of the inputs."""
 
-    def stage(self, name: str, key: str, kind: type[Value], compute: Callable[[Path], Value]) -> tuple[Value, Path]:
-        """Fetch or compute a stage: its value, and the folder into which `compute` wrote its files."""
+    def __init__(self, folder: Path | None, job: Job, settings: Settings, code: keys.UserCode, near: Path, device: str):
+        self.folder, self.settings, self.code, self.near = folder, settings, code, near
+        self.work, self.reused = Path(), list[str]()  # the driver names a scratch folder to work in
+        self.data_digest, self.calib_digest = keys.data_digest(job.data), keys.data_digest(job.calib)
+        model, tokenizer = settings.model, job.model.inputs.tokenizer_folder
+        self._common = keys.digest(keys.environment(), code.digest(), device, model.arch_args, model.outputs)
+        # What reaches the model depends on the options, and on the model's own record of its inputs.
+        files = sha256(Path(tokenizer)) if tokenizer and Path(tokenizer).exists() else None
+        self._reading = keys.digest(replace(settings.data, workers=None), job.model.inputs, files)
+
+    def stages(
+        self, name: str, artifact: Artifact, stages: Sequence[Stage], run: Callable[..., tuple[Artifact, list[Any]]]
+    ) -> tuple[Artifact, list[Any]]:
+        """What `run` makes of the artifact with these stages. It is read from files, whether they are new or kept."""
+        if self.folder is None:
+            return run(artifact, stages)
+        roles = [part.indices for part in vars(artifact.samples).values()] if artifact.samples else None
+        samples = (self.calib_digest, self._reading, roles) if any(stage.reads_samples for stage in stages) else None
+
+        def compute(files: Path) -> list[Any]:
+            made, reports = run(artifact, stages)
+            made.model.save(files / f"model.{made.model.model_format}")
+            torch.save({"stored_integers": made.stored_integers, "plan": made.plan}, files / "rest.pth")
+            return reports
+
+        depends = keys.model_digest(artifact.model), samples, [(stage.name, stage.settings) for stage in stages]
+        reports, files = self.entry(name, depends, [stage.report_type for stage in stages], compute)
+        model = _read_model(min(files.glob("model.*")), artifact.model)
+        return replace(artifact, model=model, **torch.load(files / "rest.pth")), reports
+
+    def score(self, role: str, model: Any, data: Data, evaluate: Callable[[], Evaluation]) -> Evaluation:
+        if self.folder is None:
+            return evaluate()
+
+        def compute(files: Path) -> list[EvalReport]:
+            result = evaluate()
+            columns = {name: column for name, column in result.columns.items() if not column.dtype.hasobject}
+            np.savez(files / "columns.npz", allow_pickle=False, **columns)
+            return [eval_report(model, "", result)]
+
+        samples = self.data_digest or self.calib_digest, data.label, data.indices, self._reading
+        depends = keys.model_digest(model), samples, self.settings.score
+        (report,), files = self.entry(f"score-{role}", depends, [EvalReport], compute)
+        with np.load(files / "columns.npz") as stored:
+            return evaluation_from(report, dict(stored), data, self.settings.score)
+
+    def entry(
+        self, name: str, depends: object, types: list[Any], compute: Callable[[Path], list[Any]]
+    ) -> tuple[list[Any], Path]:
+        """Fetch or compute values of these types, and the folder into which `compute` wrote their files."""
         files = self.work / name
-        entry = self.folder / f"{name}-{key[:32]}" if self.folder else None
-        if entry is not None and (found := _fetch(entry, files, kind, self.near)) is not None:
+        entry = self.folder and self.folder / f"{name}-{keys.digest(self._common, depends)[:32]}"
+        if entry is not None and (found := _fetch(entry, files, types, self.near)) is not None:
             logger.info("Reusing the stage '%s'", name)
             self.reused.append(name)
             return found, files
         logger.info("Running the stage '%s'", name)
         files.mkdir()
         with collect_warnings() as warnings:
-            value = compute(files)
+            values = compute(files)
         if entry is not None:
-            try:
-                code = {os.path.relpath(path, self.near): sha256(path) for path in self.imported()}
-                _store(entry, files, {"value": plain(value, keep_nan=True), "warnings": warnings, "code": code})
+            try:  # a stage may have imported more of the user's files than its key knew
+                code = {os.path.relpath(path, self.near): sha256(path) for path in self.code.imported()}
+                _store(entry, files, {"values": plain(values, keep_nan=True), "warnings": warnings, "code": code})
                 _evict(entry.parent, name)
             except OSError as error:
                 warn(f"The cache in '{entry.parent}' cannot be written ({error.strerror}), so nothing is kept.")
-        return value, files
+        return values, files
 
 
-def _fetch(entry: Path, files: Path, kind: type[Value], near: Path) -> Value | None:
+def _read_model(file: Path, source: Any) -> Any:
+    if file.suffix == ".onnx":
+        return replace(read_onnx(file), label=source.label)
+    return source.with_checkpoint(replace(open_checkpoint(file, ModelOptions()), label=source.label, path=None))
+
+
+def _fetch(entry: Path, files: Path, types: list[Any], near: Path) -> list[Any] | None:
     if not entry.is_dir():
         return None
     try:
@@ -68,8 +127,9 @@ def _fetch(entry: Path, files: Path, kind: type[Value], near: Path) -> Value | N
         document = json.loads((files / "value.json").read_bytes())
         if any(sha256(near / name) != digest for name, digest in document["code"].items()):
             raise ValueError("outdated")
-        reader = TypeAdapter[Any](cast(Any, kind | None), config=ConfigDict(arbitrary_types_allowed=True))
-        value = reader.validate_python(document["value"])
+        config = ConfigDict(arbitrary_types_allowed=True)
+        reader = TypeAdapter[Any](tuple[*(kind and kind | None for kind in types)], config=config)  # type: ignore[arg-type, misc]
+        values = list(reader.validate_python(document["values"]))
         os.utime(entry)
     except (OSError, ValueError, KeyError, TypeError):
         for folder in (entry, files):
@@ -77,7 +137,7 @@ def _fetch(entry: Path, files: Path, kind: type[Value], near: Path) -> Value | N
         return None
     for text in document["warnings"]:
         warn(text)
-    return value
+    return values
 
 
 def _digests(folder: Path) -> dict[str, str]:

@@ -14,9 +14,11 @@ from modeltool.options.groups import (
     DataOptions,
     ExportOptions,
     Filter,
+    FloorOptions,
     ModelOptions,
     QuantizeOptions,
     RecalibrateOptions,
+    RunOptions,
     ScoreOptions,
 )
 from modeltool.options.regime import FinetuneOptions
@@ -26,7 +28,7 @@ CONFIG_NAME = "modeltool.toml"
 
 
 @dataclass(frozen=True)
-class Gates:
+class Gates(FloorOptions):
     min_top1: Percent | None = None
     min_metrics: dict[str, Finite] = field(default_factory=dict)
     max_metrics: dict[str, Finite] = field(default_factory=dict)
@@ -64,11 +66,8 @@ class _Switch:
 
 
 @dataclass(frozen=True)
-class RunOptions:
-    output: str | None = None
-    device: str = "cpu"
+class _Cache:
     cache: str | None = None
-    thumbnails: bool = True
 
 
 SECTIONS: dict[str, tuple[Any, ...]] = {
@@ -81,7 +80,7 @@ SECTIONS: dict[str, tuple[Any, ...]] = {
     "quantize": (_Switch, QuantizeOptions, Filter),
     "finetune": (_Switch, FinetuneOptions),
     "gates": (Gates,),
-    "run": (RunOptions,),
+    "run": (RunOptions, _Cache),
 }
 _HOMES = {key: home for home, groups in reversed(SECTIONS.items()) for group in groups for key in option_names(group)}
 _PATHS = {
@@ -121,7 +120,7 @@ def find_config(folder: Path) -> Path | None:
     return project if project.is_file() and "[tool.modeltool" in read_text(project) else None
 
 
-def read_config(given: PathLike | None) -> Config:
+def read_config(given: PathLike | None, is_checked: bool = True) -> Config:
     path = existing(given or ".", "The config")
     if path.is_dir() and (path := find_config(path)) is None:  # type: ignore[assignment]
         raise InputError(f"There is no {CONFIG_NAME} in '{given or '.'}'. Write one with: modeltool init MODEL")
@@ -133,8 +132,9 @@ def read_config(given: PathLike | None) -> Config:
     if (version := document.pop("version", CONFIG_VERSION)) not in (CONFIG_VERSION, str(CONFIG_VERSION)):
         raise InputError(f"'{path}' has version {version!r}, and this modeltool reads {CONFIG_VERSION}. Upgrade it.")
     for name, section in document.items():
-        _check_section(name, section, path)
-    if "path" not in document.get("model", {}):
+        if is_checked or not isinstance(section, dict):
+            _check_section(name, section, path)
+    if is_checked and "path" not in document.get("model", {}):
         raise InputError(f"'{path}' names no model. Add path = \"model.pth\" under [model].")
     for keys, applies in ((_PATHS, is_path), (_CODE, names_python_file)):
         for name, section in document.items():

@@ -50,7 +50,10 @@ def with_config(model: str | None, flags: dict[str, Any], sections: tuple[str, .
         ignored.add(
             "holdout",
         )
-    defaults = {k: v for k, v in config.options("model", *sections).items() if k in flags and k not in ignored}
+    configured = config.options("model", *sections) | {
+        k: v for k, v in config.options("gates").items() if k == "floors"
+    }
+    defaults = {k: v for k, v in configured.items() if k in flags and k not in ignored}
     if "arch_args" in given:
         given["arch_args"] = defaults.get("arch_args", {}) | parse_arguments(given["arch_args"])
     return model or config.model, defaults | given

@@ -1,7 +1,6 @@
 """A config turned into everything that a run needs to know, checked as far as that takes no work."""
 
 import glob
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,21 +8,34 @@ from typing import Any
 from modeltool.backends.table import parse_backends
 from modeltool.core.devices import parse_device
 from modeltool.core.errors import InputError
-from modeltool.core.files import PathLike, check_output, existing
+from modeltool.core.files import check_output, existing, note_inputs
 from modeltool.core.usercode import names_python_file
-from modeltool.driver.config import Config, Gates, RunOptions, is_path
+from modeltool.driver.config import Config, Gates, find_config, is_path, read_config
+from modeltool.driver.floors import Limits, limits_of
+from modeltool.driver.ownership import require_ours
+from modeltool.driver.run_folder import RECORDS, REPORTS, RunFolder
 from modeltool.exporter.opsets import chosen_opset
 from modeltool.load.paths import stem
 from modeltool.options.declare import pick
-from modeltool.options.keywords import FinetuneKeywords
 from modeltool.options.settings import GROUPS, Settings
 from modeltool.quantization.options import check_graph_options, precision_tag, with_plan_settings
-from modeltool.stages.finetune import require_trainable_graph
+from modeltool.stages.artifact import Stage
+from modeltool.stages.export import export
+from modeltool.stages.fold import fold
+from modeltool.stages.package import package
+from modeltool.stages.quantize_onnx import quantize
+from modeltool.stages.recalibrate import recalibrate
+from modeltool.stages.train import require_trainable_graph, train_checkpoint, train_graph, training_context
 
 DEFAULT_FOLDER, DEFAULT_CACHE = "modeltool-out", ".modeltool-cache"
-_MODEL_SUFFIXES = (".onnx", ".onnx.data", ".rejected.onnx", ".rejected.onnx.data", ".previous.onnx")
-_REPORTS = ("plan.json", "report.json", "report.html", "report.md", "junit.xml", "manifest.json", "history.csv",
-            "training.csv")  # fmt: skip
+_GROUPS = ("model", "data", "score", "filter", "recalibrate", "export", "quantize", "finetune", "verdict", "run")
+_STRICTER = {
+    "min_fidelity": max,
+    "min_agreement": max,
+    "min_part_fidelity": max,
+    "max_drop": min,
+    "max_metric_loss": min,
+}
 
 
 @dataclass(frozen=True)
@@ -33,8 +45,6 @@ class Recipe:
     gates: Gates
     folder: Path
     cache: Path | None
-    device: str
-    thumbnails: bool
 
     @property
     def data(self) -> str | None:
@@ -45,81 +55,123 @@ class Recipe:
         return self.config.options("data").get("calib")
 
     @property
-    def float_name(self) -> str:
-        return f"{stem(self.config.model)}.onnx"
+    def device(self) -> str:
+        return self.settings.run.device
 
     @property
-    def final_name(self) -> str:
+    def float_name(self) -> Path:
+        return self.folder / f"{stem(self.config.model)}.onnx"
+
+    @property
+    def final_name(self) -> Path:
         tag = f".{precision_tag(self.settings.quantize)}" if self.config.is_enabled("quantize") else ""
-        return f"{stem(self.config.model)}{tag}.onnx"
+        return self.folder / f"{stem(self.config.model)}{tag}.onnx"
 
-    def earlier_models(self) -> list[Path]:
-        """The deployable files of this model that stand in the folder, at any precision."""
-        name = re.compile(rf"{re.escape(stem(self.config.model))}(\.(int|fp)\d+)?\.onnx")
-        return sorted(path for path in self.folder.glob("*.onnx") if name.fullmatch(path.name))
-
-    def outputs(self) -> list[Path]:
-        """Every file that a run may write, move or remove."""
-        own = {self.folder / self.float_name, self.folder / self.final_name}
-        paths = {model.with_suffix(suffix) for model in own for suffix in _MODEL_SUFFIXES}
-        paths |= {source for model in self.earlier_models() for source in (model, model.with_suffix(".previous.onnx"))}
-        paths |= {self.folder / name for name in _REPORTS}
-        saved = self.settings.quantize.save_plan
-        is_usual = not saved or Path(saved).resolve() == (self.folder / "plan.json").resolve()
-        return sorted(paths) + ([] if is_usual else [Path(str(saved))])
+    @property
+    def state_file(self) -> Path | None:
+        """Where a killed run's training resumes from."""
+        return self.cache and self.cache / f"{self.final_name.name}.training.state"
 
     @property
     def required_backends(self) -> list[str]:
         of_devices = [f"{runtime}:{device}" for device in self.gates.devices for runtime in ("torch", "onnxruntime")]
         return parse_backends([*self.gates.backends, *of_devices])
 
+    def limits(self) -> Limits:
+        """The budgets and the gates that the judge knows. Where both set a limit, the stricter counts."""
+        budgets = limits_of(self.settings) if self.config.is_enabled("quantize") else Limits()
+        given = {
+            name: stricter(
+                (limit for limit in (getattr(budgets, name), getattr(self.gates, name)) if limit is not None),
+                default=None,
+            )
+            for name, stricter in _STRICTER.items()
+        }
+        return replace(budgets, **given, floors=self.settings.verdict.floors, always_runs=True)
 
-def settings_for(config: Config, stage: str) -> Settings:
-    options = with_plan_settings(config.options("model", "data", "eval", "export", "finetune", stage))
-    return Settings(**{name: pick(GROUPS[name], options) for name in (*FinetuneKeywords.groups, "recalibrate")})  # type: ignore[attr-defined]
+    def stages(self) -> list[Stage]:
+        config, settings, device = self.config, self.settings, self.device
+        trains, quantizes = config.is_enabled("finetune"), config.is_enabled("quantize")
+        context = training_context(settings, device, self.state_file) if trains else None
+        stages = [
+            config.is_enabled("recalibrate") and recalibrate(settings_for(config, "recalibrate"), device),
+            context and not quantizes and train_checkpoint(settings, context),
+            config.is_enabled("absorb") and replace(fold(settings_for(config, "absorb").filter), cached_with="export"),
+            export(settings.export),
+            quantizes and quantize(settings, device, trains),
+            context and quantizes and train_graph(settings, context),
+            quantizes and package(settings),
+        ]
+        return [stage for stage in stages if isinstance(stage, Stage)]
 
 
-def read_recipe(config: Config, output: PathLike | None, device: str | None, use_cache: bool) -> Recipe:
-    own, gates = pick(RunOptions, config.options("run")), pick(Gates, config.options("gates"))
-    settings = settings_for(config, "quantize")
-    if gates.max_metric_loss is None:
-        gates = replace(gates, max_metric_loss=settings.quantize.max_metric_loss)
-    recipe = Recipe(
-        config=config,
-        settings=settings,
-        gates=gates,
-        folder=Path(output or own.output or config.file.parent / DEFAULT_FOLDER),
-        cache=Path(own.cache or config.file.parent / DEFAULT_CACHE) if use_cache else None,
-        device=device or own.device,
-        thumbnails=own.thumbnails,
+def settings_for(config: Config, stage: str, **flags: Any) -> Settings:
+    options = with_plan_settings(config.options("model", "data", "eval", "export", "finetune", "run", stage))
+    options |= {"floors": config.options("gates").get("floors")}
+    options |= {name: flag for name, flag in flags.items() if flag is not None}
+    return Settings(**{name: pick(GROUPS[name], options) for name in _GROUPS})
+
+
+def folder_of(given: Any, output: Any) -> RunFolder:
+    """The folder of a run, as far as it can be told. A config that cannot be read still has one."""
+    try:
+        config = read_config(given, is_checked=False)
+    except InputError:
+        file = Path(given or ".")
+        file = (find_config(file) or file / "modeltool.toml") if file.is_dir() else file
+        return RunFolder(Path(output or file.parent / DEFAULT_FOLDER), file.name, None)
+    values = (value for section in config.sections.values() for value in section.values())
+    note_inputs(
+        value for value in values if isinstance(value, str) and value != config.options("quantize").get("save_plan")
     )
+    folder = output or str(config.options("run").get("output") or config.file.parent / DEFAULT_FOLDER)
+    model = config.sections.get("model", {}).get("path")
+    return RunFolder(Path(folder), config.file.name, stem(model) if isinstance(model, str) else None)
+
+
+def read_recipe(config: Config, folder: Path, use_cache: bool, **flags: Any) -> Recipe:
+    gates, settings = pick(Gates, config.options("gates")), settings_for(config, "quantize", **flags)
+    cache = Path(config.options("run").get("cache") or config.file.parent / DEFAULT_CACHE)
+    recipe = Recipe(config, settings, gates, folder, cache if use_cache else None)
     for name in (recipe.device, *gates.devices):
         parse_device(name)
     parse_backends(gates.backends)
-    chosen_opset(recipe.settings.export)
-    data = recipe.settings.data
-    has_calib = bool(recipe.calib or data.holdout or data.calib_split)
+    chosen_opset(settings.export)
+    has_calib = bool(recipe.calib or settings.data.holdout or settings.data.calib_split)
     if config.is_enabled("quantize"):
-        if recipe.settings.quantize.format == "pth":
+        if settings.quantize.format not in (None, "onnx"):
             raise InputError(f"A run ends in an ONNX file. Remove format from '{config.file}'.")
         try:
-            check_graph_options(recipe.settings.quantize, has_calib)
+            check_graph_options(settings.quantize, has_calib)
         except InputError as error:
             raise InputError(f"In '{config.file}', where each flag is a key: {error}") from error
-    if config.is_enabled("recalibrate") and not has_calib:
-        raise InputError(f"'{config.file}' has nothing to recalibrate on. Add calib = \"...\" under [data].")
-    if config.is_enabled("finetune") and not has_calib:
-        raise InputError(f"'{config.file}' has nothing to train on. Add calib = \"...\" under [data].")
+    for stage, verb in (("recalibrate", "recalibrate"), ("finetune", "train")):
+        if config.is_enabled(stage) and not has_calib:
+            raise InputError(f"'{config.file}' has nothing to {verb} on. Add calib = \"...\" under [data].")
     if config.is_enabled("finetune") and config.is_enabled("quantize"):
-        require_trainable_graph(settings, has_calib)
+        require_trainable_graph(settings)
     inputs = {"The model": config.model, "The data": recipe.data, "The calibration data": recipe.calib}
-    for what, source in (*inputs.items(), ("The class list", data.classes)):
+    for what, source in (*inputs.items(), ("The class list", settings.data.classes)):
         _require_source(source, what)
-    if names_python_file(recipe.settings.model.arch):
-        _require_source(recipe.settings.model.arch, "The file")
-    for path in recipe.outputs():
-        check_output(path)
+    if names_python_file(settings.model.arch):
+        _require_source(settings.model.arch, "The file")
+    _claim_outputs(recipe)
     return recipe
+
+
+def _claim_outputs(recipe: Recipe) -> None:
+    """Refuse, before any work, a folder in which the run would have to replace an input or somebody else's file."""
+    models, saved = {recipe.float_name, recipe.final_name}, recipe.settings.quantize.save_plan
+    unused = {
+        "plan.json": not recipe.config.is_enabled("quantize"),
+        "training.csv": not recipe.config.is_enabled("finetune"),
+    }
+    for path in (*models, *(recipe.folder / name for name in (*REPORTS, *RECORDS) if not unused.get(name))):
+        require_ours(check_output(path))
+    for model in models:
+        check_output(model.with_suffix(f".rejected{model.suffix}"))
+    if saved and Path(saved).resolve() != (recipe.folder / "plan.json").resolve():
+        check_output(Path(saved))
 
 
 def _require_source(source: Any, what: str) -> None:

@@ -59,7 +59,7 @@ def export_model(model: TorchModel, options: ExportOptions) -> Exported:
     names = _output_names(list(reference(example)), list(example), options)
     checks = _checks(model, reference, axes, batch)
     manifest = model.manifest.after("export", model.checkpoint.origin, opset=opset)
-    failures, is_wrong = [], False
+    failures, wrong = [], None
     for exporter, capture in sorted(_EXPORTERS.items(), key=lambda pair: pair[0].lower() != options.exporter):
         logger.info("Exporting with %s", exporter)
         try:
@@ -83,12 +83,12 @@ def export_model(model: TorchModel, options: ExportOptions) -> Exported:
             worst = _verify(candidate, axes, opset, checks)
         except ModeltoolError as error:
             failures.append(f"{exporter}: {error}")
-            is_wrong = is_wrong or isinstance(error, VerificationError)
+            wrong = candidate if isinstance(error, VerificationError) else wrong
             continue
         return Exported(candidate, exporter, worst)
     lines = [f"'{model.label}' cannot be exported.", *(f"  {failure}" for failure in failures)]
     lines += filter(None, [blame(model.module, example, failures)])
-    raise (VerificationError if is_wrong else InputError)("\n".join(lines))
+    raise VerificationError(*lines, model=wrong) if wrong else InputError(*lines)
 
 
 def _example_batch(model: TorchModel, options: ExportOptions) -> int | None:

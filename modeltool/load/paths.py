@@ -1,12 +1,10 @@
-"""Where a command's result goes."""
+"""Telling what kind of model a name stands for."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from modeltool.core.errors import InputError
-from modeltool.core.files import PathLike, check_output, existing
+from modeltool.core.files import PathLike, existing
 from modeltool.core.formats import PROGRAMS, sniff
 
 
@@ -42,24 +40,3 @@ def stem(source: Any) -> str:
     if path.is_dir():
         return path.resolve().name
     return Path(path.stem).stem if path.name.endswith((".pth.tar", ".pt.tar")) else path.stem
-
-
-def output_path(source: Any, output: PathLike | None, ending: str, other_inputs: Iterable[object] = ()) -> Path | None:
-    """Where the result goes: `output`, or beside the model, or here for a hub model. None for a live module."""
-    if output is None and not is_named(source):
-        return None
-    if output is None:
-        folder = Path(source).expanduser().parent if is_file(source) else Path()
-        output = folder / f"{stem(source)}{ending}"
-    path = Path(output).expanduser()
-    if format_of(path) == ("pth" if ending.endswith(".onnx") else "onnx"):
-        kind = "an ONNX file" if ending.endswith(".onnx") else "a checkpoint"
-        raise InputError(f"The result is {kind}, so it cannot be named '{path.name}'. Give -o another suffix.")
-    inside = list(Path(source).iterdir()) if is_file(source) and Path(source).is_dir() else []
-    return check_output(path, [source, *inside, *other_inputs])
-
-
-def require_output(path: Path | None) -> Path:
-    if path is None:
-        raise InputError("A live module has no file name to go by. Pass output='model.onnx'.")
-    return path

@@ -218,6 +218,13 @@ class FloorOptions:
 
 
 @dataclass(frozen=True)
+class RunOptions:
+    output: PathText | None = option("Default: modeltool-out, beside the config.", "FOLDER", flag="-o --output")
+    device: str = option("cpu, cuda or cuda:N.", "DEVICE", "cpu")
+    thumbnails: bool = option("Show samples of your data in report.html.", default=False)
+
+
+@dataclass(frozen=True)
 class PrecisionOptions:
     """Precision"""
 

@@ -33,4 +33,5 @@ RecalibrateKeywords = _keywords("model", "data", "score", "filter", "recalibrate
 QuantizeKeywords = _keywords(*_QUANTIZE, but="format")
 FinetuneKeywords = _keywords(*_QUANTIZE, "finetune", but="format")
 CompareKeywords = _keywords("model", "data", "score", "export", "compare")
+RunKeywords = _keywords("run", "verdict")
 BenchKeywords = _keywords("model", "bench")

@@ -258,6 +258,14 @@ class _Compare(TypedDict, total=False):
     min_part_fidelity: float | None
     """The lowest fidelity of any part of an output. Default: a floor."""
 
+class _Run(TypedDict, total=False):
+    output: PathLike | None
+    """Default: modeltool-out, beside the config."""
+    device: str | None
+    """cpu, cuda or cuda:N."""
+    thumbnails: bool | None
+    """Show samples of your data in report.html."""
+
 class _Bench(TypedDict, total=False):
     backends: str | Sequence[str] | None
     """Where to run, as torch:cpu,onnxruntime:cuda. A wrong name lists them all."""
@@ -301,5 +309,7 @@ class QuantizeKeywords(_Model, _Data, _Score, _Filter, _Export, _Quantize, _Verd
 class FinetuneKeywords(_Model, _Data, _Score, _Filter, _Export, _Quantize, _Verdict, _Finetune, _ArchOption): ...
 
 class CompareKeywords(_Model, _Data, _Score, _Export, _Compare, _ArchOption): ...
+
+class RunKeywords(_Run, _Verdict): ...
 
 class BenchKeywords(_Model, _Bench, _ArchOption): ...

@@ -21,6 +21,7 @@ class Settings:
     finetune: FinetuneOptions = field(default_factory=FinetuneOptions)
     verdict: groups.FloorOptions = field(default_factory=groups.FloorOptions)
     compare: groups.CompareOptions = field(default_factory=groups.CompareOptions)
+    run: groups.RunOptions = field(default_factory=groups.RunOptions)
     bench: groups.BenchOptions = field(default_factory=groups.BenchOptions)
 
 

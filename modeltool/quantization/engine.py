@@ -1,17 +1,17 @@
 """From a float ONNX model and the options to a quantized one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 
-from modeltool.load.data.dataset import Data
+from modeltool.load.data.roles import Samples
 from modeltool.load.onnxfile.graph import layer_name
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.groups import Filter, QuantizeOptions
 from modeltool.quantization.calibrated import Calibrated, calibrate
 from modeltool.quantization.efforts import COARSE_CENTRING_SAMPLES, EFFORTS, INT2_OPSET, INT4_AND_INT16_OPSET
-from modeltool.quantization.plan import Plan, read_plan
+from modeltool.quantization.plan import Plan
 from modeltool.quantization.policy import Choices, first_plan, replayed, require_possible, tuned
 from modeltool.quantization.qdq import recurrent
 from modeltool.quantization.qdq.cost import integer_share
@@ -19,13 +19,9 @@ from modeltool.quantization.qdq.recentre import recentre
 from modeltool.quantization.rewrites.gemm import make_gemms_plain
 from modeltool.quantization.rewrites.rewrite import RewriteRecord
 from modeltool.quantization.rewrites.simplify import at_opset, simplified
-from modeltool.quantization.samples import Samples, divide
 from modeltool.quantization.search.budget import within_budget, within_spare_time
 from modeltool.quantization.search.tuning import tune
 from modeltool.verify.judging.meaning import Meaning
-
-# From the calibrated graph, the plan and the one-pass model to a better model.
-Trainer = Callable[[Calibrated, Plan, OnnxModel], OnnxModel]
 
 
 @dataclass(frozen=True)
@@ -43,6 +39,8 @@ class Quantized:
     smoothed: int = 0
     rewrites: tuple[RewriteRecord, ...] = ()  # those that had a candidate, in the order in which they ran
     plan: Plan | None = None
+    calibrated: Calibrated | None = None
+    source: OnnxModel | None = None  # the float graph that it was made from
 
 
 @dataclass(frozen=True)
@@ -53,17 +51,13 @@ class QuantizeRequest:
     device: torch.device
     saved: Plan | None = None
     meaning: Meaning | None = None  # of the outputs; a search needs it
-    train: Trainer | None = None
     loads_int2: bool = False  # of the runtime that the file is for
 
 
-def samples_for(calib: Data, options: QuantizeOptions) -> Samples:
-    """Divide the calibration data. A replayed plan divides it as its search did, and so gives the same model."""
-    effort = EFFORTS[options.effort]
-    searches = read_plan(options.plan)[0].searched_for == "budget" if options.plan else options.has_budget
-    samples = divide(calib, searches and options.deployment.is_integer)
-    is_capped = effort.samples is not None and samples.held is not samples.fit
-    return replace(samples, fit=samples.fit.at_most(effort.samples or 0)) if is_capped else samples
+def samples_for(samples: Samples, options: QuantizeOptions) -> Samples:
+    """A low effort fits on only some of the samples."""
+    most = EFFORTS[options.effort].samples
+    return replace(samples, calibrate=samples.calibrate.at_most(most)) if most else samples
 
 
 def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeRequest) -> tuple[Calibrated, Choices]:
@@ -75,7 +69,7 @@ def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeR
     require_possible(wanted.plan, ir_model.graph, options, has_data)
     if options.tune and samples is not None:
         simple = replace(model, ir_model=ir_model, path=None)
-        wanted = tuned(usual, tune(model, simple, usual, samples.fit, options, request.stored_integers))
+        wanted = tuned(usual, tune(model, simple, usual, samples.calibrate, options, request.stored_integers))
     has_int4 = any(precision.bits and precision.bits <= 4 for precision in wanted.plan.layers.values())
     has_int4 = has_int4 or (options.has_budget and options.bits is None and request.saved is None)
     if options.activation_bits > 8 or (has_int4 and options.deployment.is_onnxruntime):
@@ -88,7 +82,7 @@ def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeR
         kept = {name: replace(precision, bits=usual.plan.layers[name].bits or 8) for name, precision in integer.items()}
         plan = replace(usual.plan.changed(kept), searched_for=request.saved.searched_for)
         widest = replace(usual, plan=plan, open_modes=usual.open_modes - kept.keys())
-    simple, fit = replace(model, ir_model=ir_model, path=None), samples.fit if samples else None
+    simple, fit = replace(model, ir_model=ir_model, path=None), samples.calibrate if samples else None
     return calibrate(simple, widest, fit, options, request.stored_integers, request.device), wanted
 
 
@@ -99,10 +93,10 @@ def quantize_graph(
     calibrated, wanted = calibrated_for(model, samples, request)
     if request.saved is not None:
         plan = wanted.plan
-    elif samples is not None and samples.search is not None and request.meaning:
-        plan = within_budget(calibrated, samples.search, request.meaning, wanted.pinned, scored)
+    elif samples is not None and request.options.has_budget and request.meaning:
+        plan = within_budget(calibrated, samples.choose, request.meaning, wanted.pinned, scored)
     elif samples is not None and EFFORTS[request.options.effort].spare_time and request.meaning:
-        plan = within_spare_time(calibrated, samples.fit, request.meaning, wanted.pinned)  # it only ranks
+        plan = within_spare_time(calibrated, samples.calibrate, request.meaning, wanted.pinned)  # it only ranks
     else:
         plan = calibrated.plan
     placement, graph = calibrated.place(plan), calibrated.model.graph
@@ -110,9 +104,7 @@ def quantize_graph(
     is_coarse = any(precision.bits and precision.bits < 8 for precision in plan.layers.values())
     count = max(EFFORTS[request.options.effort].centring_samples, COARSE_CENTRING_SAMPLES * is_coarse)
     if samples is not None and count:
-        recentre(result, calibrated.model, samples.fit.at_most(count), request.options.deployment)
-    if request.train is not None:
-        result = request.train(calibrated, plan, result)
+        recentre(result, calibrated.model, samples.calibrate.at_most(count), request.options.deployment)
     on_integers = [layer.node for layer in placement.layers if layer.node in placement.on_integers]
     reasons, target = dict(placement.reasons), request.options.deployment
     for node, name in ((node, layer_name(node)) for node in recurrent.cells(graph)):
@@ -128,4 +120,6 @@ def quantize_graph(
         smoothed=calibrated.smoothed,
         rewrites=calibrated.rewrites,
         plan=plan,
+        calibrated=calibrated,
+        source=model,
     )

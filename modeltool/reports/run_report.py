@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from modeltool.backends.table import runs_checkpoints
 from modeltool.batchnorm.recalibrate import Drift
 from modeltool.core.errors import DeviceError
 from modeltool.core.report import NOT_IN_JSON, Report
@@ -14,12 +13,12 @@ from modeltool.stages.score import EvalReport
 from modeltool.stages.verify_quantized import GraphReport
 from modeltool.training.loop import Training
 from modeltool.verify.judging.reference import Figures
-from modeltool.verify.parity import CompareReport, Comparison
+from modeltool.verify.parity import CompareReport
 from modeltool.verify.verdict import Verdict
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageRow:
     name: str
     backend: str
     accuracy: float | None
@@ -73,7 +72,7 @@ class RunReport(Figures, Report):
     size_bytes: int
     data_digest: str | None  # of the samples behind the accuracy and the fidelity
     cpu: str
-    stages: tuple[Stage, ...]
+    stages: tuple[StageRow, ...]
     reused: tuple[str, ...]  # the stages that came from the cache
     drift: tuple[Drift, ...]
     source: EvalReport | None
@@ -88,19 +87,10 @@ class RunReport(Figures, Report):
     pictures: Pictures = field(default_factory=Pictures, metadata=NOT_IN_JSON, repr=False)
 
     @property
-    def shipped(self) -> Comparison:
-        """The final ONNX file against the checkpoint."""
-        return shipped_in(self.quantized_compare or self.compare)
-
-    @property
     def exit_code(self) -> int:
         """0 if every gate passed, 3 if only a required device is missing, and otherwise 1."""
         failed = [gate for gate in self.gates if not gate.passed]
         return 0 if not failed else DeviceError.exit_code if all(gate.is_of_device for gate in failed) else 1
-
-
-def shipped_in(report: CompareReport) -> Comparison:
-    return next(comparison for comparison in report.comparisons if not runs_checkpoints(comparison.backend))
 
 
 @dataclass(frozen=True, kw_only=True)

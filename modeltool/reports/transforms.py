@@ -8,14 +8,20 @@ from modeltool.reports.figures import figure_facts, interval_text, verdicts_tabl
 from modeltool.reports.measurements import change_text
 from modeltool.reports.tables import blocks, facts, size, table
 from modeltool.reports.training import training_facts
+from modeltool.stages.artifact import Judged
+from modeltool.stages.dequantize import DequantizeReport
 from modeltool.stages.export import ExportReport
 from modeltool.stages.fold import AbsorbReport
 from modeltool.stages.quantize_checkpoint import WeightsReport
 from modeltool.stages.recalibrate import RecalibrateReport
+from modeltool.stages.train import FinetuneReport
 from modeltool.stages.verify_quantized import GraphReport
 from modeltool.verify.timing import SpeedUp
 
-_NOT_WRITTEN = "nothing: FAILED"
+
+def _ending(report: Judged, size_bytes: int | None = None) -> list[tuple[str, object]]:
+    name = f"{report.output} ({size(size_bytes)})" if size_bytes else report.output
+    return [("judged on", report.judged_on), ("wrote" if report.passed else "FAILED; left as", name)]
 
 
 def absorb_summary(report: AbsorbReport) -> str:
@@ -33,7 +39,7 @@ def absorb_text(report: AbsorbReport) -> str:
     summary = facts(
         ("architecture", " or ".join(report.architectures)),
         ("folded", absorb_summary(report)),
-        ("wrote", report.output),
+        *_ending(report),
     )
     return blocks(table(("BN layer", "result"), rows), summary)
 
@@ -44,10 +50,13 @@ def recalibrate_text(report: RecalibrateReport) -> str:
     summary = facts(
         ("method", f"{report.method}, {report.passes} pass(es) over {report.samples:,} samples"),
         ("preprocessing", report.preprocessing),
+        ("agreement", None if report.agreement is None else f"{report.agreement:.1f} %"),
         ("accuracy", paired and change_text(paired)),
-        ("wrote", report.output),
+        *_ending(report),
     )
-    return blocks(table(("BN layer", "mean shift (σ)", "σ new / old"), rows), summary)
+    return blocks(
+        table(("BN layer", "mean shift (σ)", "σ new / old"), rows), verdicts_table("limit", report.budgets), summary
+    )
 
 
 def export_text(report: ExportReport) -> str:
@@ -58,7 +67,7 @@ def export_text(report: ExportReport) -> str:
         ("preprocessing", report.preprocessing),
         ("check", f"matches torch within {report.max_relative_error:.1e} of the largest output"),
         ("external data", report.external_data),
-        ("wrote", f"{report.output} ({size(report.size_bytes)})"),
+        *_ending(report, report.size_bytes),
     )
 
 
@@ -74,7 +83,6 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
     ending = (
         ("size", f"{size(report.source_bytes)} → {size(report.size_bytes)}"),
         ("accuracy", paired and change_text(paired)),
-        ("wrote", report.output or _NOT_WRITTEN),
     )
     if isinstance(report, WeightsReport):
         errors = (
@@ -84,12 +92,11 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
         grid = f"{report.bits} bits, {'symmetric' if report.symmetric else 'asymmetric'}, per {report.granularity}"
         return blocks(
             table(("tensor", "shape", "max error", "relative", "dB"), errors),
-            verdicts_table("budget", report.budgets),
-            facts(("weights", grid), *figure_facts(report), *ending),
+            verdicts_table("limit", report.budgets),
+            facts(("weights", grid), *figure_facts(report), *ending, *_ending(report)),
         )
     layers = len(report.integer_layers) + len(report.float_layers)
     share = f", {report.integer_share:.2f} % of the compute" if report.integer_share is not None else ""
-    samples = f"{report.held_back_samples or 'no'} held-back samples" if report.preprocessing else "random inputs"
     summary = facts(
         ("settings", f"effort {report.effort}, target {report.target}"),
         ("preprocessing", report.preprocessing),
@@ -99,13 +106,13 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
         ("smoothed", f"{report.smoothed_tensors} tensors" if report.smoothed_tensors else None),
         (
             "fidelity",
-            f"{report.fidelity_db:.1f} dB{interval_text(report.fidelity_interval)} on {samples} ({report.backend})",
+            f"{report.fidelity_db:.1f} dB{interval_text(report.fidelity_interval)} ({report.backend})",
         ),
         *figure_facts(report),
         ("speed-up", speed_text(report.speed) + f" on {report.cpu}" * (report.speed is not None)),
-        *ending[:2],
+        *ending,
         ("plan", report.plan),
-        ("wrote" if report.passed else "FAILED; the nearest", report.output),
+        *_ending(report),
     )
     by_reason: dict[str, list[str]] = {}
     for layer in report.float_layers:
@@ -114,7 +121,7 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
     return blocks(
         rewrites_table(report),
         table(("computes in float", "reason"), rows),
-        verdicts_table("budget", report.budgets),
+        verdicts_table("limit", report.budgets),
         summary,
     )
 
@@ -125,3 +132,22 @@ def rewrites_table(report: GraphReport) -> str:
         reasons = Counter(skipped.reason for skipped in rewrite.skipped).most_common(1)
         rows.append((rewrite.name, rewrite.applied, len(rewrite.skipped), reasons[0][0] if reasons else ""))
     return table(("rewrite", "applied", "skipped", "most often because"), rows)
+
+
+def finetune_text(report: GraphReport | FinetuneReport) -> str:
+    if isinstance(report, GraphReport):
+        return quantize_text(report)
+    paired = report.evaluation and report.evaluation.baseline
+    summary = facts(
+        ("preprocessing", report.preprocessing),
+        *training_facts(report.training),
+        ("fidelity", f"{report.fidelity_db:.1f} dB{interval_text(report.fidelity_interval)}"),
+        *figure_facts(report),
+        ("accuracy", paired and change_text(paired)),
+        *_ending(report),
+    )
+    return blocks(verdicts_table("limit", report.budgets), summary)
+
+
+def dequantize_text(report: DequantizeReport) -> str:
+    return facts(("back in float", f"{report.tensors} weight tensors"), *_ending(report, report.size_bytes))

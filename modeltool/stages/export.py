@@ -1,26 +1,24 @@
 """Exporting a torch model to a verified ONNX graph."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-
 from modeltool.core.errors import InputError
-from modeltool.core.report import Report
 from modeltool.core.spec import TensorSpec
 from modeltool.exporter.export import export_model
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.packed import Packed
 from modeltool.load.onnxfile.describe import summarise
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.options.groups import ExportOptions, Filter
-from modeltool.stages.fold import AbsorbReport, fold_batch_norms
+from modeltool.options.groups import ExportOptions
+from modeltool.stages.artifact import Artifact, Judged, Stage
 from modeltool.stages.source.job import Model
 from modeltool.stages.source.saving import data_file, size_of
+from modeltool.verify.recording import SEEDED
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportReport(Report):
+class ExportReport(Judged):
     """What `export` wrote, and how closely it matches torch."""
 
     output: Path = Path()
@@ -35,46 +33,30 @@ class ExportReport(Report):
 
     def saved_as(self, path: Path) -> "ExportReport":
         data = data_file(path)
-        return replace(self, output=path, size_bytes=size_of(path), external_data=data.name if data else None)
+        return replace(self, size_bytes=size_of(path), external_data=data.name if data else None)
 
 
-@dataclass(frozen=True)
-class FloatGraph:
-    """What the quantizer starts from."""
+def export(options: ExportOptions) -> Stage:
+    """Export a checkpoint. A graph passes as it is."""
 
-    model: OnnxModel
-    stored_integers: dict[str, torch.Tensor] = field(default_factory=dict)  # of an integer checkpoint, by layer
+    def run(artifact: Artifact) -> tuple[Artifact, ExportReport | None]:
+        if not isinstance(model := artifact.model, TorchModel):
+            return artifact, None
+        exported = export_model(model, options)
+        summary, preprocess = summarise(exported.model.ir_model), exported.model.inputs.preprocess
+        packed = {name: stored for name, stored in model.checkpoint.tensors.items() if isinstance(stored, Packed)}
+        integers = {name.removesuffix(".weight"): stored.integers() for name, stored in packed.items()}
+        return replace(artifact, model=exported.model, stored_integers=integers), ExportReport(
+            judged_on=None if model.samples else SEEDED,
+            exporter=exported.exporter,
+            opset=summary.opset,
+            inputs=summary.inputs,
+            outputs=summary.outputs,
+            preprocessing=str(preprocess) if preprocess else None,
+            max_relative_error=exported.max_relative_error,
+        )
 
-
-@dataclass(frozen=True)
-class FloatReport:
-    absorb: AbsorbReport | None
-    export: ExportReport | None
-
-
-def export_onnx(model: TorchModel, options: ExportOptions) -> tuple[OnnxModel, ExportReport]:
-    exported = export_model(model, options)
-    summary, preprocess = summarise(exported.model.ir_model), exported.model.inputs.preprocess
-    return exported.model, ExportReport(
-        exporter=exported.exporter,
-        opset=summary.opset,
-        inputs=summary.inputs,
-        outputs=summary.outputs,
-        preprocessing=str(preprocess) if preprocess else None,
-        max_relative_error=exported.max_relative_error,
-    )
-
-
-def to_float_graph(model: Model, fold: Filter | None, options: ExportOptions) -> tuple[FloatGraph, FloatReport]:
-    """Fold the BN layers that pass the filter `fold`, if there is one, and export what is not ONNX yet."""
-    require_float(model)
-    folded, absorbed = (model, None) if fold is None else fold_batch_norms(model, fold)
-    if isinstance(folded, OnnxModel):
-        return FloatGraph(folded), FloatReport(absorbed, None)
-    exported, report = export_onnx(folded, options)
-    packed = {name: tensor for name, tensor in folded.checkpoint.tensors.items() if isinstance(tensor, Packed)}
-    integers = {name.removesuffix(".weight"): stored.integers() for name, stored in packed.items()}
-    return FloatGraph(exported, integers), FloatReport(absorbed, report)
+    return Stage("export", run, ExportReport, options)
 
 
 def require_float(model: Model) -> None:

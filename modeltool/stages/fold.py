@@ -1,7 +1,6 @@
 """Folding the BN layers of either kind of model."""
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -12,12 +11,14 @@ from modeltool.batchnorm.plan import Rules
 from modeltool.batchnorm.search import Outcome
 from modeltool.core.errors import InputError
 from modeltool.core.manifest import Manifest
-from modeltool.core.report import NOT_IN_JSON, Report
+from modeltool.core.report import NOT_IN_JSON
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.filters import matches, names_match
 from modeltool.options.groups import Filter
+from modeltool.stages.artifact import Artifact, Judged, Stage
 from modeltool.stages.source.job import Model
 from modeltool.stages.source.saving import after_step
+from modeltool.verify.recording import SEEDED
 
 
 @dataclass(frozen=True)
@@ -34,15 +35,22 @@ class KeptLayer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AbsorbReport(Report):
+class AbsorbReport(Judged):
     """Which BN layers were folded, and why the others were kept."""
 
-    output: Path | None = None
     architectures: tuple[str, ...]
     folded: tuple[FoldedLayer, ...]
     kept: tuple[KeptLayer, ...]
     max_relative_error: float
     model: nn.Module | None = field(default=None, metadata=NOT_IN_JSON, repr=False)
+
+
+def fold(chosen: Filter) -> Stage:
+    def run(artifact: Artifact) -> tuple[Artifact, AbsorbReport]:
+        model, report = fold_batch_norms(artifact.model, chosen)
+        return replace(artifact, model=model), report
+
+    return Stage("fold", run, AbsorbReport, chosen)
 
 
 def fold_batch_norms(
@@ -63,6 +71,7 @@ def fold_batch_norms(
         checkpoint = after_step(outcome.model.checkpoint, model.checkpoint, "absorb-bn", folded=len(names), **facts)
         manifest, result = checkpoint.manifest, replace(outcome.model, checkpoint=checkpoint)
     return result, AbsorbReport(
+        judged_on=None if model.samples else SEEDED,
         architectures=tuple(architecture.name for architecture in manifest.architectures),
         folded=tuple(
             FoldedLayer(fold.norm.name, tuple(site.target.name for site in fold.sites), fold.direction)

@@ -1,35 +1,28 @@
 """Making an integer checkpoint."""
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from modeltool.backends.torch.runner import TorchRunner
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
-from modeltool.core.report import NOT_IN_JSON, Report
-from modeltool.load.checkpoint.assemble import TorchModel, load_tensors
+from modeltool.core.report import NOT_IN_JSON
+from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.health import require_healthy
-from modeltool.load.checkpoint.open import labelled_module
 from modeltool.load.checkpoint.packed import Packed
 from modeltool.load.checkpoint.read import Checkpoint
-from modeltool.load.checkpoint.safe_construction import clone
-from modeltool.load.paths import is_named
+from modeltool.options.declare import flag_of
 from modeltool.options.filters import matches
 from modeltool.options.groups import ONNX_ONLY, QuantizeOptions
 from modeltool.options.settings import Settings
 from modeltool.quantization.checkpoint import granularity, is_weight, quantize_tensors
-from modeltool.stages.budgets import budgets_and_floors, limits_of
-from modeltool.stages.reference_outputs import reference_outputs
-from modeltool.stages.score import EvalReport, score_against
-from modeltool.stages.source.job import open_job
+from modeltool.stages.artifact import Artifact, Judged, Stage, Weights
+from modeltool.stages.score import EvalReport
 from modeltool.stages.source.saving import after_step
-from modeltool.stages.source.structure import Structure, open_structure
+from modeltool.stages.source.structure import Structure
 from modeltool.verify.judging.reference import Figures
 from modeltool.verify.tensors import Change, change
-from modeltool.verify.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -39,73 +32,63 @@ class TensorError(Change):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WeightsReport(Figures, Report):
+class WeightsReport(Figures, Judged):
     """What `quantize` made of a checkpoint's weights."""
 
-    output: Path | None = None
     format: str = "pth"
-    passed: bool
     bits: int
     granularity: str
     symmetric: bool
     source_bytes: int  # of the tensors, without whatever else the source file holds
     size_bytes: int
     tensors: tuple[TensorError, ...]
-    evaluation: EvalReport | None
-    budgets: tuple[Verdict, ...] = ()  # and with any budget, the floors
+    evaluation: EvalReport | None = None
     model: nn.Module | None = field(default=None, metadata=NOT_IN_JSON, repr=False)
 
 
-def quantize_checkpoint(source: Any, data: Any, settings: Settings, device: str) -> tuple[Checkpoint, WeightsReport]:
-    """Round the weights that pass the filters. With `data`, also score the result against the source."""
-    options, structure = settings.quantize, open_structure(source, settings)
-    before = structure.checkpoint
+def check_checkpoint_options(options: QuantizeOptions, has_data: bool) -> None:
+    if not options.deployment.is_integer:
+        raise InputError("--target fp16 gives an ONNX file. Leave out --format pth.")
     if options.group_size and granularity(options) != "group":
         raise InputError(f"--group-size does not go with --granularity {options.granularity}. Leave one out.")
     usual = QuantizeOptions()
     for name in ONNX_ONLY:
         if getattr(options, name) != getattr(usual, name):
-            raise InputError(f"--{name.replace('_', '-')} is for ONNX models. Pass --calib, or leave it out.")
-    if data is None and options.has_budget:
+            raise InputError(f"{flag_of(name)} is for ONNX models. Pass --calib, or leave it out.")
+    if not has_data and options.has_budget:
         raise InputError(
             "A budget needs samples. Pass --data to judge the checkpoint on, or --calib for an ONNX model."
         )
-    require_healthy(before)
-    names = _chosen_names(structure, settings)
-    after = quantize_tensors(before, names, options, torch_device(device))
-    errors = [
-        TensorError(**vars(change(before.tensors[n], after.tensors[n])), name=n, shape=tuple(after.tensors[n].shape))
-        for n in names
-    ]
-    after = after_step(after, before, "quantize", bits=options.weight_bits, granularity=granularity(options))
 
-    evaluation = module = None
-    figures, budgets = Figures(), tuple[Verdict, ...]()
-    if data is not None or not is_named(source):
-        job = open_job(source, settings, data)
-        assert isinstance(job.model, TorchModel)
-        result = TorchModel(clone(job.model.module), after)
-        load_tensors(result.module, after)
-        module = labelled_module(result)
-        if job.data is not None:
-            runner = TorchRunner(result, device)
-            evaluation = score_against(job, result, runner, settings, device)
-            expected = reference_outputs(job.model, job.data, result, settings, job.data)
-            figures = found = expected.judge(runner, result.label, limits_of(options))
-            budgets = budgets_and_floors(options, found, evaluation, after.nbytes)
-    return after if structure.model else _with_own_prefix(after), WeightsReport(
-        **figures.figures(),
-        budgets=budgets,
-        passed=all(budget.passed for budget in budgets),
-        bits=options.weight_bits,
-        granularity=granularity(options),
-        symmetric=not options.asymmetric,
-        source_bytes=before.nbytes,
-        size_bytes=after.nbytes,
-        tensors=tuple(errors),
-        evaluation=evaluation,
-        model=module,
-    )
+
+def quantize_weights(structure: Structure, settings: Settings, device: str) -> Stage:
+    """Round the weights that pass the filters."""
+
+    def run(artifact: Artifact) -> tuple[Artifact, WeightsReport]:
+        options, before, names = settings.quantize, structure.checkpoint, _chosen_names(structure, settings)
+        require_healthy(before)
+        after = quantize_tensors(before, names, options, torch_device(device))
+        errors = [
+            TensorError(
+                **vars(change(before.tensors[n], after.tensors[n])), name=n, shape=tuple(after.tensors[n].shape)
+            )
+            for n in names
+        ]
+        after = after_step(after, before, "quantize", bits=options.weight_bits, granularity=granularity(options))
+        if isinstance(artifact.model, TorchModel):
+            model: Any = artifact.model.with_checkpoint(after)
+        else:
+            model = Weights(after if structure.model else _with_own_prefix(after))
+        return replace(artifact, model=model), WeightsReport(
+            bits=options.weight_bits,
+            granularity=granularity(options),
+            symmetric=not options.asymmetric,
+            source_bytes=before.nbytes,
+            size_bytes=after.nbytes,
+            tensors=tuple(errors),
+        )
+
+    return Stage("quantize", run, WeightsReport, approximates=True)
 
 
 def _chosen_names(structure: Structure, settings: Settings) -> list[str]:

@@ -1,30 +1,32 @@
-"""Quantizing a float ONNX graph. `verify_quantized` then measures the result."""
+"""Quantizing a float ONNX graph."""
 
+import functools
 from collections import Counter
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
 from modeltool.core.examples import seeded_inputs
+from modeltool.core.files import sha256
 from modeltool.core.messages import warn
-from modeltool.exporter.opsets import fit_to_runtime, loads_int2, loads_int4, require_int4
-from modeltool.load.data.dataset import Data
+from modeltool.exporter.opsets import loads_int2, loads_int4, require_int4
+from modeltool.load.data.roles import Samples
 from modeltool.load.onnxfile.graph import layer_name
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.options.groups import Filter
+from modeltool.options.groups import Filter, FloorOptions
 from modeltool.options.settings import Settings
-from modeltool.quantization.engine import FloatLayer, Quantized, QuantizeRequest, quantize_graph
+from modeltool.quantization.engine import FloatLayer, Quantized, QuantizeRequest, quantize_graph, samples_for
 from modeltool.quantization.fp16 import halve
 from modeltool.quantization.plan import plan_text, read_plan
 from modeltool.quantization.rewrites.branches import with_taken_branches
 from modeltool.quantization.rewrites.rewrite import RewriteRecord
 from modeltool.quantization.rewrites.simplify import simplified
-from modeltool.quantization.rewrites.uint8_input import require_image_input, with_uint8_input
-from modeltool.quantization.samples import Samples, finite_inputs
-from modeltool.stages.export import FloatGraph
-from modeltool.stages.finetune import GraphTrainer, training_parts
+from modeltool.quantization.rewrites.uint8_input import require_image_input
+from modeltool.quantization.samples import finite_inputs
+from modeltool.stages.artifact import Artifact, Stage
 from modeltool.stages.inspect_calibration import inspect_calibration, with_output_spec
-from modeltool.training.loop import Training, TrainingContext
+from modeltool.training.loop import Training
 
 _FP16_SAMPLES = 64
 
@@ -46,70 +48,70 @@ class Quantization:
     training: Training | None = None
 
 
-def quantize_onnx(
-    source: FloatGraph,
-    samples: Samples | None,
-    settings: Settings,
-    device: str,
-    scored: Data | None,
-    room: TrainingContext | None = None,
-) -> tuple[OnnxModel, Quantization, str | None]:
-    """The quantized model, its report, and its plan as text.
+def quantize(settings: Settings, device: str, is_trained_next: bool = False) -> Stage:
+    if is_trained_next:  # the floors speak of the trained model, so they must not steer this one
+        settings = replace(settings, verdict=FloorOptions(floors=False))
+    options = replace(settings.quantize, save_plan=None)
+    depends = (
+        options,
+        options.plan and sha256(Path(options.plan)),
+        settings.filter,
+        settings.export,
+        settings.score,
+        settings.verdict,
+    )
+    run = functools.partial(_quantize, settings=settings, device=device)
+    return Stage("quantize", run, Quantization, depends, reads_samples=True, approximates=True)
 
-    `scored` is where a drop in accuracy will be judged. Given a `room`, the one-pass model is then trained there.
-    """
-    model, options = source.model, settings.quantize
+
+def _quantize(artifact: Artifact, settings: Settings, device: str) -> tuple[Artifact, Quantization]:
+    model, options = artifact.model, settings.quantize
+    samples = artifact.samples and samples_for(artifact.samples, options)
     if options.weight_bits <= 4 and options.deployment.is_onnxruntime:
         require_int4(settings.export)
     if options.has_budget and options.deployment.is_integer and not loads_int4(settings.export):
         options = replace(options, bits=options.bits or 8)  # the search would start from 4
     if options.uint8_input and samples:
         require_image_input(model)
-        if not samples.fit.is_preprocessed():
+        if not samples.calibrate.is_preprocessed():
             raise InputError("--uint8-input needs images or uint8 arrays to calibrate on, not floats.")
-    for _ in finite_inputs(samples.held) if samples else ():  # or a bad sample would only show in the verdict
+    for _ in finite_inputs(samples.judge) if samples else ():  # or a bad sample would only show in the verdict
         pass
     # First of all, so that data that does not fit is named before any rewriting hides why.
-    scored = None if options.max_drop is None else scored
-    meaning = inspect_calibration(model, samples.fit if samples else None, settings.score, scored)
+    scored = None if options.max_drop is None else artifact.data  # only its size and its task are looked at
+    meaning = inspect_calibration(model, samples.calibrate if samples else None, settings.score, scored)
     if samples:
-        model = with_taken_branches(model, samples.fit.first().inputs)
-    trainer = None
-    if samples and room:
-        fit, held = training_parts(samples.fit)
-        samples, trainer = replace(samples, fit=fit), GraphTrainer(model, fit, held, settings, room)
+        model = with_taken_branches(model, samples.calibrate.first().inputs)
     if options.deployment.is_integer:
         saved = read_plan(options.plan)[0] if options.plan else None
         packs = options.deployment.is_onnxruntime and loads_int2(settings.export)
         if options.weight_bits == 2 and options.deployment.is_onnxruntime and not packs:
             warn("Before ONNX Runtime 1.24, weights of 2 bits take as much room as those of 4.")
         request = QuantizeRequest(
-            options, settings.filter, source.stored_integers, torch_device(device), saved, meaning, trainer, packs
+            options, settings.filter, artifact.stored_integers, torch_device(device), saved, meaning, packs
         )
         done = quantize_graph(model, samples, request, scored.size if scored else None)
     else:
         done = _in_half(model, samples, settings.filter)
-    result = with_uint8_input(done.model, options.deployment) if options.uint8_input else done.model
-    fit_to_runtime(result.ir_model, settings.export)
     report = Quantization(
         bits=options.weight_bits,
         effort=options.effort,
         target=options.target,
-        calibration_samples=samples.fit.size if samples else 0,
+        calibration_samples=samples.calibrate.size if samples else 0,
         precisions=dict(Counter(map(str, done.plan.layers.values())).most_common()) if done.plan else {},
         smoothed_tensors=done.smoothed,
         rewrites=done.rewrites,
         integer_share=done.integer_share,
         integer_layers=done.integer_layers,
         float_layers=done.float_layers,
-        training=trainer.report if trainer else None,
     )
     facts = {"bits": report.bits, "effort": report.effort, "target": report.target, "seed": settings.data.seed}
-    manifest = result.manifest.after("quantize", model.origin, **facts)
-    if training := report.training:
-        manifest = manifest.after("finetune", model.origin, steps=training.steps, sparsity=training.sparsity)
-    result = with_output_spec(replace(result, manifest=manifest), meaning)
-    return result, report, plan_text(done.plan, options) if done.plan else None
+    result = with_output_spec(
+        replace(done.model, manifest=done.model.manifest.after("quantize", model.origin, **facts)), meaning
+    )
+    return replace(
+        artifact, model=result, plan=plan_text(done.plan, options) if done.plan else None, quantized=done
+    ), report
 
 
 def _in_half(model: OnnxModel, samples: Samples | None, chosen: Filter) -> Quantized:
@@ -117,7 +119,7 @@ def _in_half(model: OnnxModel, samples: Samples | None, chosen: Filter) -> Quant
         warn("Without --calib, only random inputs show which layers would overflow. Pass real samples to be sure.")
         batches = iter([seeded_inputs(model.inputs.tensors, None, 0)])
     else:
-        batches = finite_inputs(samples.fit.at_most(_FP16_SAMPLES), "Measuring ranges")
+        batches = finite_inputs(samples.calibrate.at_most(_FP16_SAMPLES), "Measuring ranges")
     halved, reasons = halve(replace(model, ir_model=simplified(model), path=None), batches, chosen)
     kept = {layer_name(node): reason for node, reason in reasons.items()}
     return Quantized(halved, tuple(FloatLayer(*pair) for pair in kept.items()))

@@ -3,14 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from modeltool.backends.base import Runner
+import numpy as np
+
 from modeltool.core.report import Report
-from modeltool.options.settings import Settings
-from modeltool.stages.source.job import Job, Model, as_taken_by, runner_for
-from modeltool.verify.decisions.facts import facts_of
-from modeltool.verify.evaluate import Evaluation, evaluate, has_metric
+from modeltool.load.data.dataset import Data
+from modeltool.options.groups import ScoreOptions
+from modeltool.stages.source.job import Model
+from modeltool.verify.evaluate import Evaluation
 from modeltool.verify.metrics import Goal, OwnMetric
-from modeltool.verify.paired import Paired, pair, warn_if_unresolved
+from modeltool.verify.paired import Paired, warn_if_unresolved
+from modeltool.verify.tasks.base import Columns, Context, Scores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,11 +69,8 @@ def eval_report(
     )
 
 
-def score_against(job: Job, result: Model, runner: Runner, settings: Settings, device: str) -> EvalReport | None:
-    """Score the `result` that `runner` runs, paired with the job's own model. None where there is no data."""
-    if job.data is None or not has_metric(settings.score):
-        return None
-    baseline = runner_for(job.model, device if job.model.runtime == "torch" else "cpu")
-    before = evaluate(baseline, job.data, settings.score, facts=facts_of(job.model))
-    after = evaluate(runner, as_taken_by(job.data, result), settings.score, facts=facts_of(result, job.model))
-    return eval_report(result, runner.backend, after, pair(before, after), settings.quantize.max_drop)
+def evaluation_from(report: EvalReport, columns: Columns, data: Data, options: ScoreOptions) -> Evaluation:
+    """The evaluation that a report was made from, given its row for each sample."""
+    confusion = None if report.confusion is None else np.array(report.confusion)
+    scores = Scores(report.metrics, report.intervals, report.per_class, confusion, report.output_kind)
+    return Evaluation(report.task, scores, columns, report.skipped, Context(data, options), report.own_metrics)

@@ -12,23 +12,22 @@ from modeltool.core.cpu import this_cpu
 from modeltool.core.errors import some
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
-from modeltool.core.report import Report
 from modeltool.load.data.dataset import Data
+from modeltool.load.data.roles import Samples
 from modeltool.load.onnxfile.graph import is_op, layer_name
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.quantization.engine import FloatLayer
-from modeltool.quantization.samples import Samples
+from modeltool.stages.artifact import Judged
 from modeltool.stages.quantize_onnx import Quantization
 from modeltool.stages.reference_outputs import ReferenceOutputs
 from modeltool.stages.score import EvalReport
 from modeltool.stages.source.job import as_taken_by
 from modeltool.stages.source.saving import size_of
 from modeltool.verify.clipping import Clipped, clipped_tensors
-from modeltool.verify.difference import Difference, describe_worst, worst_fidelity
+from modeltool.verify.difference import Difference, worst_fidelity
 from modeltool.verify.judging.reference import Figures
 from modeltool.verify.parity import Comparison
 from modeltool.verify.timing import SpeedUp, interleaved, speed_up
-from modeltool.verify.verdict import Verdict
 
 TIMING_SECONDS = 0.5
 _CLIPPING_SAMPLES = 16
@@ -38,12 +37,10 @@ _OPENVINO_INTEGER_KERNELS = [
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraphReport(Quantization, Figures, Report):
+class GraphReport(Quantization, Figures, Judged):
     """What `quantize` made of a model, and how the ONNX file measures against it."""
 
-    output: Path | None = None  # named *.rejected.onnx if it missed a budget
     format: str = "onnx"
-    passed: bool = True
     preprocessing: str | None
     held_back_samples: int
     backend: str
@@ -54,7 +51,6 @@ class GraphReport(Quantization, Figures, Report):
     speed: SpeedUp | None = None  # None where this machine is not the target
     cpu: str
     kernels: dict[str, int]
-    budgets: tuple[Verdict, ...] = ()  # and with any budget, the floors
     clipped: tuple[Clipped, ...] = ()  # on the data that is scored
     plan: Path | None = None
     evaluation: EvalReport | None = None
@@ -82,12 +78,10 @@ def verify_quantized(
         if (count := sum(running.get(name, 0) for name in _OPENVINO_INTEGER_KERNELS)) < len(made.integer_layers):
             warn(f"The runtime has integer kernels for only {count} of the {len(made.integer_layers)} integer layers.")
             made = replace(made, integer_share=None)
-    if any(output.fault for output in found.outputs):
-        warn(f"The fidelity could not be measured: {describe_worst(found.outputs)}.")
     return GraphReport(
         **vars(made),
         **found.figures(),
-        preprocessing=samples.held.preprocessing() if samples else None,
+        preprocessing=samples.judge.preprocessing() if samples else None,
         held_back_samples=samples.held_back if samples else 0,
         backend=runner.backend,
         fidelity_db=worst_fidelity(found.outputs),
@@ -126,7 +120,8 @@ def find_clipping(written: OnnxModel, data: Data | None, samples: Samples | None
     if data is None or samples is None:
         return ()
     new, old = (
-        as_taken_by(samples, written).at_most(_CLIPPING_SAMPLES).in_batches_of(2) for samples in (data, samples.fit)
+        as_taken_by(samples, written).at_most(_CLIPPING_SAMPLES).in_batches_of(2)
+        for samples in (data, samples.calibrate)
     )
     found = clipped_tensors(
         written, (batch.inputs for batch in new.batches()), (batch.inputs for batch in old.batches())

@@ -13,6 +13,7 @@ from modeltool.verify.verdict import Verdict
 
 MOST_FLIPS_LISTED = 1000
 METRIC_LOSS_FLOOR = 30.0
+_CLEAR_SHARE = 0.01  # of a metric that has no interval, a smaller change is taken for chance
 _FEWEST_FLIPS = 3  # fewer samples lost than this say nothing, however few there are
 _TRIVIAL_ERROR = 10  # times the reference's, at most, for an error of the user's
 _LEAST_COLLAPSE = 0.05  # of the way from the reference's value to that of shuffled outputs
@@ -55,6 +56,21 @@ class Paired:
     def drop(self) -> float:
         """How much worse this model is. For an error measure, that is the rise."""
         return loss(self.metric, self.goal, 0.0, self.difference)
+
+    @property
+    def is_worse(self) -> bool:
+        """Whether the drop is beyond chance."""
+        return self.drop > 0 and self._is_clear
+
+    @property
+    def is_better(self) -> bool:
+        return self.drop < 0 and self._is_clear
+
+    @property
+    def _is_clear(self) -> bool:
+        if self.interval is None or self.interval_of != self.metric:
+            return abs(self.difference) > _CLEAR_SHARE * abs(self.baseline)
+        return self.interval[0] > 0 or self.interval[1] < 0
 
 
 def pair(baseline: Evaluation, model: Evaluation) -> Paired:

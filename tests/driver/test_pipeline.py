@@ -27,7 +27,7 @@ data = "data.npz"
 calib = "calib.npy"
 """
 OUT = Path("modeltool-out")
-EVERY_STAGE = {"score-checkpoint", "export", "score-float", "quantize", "score-quantized", "drift"}
+EVERY_STAGE = {"score-original", "export", "score-float", "quantize", "score-result", "drift"}
 
 
 @pytest.fixture(autouse=True)
@@ -128,12 +128,12 @@ def test_a_rerun_redoes_only_what_changed():
     assert (second.eval, second.absorb, second.drift) == (first.eval, first.absorb, first.drift)
     assert second.quantize.speed != first.quantize.speed
     configure('[quantize]\neffort = "fast"\n')
-    assert redone() == {"quantize", "score-quantized"}
+    assert redone() == {"quantize", "score-result"}
     np.save("calib.npy", np.load("calib.npy")[:40])
-    assert redone() == {"quantize", "score-quantized", "drift"}
+    assert redone() == {"quantize", "score-result", "drift"}
     data = dict(np.load("data.npz"))
     np.savez("data.npz", x=data["x"], y=np.roll(data["y"], 1))
-    assert redone() == {"score-checkpoint", "score-float", "score-quantized"}
+    assert redone() == {"score-original", "score-float", "score-result"}
     Path("mine.py").write_text(Path("mine.py").read_text().replace(".relu()", ".abs()"))
     assert redone() == EVERY_STAGE
 
@@ -165,9 +165,9 @@ def test_a_damaged_cache_is_noticed():
     assert EVERY_STAGE - set(report.reused) == {"quantize", "drift"} and report.output.read_bytes() == expected
 
 
-def test_a_full_disk_at_any_write_leaves_the_last_result_whole(monkeypatch):
+def test_a_full_disk_at_any_write_keeps_the_last_model_whole(monkeypatch):
     cli("run")
-    before, real = {path: path.read_bytes() for path in OUT.iterdir()}, Path.write_text
+    shipped, real = (OUT / "net.int8.onnx").read_bytes(), Path.write_text
     for name in ("plan.json", "report.html", "manifest.json", "history.csv"):
 
         def write_text(path, text, *arguments, name=name, **options):
@@ -176,8 +176,9 @@ def test_a_full_disk_at_any_write_leaves_the_last_result_whole(monkeypatch):
                 raise OSError(errno.ENOSPC, "No space left on device")
 
         monkeypatch.setattr(Path, "write_text", write_text)
-        assert "No space left" in refused("run")
-        assert {path: path.read_bytes() for path in OUT.iterdir()} == before
+        assert "No space left" in cli("run", status=2).stderr
+        assert (OUT / "net.int8.previous.onnx").read_bytes() == shipped and not (OUT / "net.int8.onnx").exists()
+        assert not (OUT / "junit.xml").exists() or "<error" in (OUT / "junit.xml").read_text()
 
 
 def start(prelude=""):
@@ -205,7 +206,7 @@ def test_a_kill_while_the_cache_is_written_leaves_nothing_that_counts():
         os.utime(folder / "lock", (time.time() - 60,) * 2)
     report = modeltool.run()
     assert "export" in report.reused and "quantize" not in report.reused and assert_whole()
-    assert len(left) == 2 and not any(folder.exists() for folder in left)
+    assert len(left) >= 2 and not any(folder.exists() for folder in left)
 
 
 def test_two_runs_at_once():

@@ -15,6 +15,7 @@ from torch.nn import functional
 import modeltool
 from modeltool.backends.onnxruntime.kernels import kernels_of
 from modeltool.backends.onnxruntime.runner import OnnxRunner
+from modeltool.load.data.roles import Samples
 from modeltool.load.onnxfile.graph import Builder
 from modeltool.options.groups import Filter, QuantizeOptions
 from modeltool.options.settings import Settings
@@ -26,7 +27,6 @@ from modeltool.quantization.rewrites import equalization
 from modeltool.quantization.rewrites.prepare import REWRITES, run_rewrite
 from modeltool.quantization.rewrites.rewrite import Draft
 from modeltool.quantization.rewrites.simplify import simplified
-from modeltool.quantization.samples import Samples
 from modeltool.stages.source.job import open_job
 
 INTEGER_KERNELS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat", "DynamicQuantizeMatMul")
@@ -239,7 +239,7 @@ def test_every_rewritten_model_quantizes_and_can_be_undone(rewrite, seed):
     model, x = case(rewrite, seed)
     job = open_job(plain_export(model, x[:2]), Settings(), None, x[:32])
     request = QuantizeRequest(QuantizeOptions(), Filter(), {}, torch.device("cpu"))
-    done = quantize_graph(job.model, Samples(job.calib, None, job.calib), request, None)
+    done = quantize_graph(job.model, Samples(job.calib, job.calib, job.calib), request, None)
     running = kernels_of(done.model, {"in0": x[:1].numpy()}).counts
     assert sum(running.get(name, 0) for name in INTEGER_KERNELS) >= len(done.integer_layers)
     for result in (done.model, dequantize_graph(done.model)):

@@ -12,10 +12,10 @@ from test_transformers import block
 from torch import nn
 from torch.nn import functional
 
+from modeltool.load.data.roles import Samples
 from modeltool.options.groups import Filter, QuantizeOptions
 from modeltool.options.settings import Settings
 from modeltool.quantization.engine import QuantizeRequest, calibrated_for
-from modeltool.quantization.samples import Samples
 from modeltool.quantization.trainable.simulation import Simulation
 from modeltool.stages.source.job import open_job
 
@@ -24,7 +24,7 @@ def moved_and_built(model, x, free_batch=True, **options):
     """Move every trained tensor at random, and build the file. Gives the simulation's outputs, and the runtime's."""
     job = open_job(plain_export(model, x[:2], free_batch=free_batch), Settings(), None, x[:32])
     request = QuantizeRequest(QuantizeOptions(**options), Filter(), {}, torch.device("cpu"))
-    calibrated, _ = calibrated_for(job.model, Samples(job.calib, None, job.calib), request)
+    calibrated, _ = calibrated_for(job.model, Samples(job.calib, job.calib, job.calib), request)
     simulation, x = Simulation(calibrated, calibrated.plan, torch.device("cpu")), x[32:] if free_batch else x[32:34]
     simulation.rounds = False
     with np.errstate(divide="ignore"):

@@ -62,10 +62,14 @@ def declare_output(path: os.PathLike[str]) -> None:
         _watch_opens()
 
 
-def require_no_input(output: os.PathLike[str]) -> None:
-    ledger, identity = _current.get(), _identity(output)
+def is_input(path: os.PathLike[str]) -> bool:
+    ledger, identity = _current.get(), _identity(path)
     # A scratch file that was read and then removed may have passed its inode on, so look at the input again.
-    if ledger and identity in ledger.inputs and _identity(ledger.inputs[identity]) == identity:
+    return bool(ledger and identity in ledger.inputs and _identity(ledger.inputs[identity]) == identity)
+
+
+def require_no_input(output: os.PathLike[str]) -> None:
+    if is_input(output):
         raise InputError(f"The output '{output}' is also an input. Choose another name for it.")
 
 

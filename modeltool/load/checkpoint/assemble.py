@@ -23,6 +23,7 @@ from modeltool.load.checkpoint.files.reparametrised import is_fake_quantizer, pl
 from modeltool.load.checkpoint.packed import dense
 from modeltool.load.checkpoint.read import Checkpoint, identity
 from modeltool.load.checkpoint.roles import describe_tensors
+from modeltool.load.checkpoint.safe_construction import clone
 from modeltool.load.checkpoint.write import save
 from modeltool.load.libraries import index
 from modeltool.load.libraries.building import without_memory
@@ -68,6 +69,11 @@ class TorchModel:
 
     def save(self, output: Path) -> None:
         save(self.checkpoint, output)
+
+    def with_checkpoint(self, checkpoint: Checkpoint) -> "TorchModel":
+        """A copy of the module that holds other weights."""
+        load_tensors(module := clone(self.module), checkpoint)
+        return replace(self, module=module, checkpoint=checkpoint)
 
     def with_inputs(self, inputs: InputSpec) -> "TorchModel":
         manifest = replace(self.checkpoint.manifest, inputs=inputs)

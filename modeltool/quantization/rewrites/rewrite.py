@@ -11,6 +11,7 @@ import torch
 from modeltool.backends.graph_runner import fixed_batch
 from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.load.data.dataset import Data
+from modeltool.load.data.roles import set_aside
 from modeltool.load.onnxfile.graph import Builder, copy_of, graph_inputs, redirect, set_operand
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.groups import QuantizeOptions
@@ -18,7 +19,7 @@ from modeltool.quantization.layers import Layer, is_layer
 from modeltool.quantization.numerics.ranges import ActivationGrid
 from modeltool.quantization.plan import STATIC, Plan
 from modeltool.quantization.qdq.statistics import in_small_runs
-from modeltool.quantization.samples import finite_inputs, set_aside
+from modeltool.quantization.samples import finite_inputs
 
 Tensors = Mapping[str, torch.Tensor]
 _SAMPLES = 24

@@ -1,7 +1,8 @@
 """Training a quantized graph, or a checkpoint, on the calibration data."""
 
+import functools
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -16,17 +17,16 @@ from modeltool.core.devices import float32_precision, torch_device
 from modeltool.core.errors import InputError, brief
 from modeltool.core.messages import warn
 from modeltool.core.ranks import ALONE, Ranks
-from modeltool.load.checkpoint.assemble import TorchModel, load_tensors
+from modeltool.core.report import NOT_IN_JSON
+from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.packed import dense
-from modeltool.load.checkpoint.safe_construction import clone
 from modeltool.load.data.dataset import Data
-from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.groups import RecalibrateOptions
 from modeltool.options.settings import Settings
-from modeltool.quantization.calibrated import Calibrated
-from modeltool.quantization.plan import Plan
-from modeltool.quantization.samples import finite_inputs, set_aside
+from modeltool.quantization.samples import finite_inputs
 from modeltool.quantization.trainable.simulation import Simulation
+from modeltool.stages.artifact import Artifact, Judged, Stage
+from modeltool.stages.score import EvalReport
 from modeltool.stages.source.job import Model
 from modeltool.stages.source.saving import after_step
 from modeltool.training.batches import Batches, batches_for
@@ -36,9 +36,8 @@ from modeltool.training.state import own_state_file
 from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.difference import differences, worst_fidelity
 from modeltool.verify.judging.meaning import meaning_of, observe
-from modeltool.verify.judging.reference import Reference
+from modeltool.verify.judging.reference import Figures, Reference
 
-NO_DATA = "There is no data to train on. Pass --calib; it needs no labels."
 _USUAL_MINUTES = 20
 _SHARE_FOR_TRAINING = 0.9  # of the time; the rest is for the verdict
 _PROBED_SAMPLES = 32
@@ -46,7 +45,19 @@ _BYTES_A_BATCH, _SMALLEST_BATCH = 5 * 10**6, 4
 _SAME_DB = 50
 
 
-def room_for(settings: Settings, device: str, state_file: Path | None, ranks: Ranks = ALONE) -> TrainingContext:
+@dataclass(frozen=True, kw_only=True)
+class FinetuneReport(Figures, Judged):
+    """A trained checkpoint, and how it measures against the model that it started from."""
+
+    format: str = "pth"
+    preprocessing: str
+    fidelity_db: float
+    training: Training
+    evaluation: EvalReport | None = None
+    model: torch.nn.Module | None = field(default=None, metadata=NOT_IN_JSON, repr=False)
+
+
+def training_context(settings: Settings, device: str, state_file: Path | None, ranks: Ranks = ALONE) -> TrainingContext:
     """The time limit counts from this call."""
     options = settings.finetune
     minutes = options.minutes or (None if options.epochs or options.steps or options.phases else _USUAL_MINUTES)
@@ -54,12 +65,30 @@ def room_for(settings: Settings, device: str, state_file: Path | None, ranks: Ra
     return TrainingContext(torch_device(device), ranks, deadline, state_file and own_state_file(state_file))
 
 
-def training_parts(data: Data) -> tuple[Data, Data]:
+def train_graph(settings: Settings, context: TrainingContext) -> Stage:
+    """Train the graph that the stage before has quantized, through its deployed grids."""
+    run = functools.partial(_train_graph, settings=settings, context=context)
+    uses_labels = bool(settings.finetune.losses.keys() - {"distill"})
+    return Stage(
+        "train", run, Training, settings.finetune, True, approximates=True, changes=uses_labels, cached_with="quantize"
+    )
+
+
+def train_checkpoint(settings: Settings, context: TrainingContext) -> Stage:
+    """Train the float weights, pruned if that is asked for. Without pruning there is nothing to distil."""
+    options, run = settings.finetune, functools.partial(_train_checkpoint, settings=settings, context=context)
+    uses_labels = bool(options.losses.keys() - {"distill"}) or not options.prunes
+    depends = options, settings.filter, settings.score
+    return Stage("train", run, Training, depends, True, approximates=options.prunes, changes=uses_labels)
+
+
+def _parts(artifact: Artifact) -> tuple[Data, Data]:
     """The samples to train on, and those that choose the best state."""
-    rest, held = set_aside(data, 0.08, 64)
-    if held is rest:
-        raise InputError(f"'{data.label}' has too few samples to hold some back from training. Pass more.")
-    return rest, held
+    samples = artifact.samples
+    assert samples is not None
+    if samples.choose is samples.calibrate:
+        raise InputError(f"'{samples.choose.label}' has too few samples to hold some back from training. Pass more.")
+    return _in_training_batches(samples.calibrate), _in_training_batches(samples.choose)
 
 
 def _batches(model: Model, teacher: Runner, data: Data, settings: Settings, unasked: str = "distill") -> Batches:
@@ -80,39 +109,25 @@ def _loss_of(runner: Runner, batches: Batches, held: Data) -> float:
     return mean_loss(batches, held, lambda batch: [torch.tensor(array) for array in runner(batch.inputs).values()])
 
 
-@dataclass(eq=False)
-class GraphTrainer:
-    """Trains a calibrated graph through its deployed grids. `report` holds what it did."""
-
-    source: OnnxModel
-    data: Data
-    held: Data
-    settings: Settings
-    room: TrainingContext
-    report: Training | None = None
-
-    def __call__(self, calibrated: Calibrated, plan: Plan, one_pass: OnnxModel) -> OnnxModel:
-        options, target, device = self.settings.finetune, self.settings.quantize.deployment, self.room.device
-        teacher = OnnxRunner(self.source, "cpu" if device.type == "cpu" else str(device))
-        batches, simulation = (
-            _batches(self.source, teacher, self.data, self.settings),
-            Simulation(calibrated, plan, device),
-        )
-        _require_same_function(simulation, OnnxRunner(self.source), self.data, device)
-        data, held = _in_training_batches(self.data), _in_training_batches(self.held)
-        report = train(simulation.student(), batches, data, held, options, self.room)
-        trained = simulation.result().build(plan)
-        # The runtime has the last word, since it is the files that ship and not their simulation.
-        before, after = (_loss_of(runner_as_deployed(model, target), batches, held) for model in (one_pass, trained))
-        if options.prunes:  # the one-pass model is dense, and so no answer to this request
-            self.report = replace(report, best_loss=after)
-            return trained
-        if after < before:
-            self.report = replace(report, first_loss=before, best_loss=after)
-            return trained
+def _train_graph(artifact: Artifact, settings: Settings, context: TrainingContext) -> tuple[Artifact, Training]:
+    options, device, quantized, one_pass = settings.finetune, context.device, artifact.quantized, artifact.model
+    (data, held), source = _parts(artifact), quantized.source
+    batches = _batches(source, OnnxRunner(source, "cpu" if device.type == "cpu" else str(device)), data, settings)
+    simulation = Simulation(quantized.calibrated, quantized.plan, device)
+    _require_same_function(simulation, OnnxRunner(source), data, device)
+    report = train(simulation.student(), batches, data, held, options, context)
+    model = replace(simulation.result().build(quantized.plan), manifest=one_pass.manifest)
+    # The runtime has the last word, since it is the files that ship and not their simulation.
+    before, after = (_loss_of(runner_as_deployed(rival), batches, held) for rival in (one_pass, model))
+    if options.prunes:  # the one-pass model is dense, and so no answer to this request
+        report = replace(report, best_loss=after)
+    elif after < before:
+        report = replace(report, first_loss=before, best_loss=after)
+    else:
         warn("Training did not improve on the one-pass model, so that is the result. Try more data or another rate.")
-        self.report = replace(report, first_loss=before, best_loss=before, best_step=0)
-        return one_pass
+        model, report = one_pass, replace(report, first_loss=before, best_loss=before, best_step=0)
+    manifest = model.manifest.after("finetune", steps=report.steps, sparsity=report.sparsity)
+    return replace(artifact, model=replace(model, manifest=manifest)), report
 
 
 def _require_same_function(simulation: Simulation, reference: Runner, data: Data, device: torch.device) -> None:
@@ -127,7 +142,9 @@ def _require_same_function(simulation: Simulation, reference: Runner, data: Data
             f"The model cannot be trained: torch does not run it ({brief(error)}). Use quantize."
         ) from error
     simulation.rounds = True
-    found = differences([(expected, {name: one.cpu().numpy() for name, one in zip(expected, outputs, strict=True)})])
+    found = differences(
+        [(expected, {name: output.cpu().numpy() for name, output in zip(expected, outputs, strict=True)})]
+    )
     if worst_fidelity(found) < _SAME_DB:
         raise InputError(
             "The model cannot be trained: torch computes one of its operators otherwise than the runtime does, "
@@ -135,23 +152,21 @@ def _require_same_function(simulation: Simulation, reference: Runner, data: Data
         )
 
 
-def finetune_checkpoint(
-    model: TorchModel, calib: Data, settings: Settings, room: TrainingContext
-) -> tuple[TorchModel, Training]:
-    """Train the float weights, pruned if that is asked for. Without pruning there is nothing to distil."""
-    options, device = settings.finetune, str(room.device)
-    only_distils = options.losses.keys() == {"distill"} or (not options.losses and calib.first().targets is None)
+def _train_checkpoint(artifact: Artifact, settings: Settings, context: TrainingContext) -> tuple[Artifact, Training]:
+    options, device, model, (data, held) = settings.finetune, str(context.device), artifact.model, _parts(artifact)
+    if not isinstance(model, TorchModel):
+        raise InputError(f"'{model.label}' is a graph, which can be trained only as an integer model. Pass --bits.")
+    only_distils = options.losses.keys() == {"distill"} or (not options.losses and data.first().targets is None)
     if only_distils and not options.prunes:
         raise InputError(
             "A float model has nothing to learn from itself. Pass --bits, --sparsity, or labelled data as --calib."
         )
-    data, held = map(_in_training_batches, training_parts(calib))
     batches = _batches(model, TorchRunner(model, device), data, settings, "distill" if options.prunes else "labels")
-    student = module_student(model, settings.filter, room.device)
-    report = train(student, batches, data, held, options, room)
+    student = module_student(model, settings.filter, context.device)
+    report = train(student, batches, data, held, options, context)
     result = _with_values(model, {tensor.info.name: tensor.parameter.detach().cpu() for tensor in student.tensors})
     if options.bn_mode == "recalibrate" and (names := tracking_layers(result.module)):
-        other = recalibrate(result, names, data, RecalibrateOptions(), device, room.ranks).model
+        other = recalibrate(result, names, data, RecalibrateOptions(), device, context.ranks).model
         if (loss := _loss_of(TorchRunner(other, device), batches, held)) < report.best_loss:
             result, report = other, replace(report, best_loss=loss)
         else:
@@ -161,7 +176,7 @@ def finetune_checkpoint(
     checkpoint = after_step(
         result.checkpoint, model.checkpoint, "finetune", steps=report.steps, sparsity=report.sparsity
     )
-    return replace(result, checkpoint=checkpoint), report
+    return replace(artifact, model=replace(result, checkpoint=checkpoint)), report
 
 
 def _with_values(model: TorchModel, values: dict[str, torch.Tensor]) -> TorchModel:
@@ -171,14 +186,10 @@ def _with_values(model: TorchModel, values: dict[str, torch.Tensor]) -> TorchMod
     tensors = dict(model.checkpoint.tensors)
     for name in (name for name in model.checkpoint.tensors if own.get(name) in values):
         tensors[name] = values[own[name] or ""].to(dense(tensors[name]).dtype).contiguous()
-    result = replace(model, module=clone(model.module), checkpoint=replace(model.checkpoint, tensors=tensors))
-    load_tensors(result.module, result.checkpoint)
-    return result
+    return model.with_checkpoint(replace(model.checkpoint, tensors=tensors))
 
 
-def require_trainable_graph(settings: Settings, has_calib: bool) -> None:
-    if not has_calib:
-        raise InputError(NO_DATA)
+def require_trainable_graph(settings: Settings) -> None:
     if not settings.quantize.deployment.is_integer:
         raise InputError("float16 loses too little to train for. Use quantize --target fp16.")
     if settings.finetune.bn_mode == "recalibrate":

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from modeltool.api.changes import as_image
+from modeltool.api.run.changes import as_image
 from modeltool.load.data.dataset import Data
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.quantization.layers import layers_of

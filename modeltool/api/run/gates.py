@@ -13,7 +13,6 @@ from modeltool.driver.config import Gates
 from modeltool.reports.run_report import RunReport
 from modeltool.verify.difference import describe_worst, worst_error, worst_fidelity
 from modeltool.verify.metrics import loss as metric_loss
-from modeltool.verify.paired import floor_on_metrics
 from modeltool.verify.parity import Comparison
 from modeltool.verify.verdict import Verdict, at_least, at_most
 
@@ -21,7 +20,6 @@ _QUALITY = (
     'Run modeltool analyze to see the layers at fault. Under [quantize], try effort = "best", a min_agreement to '
     "search for, or more calibration samples."
 )
-_WRECKED = f"{_QUALITY} If such a model is what you want, set this limit under [gates]."
 _TOO_LOW = f"If the checkpoint scores too low itself, check its preprocessing and labels. Otherwise: {_QUALITY}"
 _TOO_LARGE = "Under [quantize], set max_size or bits = 4."
 _TOO_SLOW = "See which layers compute in float, and time the files with modeltool bench on a quiet machine."
@@ -54,26 +52,20 @@ def read_baseline(path: str) -> Baseline:
     return Baseline(figures, None if figures["passed"] else f"'{path}' is from a run that failed")
 
 
-def check_gates(gates: Gates, report: RunReport, required: list[str], baseline: Baseline | None) -> tuple[Verdict, ...]:
+def check_gates(
+    gates: Gates, report: RunReport, judged: Iterable[Verdict], required: list[str], baseline: Baseline | None
+) -> tuple[Verdict, ...]:
     absent = {missing.backend: missing.reason for missing in report.compare.absent}
     devices = [
         Verdict(f"device {backend}", backend not in absent, None, None, absent.get(backend), None, True)
         for backend in required
     ]
-    budgets = report.quantize.budgets if report.quantize else ()
     return (
         *_advised(_NO_DEVICE, devices),
         *_advised(_DIVERGES, _parity(report)),
+        *judged,
         *(verdict for advice, found in _limits(gates, report) for verdict in _advised(advice, found, _UNMEASURED)),
         *_advised(_REGRESSED, _regressions(gates, report, baseline) if baseline else ()),
-        *_advised(
-            _QUALITY,
-            (
-                replace(budget, note="the budget under [quantize]" + f"; {budget.note}" * bool(budget.note))
-                for budget in budgets
-            ),
-            _UNMEASURED,
-        ),
     )
 
 
@@ -103,12 +95,10 @@ def _of_comparison(name: str, one: Comparison) -> Verdict:
 def _limits(gates: Gates, report: RunReport) -> Iterator[tuple[str, list[Verdict]]]:
     """Each gate that the config sets, with the advice for its failure."""
     metrics, quantized = report.eval.metrics if report.eval else {}, report.quantize
-    paired, speed = report.eval.baseline if report.eval else None, quantized.speed if quantized else None
+    speed = quantized.speed if quantized else None
     unquantized, share = None if quantized else "nothing was quantized", quantized.integer_share if quantized else None
     unlabelled = "it needs labelled classification data under [data]"
     yield _TOO_LOW, at_least("min_top1", metrics.get("top1"), gates.min_top1, unlabelled)
-    yield _QUALITY, at_most("max_drop", paired.drop if paired else None, gates.max_drop, _NO_DATA)
-    yield _QUALITY, at_least("min_fidelity", report.fidelity_db, gates.min_fidelity)
     yield _TOO_LARGE, at_most("max_size_mb", report.size_bytes / 1e6, gates.max_size_mb)
     untimed = unquantized or "this machine is not the target"
     yield _TOO_SLOW, at_least("min_speedup", speed.ratio if speed else None, gates.min_speedup, untimed)
@@ -118,14 +108,6 @@ def _limits(gates: Gates, report: RunReport) -> Iterator[tuple[str, list[Verdict
     for bound, judge, limits in (("min", at_least, gates.min_metrics), ("max", at_most, gates.max_metrics)):
         for name, limit in limits.items():
             yield _QUALITY, judge(f"{bound} {name}", metrics.get(name), limit, unknown)
-    shipped = report.shipped
-    if quantized and gates.min_fidelity is None:  # only where the inputs are invented
-        floor = at_least("min_fidelity", report.fidelity_db, shipped.min_fidelity)
-        yield _QUALITY, [replace(one, note="the default without data") for one in floor]
-    if quantized and any(output.fault for output in shipped.outputs):
-        yield _QUALITY, [Verdict("outputs", False, None, None, describe_worst(shipped.outputs), _QUALITY)]
-    yield _WRECKED, [verdict for verdict in shipped.verdicts if quantized or getattr(gates, verdict.name) is not None]
-    yield _WRECKED, floor_on_metrics(paired, gates.max_metric_loss)
 
 
 def _regressions(gates: Gates, report: RunReport, baseline: Baseline) -> Iterator[Verdict]:

@@ -1,0 +1,1 @@
+"""`modeltool run`, with the checks, gates and files that only a whole run has."""

@@ -1,0 +1,240 @@
+"""`modeltool run`: the whole job, from a config to a gated model."""
+
+from dataclasses import fields, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal, Unpack, overload
+
+from modeltool.api.quantize import graph_report
+from modeltool.api.run import checks, pictures
+from modeltool.api.run.changes import changed_samples
+from modeltool.api.run.files import publish_run
+from modeltool.api.run.gates import check_gates, read_baseline
+from modeltool.backends.table import require
+from modeltool.core.cpu import this_cpu
+from modeltool.core.devices import torch_device
+from modeltool.core.files import PathLike, sha256
+from modeltool.core.messages import logger
+from modeltool.core.report import as_command
+from modeltool.driver import keys
+from modeltool.driver.cache import StageCache
+from modeltool.driver.config import Gates, read_config
+from modeltool.driver.drive import Command, Outcome, drive, start
+from modeltool.driver.judge import Setup, runner_of, score
+from modeltool.driver.recipe import Recipe, folder_of, read_recipe
+from modeltool.driver.run_folder import RunFolder, occupied
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.onnxfile.read import read_onnx
+from modeltool.options.keywords import RunKeywords
+from modeltool.options.settings import parse_settings
+from modeltool.reports.run_report import Pictures, RunPlan, RunReport, StageRow
+from modeltool.reports.unfinished import unfinished_reports
+from modeltool.stages.export import require_float
+from modeltool.stages.score import eval_report
+from modeltool.stages.source.job import Job, open_job
+from modeltool.stages.source.saving import size_of
+from modeltool.stages.verify_quantized import TIMING_SECONDS
+from modeltool.verify.difference import worst_fidelity
+from modeltool.verify.timing import SpeedUp
+
+_GATED_TIMING_SECONDS = 3
+
+
+@overload
+def run(
+    config: PathLike | None = None,
+    *,
+    cache: bool = True,
+    dry_run: Literal[False] = False,
+    **options: Unpack[RunKeywords],
+) -> RunReport: ...
+@overload
+def run(
+    config: PathLike | None = None, *, cache: bool = True, dry_run: Literal[True], **options: Unpack[RunKeywords]
+) -> RunPlan: ...
+@overload
+def run(
+    config: PathLike | None = None, *, cache: bool = True, dry_run: bool, **options: Unpack[RunKeywords]
+) -> RunReport | RunPlan: ...
+def run(
+    config: PathLike | None = None, *, cache: bool = True, dry_run: bool = False, **options: Unpack[RunKeywords]
+) -> RunReport | RunPlan:
+    """Load, recalibrate, absorb, export, quantize, evaluate, compare and gate, as the config says.
+
+    `config` is a modeltool.toml, a pyproject.toml, or the folder of one; by default the current folder.
+    With `dry_run`, the config is checked and the plan returned, and nothing is written.
+    """
+    with as_command() as warnings:
+        folder = folder_of(config, parse_settings(options, RunKeywords).run.output)
+        if dry_run:
+            return _plan(read_recipe(read_config(config), folder.path, cache, **options))
+        with occupied(folder, unfinished_reports):
+            return _run(read_recipe(read_config(config), folder.path, cache, **options), folder, warnings)
+
+
+def _run(recipe: Recipe, folder: RunFolder, warnings: list[str]) -> RunReport:
+    settings, device = recipe.settings, recipe.device
+    torch_device(device)
+    require("onnxruntime:cpu")
+    baseline = read_baseline(recipe.gates.baseline) if recipe.gates.baseline else None
+    logger.info("Loading %s", recipe.config.model)
+    stages, recalibrates = recipe.stages(), recipe.config.is_enabled("recalibrate")
+    job = open_job(recipe.config.model, settings, recipe.data, recipe.calib, recalibrates=recalibrates)
+    require_float(job.model)
+    near = recipe.config.file.parent.resolve()
+    code = keys.user_code(job.model, settings, (recipe.data, recipe.calib), near)
+    cache = StageCache(recipe.cache, job, settings, code, near, device)
+    command = Command(stages, settings, recipe.final_name, recipe.limits(), device, cache=cache)
+    with drive(start(job, settings, stages), command) as outcome:
+        logger.info("Comparing and timing")
+        report = _report(recipe, job, outcome, cache)
+        gates = check_gates(recipe.gates, report, outcome.judgement.verdicts, recipe.required_backends, baseline)
+        report = replace(report, gates=gates, passed=all(gate.passed for gate in gates), warnings=tuple(warnings))
+        report = publish_run(report, outcome, recipe, folder, _provenance(recipe, job, cache))
+    if recipe.state_file:
+        recipe.state_file.unlink(missing_ok=True)
+    return report
+
+
+def _report(recipe: Recipe, job: Job, outcome: Outcome, cache: StageCache) -> RunReport:
+    judgement, final, floating = outcome.judgement, outcome.artifact.model, outcome.artifact.model
+    expected, shipped, evaluation = judgement.expected, judgement.comparison, judgement.evaluation
+    assert expected and shipped and judgement.intended
+    backends, quantized, quantized_compared = checks.backends_of(recipe), None, None
+    if "quantize" in outcome.steps:
+        file = outcome.draft.add_model(recipe.float_name, outcome.steps["export"].model)
+        floating = replace(read_onnx(file), label=file.name)
+        quantized_compared = checks.quantized_parity(recipe, backends, judgement, floating, final)
+        seconds = TIMING_SECONDS if recipe.gates.min_speedup is None else _GATED_TIMING_SECONDS
+        quantized = graph_report(outcome, recipe.device, seconds)
+        quantized = replace(quantized, passed=judgement.passed, budgets=judgement.verdicts)
+    exported = (job.model, *(step.model for step in outcome.steps.values() if step.model.model_format == "checkpoint"))[
+        -1
+    ]
+    compared = checks.float_parity(recipe, backends, judgement.intended, exported, floating)
+    recalibration, exporting = outcome.report("recalibrate"), outcome.report("export")
+    drift = recalibration.layers if recalibration else checks.observed_drift(job, cache, recipe.device)
+    stages = _stage_rows(recipe, outcome, cache, floating, quantized.speed if quantized else None)
+    before, after = (judgement.scores.get(role) for role in ("original", "result"))
+    shows, classes = recipe.settings.run.thumbnails, final.inputs.classes or ()
+    flips = evaluation.baseline.flipped if evaluation and evaluation.baseline and shows else ()
+    return RunReport(
+        model=recipe.config.model,
+        finished=datetime.now(UTC).isoformat(timespec="seconds"),
+        folder=recipe.folder,
+        output=recipe.final_name,
+        metric=after.headline if after else None,
+        accuracy=after.value if after else None,
+        fidelity_db=worst_fidelity(shipped.outputs),
+        **shipped.figures(),
+        size_bytes=size_of(final.path),
+        data_digest=cache.data_digest or cache.calib_digest,
+        cpu=str(this_cpu()),
+        stages=stages,
+        reused=tuple(cache.reused),
+        drift=drift,
+        source=eval_report(job.model, stages[0].backend, before) if before else None,
+        recalibrate=recalibration,
+        finetune=outcome.report("train"),
+        absorb=outcome.report("fold"),
+        export=exporting and exporting.saved_as(floating.path),
+        quantize=quantized,
+        eval=evaluation,
+        compare=compared,
+        quantized_compare=quantized_compared,
+        pictures=Pictures(
+            pictures.distributions(floating),
+            pictures.thumbnails(after.context.data, flips) if after else {},
+            classes,
+            changed_samples(expected, judgement.outputs, outcome.artifact.judged, classes)
+            if shows and quantized
+            else (),
+        ),
+    )
+
+
+def _stage_rows(
+    recipe: Recipe, outcome: Outcome, cache: StageCache, floating: OnnxModel, speed: SpeedUp | None
+) -> tuple[StageRow, ...]:
+    """The accuracy, size and latency of the model after each stage."""
+    judgement, original, final = outcome.judgement, outcome.artifact.original, outcome.artifact.model
+    scores, expected = judgement.scores, judgement.expected
+    assert expected and floating.path and judgement.runner
+    accuracy = {role: result.value for role, result in scores.items()}
+    if scores and floating is not final:
+        runner, data = runner_of(floating, recipe.device), outcome.artifact.data or scores["original"].context.data
+        accuracy["float"] = score("float", floating, runner, data, original, Setup(recipe.settings, cache=cache)).value
+    milliseconds = speed.reference_ms if speed else checks.latency(floating, expected, floating)
+    later = [
+        StageRow(
+            "float ONNX",
+            "onnxruntime:cpu",
+            accuracy.get("result" if floating is final else "float"),
+            size_of(floating.path),
+            milliseconds,
+        )
+    ]
+    if floating is not final:
+        latency = speed.latency_ms if speed else None
+        later.append(
+            StageRow("quantized ONNX", judgement.runner.backend, accuracy.get("result"), size_of(final.path), latency)
+        )
+    # This comes last, since torch's threads spin on after their work.
+    first = StageRow(
+        "checkpoint",
+        f"{original.runtime}:{recipe.device}",
+        accuracy.get("original"),
+        original.weight_bytes,
+        checks.latency(original, expected, floating),
+    )
+    name = "finetuned" if "train" in outcome.steps and floating is final else "recalibrated"
+    changed = [replace(first, name=name, accuracy=accuracy.get("changed"))] * (judgement.intended is not expected)
+    return first, *changed, *later
+
+
+def _provenance(recipe: Recipe, job: Job, cache: StageCache) -> dict[str, Any]:
+    path = job.model.path
+    source = {"name": Path(recipe.config.model).name, "sha256": path and sha256(path)}
+    if recipe.config.model.startswith("hf:") and path:  # the hub client keeps each revision in a folder of that name
+        source |= {"name": recipe.config.model, "revision": (path if path.is_dir() else path.parent).name}
+    return {
+        "inputs": {
+            "model": source,
+            "config": sha256(recipe.config.file),
+            "code": cache.code.digest(),
+            "data": cache.data_digest,
+            "calib": cache.calib_digest,
+        },
+        "versions": keys.versions(),
+        "cpu": str(this_cpu()),
+        "device": recipe.device,
+        "seed": recipe.settings.data.seed,
+        "settings": recipe.config.sections,
+    }
+
+
+def _plan(recipe: Recipe) -> RunPlan:
+    config, options, data = recipe.config, recipe.settings.quantize, recipe.settings.data
+    calib = (
+        recipe.calib or (recipe.data and (data.holdout or data.calib_split) and f"a part of {recipe.data}") or "no data"
+    )
+    quantizing = f"{recipe.final_name.name}: target {options.target}, effort {options.effort}, on {calib}"
+    steps = {
+        "load": config.model,
+        "recalibrate": f"on {calib}" if config.is_enabled("recalibrate") else "off",
+        "absorb": "every BN layer that is safe to fold" if config.is_enabled("absorb") else "off",
+        "export": recipe.float_name.name,
+        "quantize": quantizing if config.is_enabled("quantize") else "off",
+        **({"finetune": f"on {calib}"} if config.is_enabled("finetune") else {}),
+        "evaluate": f"on {recipe.data}" if recipe.data else "off: there is no data",
+        "compare": ", ".join(recipe.required_backends) or "torch and ONNX Runtime, on every device present",
+        "cache": str(recipe.cache or "off"),
+    }
+    given = config.options("gates")
+    gates = [f"{field.name} = {given[field.name]}" for field in fields(Gates) if field.name in given]
+    return RunPlan(
+        config=config.file,
+        steps=steps,
+        gates=("parity", "the floors", *gates),
+        output=recipe.final_name,
+    )

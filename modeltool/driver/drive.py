@@ -1,0 +1,130 @@
+"""The one driver: it runs a list of stages, judges the result against the original, and publishes it."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from modeltool.core.errors import VerificationError
+from modeltool.core.messages import warn
+from modeltool.core.ranks import ALONE, Ranks
+from modeltool.driver.cache import StageCache
+from modeltool.driver.floors import Limits
+from modeltool.driver.judge import Judgement, Setup, Step, judge
+from modeltool.driver.publish import Draft, drafting
+from modeltool.load.data.roles import Samples, split_by_role
+from modeltool.load.onnxfile.read import read_onnx
+from modeltool.options.settings import Settings
+from modeltool.quantization.plan import read_plan
+from modeltool.stages.artifact import Artifact, Judged, Stage
+from modeltool.stages.source.job import Job
+from modeltool.stages.source.saving import size_of
+
+Result = TypeVar("Result", bound=Judged)
+
+# A model of these formats is judged as it is read back from its file.
+READERS: dict[str, Callable[[Path], Any]] = {"onnx": read_onnx}
+_SHARE_FOR_A_SEARCH, _SHARE_FOR_TRAINING = 0.18, 0.08
+
+
+@dataclass(frozen=True)
+class Command:
+    stages: Sequence[Stage]
+    settings: Settings
+    output: Path | None  # the deployable name; None for a live module, whose result is only returned
+    limits: Limits = field(default_factory=Limits)
+    device: str = "cpu"
+    ranks: Ranks = ALONE
+    cache: StageCache | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A judged model that waits in a draft for its name."""
+
+    artifact: Artifact
+    steps: dict[str, Step]
+    judgement: Judgement
+    draft: Draft
+    output: Path | None
+
+    def report(self, stage: str) -> Any:
+        return self.steps[stage].report if stage in self.steps else None
+
+    def name(self) -> Path | None:
+        """What the model will be called, given its verdict."""
+        return self.output and self.draft.name_of(self.output, self.judgement.passed)
+
+    def size_bytes(self) -> int:
+        assert self.output is not None
+        return size_of(self.draft.models[self.output][1])
+
+    def publish(self, report: Result) -> Result:
+        """Give a single command's model its name, and put the verdict into the report."""
+        judgement, name = self.judgement, self.name()
+        self.draft.publish(judgement.passed)
+        for failure in judgement.failures():
+            warn(f"The model was rejected{f', and is left as {name}' * bool(name)}: {failure}")
+        judged_on = judgement.judged_on or report.judged_on
+        return replace(report, output=name, passed=judgement.passed, judged_on=judged_on, budgets=judgement.verdicts)
+
+
+def start(job: Job, settings: Settings, stages: Sequence[Stage]) -> Artifact:
+    """The artifact that the first stage gets. This is the only place where samples get their roles."""
+    names, options = {stage.name for stage in stages}, settings.quantize
+    if job.calib is None:
+        return Artifact(job.model, job.model, None, job.data)
+    if names.isdisjoint(("quantize", "train")):  # BN statistics are too few numbers to learn the samples by heart
+        return Artifact(job.model, job.model, Samples(job.calib, job.calib, job.calib), job.data)
+    # A replayed plan splits the samples as its search did, and so gives the same model.
+    searches = read_plan(options.plan)[0].searched_for == "budget" if options.plan else options.has_budget
+    searches = searches and "quantize" in names and options.deployment.is_integer
+    share = _SHARE_FOR_A_SEARCH if searches else _SHARE_FOR_TRAINING if "train" in names else None
+    return Artifact(job.model, job.model, split_by_role(job.calib, share), job.data)
+
+
+def run_stages(artifact: Artifact, stages: Sequence[Stage]) -> tuple[Artifact, list[Any]]:
+    reports = []
+    for stage in stages:
+        result, report = stage.run(artifact)
+        artifact = replace(result, original=artifact.original, samples=artifact.samples, data=artifact.data)
+        reports.append(report)
+    return artifact, reports
+
+
+def _made(artifact: Artifact, command: Command) -> tuple[Artifact, dict[str, Step]]:
+    """Run the stages, through the cache if there is one. Those that share an entry give one model."""
+    steps: dict[str, Step] = {}
+    for name, members in itertools.groupby(command.stages, lambda stage: stage.cached_with or stage.name):
+        group = list(members)
+        artifact, reports = (
+            command.cache.stages(name, artifact, group, run_stages) if command.cache else run_stages(artifact, group)
+        )
+        steps |= {stage.name: Step(stage, artifact.model, report) for stage, report in zip(group, reports, strict=True)}
+    return artifact, steps
+
+
+@contextlib.contextmanager
+def drive(artifact: Artifact, command: Command) -> Iterator[Outcome]:
+    """Make and judge a model. Nothing is visible until the caller publishes the outcome, and an error leaves nothing.
+
+    A stage that proves its own result wrong raises a VerificationError, which is a rejection like any other.
+    """
+    output = command.output
+    with drafting(output, command.ranks.writes) as draft:
+        if command.cache:
+            command.cache.work = draft.scratch
+        try:
+            artifact, steps = _made(artifact, command)
+            if output is not None:
+                file = draft.add_model(output, artifact.model)
+                if read := READERS.get(artifact.model.model_format):
+                    artifact = replace(artifact, model=replace(read(file), label=output.name))
+            setup = Setup(command.settings, command.device, command.ranks, command.cache)
+            yield Outcome(artifact, steps, judge(artifact, list(steps.values()), command.limits, setup), draft, output)
+        except VerificationError as error:
+            if output is not None:
+                draft.reject(output, error.model)
+            raise

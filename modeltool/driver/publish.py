@@ -1,0 +1,222 @@
+"""The one publisher: it gives a model its name only if it passed, and touches no file that modeltool did not write."""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from modeltool.core.errors import InputError
+from modeltool.core.files import (
+    PathLike,
+    beside,
+    cannot_write,
+    check_output,
+    is_stream,
+    move_into_place,
+    scratch_folder,
+)
+from modeltool.driver.ownership import LISTING, LISTING_VERSION, is_ours, listed_in, require_ours
+from modeltool.load.paths import format_of, is_file, is_named, stem
+
+_FORMATS = {"onnx": "an ONNX file", "pth": "a checkpoint"}
+
+
+def output_path(source: Any, output: PathLike | None, ending: str, other_inputs: Iterable[object] = ()) -> Path | None:
+    """Claim the result's name before any work: `output`, or else one beside the model. None for a live module."""
+    if output is None and not is_named(source):
+        return None
+    folder = Path(source).expanduser().parent if is_file(source) else Path()
+    path = folder / f"{stem(source)}{ending}" if output is None else Path(output).expanduser()
+    if (kind := format_of(f"model{ending}") or "pth") != (format_of(path) or kind):
+        raise InputError(
+            f"The result is {_FORMATS[kind]}, so it cannot be named '{path.name}'. Give -o another suffix."
+        )
+    inside = list(Path(source).iterdir()) if is_file(source) and Path(source).is_dir() else []
+    check_output(path, [source, *inside, *other_inputs])
+    check_output(beside(path, f".rejected{path.suffix}"))
+    return require_ours(path) if output is None else path
+
+
+def output_folder(output: PathLike, names: Iterable[str]) -> Path:
+    """Claim a folder for a model of several files. `names` are those that it is sure to have."""
+    folder = Path(output).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"The result is a folder, and '{folder}' is a file. Give -o another name.")
+    for name in (*names, LISTING):
+        require_ours(check_output(folder / name), listed_in(folder))
+    return folder
+
+
+def companion(output: Path, suffix: str) -> Path:
+    """Claim the name of a file that goes with a model."""
+    return require_ours(check_output(beside(output, suffix)))
+
+
+def require_output(path: Path | None) -> Path:
+    if path is None:
+        raise InputError("A live module has no file name to go by. Pass output='model.onnx'.")
+    return path
+
+
+def marked(path: Path, mark: str, is_folder: bool = False) -> Path:
+    """STEM.mark.SUFFIX, or STEM.2.mark.SUFFIX and so on where somebody else's file has that name."""
+    name, suffix = (path.absolute().name, "") if is_folder else (path.stem, path.suffix)
+    numbers = itertools.chain([""], (f".{number}" for number in itertools.count(2)))
+    names = ((path if path.name else path.absolute()).with_name(f"{name}{number}.{mark}{suffix}") for number in numbers)
+    return next(name for name in names if not os.path.lexists(name) or is_ours(name))
+
+
+def set_aside(path: Path) -> None:
+    """Take the deployable name from a model of ours. It stays as STEM.previous.SUFFIX."""
+    if is_ours(path):
+        previous = marked(path, "previous", path.is_dir())
+        _remove(previous, keeps_data=True)
+        if path.is_dir():
+            _move_files({path / name: previous / name for name in listed_in(path)})
+            _remove_empty_folders(path)
+        else:
+            path.replace(previous)
+
+
+def _remove(path: Path, keeps_data: bool = False) -> None:
+    if not is_ours(path):
+        return
+    if path.is_dir():
+        for name in listed_in(path):
+            (path / name).unlink(missing_ok=True)
+        _remove_empty_folders(path)
+        return
+    if not keeps_data and is_ours(data := path.with_name(f"{path.name}.data")):
+        data.unlink()
+    path.unlink()
+
+
+def _remove_empty_folders(folder: Path) -> None:
+    for path in (*sorted(folder.rglob("*/"), reverse=True), folder):
+        with contextlib.suppress(OSError):  # it holds the user's files
+            path.rmdir()
+
+
+def _move_files(moves: dict[Path, Path]) -> None:
+    for source, destination in moves.items():
+        if source.exists():
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            move_into_place(source, destination)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C and SIGTERM until the block, which only renames, is through."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    caught: list[int] = []
+    before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        for caught_number in caught[:1]:
+            signal.raise_signal(caught_number)
+
+
+@dataclass
+class Draft:
+    """Files that wait in a scratch folder near their places, so that publishing them is only renaming."""
+
+    scratch: Path
+    writes: bool  # under torchrun, only the first rank does
+    models: dict[Path, tuple[Any, Path]] = field(default_factory=dict)  # by deployable name: the model, and its file
+    texts: dict[Path, Path] = field(default_factory=dict)
+
+    def add_model(self, name: Path, model: Any) -> Path:
+        file = Path(tempfile.mkdtemp(dir=self.scratch), name.absolute().name)
+        model.save(file)
+        if file.is_dir():
+            names = sorted(path.relative_to(file).as_posix() for path in file.rglob("*") if path.is_file())
+            (file / LISTING).write_text(json.dumps({"version": LISTING_VERSION, "files": names}, indent=2) + "\n")
+        self.models[name] = model, file
+        return file
+
+    def add_text(self, name: Path, text: str) -> Path:
+        self.texts[name] = Path(tempfile.mkdtemp(dir=self.scratch), name.name)
+        self.texts[name].write_text(text, encoding="utf-8", newline="")
+        return name
+
+    def name_of(self, name: Path, passed: bool) -> Path:
+        if passed:
+            return name
+        return Path(os.devnull) if is_stream(name) else marked(name, "rejected", self.models[name][1].is_dir())
+
+    def files(self, passed: bool) -> dict[Path, Path]:
+        """Where each file goes, in order. A model comes after all that belongs to it, and the first model last."""
+        moves = {file: name for name, file in self.texts.items()}
+        for name, (model, file) in reversed(list(self.models.items())):
+            final = self.name_of(name, passed)
+            if file.is_dir():
+                moves |= {file / part: final / part for part in listed_in(file)[::-1]}
+                continue
+            if len(list(file.parent.iterdir())) > 1 and is_stream(name):
+                raise InputError(f"The result is several files, so it cannot go to '{name}'. Name a file.")
+            if len(list(file.parent.iterdir())) > 1 and file.name != final.name:  # it refers to its data by name
+                model.save(file := Path(tempfile.mkdtemp(dir=self.scratch), final.name))
+                self.models[name] = model, file
+            moves |= {data: final.with_name(data.name) for data in file.parent.iterdir() if data != file}
+            moves[file] = final
+        return moves
+
+    def publish(self, passed: bool) -> None:
+        """Move everything into place. A rejection also takes the deployable names from the earlier models."""
+        if not self.writes:
+            return
+        moves = self.files(passed)
+        folders = [self.name_of(name, passed) for name, (_, file) in self.models.items() if file.is_dir()]
+        listed = [folder / part for folder in folders for part in listed_in(folder)]
+        for destination in moves.values():  # names that only the work has brought up
+            is_derived = destination.suffix == ".data" or any(map(destination.is_relative_to, folders))
+            if is_derived and destination not in listed:
+                require_ours(destination)
+        with uninterrupted():
+            for name, (_, file) in self.models.items():
+                if not passed:
+                    set_aside(name)
+                if file.is_dir():
+                    _remove(self.name_of(name, passed))
+            _move_files(moves)
+            for name in self.models if passed else ():
+                for mark in ("rejected", "previous") if not is_stream(name) else ():
+                    _remove(marked(name, mark, name.is_dir()))
+
+    def reject(self, name: Path, model: Any) -> None:
+        """End with a model that is known to be wrong, or with none."""
+        self.texts.clear()
+        if model is not None and name not in self.models:
+            self.add_model(name, model)
+        if name in self.models:
+            self.publish(passed=False)
+        elif self.writes:
+            set_aside(name)
+
+
+@contextlib.contextmanager
+def drafting(output: Path | None, writes: bool) -> Iterator[Draft]:
+    """A draft on the output's own disk. It makes no folder, so a command that stops on an error leaves no trace."""
+    is_placed = output is not None and not is_stream(output)
+    parents = output.absolute().parents if output and is_placed else [Path(tempfile.gettempdir())]
+    try:
+        with scratch_folder(next(parent for parent in parents if parent.exists())) as scratch:
+            yield Draft(scratch, writes)
+    except OSError as error:
+        if output is None or not _is_of_writing(error):
+            raise
+        raise cannot_write(output, error) from error
+
+
+def _is_of_writing(error: OSError) -> bool:
+    return error.filename is None or ".modeltool-scratch-" in str(error.filename)

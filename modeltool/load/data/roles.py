@@ -1,0 +1,44 @@
+"""Splitting the calibration data by role, so that nothing is judged on the samples that it was fitted or chosen on."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from modeltool.load.data.dataset import Data
+
+_FEWEST_TO_SPLIT = 4
+_ENOUGH = 16  # fewer samples give a fidelity that is off by several dB
+_PLENTY = 128  # with fewer to calibrate on, each one that is given up costs fidelity
+_BYTES_HELD, _FEWEST_HELD = 80 * 10**6, 6  # the verdict keeps its samples, and both models' outputs
+_BYTES_A_BATCH = 20 * 10**6  # of inputs; the tensors inside a model are many times as large
+
+
+@dataclass(frozen=True)
+class Samples:
+    calibrate: Data  # for statistics, rounding and training
+    choose: Data  # for deciding between plans, repairs and training states
+    judge: Data  # for the verdict, where the user gave no other data
+
+    @property
+    def held_back(self) -> int:
+        """How many samples only the verdict sees."""
+        return 0 if self.judge is self.calibrate else self.judge.size
+
+
+def split_by_role(calib: Data, choosing_share: float | None) -> Samples:
+    """Split once, by index. A search or training states the share that it chooses on.
+
+    Without a share, choices are rare, so a small set lends them some of the samples that calibrate.
+    """
+    calib = replace(calib, largest_batch=max(1, _BYTES_A_BATCH // (size := calib.sample_bytes())))
+    most = min(64 if choosing_share else 32, max(_FEWEST_HELD, _BYTES_HELD // size))
+    rest, judge = set_aside(calib, 0.12 if choosing_share else 0.08, most)
+    calibrate, choose = set_aside(rest, choosing_share or 0.08, 64 if choosing_share else most)
+    return Samples(calibrate if choosing_share or rest.size >= _PLENTY else rest, choose, judge)
+
+
+def set_aside(data: Data, share: float, most: int) -> tuple[Data, Data]:
+    """The rest, and a share of the samples. Both are `data` itself if it is too small to divide."""
+    if data.size < _FEWEST_TO_SPLIT:
+        return data, data
+    return data.split(int(np.clip(data.size * share, min(_ENOUGH, max(1, data.size // 3)), most)))

@@ -1,0 +1,75 @@
+"""What stages take and give. A command is a list of stages, and the driver runs it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from modeltool.core.report import Report
+from modeltool.load.checkpoint.assemble import TorchModel
+from modeltool.load.checkpoint.example import example_arrays, runs_on
+from modeltool.load.checkpoint.read import Checkpoint
+from modeltool.load.checkpoint.write import save
+from modeltool.load.data.dataset import Data
+from modeltool.load.data.roles import Samples
+from modeltool.verify.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A checkpoint whose architecture is not known, so that it cannot be run."""
+
+    checkpoint: Checkpoint
+
+    model_format: ClassVar[str] = "checkpoint"
+
+    def save(self, output: Path) -> None:
+        save(self.checkpoint, output)
+
+
+def can_run(model: Any) -> bool:
+    """Whether the model runs on invented inputs. A checkpoint needs its architecture and its input shape for that."""
+    if isinstance(model, TorchModel):
+        return bool(model.inputs.tensors) and runs_on(model.module, example_arrays(model, None, 0))
+    return not isinstance(model, Weights)
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A model on its way through the stages. The model carries its input and output specs in its manifest."""
+
+    original: Any  # the user's model, which the result is judged against; the driver lets no stage replace it
+    model: Any
+    samples: Samples | None = None
+    data: Data | None = None  # the user's data to judge on, which no stage fits to
+    stored_integers: dict[str, torch.Tensor] = field(default_factory=dict)  # of an integer checkpoint, by layer
+    plan: str | None = None  # the quantizer's, as text
+    quantized: Any = None  # the quantizer's working state, for a stage that goes on from it
+
+    @property
+    def judged(self) -> Data | None:
+        return self.data or (self.samples.judge if self.samples else None)
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    run: Callable[[Artifact], tuple[Artifact, Any]]
+    report_type: Any = None
+    settings: object = None  # all that the result depends on, beside the model and the samples
+    reads_samples: bool = False
+    approximates: bool = False  # its result only comes near its input, so the floors apply
+    changes: bool = False  # it exists to change what the model computes, so labels decide
+    cached_with: str | None = None  # the stage next to it whose entry in the cache it shares
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judged(Report):
+    """What every command that writes a model reports."""
+
+    output: Path | None = None  # named STEM.rejected.SUFFIX unless it passed
+    passed: bool = True
+    judged_on: str | None = None
+    budgets: tuple[Verdict, ...] = ()  # and the floors
