@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from modeltool.core.output_spec import OutputSpec
-from modeltool.verify.boxes import matches
+from modeltool.verify.boxes import matches, overlaps
 from modeltool.verify.decisions.base import Clues, Decoder, Guess, Section, Seen
 from modeltool.verify.judging.agreement import SAME_BOXES, Tally, tally_of_matches
 
@@ -80,10 +79,12 @@ def scored(boxes: np.ndarray, chances: np.ndarray, cut: Cut) -> np.ndarray:
 
 def suppressed(found: np.ndarray, cut: Cut) -> np.ndarray:
     """Non-maximum suppression within each class."""
-    from torchvision.ops import batched_nms
-
-    rows = torch.tensor(found, dtype=torch.float64)
-    return found[batched_nms(rows[:, :4], rows[:, 4], rows[:, 5], cut.most_overlap)[: cut.most_boxes].numpy()]
+    kept: list[np.ndarray] = []
+    while len(found) and len(kept) < cut.most_boxes:
+        kept.append(found[0])
+        rest = found[1:]
+        found = rest[(rest[:, 5] != found[0, 5]) | (overlaps(found[:1, :4], rest[:, :4])[0] <= cut.most_overlap)]
+    return np.array(kept).reshape(-1, found.shape[1])
 
 
 def match(reference: Sequence[np.ndarray], other: Sequence[np.ndarray], spec: OutputSpec) -> Iterator[Tally]:

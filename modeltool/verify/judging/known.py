@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import torch
 
 from modeltool.core.examples import Arrays
 
@@ -85,22 +84,23 @@ def _laid_out(array: np.ndarray, shape: tuple[int, ...], channels_first: bool) -
     return array.astype(np.float32) if array.ndim == len(shape) and len(array) == shape[0] else None
 
 
-def _resized(given: np.ndarray, shape: tuple[int, ...], channels_first: bool, mode: str | None) -> np.ndarray | None:
-    """The input at the output's size: enlarged in this mode, or with none as it is or cropped to its centre."""
+def _resized(
+    given: np.ndarray, shape: tuple[int, ...], channels_first: bool, kernel: Callable | None
+) -> np.ndarray | None:
+    """The input at the output's size: enlarged by a kernel, or with none as it is or cropped to its centre."""
     array = _laid_out(given, shape, channels_first)
     if array is None or (array.shape[-1] != shape[-1] and max(array.shape[-1], shape[-1]) > _MIXED_CHANNELS):
         return None
     sizes = list(zip(array.shape[1:-1], shape[1:-1], strict=True))
-    if mode is None:
+    if kernel is None:
         cuts = [slice((old - new) // 2, (old - new) // 2 + new) for old, new in sizes]
         return array[:, *cuts] if all(old / 2 < new <= old for old, new in sizes) else None
-    if len(sizes) not in _ENLARGING[mode] or not all(old < new for old, new in sizes):
+    if not sizes or not all(old < new <= 4096 for old, new in sizes):
         return None
-    return (
-        torch.nn.functional.interpolate(torch.tensor(array).movedim(-1, 1), shape[1:-1], mode=mode)
-        .movedim(1, -1)
-        .numpy()
-    )
+    for axis, (old, new) in enumerate(sizes, 1):
+        weights = kernel(np.abs(((np.arange(new) + 0.5) * old / new - 0.5)[None] - np.arange(old)[:, None]))
+        array = np.moveaxis(np.moveaxis(array, axis, -1) @ (weights / weights.sum(0)).astype(np.float32), -1, axis)
+    return array
 
 
 def _last_step(array: np.ndarray, shape: tuple[int, ...], channels_first: bool) -> np.ndarray | None:
@@ -112,7 +112,12 @@ def _last_step(array: np.ndarray, shape: tuple[int, ...], channels_first: bool) 
     return np.broadcast_to(last.astype(np.float32), shape) if last.shape[-1] in (1, shape[-1]) else None
 
 
-# torch's modes, with the numbers of axes that each takes.
-_ENLARGING = {"nearest-exact": (1, 2, 3), "linear": (1,), "bilinear": (2,), "bicubic": (2,), "trilinear": (3,)}
-_WAYS = [*(partial(_resized, mode=mode) for mode in (None, *_ENLARGING)), partial(_last_step)]
+def _cubic(distance: np.ndarray, a: float = -0.75) -> np.ndarray:
+    near = (a + 2) * distance**3 - (a + 3) * distance**2 + 1
+    return np.where(distance <= 1, near, (distance < 2) * a * (distance**3 - 5 * distance**2 + 8 * distance - 4))
+
+
+# Nearest, linear and cubic, in numpy: `compare --against` must run where torch is not installed.
+_KERNELS = (None, lambda distance: 1.0 * (distance <= 0.5), lambda distance: (1 - distance).clip(min=0), _cubic)
+_WAYS = [*(partial(_resized, kernel=kernel) for kernel in _KERNELS), partial(_last_step)]
 _VIEWS: list[View] = [partial(way, channels_first=first) for first in (True, False) for way in _WAYS]
