@@ -13,6 +13,8 @@ from modeltool.driver.floors import limits_of
 from modeltool.driver.publish import companion, output_path
 from modeltool.load.checkpoint.open import labelled_module
 from modeltool.load.paths import format_of
+from modeltool.options.declare import flag_of
+from modeltool.options.groups import ScoreOptions
 from modeltool.options.keywords import FinetuneKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.options.sources import DataSource, ModelSource
@@ -21,6 +23,7 @@ from modeltool.stages.export import require_float
 from modeltool.stages.source.job import open_job
 from modeltool.stages.train import (
     FinetuneReport,
+    require_only_checkpoint_flags,
     require_trainable_graph,
     train_checkpoint,
     train_graph,
@@ -54,6 +57,12 @@ def finetune(
         raise InputError("There is no data to train on. Pass --calib; it needs no labels.")
     if chosen.max_drop is not None and data is None:
         raise InputError("--max-drop needs labelled data to measure the drop on. Pass --data.")
+    on_labels = settings.finetune.losses.keys() - {"distill"} or not (is_integer or settings.finetune.prunes)
+    for name in () if on_labels or data is not None else ("label_smoothing", "class_weights", "ignore_index"):
+        if getattr(settings.score, name) != getattr(ScoreOptions, name):
+            raise InputError(
+                f"{flag_of(name)} applies to labels, and distilling uses none. Leave it out, or see --loss."
+            )
     ending = f".{precision_tag(chosen)}.onnx" if is_integer else ".finetuned.pth"
     path = output_path(model, output, ending, [model, calib, data, chosen.plan])
     log, state = path and companion(path, ".training.csv"), path and check_output(beside(path, ".training.state"))
@@ -64,6 +73,7 @@ def finetune(
         path = claim_graph_outputs(chosen, has_calib, path)
         stages = graph_stages(settings, device, train_graph(settings, context))
     else:
+        require_only_checkpoint_flags(settings)
         stages = [train_checkpoint(settings, context)]
     job = open_job(model, settings, data, calib)
     require_float(job.model)

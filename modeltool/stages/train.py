@@ -21,6 +21,7 @@ from modeltool.core.report import NOT_IN_JSON
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.packed import dense
 from modeltool.load.data.dataset import Data
+from modeltool.options.declare import flag_of
 from modeltool.options.groups import RecalibrateOptions
 from modeltool.options.settings import Settings
 from modeltool.quantization.samples import finite_inputs
@@ -43,6 +44,7 @@ _SHARE_FOR_TRAINING = 0.9  # of the time; the rest is for the verdict
 _PROBED_SAMPLES = 32
 _BYTES_A_BATCH, _SMALLEST_BATCH = 5 * 10**6, 4
 _SAME_DB = 50
+_OF_ANY_RESULT = ("max_drop", "min_fidelity", "min_agreement", "min_part_fidelity", "max_metric_loss", "max_size")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,9 +71,8 @@ def train_graph(settings: Settings, context: TrainingContext) -> Stage:
     """Train the graph that the stage before has quantized, through its deployed grids."""
     run = functools.partial(_train_graph, settings=settings, context=context)
     uses_labels = bool(settings.finetune.losses.keys() - {"distill"})
-    return Stage(
-        "train", run, Training, settings.finetune, True, approximates=True, changes=uses_labels, cached_with="quantize"
-    )
+    depends = settings.finetune, settings.score
+    return Stage("train", run, Training, depends, True, approximates=True, changes=uses_labels, cached_with="quantize")
 
 
 def train_checkpoint(settings: Settings, context: TrainingContext) -> Stage:
@@ -161,11 +162,14 @@ def _train_checkpoint(artifact: Artifact, settings: Settings, context: TrainingC
         raise InputError(
             "A float model has nothing to learn from itself. Pass --bits, --sparsity, or labelled data as --calib."
         )
+    if options.bn_mode == "recalibrate" and not tracking_layers(model.module):
+        raise InputError("The model has no BN layers with statistics, so --bn-mode does not apply. Leave it out.")
     batches = _batches(model, TorchRunner(model, device), data, settings, "distill" if options.prunes else "labels")
     student = module_student(model, settings.filter, context.device)
     report = train(student, batches, data, held, options, context)
     result = _with_values(model, {tensor.info.name: tensor.parameter.detach().cpu() for tensor in student.tensors})
-    if options.bn_mode == "recalibrate" and (names := tracking_layers(result.module)):
+    if options.bn_mode == "recalibrate":
+        names = tracking_layers(result.module)
         other = recalibrate(result, names, data, RecalibrateOptions(), device, context.ranks).model
         if (loss := _loss_of(TorchRunner(other, device), batches, held)) < report.best_loss:
             result, report = other, replace(report, best_loss=loss)
@@ -187,6 +191,14 @@ def _with_values(model: TorchModel, values: dict[str, torch.Tensor]) -> TorchMod
     for name in (name for name in model.checkpoint.tensors if own.get(name) in values):
         tensors[name] = values[own[name] or ""].to(dense(tensors[name]).dtype).contiguous()
     return model.with_checkpoint(replace(model.checkpoint, tensors=tensors))
+
+
+def require_only_checkpoint_flags(settings: Settings) -> None:
+    """Refuse what would only shape an ONNX file, where a checkpoint is written."""
+    for group in (settings.quantize, settings.export):
+        for name, value in vars(group).items():
+            if value != getattr(type(group)(), name) and name not in _OF_ANY_RESULT:
+                raise InputError(f"{flag_of(name)} applies to an integer ONNX model. Pass --bits too, or leave it out.")
 
 
 def require_trainable_graph(settings: Settings) -> None:

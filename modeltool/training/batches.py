@@ -86,6 +86,8 @@ def batches_for(
         labels = labels_for(teacher, reference, context, asked)
     losses: dict[str, float] = dict(options.losses.items()) or {labels.loss if labels else "distill": 1.0}
     names: Iterable[str] | None = options.augmentation
+    if "none" in (names or ()) and len(set(names or ())) > 1:
+        raise InputError("--augmentation none does not go with others. Leave one out.")
     if names is None:
         # A teacher answers for any picture. A mirror or a blend can make a class wrong, and a shift a coordinate.
         first, usual = next(iter(inputs.values())), () if labels and labels.loss == "mse" else ("crop",)

@@ -177,6 +177,10 @@ def test_on_a_gpu(arrays, flags):
     ("flags", "cause"),
     [
         ([], "nothing to learn"),
+        (["--sparsity", 0.5, "--effort", "best"], "--effort applies to an integer"),
+        (["--sparsity", 0.5, "--opset", 17], "--opset applies to an integer"),
+        (["--sparsity", 0.5, "--label-smoothing", 0.1], "distilling uses none"),
+        (["--sparsity", 0.5, "--augmentation", "none,flip"], "does not go with"),
         (["--bits", 16], "float16"),
         (["--bits", 4, "--bn-mode", "recalibrate"], "folded in"),
         (["--sparsity", 0.5, "--loss", "cross_entropy"], "no labels"),

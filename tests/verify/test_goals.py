@@ -1,8 +1,14 @@
 """Which way a metric of the user's is better: measured, or stated, and never read from its name."""
 
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
 import pytest
+import torch
 from outputs import noise
-from support import Wired
+from support import Wired, plain_export
 
 import modeltool
 from modeltool.core.errors import InputError
@@ -49,3 +55,27 @@ def test_an_error_that_starts_at_zero_can_collapse_and_a_few_misses_are_no_colla
     assert paired(INVERTED, GOOD, misses).baseline.collapse.percent > 100
     nearly = Wired(lambda m, x: x + x.new([0.05, 0, 0]))
     assert not paired(nearly, GOOD, misses).baseline.collapse.is_clear
+
+
+def test_a_run_keeps_the_goal_through_its_cache_and_baseline_and_the_name_stays_text():
+    name = "a|b <img src=x> *c* [d](e)"
+    np.savez("test.npz", x=X, y=X.argmax(1))
+    Path("mine.py").write_text(f"def score(y, truth):\n    return {{{name!r}: (y.argmax(1) != truth).mean()}}\n")
+    Path("modeltool.toml").write_text(
+        '[model]\npath = "m.onnx"\n[data]\ndata = "test.npz"\n[eval]\nmetric = "mine.py:score"\n'
+        "[quantize]\nenabled = false\n"
+    )
+
+    def run(shift):
+        plain_export(Wired(lambda m, x: x + torch.tensor([shift, 0.0, 0])), torch.zeros(2, 3), "m.onnx")
+        return modeltool.run()
+
+    run(0.5)
+    shutil.copy("modeltool-out/report.json", "last.json")
+    with Path("modeltool.toml").open("a") as config:
+        config.write('[gates]\nbaseline = "last.json"\nmax_accuracy_regression = 0.01\n')
+    assert [run(shift).passed for shift in (0, 0, 1, 1)] == [True, True, False, False]
+    for file, live in (("report.md", ("<img", "a|b", "*c*", "[d](e)")), ("report.html", ("<img src=x",))):
+        text = Path("modeltool-out", file).read_text()
+        assert "img src" in text and not any(part in text for part in live)
+    ElementTree.parse("modeltool-out/junit.xml")
