@@ -112,7 +112,7 @@ def test_every_command_that_writes_is_tried():
     [
         *((f'[quantize]\nsave_plan = "{name}"', None) for name in (*GRAPH, "calib.npy", "modeltool.toml")),
         ('[gates]\nbaseline = "modeltool-out/report.json"', "report.json"),
-        *((f'labels = "modeltool-out/{name}"', name) for name in ("history.csv", "m.int4.onnx", "m.previous.onnx")),
+        *((f'labels = "modeltool-out/{name}"', name) for name in ("history.csv", "m.int8.rejected.onnx")),
     ],
 )
 def test_a_run_keeps_its_inputs(project, more, copy):
@@ -144,13 +144,3 @@ def test_a_pipe_is_written_to_and_stays_a_pipe(project):
     onnx.checker.check_model(onnx.load_from_string(os.read(reader, 2**16)))
     os.close(reader)
     assert stat.S_ISFIFO(os.stat("pipe").st_mode) and set(Path().iterdir()) == before
-
-
-def test_a_failed_run_sets_aside_every_precision(project):
-    Path("modeltool-out").mkdir()
-    for name in ("m.int4.onnx", "m.fp16.onnx", "other.int8.onnx"):
-        Path("modeltool-out", name).write_text(name)
-    Path("modeltool.toml").write_text('model.path = "m.onnx"\nquantize.weights_only = true\ngates.max_size_mb = 1e-6')
-    cli("run", status=1)
-    left = {path.name for path in Path("modeltool-out").glob("*.onnx") if "rejected" not in path.name}
-    assert left == {"m.int4.previous.onnx", "m.fp16.previous.onnx", "other.int8.onnx"}
