@@ -65,8 +65,8 @@ class Outcome:
         """Give a single command's model its name, and put the verdict into the report."""
         judgement, name = self.judgement, self.name()
         self.draft.publish(judgement.passed)
-        for failure in judgement.failures():
-            warn(f"The model was rejected{f', and is left as {name}' * bool(name)}: {failure}")
+        if not judgement.passed:
+            warn(f"The model is rejected{f', and left as {name}' * bool(name)}. It fails {judgement.failure()}")
         judged_on = judgement.judged_on or report.judged_on
         return replace(report, output=name, passed=judgement.passed, judged_on=judged_on, budgets=judgement.verdicts)
 

@@ -23,13 +23,8 @@ _TRY = {
     "outputs": "Check the calibration data.",
     "max_parity_error": "Run modeltool compare --layers with this data to find the first layer that diverges.",
     "max_size": "Allow fewer bits, or a larger file.",
-    "labels": "Try more data, or data that is more like what the model will see. A healthy model is best left alone.",
     "weights": "Try more bits or a smaller --group-size, or pass --data and --arch to judge by the outputs.",
 }
-_TRY_OTHERWISE = (
-    "modeltool analyze shows the layers at fault. Try more calibration samples, more bits, --effort best, a budget "
-    "such as --min-agreement, or finetune."
-)
 _UNMEASURED = "Give the command what this limit needs, or leave the limit out."
 _WAY_OUT = "If such a model is what you want, pass --no-floors."
 
@@ -54,12 +49,12 @@ def limits_of(settings: Settings) -> Limits:
     return Limits(**budgets, floors=settings.verdict.floors)
 
 
-def advised(asked: Iterable[Verdict], floors: Iterable[Verdict], limits: Limits) -> tuple[Verdict, ...]:
-    """All that decides, with advice on each failure. Floors that are switched off only warn."""
+def advised(asked: Iterable[Verdict], floors: Iterable[Verdict], limits: Limits, usual: str) -> tuple[Verdict, ...]:
+    """All that decides, with its own or the `usual` advice on each failure. Floors that are off only warn."""
 
     def advice(verdict: Verdict) -> str:
         is_unmeasured = verdict.value is None and verdict.name not in _TRY
-        return _UNMEASURED if is_unmeasured else _TRY.get(verdict.name, _TRY_OTHERWISE)
+        return _UNMEASURED if is_unmeasured else _TRY.get(verdict.name, usual)
 
     asked = [verdict if verdict.passed else replace(verdict, advice=advice(verdict)) for verdict in asked]
     floors = [floor if floor.passed else replace(floor, advice=f"{advice(floor)} {_WAY_OUT}") for floor in floors]

@@ -1,7 +1,7 @@
 """The one judge: every model that a command writes is held to the user's original by these rules."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -49,7 +49,6 @@ class Judgement:
     judged_on: str | None = None
     comparison: Comparison | None = None  # of the result with the original
     expected: ReferenceOutputs | None = None  # the original's outputs
-    intended: ReferenceOutputs | None = None  # those of the model as it was changed on purpose, or else the same
     outputs: Sequence[Arrays] = ()  # the result's
     runner: Runner | None = None  # of the result
     scores: dict[str, Evaluation] = field(default_factory=dict)  # of the "original", the "changed" one, the "result"
@@ -62,10 +61,10 @@ class Judgement:
     def figures(self) -> dict[str, Any]:
         return (self.comparison or Figures()).figures()
 
-    def failures(self) -> Iterator[str]:
-        for verdict in (verdict for verdict in self.verdicts if not verdict.passed):
-            figures = "" if verdict.value is None else f" is {verdict.limit:g}, and it has {verdict.value:.4g}"
-            yield f"{verdict.name}{figures}{f' ({verdict.note})' * bool(verdict.note)}. {verdict.advice}"
+    def failure(self) -> str:
+        """Why the model failed, and what to try."""
+        failed = [verdict for verdict in self.verdicts if not verdict.passed]
+        return f"{'; '.join(map(str, failed))}. {failed[0].advice}"
 
 
 class _Remembering:
@@ -109,10 +108,11 @@ def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setu
     approximates, learns = (
         any(getattr(step.stage, effect) for step in steps) for effect in ("approximates", "changes")
     )
+    advice = next((step.stage.advice for step in steps[::-1] if step.stage.advice), "See modeltool compare --layers.")
     size = at_most("max_size", _megabytes(result), limits.max_size)
     if approximates and artifact.judged is None and not can_run(original):
         floors = of_weights(original.checkpoint, result.checkpoint)
-        return Judgement(advised(size, floors, limits), "the weights alone, since the model cannot be run")
+        return Judgement(advised(size, floors, limits, advice), "the weights alone, since the model cannot be run")
     is_thorough = approximates or learns or limits.always_runs
     if not is_thorough and artifact.judged is None:  # each stage has checked itself on noise
         return Judgement()
@@ -122,7 +122,7 @@ def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setu
     expected = _expected(
         runners["original"], original, artifact, setup, DEFAULT_SAMPLES if is_thorough else _FEW_SAMPLES
     )
-    intended, outputs = expected, expected.outputs_of(runners["result"])
+    outputs = expected.outputs_of(runners["result"])
     found = _compared(expected, result.label, runner, outputs, limits, approximates)
     asked, floors = of_outputs(found, limits)
 
@@ -130,7 +130,6 @@ def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setu
     changed = next((step.model for step in steps[::-1] if step.stage.changes and not step.stage.approximates), None)
     if changed is not None and changed is not steps[-1].model:
         models["changed"] = changed
-        intended = _expected(runner_for(changed, "cpu"), changed, artifact, setup, DEFAULT_SAMPLES)
     is_broken = any(output.fault for output in found.outputs)
     scores = _scores(models, runners, artifact, learns, setup) if is_thorough and not is_broken else {}
     paired = pair(scores["original"], scores["result"]) if scores else None
@@ -141,24 +140,30 @@ def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setu
         floors = on_statistics(original, changed, artifact.judged, floors)
     elif not approximates or (paired and excused_by_labels(paired, learns)):
         floors = [floor for floor in floors if floor.passed and approximates]
-    if approximates and intended is not expected:
+    if approximates and "changed" in models:
+        intended = outputs_of(changed, artifact, setup)
         later = _compared(intended, result.label, runner, intended.outputs_of(runner), Limits(), approximates)
         floors += [floor for floor in of_outputs(later, Limits())[1] if getattr(limits, floor.name, None) is None]
     (floors if limits.max_metric_loss is None else asked).extend(floor_on_metrics(paired, limits.max_metric_loss))
     if limits.max_drop is not None:
         asked += at_most("max_drop", paired.drop if paired else None, limits.max_drop, "it needs labelled data")
 
-    verdicts = advised([*asked, *size], floors, limits)
+    verdicts = advised([*asked, *size], floors, limits, advice)
     if approximates:
         warn_about_doubt(found, verdicts)
     evaluation = eval_report(result, runner.backend, scores["result"], paired, limits.max_drop) if scores else None
     judged_on = _described(expected, artifact)
-    return Judgement(verdicts, judged_on, found, expected, intended, outputs, runner, scores, evaluation)
+    return Judgement(verdicts, judged_on, found, expected, outputs, runner, scores, evaluation)
 
 
 def _megabytes(model: Any) -> float:
     is_stored = model.model_format == "checkpoint" or model.path is None
     return (model.checkpoint.nbytes if is_stored else size_of(model.path)) / 1e6
+
+
+def outputs_of(model: Any, artifact: Artifact, setup: Setup) -> ReferenceOutputs:
+    """What a model on the way to the artifact's gives on the verdict's samples."""
+    return _expected(runner_for(model, "cpu"), model, artifact, setup, DEFAULT_SAMPLES)
 
 
 def _expected(runner: Runner, model: Any, artifact: Artifact, setup: Setup, most: int) -> ReferenceOutputs:

@@ -62,6 +62,7 @@ class Stage:
     reads_samples: bool = False
     approximates: bool = False  # its result only comes near its input, so the floors apply
     changes: bool = False  # it exists to change what the model computes, so labels decide
+    advice: str | None = None  # what to try if its result is rejected
     cached_with: str | None = None  # the stage next to it whose entry in the cache it shares
 
 

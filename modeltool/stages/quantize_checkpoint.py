@@ -88,7 +88,9 @@ def quantize_weights(structure: Structure, settings: Settings, device: str) -> S
             tensors=tuple(errors),
         )
 
-    return Stage("quantize", run, WeightsReport, approximates=True)
+    return Stage(
+        "quantize", run, WeightsReport, approximates=True, advice="Try more bits, a smaller --group-size, or --calib."
+    )
 
 
 def _chosen_names(structure: Structure, settings: Settings) -> list[str]:

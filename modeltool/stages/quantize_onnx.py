@@ -29,6 +29,10 @@ from modeltool.stages.inspect_calibration import inspect_calibration, with_outpu
 from modeltool.training.loop import Training
 
 _FP16_SAMPLES = 64
+_ADVICE = (
+    "modeltool analyze shows the layers at fault. Try more calibration samples, more bits, --effort best, a budget "
+    "such as --min-agreement, or finetune."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +65,7 @@ def quantize(settings: Settings, device: str, is_trained_next: bool = False) -> 
         settings.verdict,
     )
     run = functools.partial(_quantize, settings=settings, device=device)
-    return Stage("quantize", run, Quantization, depends, reads_samples=True, approximates=True)
+    return Stage("quantize", run, Quantization, depends, reads_samples=True, approximates=True, advice=_ADVICE)
 
 
 def _quantize(artifact: Artifact, settings: Settings, device: str) -> tuple[Artifact, Quantization]:

@@ -20,6 +20,7 @@ from modeltool.stages.score import EvalReport
 from modeltool.stages.source.saving import after_step
 
 NO_DATA = "There is no data to recalibrate on. Pass --calib; it needs no labels."
+_ADVICE = "Healthy statistics are best left alone. Otherwise try more data, --augment or --blend."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +49,7 @@ def recalibrate(settings: Settings, device: str, ranks: Ranks = ALONE) -> Stage:
         return replace(artifact, model=model), report
 
     depends = settings.recalibrate, settings.filter
-    return Stage("recalibrate", run, RecalibrateReport, depends, reads_samples=True, changes=True)
+    return Stage("recalibrate", run, RecalibrateReport, depends, reads_samples=True, changes=True, advice=_ADVICE)
 
 
 def recalibrated(

@@ -45,6 +45,7 @@ _PROBED_SAMPLES = 32
 _BYTES_A_BATCH, _SMALLEST_BATCH = 5 * 10**6, 4
 _SAME_DB = 50
 _OF_ANY_RESULT = ("max_drop", "min_fidelity", "min_agreement", "min_part_fidelity", "max_metric_loss", "max_size")
+_ADVICE = "Try more steps or data, another --lr, more bits, or less sparsity."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +73,8 @@ def train_graph(settings: Settings, context: TrainingContext) -> Stage:
     run = functools.partial(_train_graph, settings=settings, context=context)
     uses_labels = bool(settings.finetune.losses.keys() - {"distill"})
     depends = settings.finetune, settings.score
-    return Stage("train", run, Training, depends, True, approximates=True, changes=uses_labels, cached_with="quantize")
+    stage = Stage("train", run, Training, depends, True, approximates=True, changes=uses_labels, advice=_ADVICE)
+    return replace(stage, cached_with="quantize")
 
 
 def train_checkpoint(settings: Settings, context: TrainingContext) -> Stage:
@@ -80,7 +82,9 @@ def train_checkpoint(settings: Settings, context: TrainingContext) -> Stage:
     options, run = settings.finetune, functools.partial(_train_checkpoint, settings=settings, context=context)
     uses_labels = bool(options.losses.keys() - {"distill"}) or not options.prunes
     depends = options, settings.filter, settings.score
-    return Stage("train", run, Training, depends, True, approximates=options.prunes, changes=uses_labels)
+    return Stage(
+        "train", run, Training, depends, True, approximates=options.prunes, changes=uses_labels, advice=_ADVICE
+    )
 
 
 def _parts(artifact: Artifact) -> tuple[Data, Data]:

@@ -15,6 +15,10 @@ class Verdict:
     advice: str | None = None  # what to do about a failure
     is_of_device: bool = False  # it asks for a device, and says nothing of the model
 
+    def __str__(self) -> str:
+        figures = "" if self.value is None else f": {self.value:.4g} against a limit of {self.limit:g}"
+        return f"{self.name}{figures}{f' ({self.note})' * bool(self.note)}"
+
 
 def at_least(name: str, value: float | None, limit: float | None, obstacle: str = "") -> list[Verdict]:
     """One verdict, or none where there is no limit. A value that was not measured fails."""

@@ -91,13 +91,15 @@ def test_blend_batches_augment_and_filters(net):
     assert torch.equal(chosen.stem[1].running_var, net.stem[1].running_var)
 
 
-def test_the_report_has_drift_and_warns_when_accuracy_falls(arrays):
+def test_the_report_has_drift_and_fails_when_accuracy_falls(arrays):
     np.save("shifted.npy", np.load("calib.npy") * 5 + 9)
-    report = cli_json("recalibrate-bn", "net.pth", "--arch", NET, "--calib", "shifted.npy", "--data", "data.npz")
+    report = cli_json(
+        "recalibrate-bn", "net.pth", "--arch", NET, "--calib", "shifted.npy", "--data", "data.npz", status=1
+    )
     assert report["before"]["top1"] == 100 > report["after"]["top1"]
-    assert any("worse" in warning for warning in report["warnings"])
+    assert any("rejected" in warning for warning in report["warnings"])
     assert report["layers"][0]["std_ratio"] > 2
-    Net().load_state_dict(torch.load("net.recalibrated.pth"))
+    Net().load_state_dict(torch.load("net.recalibrated.rejected.pth"))
 
 
 def test_refusals(arrays):

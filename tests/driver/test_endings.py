@@ -176,7 +176,8 @@ def test_a_rejection_goes_round_other_files_with_its_names(monkeypatch):
 def test_an_export_that_proves_itself_wrong_is_rejected_too():
     cli(*WRITERS["export"][1])
     source = (ROOT / "tests/nets.py").read_text()
-    traced = "\nclass Other(Net):\n    def forward(self, x):\n        return super().forward(x) + float(torch.jit.is_tracing())\n"
+    forward = "def forward(self, x): return super().forward(x) + float(torch.jit.is_tracing())"
+    traced = f"\nclass Other(Net):\n    {forward}\n"
     Path("mine.py").write_text(f"import torch\n{source}{traced}")
     assert "does not match torch" in cli("export", "net.pth", "--arch", "mine.py:Other", *DATA, status=1).stderr
     assert {path.name for path in Path().glob("net*.onnx")} == {"net.rejected.onnx", "net.previous.onnx"}

@@ -73,12 +73,10 @@ def test_a_wreck_fails_a_run_whatever_other_gates_are_set():
     cli("run")
 
 
-def test_quantize_warns_of_a_wreck_and_fails_it_only_under_a_budget():
+def test_quantize_rejects_a_wreck():
     classifier()
-    free = modeltool.quantize("m.onnx", "shifted.npy", data="test.npz")
-    assert free.passed and any("looks wrecked" in one for one in free.warnings)
-    held = modeltool.quantize("m.onnx", "shifted.npy", data="test.npz", max_size=5, output="held.onnx")
-    assert not held.passed and held.output.name == "held.rejected.onnx" and not Path("held.onnx").exists()
+    report = modeltool.quantize("m.onnx", "shifted.npy", data="test.npz")
+    assert not report.passed and report.output.name == "m.int8.rejected.onnx" and not Path("m.int8.onnx").exists()
 
 
 def test_a_collapse_of_the_users_own_metric_fails_in_the_direction_that_its_name_gives():
@@ -257,7 +255,7 @@ def test_the_cache_sees_a_file_that_the_users_code_imports_late():
     Path("late_helper.py").write_text("K = 1")
     assert modeltool.run().accuracy == 1
     del sys.modules["late_helper"]  # as in a new process
-    assert modeltool.run().reused == ("score-checkpoint", "export", "score-float")
+    assert modeltool.run().reused == ("export", "score-original", "score-result")
     Path("late_helper.py").write_text("K = 22")
     assert modeltool.run().accuracy == 22
     del sys.modules["late_helper"]
@@ -271,7 +269,8 @@ def test_the_page_draws_the_samples_that_changed_most():
     np.savez("test.npz", x=x, y=run_onnx("m.onnx", x)[0].argmax(1))
     np.save("calib.npy", noise(64, 3, 8, 8))
     config("")
-    first = modeltool.run().pictures.changed[0]
+    assert not modeltool.run().pictures.changed and "data:image" not in Path("modeltool-out/report.html").read_text()
+    first = modeltool.run(thumbnails=True).pictures.changed[0]
     assert first.name.endswith("17") and first.before.picture != first.after.picture
     assert "data:image/jpeg" in Path("modeltool-out/report.html").read_text()
     config("[run]\nthumbnails = false\n")

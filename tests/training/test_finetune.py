@@ -18,7 +18,7 @@ import modeltool
 from modeltool.training import loop
 
 pytestmark = pytest.mark.usefixtures("quick_export")
-CHECKPOINT = ("net.pth", "--arch", NET, "--calib", "calib.npy")
+CHECKPOINT = ("net.pth", "--arch", NET, "--calib", "calib.npy", "--no-floors")  # these toys lose much
 
 
 @pytest.fixture
@@ -34,8 +34,10 @@ def unseen_fidelity(source, path):
 
 
 def test_two_bits_gain_on_unseen_data_and_keep_their_kernels(graph):
-    one_pass = modeltool.quantize(graph, "x.npy", bits=2, output="once.onnx").output
-    report = cli_json("finetune", graph, "--calib", "x.npy", "--bits", 2, "--steps", 60, "--batch-size", 16)
+    one_pass = modeltool.quantize(graph, "x.npy", bits=2, floors=False, output="once.onnx").output
+    report = cli_json(
+        "finetune", graph, "--calib", "x.npy", "--bits", 2, "--steps", 60, "--batch-size", 16, "--no-floors"
+    )
     assert report["output"] == "plain.int2.onnx" and {"agreement", "part_fidelity_db"} <= report.keys()
     assert unseen_fidelity(graph, report["output"]) > unseen_fidelity(graph, one_pass) + 1.5
     assert kernels(report["output"]) == kernels(one_pass)
@@ -127,7 +129,7 @@ def test_two_ranks_match_one_process(arrays):
 
 
 def test_accumulating_is_a_larger_batch(arrays):
-    common = {"arch": NET, "sparsity": 0.5, "steps": 2, "optimizer": "sgd", "augmentation": "none"}
+    common = {"arch": NET, "sparsity": 0.5, "steps": 2, "optimizer": "sgd", "augmentation": "none", "floors": False}
     for size, count in ((8, 1), (4, 2)):
         modeltool.finetune("net.pth", "calib.npy", output=f"{count}.pth", batch_size=size, accumulate=count, **common)
     torch.testing.assert_close(torch.load("1.pth"), torch.load("2.pth"))

@@ -55,11 +55,16 @@ def float_parity(
 
 
 def quantized_parity(
-    recipe: Recipe, backends: Backends, judgement: Judgement, floating: OnnxModel, final: Any
+    recipe: Recipe,
+    backends: Backends,
+    judgement: Judgement,
+    intended: ReferenceOutputs,
+    floating: OnnxModel,
+    final: Any,
 ) -> CompareReport:
     """The verdict's comparison with the error by layer, and the same file on every backend that a gate names."""
-    expected, intended, shipped = judgement.expected, judgement.intended, judgement.comparison
-    assert expected and intended and shipped
+    expected, shipped = judgement.expected, judgement.comparison
+    assert expected and shipped
     found = [with_layers(shipped, floating, final, expected.inputs[0])]
     gates = recipe.gates
     limits = ParityLimits(None, shipped.min_fidelity, gates.min_agreement, gates.min_part_fidelity)

@@ -20,7 +20,7 @@ from modeltool.driver import keys
 from modeltool.driver.cache import StageCache
 from modeltool.driver.config import Gates, read_config
 from modeltool.driver.drive import Command, Outcome, drive, start
-from modeltool.driver.judge import Setup, runner_of, score
+from modeltool.driver.judge import Setup, outputs_of, runner_of, score
 from modeltool.driver.recipe import Recipe, folder_of, read_recipe
 from modeltool.driver.run_folder import RunFolder, occupied
 from modeltool.load.onnxfile.model import OnnxModel
@@ -99,22 +99,23 @@ def _run(recipe: Recipe, folder: RunFolder, warnings: list[str]) -> RunReport:
 def _report(recipe: Recipe, job: Job, outcome: Outcome, cache: StageCache) -> RunReport:
     judgement, final, floating = outcome.judgement, outcome.artifact.model, outcome.artifact.model
     expected, shipped, evaluation = judgement.expected, judgement.comparison, judgement.evaluation
-    assert expected and shipped and judgement.intended
+    assert expected and shipped
+    # The checkpoint that was exported: the user's, unless it was recalibrated or trained.
+    checkpoints = (step.model for step in outcome.steps.values() if step.model.model_format == "checkpoint")
+    exported, setup = (job.model, *checkpoints)[-1], Setup(recipe.settings, recipe.device, cache=cache)
+    intended = expected if exported is job.model else outputs_of(exported, outcome.artifact, setup)
     backends, quantized, quantized_compared = checks.backends_of(recipe), None, None
     if "quantize" in outcome.steps:
         file = outcome.draft.add_model(recipe.float_name, outcome.steps["export"].model)
         floating = replace(read_onnx(file), label=file.name)
-        quantized_compared = checks.quantized_parity(recipe, backends, judgement, floating, final)
+        quantized_compared = checks.quantized_parity(recipe, backends, judgement, intended, floating, final)
         seconds = TIMING_SECONDS if recipe.gates.min_speedup is None else _GATED_TIMING_SECONDS
         quantized = graph_report(outcome, recipe.device, seconds)
         quantized = replace(quantized, passed=judgement.passed, budgets=judgement.verdicts)
-    exported = (job.model, *(step.model for step in outcome.steps.values() if step.model.model_format == "checkpoint"))[
-        -1
-    ]
-    compared = checks.float_parity(recipe, backends, judgement.intended, exported, floating)
+    compared = checks.float_parity(recipe, backends, intended, exported, floating)
     recalibration, exporting = outcome.report("recalibrate"), outcome.report("export")
     drift = recalibration.layers if recalibration else checks.observed_drift(job, cache, recipe.device)
-    stages = _stage_rows(recipe, outcome, cache, floating, quantized.speed if quantized else None)
+    stages = _stage_rows(outcome, setup, exported, floating, quantized.speed if quantized else None)
     before, after = (judgement.scores.get(role) for role in ("original", "result"))
     shows, classes = recipe.settings.run.thumbnails, final.inputs.classes or ()
     flips = evaluation.baseline.flipped if evaluation and evaluation.baseline and shows else ()
@@ -154,42 +155,38 @@ def _report(recipe: Recipe, job: Job, outcome: Outcome, cache: StageCache) -> Ru
 
 
 def _stage_rows(
-    recipe: Recipe, outcome: Outcome, cache: StageCache, floating: OnnxModel, speed: SpeedUp | None
+    outcome: Outcome, setup: Setup, exported: Any, floating: OnnxModel, speed: SpeedUp | None
 ) -> tuple[StageRow, ...]:
     """The accuracy, size and latency of the model after each stage."""
     judgement, original, final = outcome.judgement, outcome.artifact.original, outcome.artifact.model
     scores, expected = judgement.scores, judgement.expected
     assert expected and floating.path and judgement.runner
-    accuracy = {role: result.value for role, result in scores.items()}
-    if scores and floating is not final:
-        runner, data = runner_of(floating, recipe.device), outcome.artifact.data or scores["original"].context.data
-        accuracy["float"] = score("float", floating, runner, data, original, Setup(recipe.settings, cache=cache)).value
-    milliseconds = speed.reference_ms if speed else checks.latency(floating, expected, floating)
-    later = [
-        StageRow(
-            "float ONNX",
-            "onnxruntime:cpu",
-            accuracy.get("result" if floating is final else "float"),
-            size_of(floating.path),
-            milliseconds,
-        )
-    ]
+
+    def accuracy(role: str, model: Any) -> float | None:
+        if not scores or role in scores:
+            return scores[role].value if scores else None
+        return score(
+            role, model, runner_of(model, setup.device), scores["original"].context.data, original, setup
+        ).value
+
+    latency = speed.reference_ms if speed else checks.latency(floating, expected, floating)
+    role = "result" if floating is final else "float"
+    rows = [StageRow("float ONNX", "onnxruntime:cpu", accuracy(role, floating), size_of(floating.path), latency)]
     if floating is not final:
-        latency = speed.latency_ms if speed else None
-        later.append(
-            StageRow("quantized ONNX", judgement.runner.backend, accuracy.get("result"), size_of(final.path), latency)
-        )
-    # This comes last, since torch's threads spin on after their work.
+        figures = accuracy("result", final), size_of(final.path), speed.latency_ms if speed else None
+        rows.append(StageRow("quantized ONNX", judgement.runner.backend, *figures))
+    latency = checks.latency(original, expected, floating)  # last, since torch's threads spin on after their work
     first = StageRow(
         "checkpoint",
-        f"{original.runtime}:{recipe.device}",
-        accuracy.get("original"),
+        f"{original.runtime}:{setup.device}",
+        accuracy("original", original),
         original.weight_bytes,
-        checks.latency(original, expected, floating),
+        latency,
     )
-    name = "finetuned" if "train" in outcome.steps and floating is final else "recalibrated"
-    changed = [replace(first, name=name, accuracy=accuracy.get("changed"))] * (judgement.intended is not expected)
-    return first, *changed, *later
+    if exported is not original:
+        name = "finetuned" if "train" in outcome.steps and floating is final else "recalibrated"
+        rows.insert(0, replace(first, name=name, accuracy=accuracy("changed", exported)))
+    return first, *rows
 
 
 def _provenance(recipe: Recipe, job: Job, cache: StageCache) -> dict[str, Any]:
