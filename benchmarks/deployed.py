@@ -133,14 +133,19 @@ def _write_model(name: str, data: Path, subject: Subject) -> None:
 
 
 def _export_untrained(name: str, subject: Subject) -> None:
+    import modeltool
+
+    shape = np.load(subject.calib, mmap_mode="r").shape
+    modeltool.export(untrained(name, subject.calib), output=subject.model, input_shape=(1, *shape[1:]))
+
+
+def untrained(name: str, calib: Path) -> Any:
     """BN statistics are fitted to the photos, so that the signal neither dies nor explodes."""
     import torch
     import zoo
 
-    import modeltool
-
     torch.manual_seed(0)
-    model, photos = UNTRAINED[name][0]().eval(), torch.from_numpy(np.load(subject.calib)[:8])
+    model, photos = UNTRAINED[name][0]().eval(), torch.from_numpy(np.load(calib)[:8])
     with torch.no_grad():
         for layer in zoo.batch_norms(model):
             layer.train().momentum = 1.0
@@ -149,4 +154,4 @@ def _export_untrained(name: str, subject: Subject) -> None:
         model(photos)
         for layer in zoo.batch_norms(model):  # without some damping, a deep random network is chaotic
             layer.running_var *= 1.3
-    modeltool.export(model.eval(), output=subject.model, input_shape=(1, *photos.shape[1:]))
+    return model.eval()

@@ -7,16 +7,17 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from modeltool.backends.deployed import call_to_time
 from modeltool.backends.graph_runner import fixed_batch
 from modeltool.backends.onnxruntime.operator_times import OperatorTime, operator_times
-from modeltool.backends.table import native_backend, open_runner, parse_backends, require, runs_checkpoints
+from modeltool.backends.table import native_backend, open_runner, parse_backends, require, runs, runs_checkpoints
 from modeltool.core.cpu import this_cpu
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays, seeded_inputs
 from modeltool.core.messages import progress
 from modeltool.core.report import Report, with_warnings
-from modeltool.load.onnxfile.graph import graph_inputs
 from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.tflite import LiteRtModel
 from modeltool.options.groups import BenchOptions
 from modeltool.options.keywords import BenchKeywords
 from modeltool.options.settings import parse_settings
@@ -66,7 +67,7 @@ def bench(model: ModelSource, other: ModelSource | None = None, **options: Unpac
     models = [open_model(source, settings) for source in (model, other) if source is not None]
     entrants = []
     for entrant in models:
-        fitting = [backend for backend in named if runs_checkpoints(backend) == (entrant.runtime == "torch")]
+        fitting = [backend for backend in named if runs(backend, entrant)]
         if named and not fitting:
             raise InputError(f"'{entrant.label}' runs on none of {', '.join(named)}. Export it, or change --backends.")
         entrants += [(entrant, backend) for backend in fitting or [native_backend(entrant, chosen.device)]]
@@ -77,7 +78,9 @@ def bench(model: ModelSource, other: ModelSource | None = None, **options: Unpac
     for _, backend in entrants:
         require(backend)
     fixed = next(
-        filter(None, (fixed_batch(graph_inputs(model.ir_model)) for model in models if isinstance(model, OnnxModel))),
+        filter(
+            None, (fixed_batch(model.input_specs) for model in models if isinstance(model, OnnxModel | LiteRtModel))
+        ),
         None,
     )
     if fixed and set(chosen.batch_size) - {fixed}:
@@ -98,7 +101,7 @@ def _case(entrants: list[tuple[Any, str]], size: int, threads: int, options: Ben
     calls, memory = [], []
 
     def start(model: Any, backend: str, inputs: Arrays) -> None:
-        calls.append(functools.partial(open_runner(model, backend, tf32=options.tf32, threads=threads), inputs))
+        calls.append(call_to_time(open_runner(model, backend, tf32=options.tf32, threads=threads), inputs))
         calls[-1]()
         calls[-1]()  # ONNX Runtime plans its memory anew after the first run
 

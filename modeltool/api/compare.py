@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from modeltool.backends.table import runs_checkpoints
+from modeltool.backends.table import runs
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output
 from modeltool.core.report import with_warnings
@@ -54,9 +54,8 @@ def compare(
 
 def _against(source: Any, path: PathLike, settings: Settings, candidates: Candidates) -> CompareReport:
     recording, model = read_recording(path), open_model(source, settings)
-    is_checkpoint = model.runtime == "torch"
-    backends, absent = choose_backends(candidates.options, torch=is_checkpoint, onnx=not is_checkpoint)
-    if wrong := [backend for backend in backends if runs_checkpoints(backend) != is_checkpoint]:
+    backends, absent = choose_backends(candidates.options, [model.model_format])
+    if wrong := [backend for backend in backends if not runs(backend, model)]:
         raise InputError(f"'{model.label}' does not run on {wrong[0]}. Export it first, or change --backends.")
     batches, is_real = [Seen(*batch) for batch in recording.batches], recording.described != SEEDED
     reference = Reference(batches, meaning_of(batches, facts_of(model), settings.score, has_real_inputs=is_real))

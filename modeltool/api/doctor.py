@@ -13,7 +13,14 @@ from modeltool.core.report import Report, with_warnings
 from modeltool.core.version import VERSION
 
 _CORE = ("torch", "torchvision", "timm", "numpy", "onnx", "onnx_ir", "onnxscript", "safetensors", "huggingface_hub")
-_EXTRAS = {"transformers": "transformers", "pyarrow": "parquet", "pycocotools": "coco", "openvino": "openvino"}
+_EXTRAS = {
+    "transformers": "transformers",
+    "pyarrow": "parquet",
+    "pycocotools": "coco",
+    "openvino": "openvino",
+    "ai-edge-litert": "litert",
+    "opencv-python": "opencv",
+}
 _MATCH_TORCH = "Install torch and torchvision in one pip command, so that they match."
 _MATCH_GPU = "Install a build for this GPU and driver; nvidia-smi shows both."
 _REINSTALL = "In a fresh environment, in the modeltool clone, run: pip install '.[cpu]'"

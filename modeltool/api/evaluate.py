@@ -52,7 +52,7 @@ def evaluate(
     inputs = [model, data, baseline, settings.data.labels, settings.data.classes]
     table = None if predictions is None else check_output(Path(predictions), inputs)
     ranks, device = join(device)
-    job = open_job(model, settings, data, partner=baseline)
+    job = open_job(model, settings, data, partner=baseline, only_runs=True)
     second = None if baseline is None else open_second(baseline, settings, job.model, data)
     assert job.data is not None
     runner = runner_for(job.model, device, DTYPES.get(dtype, dtype))

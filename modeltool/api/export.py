@@ -1,7 +1,9 @@
 """`modeltool export`."""
 
-from typing import Unpack
+from dataclasses import replace
+from typing import Literal, Unpack
 
+from modeltool.backends.table import require
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike
 from modeltool.core.report import with_warnings
@@ -9,13 +11,16 @@ from modeltool.driver.drive import Command, drive, start
 from modeltool.driver.floors import Limits
 from modeltool.driver.publish import output_path, require_output
 from modeltool.exporter.export import TOLERANCE
-from modeltool.load.paths import is_onnx, is_program
+from modeltool.load.paths import format_of, is_onnx, is_program
+from modeltool.options.groups import QuantizeOptions
 from modeltool.options.keywords import ExportKeywords
-from modeltool.options.settings import parse_settings
+from modeltool.options.settings import Settings, parse_settings
 from modeltool.options.sources import DataSource, ModelSource
-from modeltool.stages.export import ExportReport
+from modeltool.stages.export import ExportReport, require_float
 from modeltool.stages.export import export as export_stage
+from modeltool.stages.litert import write_litert
 from modeltool.stages.source.job import open_job
+from modeltool.verify.difference import worst_error
 
 
 @with_warnings
@@ -24,16 +29,45 @@ def export(
     *,
     output: PathLike | None = None,
     data: DataSource | None = None,
+    target: Literal["litert"] | None = None,
     **options: Unpack[ExportKeywords],
 ) -> ExportReport:
     """Export to ONNX, and give the file its name only if it matches torch on new inputs and other batch sizes.
 
-    `data` gives the input shape and real inputs for that check, and tells look-alike architectures apart.
+    `data` gives the input shape and real inputs for that check, and tells look-alike architectures apart. With
+    `target`, or an output that ends in .tflite, the result is a float LiteRT file, and the source may be ONNX too.
     """
     settings = parse_settings(options, ExportKeywords)
+    if target not in (None, "litert"):
+        raise InputError(f"export has no target '{target}'. Leave it out for ONNX, or pass litert.")
+    if target or format_of(output) == "tflite":
+        return _to_litert(model, output, data, replace(settings, quantize=QuantizeOptions(target="litert")))
     if is_onnx(model) and not is_program(model):
         raise InputError(f"'{model}' is an ONNX file already. To check it, run: modeltool compare")
     path = require_output(output_path(model, output, ".onnx", [data]))
     job, stages = open_job(model, settings, data, converts=False), [export_stage(settings.export)]
     with drive(start(job, settings, stages), Command(stages, settings, path, Limits(tolerance=TOLERANCE))) as outcome:
         return outcome.publish(outcome.report("export").saved_as(outcome.artifact.model.path))
+
+
+def _to_litert(
+    model: ModelSource, output: PathLike | None, data: DataSource | None, settings: Settings
+) -> ExportReport:
+    require("litert:cpu")
+    path = require_output(output_path(model, output, ".tflite", [data]))
+    job, stages = open_job(model, settings, data, converts=False), [export_stage(settings.export), write_litert()]
+    require_float(job.model)
+    command = Command(stages, settings, path, Limits(tolerance=TOLERANCE, always_runs=True))
+    with drive(start(job, settings, stages), command) as outcome:
+        written, exported, found = outcome.artifact.model, outcome.report("export"), outcome.judgement.comparison
+        assert found is not None
+        inputs, outputs = (tuple(port.stored for port in side) for side in written.ports)
+        report = ExportReport(
+            exporter=exported.exporter if exported else "the ONNX file",
+            opset=None,
+            inputs=inputs,
+            outputs=outputs,
+            preprocessing=str(written.inputs.preprocess) if written.inputs.preprocess else None,
+            max_relative_error=worst_error(found.outputs),
+        )
+        return outcome.publish(report.saved_as(written.path))

@@ -18,7 +18,7 @@ from modeltool.options.groups import ScoreOptions
 from modeltool.options.keywords import FinetuneKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.options.sources import DataSource, ModelSource
-from modeltool.quantization.options import precision_tag, with_plan_settings
+from modeltool.quantization.options import ending, with_plan_settings, with_target_of
 from modeltool.stages.export import require_float
 from modeltool.stages.source.job import open_job
 from modeltool.stages.train import (
@@ -49,7 +49,7 @@ def finetune(
     With `bits`, the result is an ONNX model as `quantize` writes it, and otherwise a checkpoint. `data` only serves
     the verdict. A log goes beside the output, and a run that was killed resumes when it is started again.
     """
-    settings = parse_settings(with_plan_settings({**options}), FinetuneKeywords)
+    settings = parse_settings(with_plan_settings(with_target_of(output, {**options})), FinetuneKeywords)
     chosen = settings.quantize
     has_calib = calib is not None or bool(settings.data.holdout or settings.data.calib_split)
     is_integer = bool(chosen.bits or chosen.plan or chosen.target != USUAL_TARGET or format_of(output) == "onnx")
@@ -63,8 +63,9 @@ def finetune(
             raise InputError(
                 f"{flag_of(name)} applies to labels, and distilling uses none. Leave it out, or see --loss."
             )
-    ending = f".{precision_tag(chosen)}.onnx" if is_integer else ".finetuned.pth"
-    path = output_path(model, output, ending, [model, calib, data, chosen.plan])
+    path = output_path(
+        model, output, ending(chosen) if is_integer else ".finetuned.pth", [model, calib, data, chosen.plan]
+    )
     log, state = path and companion(path, ".training.csv"), path and check_output(beside(path, ".training.state"))
     ranks, device = join(device)
     context = training_context(settings, device, state, ranks)

@@ -6,8 +6,11 @@ from typing import Unpack
 
 import numpy as np
 
+from modeltool.backends.litert.runner import Delegation, LiteRtRunner
+from modeltool.core.errors import InputError
 from modeltool.core.files import existing
 from modeltool.core.manifest import Architecture, Manifest
+from modeltool.core.messages import warn
 from modeltool.core.report import Report, with_warnings
 from modeltool.load.checkpoint.detect import candidates, detect
 from modeltool.load.checkpoint.health import Finding, examine
@@ -19,7 +22,8 @@ from modeltool.load.onnxfile.describe import OnnxSummary, summarise
 from modeltool.load.onnxfile.graph import stored_tensors
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.onnxfile.read import external_files, read_onnx
-from modeltool.load.paths import is_onnx, is_program
+from modeltool.load.paths import is_onnx, is_program, is_tflite
+from modeltool.load.tflite import LiteRtModel, read_tflite, type_name
 from modeltool.options.keywords import ModelKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.options.sources import ModelSource
@@ -44,6 +48,8 @@ class InspectReport(Report):
     evidence: str | None = None
     nearest: tuple[str, ...] = ()
     onnx: OnnxSummary | None = None
+    tflite: OnnxSummary | None = None  # with shapes and types as the file has them
+    delegation: Delegation | None = None
 
 
 @with_warnings
@@ -54,6 +60,8 @@ def inspect(model: ModelSource, **options: Unpack[ModelKeywords]) -> InspectRepo
         checkpoint = open_program(model, settings.model).checkpoint
     elif is_onnx(model):
         return _inspect_onnx(read_onnx(existing(str(model), "The model")))
+    elif is_tflite(model):
+        return _inspect_tflite(read_tflite(existing(str(model), "The model")))
     else:
         checkpoint = open_checkpoint(model, settings.model, choose_first=True)
     detection = detect(checkpoint)
@@ -110,4 +118,35 @@ def _inspect_onnx(model: OnnxModel) -> InspectReport:
         architectures=model.manifest.architectures,
         evidence="the file's own record" if model.manifest.architectures else None,
         onnx=summarise(model.ir_model),
+    )
+
+
+def _inspect_tflite(model: LiteRtModel) -> InspectReport:
+    stored = [(tensor, model.root.buffers[tensor.buffer].data) for tensor in model.root.subgraphs[0].tensors]
+    stored = [(tensor, data) for tensor, data in stored if data is not None]
+    floats = (
+        (tensor.name.decode(), data.view(np.float32)) for tensor, data in stored if type_name(tensor) == "float32"
+    )
+    health = [Finding(name, "NaN", count) for name, array in floats if (count := int(np.isnan(array).sum()))]
+    inputs, outputs = (tuple(port.stored for port in side) for side in model.ports)
+    operators, layers = Counter(name for name, _ in model.operators), model.layer_types
+    producer, integer = (model.root.description or b"").decode(), sum("int" in name for name in layers)
+    try:
+        delegation = LiteRtRunner(model).delegation()
+    except InputError as error:
+        delegation = None
+        warn(str(error))
+    return InspectReport(
+        source=model.label,
+        format="tflite",
+        size_bytes=len(model.content),
+        tensors=len(stored),
+        parameters=sum(int(np.prod(tensor.shape)) for tensor, _ in stored),
+        dtypes=dict(Counter(type_name(tensor) for tensor, _ in stored)),
+        health=tuple(health),
+        manifest=model.manifest if model.manifest.steps else None,
+        architectures=model.manifest.architectures,
+        evidence="the file's own record" if model.manifest.architectures else None,
+        tflite=OnnxSummary(inputs, outputs, None, producer, dict(operators.most_common()), len(layers), integer),
+        delegation=delegation,
     )

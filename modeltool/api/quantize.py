@@ -18,10 +18,17 @@ from modeltool.options.groups import Filter, QuantizeOptions
 from modeltool.options.keywords import QuantizeKeywords
 from modeltool.options.settings import Settings, parse_settings
 from modeltool.options.sources import DataSource, ModelSource
-from modeltool.quantization.options import check_graph_options, precision_tag, with_plan_settings
+from modeltool.quantization.options import (
+    check_graph_options,
+    ending,
+    precision_tag,
+    with_plan_settings,
+    with_target_of,
+)
 from modeltool.stages.artifact import Artifact, Stage, Weights
 from modeltool.stages.export import export, require_float
 from modeltool.stages.fold import fold
+from modeltool.stages.litert import write_litert
 from modeltool.stages.package import package
 from modeltool.stages.quantize_checkpoint import WeightsReport, check_checkpoint_options, quantize_weights
 from modeltool.stages.quantize_onnx import quantize as quantize_stage
@@ -99,7 +106,9 @@ def quantize(
     result is an ONNX model that runs on integer kernels. It is judged on `data`, if that is given. A result
     that misses a floor or a budget is named STEM.rejected.SUFFIX, and the report's `passed` is False.
     """
-    settings = parse_settings(with_plan_settings({**options, "format": format}), QuantizeKeywords)
+    settings = parse_settings(
+        with_plan_settings(with_target_of(output, {**options, "format": format})), QuantizeKeywords
+    )
     chosen = settings.quantize
     torch_device(device)
     has_calib = calib is not None or bool(settings.data.holdout or settings.data.calib_split)
@@ -108,7 +117,9 @@ def quantize(
     if chosen.max_drop is not None and data is None:
         raise InputError("--max-drop needs labelled data to measure the drop on. Pass --data.")
     inputs = [model, calib, data, chosen.plan]
-    path = output_path(model, output, f".{precision_tag(chosen)}.{kind}", inputs)
+    path = output_path(model, output, f".{precision_tag(chosen)}.pth" if kind == "pth" else ending(chosen), inputs)
+    if kind == "pth" and chosen.deployment.model_format == "tflite":
+        raise InputError(f"--target {chosen.target} writes a LiteRT file. Leave out --format, and end -o in .tflite.")
     if kind == "pth":
         return _to_checkpoint(model, data, settings, path, device)
     path = claim_graph_outputs(chosen, has_calib, path)
@@ -144,6 +155,7 @@ def graph_stages(settings: Settings, device: str, *training: Stage) -> list[Stag
         quantize_stage(settings, device, bool(training)),
         *training,
         package(settings),
+        *[write_litert()] * (settings.quantize.deployment.model_format == "tflite"),
     ]
 
 
@@ -169,7 +181,7 @@ def graph_report(outcome: Outcome, device: str, seconds: float = TIMING_SECONDS)
         verify_quantized(written, floating, made, artifact.samples, runner, expected, found),
         judged_on=judgement.judged_on,
         evaluation=judgement.evaluation,
-        clipped=find_clipping(written, artifact.data, artifact.samples),
+        clipped=find_clipping(outcome.steps["package"].model, artifact.data, artifact.samples),
         speed=measure_speed(floating, written, expected.smallest_batch(floating), device, seconds),
     )
 

@@ -1,9 +1,13 @@
 """Running a quantized model so that it gives the outputs that it will give on its target."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from modeltool.backends.base import Runner
+from modeltool.backends.litert.runner import LiteRtRunner
 from modeltool.backends.table import RUNTIMES, open_runner, runs, why_absent
+from modeltool.core.examples import Arrays
 from modeltool.core.targets import TARGETS, USUAL_TARGET, Target
 
 
@@ -30,3 +34,8 @@ def can_be_timed(target: Target, device: str = "cpu") -> bool:
 def runner_to_time(model: Any, target: Target, device: str = "cpu") -> Runner:
     """A runner in the target's runtime, with nothing simulated."""
     return open_runner(model, f"{_runtime_for(model, target)}:{'cpu' if target.is_integer else device}")
+
+
+def call_to_time(runner: Runner, inputs: Arrays) -> Callable[[], Arrays]:
+    """A run on the inputs, with no change of layout that an application would not need."""
+    return functools.partial(runner, runner.as_stored(inputs) if isinstance(runner, LiteRtRunner) else inputs)

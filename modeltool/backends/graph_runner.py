@@ -1,25 +1,21 @@
-"""What the runtimes of ONNX files share: matching inputs to the graph's, and living with a fixed batch size."""
+"""What the runtimes of graphs share: matching inputs to the graph's, and living with a fixed batch size."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
 import numpy as np
-import onnx_ir as ir
 
 from modeltool.core.errors import InputError, brief, some
 from modeltool.core.examples import Arrays
 from modeltool.core.spec import FREE, TensorSpec, shape_text
-from modeltool.load.onnxfile.graph import graph_inputs
 from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.tflite import LiteRtModel
 
 
 class GraphRunner:
-    def __init__(self, model: OnnxModel, backend: str) -> None:
-        self._label, self._specs = model.label, graph_inputs(model.ir_model)
-        self._own_outputs = {value.name or "" for value in model.graph.outputs}
-        self.backend, self.fixed_batch = backend, fixed_batch(self._specs)
-        is_half = any(value.dtype == ir.DataType.FLOAT16 for value in model.graph.initializers.values())
-        self.precision = "quantized" if model.is_quantized else "float16" if is_half else "float32"
+    def __init__(self, model: OnnxModel | LiteRtModel, backend: str) -> None:
+        self._label, self._specs, self._own_outputs = model.label, model.input_specs, set(model.output_names)
+        self.backend, self.fixed_batch, self.precision = backend, fixed_batch(self._specs), model.precision
 
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         inputs = _by_name(self._specs, inputs, self._label)

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from modeltool.backends.base import Runner, Runtime
+from modeltool.backends.litert.runner import LITERT
 from modeltool.backends.onnxruntime.runtime import ONNXRUNTIME
+from modeltool.backends.opencv.runner import OPENCV
 from modeltool.backends.openvino.runner import OPENVINO
 from modeltool.backends.torch.runtime import TORCH
 from modeltool.core.devices import parse_device
@@ -17,6 +19,8 @@ RUNTIMES: dict[str, Runtime] = {
     "torch": TORCH,
     "onnxruntime": ONNXRUNTIME,
     "openvino": OPENVINO,
+    "litert": LITERT,
+    "opencv": OPENCV,
 }
 USUAL = ("torch:cpu", "torch:cuda", "onnxruntime:cpu", "onnxruntime:cuda")
 
@@ -39,6 +43,11 @@ def parse_backends(given: str | Iterable[str] | None) -> list[str]:
 def runs(backend: str, model: Any) -> bool:
     """Whether the backend takes models of this one's format."""
     return model.model_format in _split(backend)[0].formats
+
+
+def usual_backends(formats: Iterable[str]) -> list[str]:
+    """Those that run models of these formats, unless the user names others."""
+    return [backend for backend in (*USUAL, "litert:cpu") if not set(formats).isdisjoint(_split(backend)[0].formats)]
 
 
 def runs_checkpoints(backend: str) -> bool:

@@ -25,7 +25,7 @@ model_argument = click.argument("model", required=False, type=click.Path(readabl
 def main() -> None:
     """From a trained PyTorch checkpoint to a verified int8 ONNX model.
 
-    MODEL is a checkpoint, an .onnx file or hf:owner/name. Leave it out to use the folder's modeltool.toml.
+    MODEL is a checkpoint, an .onnx or .tflite file, or hf:owner/name. Leave it out to use the folder's modeltool.toml.
 
     Exit status: 0 done; 1 a gate or comparison failed; 2 bad input; 3 a missing device or runtime; 4 a fault
     in modeltool.
@@ -143,9 +143,16 @@ def dequantize(model: str | None, **flags: Any) -> None:
 
 @main.command()
 @model_argument
-@using(OUTPUT, groups.ExportOptions, DATA, *SAMPLES, groups.ModelOptions)
+@using(
+    OUTPUT,
+    choice("--target", "litert", "Write a float .tflite file. Default: ONNX."),
+    groups.ExportOptions,
+    DATA,
+    *SAMPLES,
+    groups.ModelOptions,
+)
 def export(model: str | None, **flags: Any) -> None:
-    """Export to ONNX, and check the file against torch."""
+    """Export to ONNX or LiteRT, and check the file against torch."""
     from modeltool.reports.transforms import export_text
 
     on_model(modeltool.export, export_text, model, flags, "data", "export")

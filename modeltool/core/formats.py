@@ -18,13 +18,15 @@ def cut_off(path: Path) -> InputError:
 
 
 def sniff(path: Path) -> str:
-    """Name the format: folder, torch-zip, torch-legacy, safetensors, shard-index, torchscript, pt2, onnx."""
+    """One of folder, torch-zip, torch-legacy, safetensors, shard-index, torchscript, pt2, onnx, tflite."""
     if path.is_dir():
         return "folder"
     explain_impostor(path)
     check_limit(path.stat().st_size, MAX_MODEL_BYTES, "bytes", path)
     with path.open("rb") as file:
         head = file.read(64)
+    if head[4:8] == b"TFL3":
+        return "tflite"
     if head.startswith(b"PK\x03\x04"):
         return _sniff_zip(path)
     if head[8:9] == b"{" and struct.unpack("<Q", head[:8])[0] < 2**31:

@@ -1,10 +1,11 @@
 """Warnings and progress. The library never prints: the CLI decides what is shown."""
 
 import logging
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import IO, TypeVar
 
 Item = TypeVar("Item")
 
@@ -41,3 +42,15 @@ def progress(items: Iterable[Item], title: str, total: int | None = None) -> Ite
     from tqdm import tqdm
 
     return tqdm(items, desc=title, total=total, leave=False, delay=0.5)
+
+
+@contextmanager
+def stderr_into(log: IO[bytes]) -> Iterator[None]:
+    """Catch what a native library writes to the process's standard error."""
+    stderr = os.dup(2)
+    os.dup2(log.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)

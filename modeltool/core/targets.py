@@ -8,7 +8,8 @@ from typing import Literal
 class Target:
     """Integer weights are symmetric, with a scale for each output channel. Activations have one scale a tensor."""
 
-    runtime: Literal["onnxruntime", "openvino", "tensorrt"] = "onnxruntime"
+    runtime: Literal["onnxruntime", "openvino", "tensorrt", "litert", "any"] = "onnxruntime"
+    model_format: Literal["onnx", "tflite"] = "onnx"
     processor: Literal["cpu", "arm", "gpu"] = "cpu"
     float_bits: int | None = None  # set where the model stays in floating point, at this width
     weight_limit: int = 127  # of dense layers on integer kernels
@@ -23,6 +24,9 @@ class Target:
     quantizes_outputs: bool = True
     fuses_gates: bool = False  # its convolution computes SiLU, hard-swish and GELU before it rounds
     strict_integers: bool = False  # an int8 constant may feed only DequantizeLinear, and a uint8 input only Cast
+    respells: bool = False  # hard gates, BN and arithmetic with a number are spelled with operators that take integers
+    scales_rows: bool = False  # given floats, its dense kernel scales and rounds each row by itself
+    fixes_sigmoid: bool = False  # an integer sigmoid has steps of 1/256
 
     @property
     def is_integer(self) -> bool:
@@ -30,8 +34,12 @@ class Target:
 
     @property
     def is_onnxruntime(self) -> bool:
-        """ONNX Runtime folds a Cast from INT4, and has kernels for activations that are scaled at run time."""
+        """ONNX Runtime folds a Cast from INT4, and has patterns and kernels of its own."""
         return self.runtime == "onnxruntime"
+
+    @property
+    def has_dynamic_layers(self) -> bool:
+        return self.is_onnxruntime or self.scales_rows
 
     @property
     def has_full_range(self) -> bool:
@@ -40,20 +48,24 @@ class Target:
 
 
 TARGETS = {
-    "portable": Target(pair_limit=128),
-    "x86-vnni": Target(),
-    "arm": Target(processor="arm", signed=True),
+    "portable": Target(pair_limit=128, respells=True),
+    "x86-vnni": Target(respells=True),
+    "arm": Target(processor="arm", signed=True, respells=True),
     # OpenVINO saturates in the same way, and pairs the weights in an order of its own.
     "openvino": Target("openvino", weight_limit=64, fuses_gates=True),
     "tensorrt": Target(
         "tensorrt",
-        "gpu",
+        processor="gpu",
         signed=True,
         symmetric=True,
         integer_bias=False,
         quantizes_outputs=False,
         strict_integers=True,
     ),
+    # XNNPACK widens to 16 bits before it multiplies, so nothing saturates.
+    "litert": Target("litert", "tflite", signed=True, respells=True, scales_rows=True, fixes_sigmoid=True),
+    # ±64 is safe in whichever order a reader's kernels pair the weights. OpenCV 4 misreads a Gemm's integer bias.
+    "generic": Target("any", weight_limit=64, signed=True, integer_bias=False),
     "fp16": Target(processor="gpu", float_bits=16),
 }
 USUAL_TARGET = "portable"

@@ -24,6 +24,7 @@ from modeltool.driver import keys
 from modeltool.load.checkpoint.open import open_checkpoint
 from modeltool.load.data.dataset import Data
 from modeltool.load.onnxfile.read import read_onnx
+from modeltool.load.tflite import read_tflite
 from modeltool.options.groups import ModelOptions
 from modeltool.options.settings import Settings
 from modeltool.stages.artifact import Artifact, Stage
@@ -111,6 +112,8 @@ class StageCache:
 def _read_model(file: Path, source: Any) -> Any:
     if file.suffix == ".onnx":
         return replace(read_onnx(file), label=source.label)
+    if file.suffix == ".tflite":
+        return replace(read_tflite(file), label=source.label)
     return source.with_checkpoint(replace(open_checkpoint(file, ModelOptions()), label=source.label, path=None))
 
 

@@ -16,6 +16,7 @@ from modeltool.driver.judge import Judgement, Setup, Step, judge
 from modeltool.driver.publish import Draft, drafting
 from modeltool.load.data.roles import Samples, split_by_role
 from modeltool.load.onnxfile.read import read_onnx
+from modeltool.load.tflite import read_tflite
 from modeltool.options.settings import Settings
 from modeltool.quantization.plan import read_plan
 from modeltool.stages.artifact import Artifact, Judged, Stage
@@ -25,7 +26,7 @@ from modeltool.stages.source.saving import size_of
 Result = TypeVar("Result", bound=Judged)
 
 # A model of these formats is judged as it is read back from its file.
-READERS: dict[str, Callable[[Path], Any]] = {"onnx": read_onnx}
+READERS: dict[str, Callable[[Path], Any]] = {"onnx": read_onnx, "tflite": read_tflite}
 _SHARE_FOR_A_SEARCH, _SHARE_FOR_TRAINING = 0.18, 0.08
 
 

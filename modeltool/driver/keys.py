@@ -26,13 +26,14 @@ from modeltool.load.data.dataset import Data
 from modeltool.load.data.source import Source
 from modeltool.load.libraries.table import is_library
 from modeltool.load.onnxfile.read import external_files
+from modeltool.load.tflite import LiteRtModel
 from modeltool.options.settings import Settings
 from modeltool.stages.source.job import Model
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _LIBRARY_FOLDERS = [_PACKAGE, *(Path(sysconfig.get_path(kind)).resolve() for kind in ("stdlib", "purelib", "platlib"))]
 _LIBRARIES = ("torch", "torchvision", "timm", "transformers", "onnx", "onnx-ir", "onnxscript", "onnxruntime",
-              "onnxruntime-gpu", "openvino", "numpy", "pillow")  # fmt: skip
+              "onnxruntime-gpu", "openvino", "ai-edge-litert", "numpy", "pillow")  # fmt: skip
 
 
 def digest(*parts: Any) -> str:
@@ -105,6 +106,8 @@ def _root(path: Path) -> Path:
 
 def model_digest(model: Model) -> str:
     """A digest of the loaded weights, so that it follows a hub model's revision and every shard of a checkpoint."""
+    if isinstance(model, LiteRtModel):
+        return digest(model.origin, model.manifest)
     if not isinstance(model, TorchModel):
         return digest(model.origin, [sha256(path) for path in sorted(external_files(model.ir_model))], model.manifest)
     hasher, checkpoint = hashlib.sha256(), model.checkpoint

@@ -25,7 +25,7 @@ from modeltool.core.files import (
 from modeltool.driver.ownership import LISTING, LISTING_VERSION, is_ours, listed_in, require_ours
 from modeltool.load.paths import format_of, is_file, is_named, stem
 
-_FORMATS = {"onnx": "an ONNX file", "pth": "a checkpoint"}
+_FORMATS = {"onnx": "an ONNX file", "tflite": "a LiteRT file", "pth": "a checkpoint"}
 
 
 def output_path(source: Any, output: PathLike | None, ending: str, other_inputs: Iterable[object] = ()) -> Path | None:

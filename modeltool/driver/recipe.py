@@ -18,10 +18,11 @@ from modeltool.exporter.opsets import chosen_opset
 from modeltool.load.paths import stem
 from modeltool.options.declare import pick
 from modeltool.options.settings import GROUPS, Settings
-from modeltool.quantization.options import check_graph_options, precision_tag, with_plan_settings
+from modeltool.quantization.options import check_graph_options, ending, with_plan_settings
 from modeltool.stages.artifact import Stage
 from modeltool.stages.export import export
 from modeltool.stages.fold import fold
+from modeltool.stages.litert import write_litert
 from modeltool.stages.package import package
 from modeltool.stages.quantize_onnx import quantize
 from modeltool.stages.recalibrate import recalibrate
@@ -64,8 +65,12 @@ class Recipe:
 
     @property
     def final_name(self) -> Path:
-        tag = f".{precision_tag(self.settings.quantize)}" if self.config.is_enabled("quantize") else ""
-        return self.folder / f"{stem(self.config.model)}{tag}.onnx"
+        is_quantized = self.config.is_enabled("quantize")
+        return (
+            self.folder / f"{stem(self.config.model)}{ending(self.settings.quantize)}"
+            if is_quantized
+            else self.float_name
+        )
 
     @property
     def state_file(self) -> Path | None:
@@ -101,6 +106,7 @@ class Recipe:
             quantizes and quantize(settings, device, trains),
             context and quantizes and train_graph(settings, context),
             quantizes and package(settings),
+            quantizes and settings.quantize.deployment.model_format == "tflite" and write_litert(),
         ]
         return [stage for stage in stages if isinstance(stage, Stage)]
 

@@ -1,4 +1,4 @@
-"""Opening an ONNX file, and reading any file's manifest. torch is imported only for a checkpoint."""
+"""Opening an ONNX or a LiteRT file, and reading any file's manifest. torch is imported only for a checkpoint."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,12 +7,13 @@ from modeltool.core.errors import InputError, some
 from modeltool.core.examples import chosen_outputs
 from modeltool.core.files import existing
 from modeltool.core.manifest import Manifest
-from modeltool.core.spec import FREE, TensorSpec, parse_input_shapes, shape_text
+from modeltool.core.spec import FREE, InputSpec, TensorSpec, parse_input_shapes, shape_text
 from modeltool.load.data.settings import resolve_inputs
-from modeltool.load.onnxfile.graph import graph_inputs, tidy
+from modeltool.load.onnxfile.graph import tidy
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.onnxfile.read import read_onnx
-from modeltool.load.paths import is_file, is_onnx, is_program
+from modeltool.load.paths import is_file, is_onnx, is_program, is_tflite
+from modeltool.load.tflite import LiteRtModel, read_tflite
 from modeltool.options.groups import ModelOptions
 from modeltool.options.settings import Settings
 
@@ -21,7 +22,18 @@ def open_onnx(source: Any, settings: Settings) -> OnnxModel:
     if is_program(source):
         raise InputError(f"'{source}' is a TorchScript or torch.export archive, and this needs an ONNX file.")
     model = with_outputs(read_onnx(existing(source, "The model")), settings.model.outputs)
-    specs = graph_inputs(model.ir_model)
+    return model.with_inputs(_resolved_inputs(model, settings))
+
+
+def open_tflite(source: Any, settings: Settings) -> LiteRtModel:
+    model, names = read_tflite(existing(source, "The model")), settings.model.outputs
+    is_done = model.manifest.steps and len(model.output_names) == len(names)
+    kept = () if is_done else tuple(chosen_outputs(dict.fromkeys(model.output_names), names))
+    return replace(model, kept_outputs=kept).with_inputs(_resolved_inputs(model, settings))
+
+
+def _resolved_inputs(model: OnnxModel | LiteRtModel, settings: Settings) -> InputSpec:
+    specs = model.input_specs
     is_fixed = bool(specs) and FREE not in specs[0].shape[1:]
     is_raw = bool(specs) and specs[0].dtype == "uint8"  # a shape from the config is that of the float model
     texts = () if is_raw else settings.model.input_shape
@@ -30,7 +42,7 @@ def open_onnx(source: Any, settings: Settings) -> OnnxModel:
     shapes = (shape_text(stated[0].shape),) if texts and stated[0].shape and FREE not in stated[0].shape else ()
     first = resolve_inputs(replace(model.inputs, tensors=stated[:1]), shapes, settings.data, is_fixed)
     tensors = [replace(new, batch_axis=old.batch_axis) for new, old in zip(first.tensors, stated, strict=False)]
-    return model.with_inputs(replace(first, tensors=(*tensors, *stated[1:])))
+    return replace(first, tensors=(*tensors, *stated[1:]))
 
 
 def _with_shapes(
@@ -72,6 +84,8 @@ def own_manifest(source: Any) -> Manifest | None:
     try:
         if is_onnx(source):
             manifest = read_onnx(existing(source, "The model")).manifest
+        elif is_tflite(source):
+            manifest = read_tflite(existing(source, "The model")).manifest
         else:
             from modeltool.load.checkpoint.open import open_checkpoint
 

@@ -27,10 +27,16 @@ def is_onnx(source: Any) -> bool:
     return is_file(source) and sniff(existing(source, "The model")) in ("onnx", *PROGRAMS)
 
 
+def is_tflite(source: Any) -> bool:
+    return is_file(source) and sniff(existing(source, "The model")) == "tflite"
+
+
 def format_of(output: PathLike | None) -> str | None:
-    """The format that an output's suffix asks for, if it is one of ours: onnx or pth."""
+    """The format that an output's suffix asks for, if it is one of ours: onnx, tflite or pth."""
     suffix = Path(output or "").suffix
-    return "onnx" if suffix == ".onnx" else "pth" if suffix in (".pth", ".pt", ".ckpt", ".safetensors") else None
+    if suffix in (".onnx", ".tflite"):
+        return suffix[1:]
+    return "pth" if suffix in (".pth", ".pt", ".ckpt", ".safetensors") else None
 
 
 def stem(source: Any) -> str:

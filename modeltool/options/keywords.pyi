@@ -165,7 +165,7 @@ class _Quantize(TypedDict, total=False):
     """Of the weights. Default: 8, or as a budget allows."""
     effort: Literal['fast', 'default', 'best'] | None
     """Time against fidelity."""
-    target: Literal['portable', 'x86-vnni', 'arm', 'openvino', 'tensorrt', 'fp16'] | None
+    target: Literal['portable', 'x86-vnni', 'arm', 'openvino', 'tensorrt', 'litert', 'generic', 'fp16'] | None
     """Where it will run."""
     activation_bits: Literal[8, 16] | None
     """Of the activations. No CPU kernel takes 16."""

@@ -24,7 +24,7 @@ from modeltool.quantization.qdq import embeddings, recurrent
 from modeltool.quantization.qdq.drift import bias_shifts, drifting_tensors, measure_drift
 from modeltool.quantization.qdq.dynamic import usual_zero_point
 from modeltool.quantization.qdq.emit import write_qdq
-from modeltool.quantization.qdq.placement import Placement, has_int8_kernels, place
+from modeltool.quantization.qdq.placement import Placement, place, respells
 from modeltool.quantization.qdq.scales import choose_grids
 from modeltool.quantization.qdq.solve import Solution, limits_for, on_stored_grid, solve
 from modeltool.quantization.qdq.statistics import CalibrationStatistics, gather, in_small_runs, needed_tensors
@@ -139,7 +139,7 @@ def calibrate(
     statistics.shapes = {name: statistics.shapes.get(owner, ()) for name, owner in owners.items()} | statistics.shapes
     grids = choose_grids(placement, statistics, draft.grids, options)
     drift, widths = {}, {}
-    if effort.centring_samples and has_int8_kernels(options) and (watched := drifting_tensors(placement)):
+    if effort.centring_samples and respells(options) and (watched := drifting_tensors(placement, options.deployment)):
         runner = OnnxRunner(model, inner=[value.name or "" for value in watched])
         runs = in_small_runs(runner, finite_inputs(data.at_most(effort.centring_samples)))
         drift = measure_drift((arrays for _, arrays in runs), watched, grids, options.deployment.signed)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from modeltool.backends.litert.convert import to_litert
+from modeltool.backends.litert.runner import LiteRtRunner
 from modeltool.load.data.roles import Samples
 from modeltool.load.onnxfile.graph import layer_name
 from modeltool.load.onnxfile.model import OnnxModel
@@ -62,6 +64,8 @@ def samples_for(samples: Samples, options: QuantizeOptions) -> Samples:
 
 def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeRequest) -> tuple[Calibrated, Choices]:
     options, ir_model, has_data = request.options, simplified(model), samples is not None
+    if options.deployment.model_format == "tflite":  # what it cannot take is refused before the long work
+        LiteRtRunner(to_litert(model, ir_model))
     optional = make_gemms_plain(ir_model) | set(map(layer_name, recurrent.cells(ir_model.graph)))
     usual = first_plan(ir_model.graph, options, request.chosen, request.stored_integers, has_data)
     usual = tuned(usual, request.saved.tuning if request.saved else None)

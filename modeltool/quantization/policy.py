@@ -45,7 +45,7 @@ def first_plan(
     infos |= {name: recurrent.describe(node) for name, node in cells.items()}
     wide = _kept_at_8_bits(layers)
     precisions = {
-        layer.name: Precision(8 if layer.name in wide else options.weight_bits, _mode(layer, options, has_data))
+        layer.name: Precision(8 if layer.name in wide else options.weight_bits, _mode(layer, layers, options, has_data))
         for layer in layers
     }
     plan = Plan({name: precisions.get(name, Precision(8)) for name in infos})
@@ -75,10 +75,16 @@ def first_plan(
     return Choices(plan, frozenset(pinned), frozenset(dense - pinned if is_open else ()))
 
 
-def _mode(layer: Layer, options: QuantizeOptions, has_data: bool) -> str:
+def _mode(layer: Layer, layers: list[Layer], options: QuantizeOptions, has_data: bool) -> str:
     if options.dynamic and layer.is_dense:
         return DYNAMIC
-    return STATIC if has_data and not options.weights_only else WEIGHTS_ONLY
+    if not has_data or options.weights_only:
+        return WEIGHTS_ONLY
+    # Where the kernel scales rows itself, that costs nothing. Only a Gemm that gates a feature map must give integers.
+    if options.deployment.scales_rows and options.dynamic is None and layer.is_dense:
+        is_gate = is_op(layer.node, "Gemm") and any(later.is_conv for later in layers[layers.index(layer) :])
+        return STATIC if is_gate else DYNAMIC
+    return STATIC
 
 
 def _kept_at_8_bits(layers: list[Layer]) -> set[str]:
@@ -149,7 +155,8 @@ def require_possible(plan: Plan, graph: ir.Graph, options: QuantizeOptions, has_
         mode = plan.layers[layer.name].mode
         if mode == STATIC and not has_data:
             raise InputError(f"'{layer.name}' is to have calibrated activations. Pass --calib; it needs no labels.")
-        if mode == DYNAMIC and not (layer.is_dense and options.deployment.is_onnxruntime):
+        if mode == DYNAMIC and not (layer.is_dense and options.deployment.has_dynamic_layers):
             raise InputError(
-                f"'{layer.name}' cannot be dynamic. That is for Linear layers, with --target portable, x86-vnni or arm."
+                f"'{layer.name}' cannot be dynamic. That is for Linear layers, with --target portable, x86-vnni, arm "
+                "or litert."
             )

@@ -61,7 +61,7 @@ def recalibrate_text(report: RecalibrateReport) -> str:
 
 def export_text(report: ExportReport) -> str:
     return facts(
-        ("exporter", f"{report.exporter}, opset {report.opset}"),
+        ("exporter", report.exporter + f", opset {report.opset}" * bool(report.opset)),
         ("inputs", some(report.inputs)),
         ("outputs", some(report.outputs)),
         ("preprocessing", report.preprocessing),
@@ -109,6 +109,7 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
             f"{report.fidelity_db:.1f} dB{interval_text(report.fidelity_interval)} ({report.backend})",
         ),
         *figure_facts(report),
+        ("XNNPACK", report.delegation),
         ("speed-up", speed_text(report.speed) + f" on {report.cpu}" * (report.speed is not None)),
         *ending,
         ("plan", report.plan),

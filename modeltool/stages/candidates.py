@@ -1,12 +1,18 @@
 """What every comparison shares: which backends take part, and by which limits they are judged."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from modeltool.backends.base import Runner
 from modeltool.backends.deployed import runner_as_deployed
-from modeltool.backends.table import USUAL, open_runner, parse_backends, require, runs_checkpoints, why_absent
+from modeltool.backends.table import (
+    open_runner,
+    parse_backends,
+    require,
+    usual_backends,
+    why_absent,
+)
 from modeltool.core.devices import parse_device
 from modeltool.core.errors import InputError
 from modeltool.options.groups import CompareOptions
@@ -41,10 +47,10 @@ class Candidates:
         return compare_report(found, inputs, absent, self.options.tf32)
 
 
-def choose_backends(options: CompareOptions, *, torch: bool, onnx: bool) -> tuple[list[str], list[Absent]]:
+def choose_backends(options: CompareOptions, formats: Collection[str]) -> tuple[list[str], list[Absent]]:
     """The backends to compare on, and the usual ones that are absent. One that was asked for must be present."""
     named = parse_backends(options.backends)
-    usual = [backend for backend in USUAL if (torch if runs_checkpoints(backend) else onnx)]
+    usual = usual_backends(formats)
     if options.device is not None:
         if named:
             raise InputError("--backends names the devices already. Leave out --device.")

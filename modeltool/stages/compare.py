@@ -5,15 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from modeltool.backends.litert.runner import LiteRtRunner
 from modeltool.backends.onnxruntime.runner import OnnxRunner
-from modeltool.backends.table import native_backend, open_runner, runs_checkpoints
+from modeltool.backends.table import native_backend, open_runner, runs, runs_checkpoints
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
 from modeltool.exporter.export import export_model
-from modeltool.load.paths import is_onnx
+from modeltool.load.paths import is_onnx, is_tflite
+from modeltool.load.tflite import LiteRtModel
 from modeltool.options.settings import Settings
 from modeltool.stages.candidates import Candidates, choose_backends
+from modeltool.stages.litert import for_backend
 from modeltool.stages.reference_outputs import DEFAULT_SAMPLES, run_reference
 from modeltool.stages.source.job import Model, open_job, open_second
 from modeltool.verify.layers import layer_differences, taps
@@ -28,26 +31,33 @@ def compare_models(
     model: Any, other: Any, data: Any, settings: Settings, candidates: Candidates, layers: bool, records: bool
 ) -> tuple[CompareReport, Recording]:
     """Hold `other`, or the model's own export, to the model on every backend."""
-    kinds = {is_onnx(source) for source in (model, other) if source is not None}
-    backends, absent = choose_backends(candidates.options, torch=False in kinds, onnx=True in kinds or other is None)
-    first = open_job(model, settings, data, partner=other)
+    formats = [_format_of(source) for source in (model, other) if source is not None]
+    backends, absent = choose_backends(candidates.options, formats + ["onnx"] * (formats == ["checkpoint"]))
+    if layers and "tflite" in formats:
+        raise InputError("LiteRT shows no inner tensors. Leave out --layers; modeltool analyze ranks the layers.")
+    first = open_job(model, settings, data, partner=other, only_runs=True)
     second = first if other is None else open_second(other, settings, first.model, data)
     home, is_alone = native_backend(first.model), other is None and first.model.runtime != "torch"
-    reference = OnnxRunner(first.model, optimise=False) if is_alone else open_runner(first.model, home)  # type: ignore[arg-type]
+    plain: Any = LiteRtRunner if formats[0] == "tflite" else OnnxRunner
+    reference = plain(first.model, optimise=False) if is_alone else open_runner(first.model, home)
     reference.backend += ", unoptimised" * is_alone
     expected = run_reference(
         reference, first, second, settings, first.data, _SAVED_SAMPLES if records else DEFAULT_SAMPLES
     )
-    exported = functools.cache(lambda: export_model(second.model, settings.export).model)  # type: ignore[arg-type]
-    found = []
+    source: Any = second.model
+    exported = functools.cache(
+        lambda: export_model(source, settings.export).model if source.runtime == "torch" else source
+    )
+    found, has_run = [], False
     for backend in backends:
-        side = next((at for at in (1, 0) if _runs((first, second)[at].model, backend)), None)
-        if side is None and runs_checkpoints(backend):
-            raise InputError(f"An ONNX file does not run on {backend}. Change --backends.")
-        candidate = exported() if side is None else (first, second)[side].model
+        side = next((at for at in (1, 0) if runs(backend, (first, second)[at].model)), None)
+        if side is None and (runs_checkpoints(backend) or formats[-1] == "tflite"):
+            raise InputError(f"'{second.model.label}' does not run on {backend}. Change --backends.")
+        candidate = for_backend(exported(), backend) if side is None else (first, second)[side].model
         if candidate is first.model and backend == home and not is_alone:
             continue
         runner, at = candidates.runner(candidate, backend), int(side != 0)
+        has_run = has_run or side != 0
         # An integer checkpoint's weights are the same floats in torch and in its export.
         is_same = first.model.runtime == "torch" and (other is None or side == 0)
         precisions = ["float32"] if is_same else [expected.precision, runner.precision]
@@ -57,9 +67,7 @@ def compare_models(
         found.append(with_layers(result, first.model, candidate, sample) if layers else result)
         if layers and not found[-1].layers:
             warn("The two models have no layer names in common, so their layers cannot be compared.")
-    if other is not None and all(
-        runs_checkpoints(backend) and not _runs(second.model, backend) for backend in backends
-    ):
+    if other is not None and not has_run:
         raise InputError(f"'{second.model.label}' runs on none of {', '.join(backends)}. Change --backends.")
     if not found and not records:
         raise InputError(f"{home} is the reference, so there is nothing to compare it with. Add a backend or a model.")
@@ -70,11 +78,13 @@ def compare_models(
     return candidates.report(found, expected.described, absent), recording
 
 
-def _runs(model: Model, backend: str) -> bool:
-    return runs_checkpoints(backend) == (model.runtime == "torch")
+def _format_of(source: Any) -> str:
+    return "tflite" if is_tflite(source) else "onnx" if is_onnx(source) else "checkpoint"
 
 
 def with_layers(result: Comparison, reference: Model, candidate: Model, inputs: tuple[Arrays, Arrays]) -> Comparison:
+    if isinstance(reference, LiteRtModel) or isinstance(candidate, LiteRtModel):  # XNNPACK shows no inner tensors
+        return result
     ours, theirs = ({name: array[:_LAYER_SAMPLES] for name, array in value.items()} for value in inputs)
     backend = result.backend.partition(",")[0]
     rows = layer_differences(taps(reference, native_backend(reference), ours), taps(candidate, backend, theirs))

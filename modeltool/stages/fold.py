@@ -12,6 +12,7 @@ from modeltool.batchnorm.search import Outcome
 from modeltool.core.errors import InputError
 from modeltool.core.manifest import Manifest
 from modeltool.core.report import NOT_IN_JSON
+from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.filters import matches, names_match
 from modeltool.options.groups import Filter
@@ -54,7 +55,7 @@ def fold(chosen: Filter) -> Stage:
 
 
 def fold_batch_norms(
-    model: Model, chosen: Filter, keep_bn: bool = False, keep_affine: bool = False
+    model: TorchModel | OnnxModel, chosen: Filter, keep_bn: bool = False, keep_affine: bool = False
 ) -> tuple[Model, AbsorbReport]:
     """Fold the BN layers that pass the filters, and check that the outputs stay the same."""
     rules = _filtered(Rules(keep_bn or keep_affine, keep_affine), model, chosen)
@@ -88,7 +89,7 @@ def neutral_layers(manifest: Manifest, also_affine: bool) -> list[str]:
     return [name for step in manifest.steps if step.settings.get("keep") in kinds for name in step.settings["layers"]]
 
 
-def _filtered(rules: Rules, model: Model, chosen: Filter) -> Rules:
+def _filtered(rules: Rules, model: TorchModel | OnnxModel, chosen: Filter) -> Rules:
     if not chosen:
         return rules
     infos = model.tensor_infos()

@@ -1,11 +1,11 @@
 """Measuring a quantized ONNX file as it will be deployed, on samples that played no part in making it."""
 
-import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modeltool.backends.base import Runner
-from modeltool.backends.deployed import can_be_timed, runner_to_time
+from modeltool.backends.deployed import call_to_time, can_be_timed, runner_to_time
+from modeltool.backends.litert.runner import Delegation, LiteRtRunner
 from modeltool.backends.onnxruntime.kernels import Kernels, kernels_of
 from modeltool.backends.openvino.runner import OpenVinoRunner
 from modeltool.core.cpu import this_cpu
@@ -16,6 +16,7 @@ from modeltool.load.data.dataset import Data
 from modeltool.load.data.roles import Samples
 from modeltool.load.onnxfile.graph import is_op, layer_name
 from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.tflite import LAYERS, LiteRtModel
 from modeltool.quantization.engine import FloatLayer
 from modeltool.stages.artifact import Judged
 from modeltool.stages.quantize_onnx import Quantization
@@ -31,8 +32,9 @@ from modeltool.verify.timing import SpeedUp, interleaved, speed_up
 
 TIMING_SECONDS = 0.5
 _CLIPPING_SAMPLES = 16
-_OPENVINO_INTEGER_KERNELS = [
-    f"{name} {kind}" for name in ("Convolution", "FullyConnected", "MatMul") for kind in ("u8", "i8")
+_INTEGER_KERNELS = [  # of OpenVINO, and of LiteRT
+    *(f"{name} {kind}" for name in ("Convolution", "FullyConnected", "MatMul") for kind in ("u8", "i8")),
+    *(f"{name} int8" for name in LAYERS),
 ]
 
 
@@ -51,13 +53,14 @@ class GraphReport(Quantization, Figures, Judged):
     speed: SpeedUp | None = None  # None where this machine is not the target
     cpu: str
     kernels: dict[str, int]
+    delegation: Delegation | None = None  # of a LiteRT file
     clipped: tuple[Clipped, ...] = ()  # on the data that is scored
     plan: Path | None = None
     evaluation: EvalReport | None = None
 
 
 def verify_quantized(
-    written: OnnxModel,
+    written: OnnxModel | LiteRtModel,
     floating: OnnxModel,
     made: Quantization,
     samples: Samples | None,
@@ -68,14 +71,14 @@ def verify_quantized(
     """Report on a file that `runner` runs, given how it compared with the user's model."""
     assert written.path is not None and written.target is not None
     running: dict[str, int] = {}
-    if written.target.is_integer and written.target.is_onnxruntime:
+    if isinstance(written, OnnxModel) and written.target.is_integer and written.target.is_onnxruntime:
         kernels = kernels_of(written, expected.smallest_batch(written)[1])
         running, made = kernels.counts, _as_it_runs(made, kernels, written)
-    elif any(is_op(node, "LSTM", "GRU", "RNN") for node in written.graph.all_nodes()):
+    elif any(is_op(node, "LSTM", "GRU", "RNN") for node in floating.graph.all_nodes()):
         made = replace(made, integer_share=None)  # only ONNX Runtime tells how much work those do
-    if isinstance(runner, OpenVinoRunner):
+    if isinstance(runner, OpenVinoRunner | LiteRtRunner):
         running = runner.kernels()
-        if (count := sum(running.get(name, 0) for name in _OPENVINO_INTEGER_KERNELS)) < len(made.integer_layers):
+        if (count := sum(running.get(name, 0) for name in _INTEGER_KERNELS)) < len(made.integer_layers):
             warn(f"The runtime has integer kernels for only {count} of the {len(made.integer_layers)} integer layers.")
             made = replace(made, integer_share=None)
     return GraphReport(
@@ -90,6 +93,8 @@ def verify_quantized(
         size_bytes=size_of(written.path),
         cpu=str(this_cpu()),
         kernels=running,
+        delegation=runner.delegation() if isinstance(runner, LiteRtRunner) else None,
+        format=written.model_format,
     )
 
 
@@ -135,13 +140,17 @@ def find_clipping(written: OnnxModel, data: Data | None, samples: Samples | None
 
 
 def measure_speed(
-    floating: OnnxModel, written: OnnxModel, inputs: list[Arrays], device: str, seconds: float = TIMING_SECONDS
+    floating: OnnxModel,
+    written: OnnxModel | LiteRtModel,
+    inputs: list[Arrays],
+    device: str,
+    seconds: float = TIMING_SECONDS,
 ) -> SpeedUp | None:
     """Time the two models in turns, each on its own of the `inputs`."""
     if written.target is None or not can_be_timed(written.target, device):
         return None
     runners = [runner_to_time(model, written.target, device) for model in (floating, written)]
-    calls = [functools.partial(runner, one) for runner, one in zip(runners, inputs, strict=True)]
+    calls = [call_to_time(runner, own) for runner, own in zip(runners, inputs, strict=True)]
     speed = speed_up(*interleaved(calls, seconds).T)
     if speed.ratio < 1:
         is_smaller = written.path is not None and size_of(written.path) < floating.weight_bytes

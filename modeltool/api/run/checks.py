@@ -18,6 +18,7 @@ from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.settings import Settings
 from modeltool.stages.compare import with_layers
+from modeltool.stages.litert import for_backend
 from modeltool.stages.recalibrate import recalibrated
 from modeltool.stages.reference_outputs import ReferenceOutputs
 from modeltool.stages.source.job import Job, runner_for
@@ -49,7 +50,7 @@ def float_parity(
     """The float file, and the checkpoint on other devices, against the model that was exported."""
     limits, found = ParityLimits(recipe.gates.max_parity_error or expected.tolerance), []
     for backend in backends.present:
-        if runs(backend, model := source if runs_checkpoints(backend) else floating):
+        if runs(backend, model := source if runs_checkpoints(backend) else for_backend(floating, backend)):
             found.append(expected.judge(open_runner(model, backend), model.label, limits, side=0))
     return backends.report(found, expected)
 

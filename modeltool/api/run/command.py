@@ -174,7 +174,8 @@ def _stage_rows(
     rows = [StageRow("float ONNX", "onnxruntime:cpu", accuracy(role, floating), size_of(floating.path), latency)]
     if floating is not final:
         figures = accuracy("result", final), size_of(final.path), speed.latency_ms if speed else None
-        rows.append(StageRow("quantized ONNX", judgement.runner.backend, *figures))
+        name = "quantized LiteRT" if final.model_format == "tflite" else "quantized ONNX"
+        rows.append(StageRow(name, judgement.runner.backend, *figures))
     latency = checks.latency(original, expected, floating)  # last, since torch's threads spin on after their work
     first = StageRow(
         "checkpoint",

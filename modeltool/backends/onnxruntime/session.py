@@ -15,7 +15,7 @@ import onnx_ir as ir
 from modeltool.core.cpu import this_cpu
 from modeltool.core.devices import parse_device
 from modeltool.core.errors import DeviceError, InputError, brief
-from modeltool.core.messages import warn
+from modeltool.core.messages import stderr_into, warn
 from modeltool.load.onnxfile.write import write_ir
 
 _CPU, _CUDA, _TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
@@ -61,14 +61,11 @@ def _providers(source: Path | ir.Model, device: str, tf32: bool) -> list[Any]:
 @contextmanager
 def _runtime_log(log: IO[bytes]) -> Iterator[None]:
     """Catch the runtime's own log. Only there does it say why a provider did not start."""
-    stderr = os.dup(2)
     runtime().set_default_logger_severity(2)
-    os.dup2(log.fileno(), 2)
     try:
-        yield
+        with stderr_into(log):
+            yield
     finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
         runtime().set_default_logger_severity(4)
 
 

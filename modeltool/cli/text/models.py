@@ -18,7 +18,7 @@ def _counts(counts: dict[str, int]) -> str:
 
 
 def inspect_text(report: InspectReport) -> str:
-    manifest, graph = report.manifest, report.onnx
+    manifest, graph = report.manifest, report.onnx or report.tflite
     names = [
         architecture.name + "".join(f" {k}={v}" for k, v in architecture.args.items() if isinstance(v, int))
         for architecture in report.architectures
@@ -45,6 +45,7 @@ def inspect_text(report: InspectReport) -> str:
         ("producer", graph and graph.producer),
         ("operators", graph and _counts(graph.operators)),
         ("quantized", graph and f"{graph.quantized_layers} of {graph.layers} layers have integer weights"),
+        ("XNNPACK", report.delegation),
         ("preprocessing", manifest and manifest.inputs.preprocess),
         ("steps", manifest and " → ".join(step.name for step in manifest.steps)),
         ("health", f"{len(report.health)} finding(s)" if report.health else "no findings"),

@@ -10,10 +10,10 @@ import onnx_ir as ir
 from modeltool.core.examples import Arrays
 from modeltool.core.files import sha256, staged
 from modeltool.core.manifest import Manifest
-from modeltool.core.spec import InputSpec
+from modeltool.core.spec import InputSpec, TensorSpec
 from modeltool.core.targets import TARGETS, Target
 from modeltool.load.onnxfile.describe import node_tensors
-from modeltool.load.onnxfile.graph import LAYER_TYPES, RECURRENT_TYPES, has_integer_weight
+from modeltool.load.onnxfile.graph import LAYER_TYPES, RECURRENT_TYPES, graph_inputs, has_integer_weight
 from modeltool.load.onnxfile.write import weight_bytes, write_onnx
 from modeltool.options.filters import TensorInfo
 
@@ -60,6 +60,20 @@ class OnnxModel:
         has_operators = any(part in node.op_type for node in nodes for part in _INTEGER_OPERATORS)
         layers = (node for node in nodes if node.op_type in LAYER_TYPES + RECURRENT_TYPES)
         return has_operators or any(map(has_integer_weight, layers))
+
+    @property
+    def precision(self) -> str:
+        is_half = any(value.dtype == ir.DataType.FLOAT16 for value in self.graph.initializers.values())
+        return "quantized" if self.is_quantized else "float16" if is_half else "float32"
+
+    @property
+    def input_specs(self) -> tuple[TensorSpec, ...]:
+        """The inputs as the graph declares them."""
+        return graph_inputs(self.ir_model)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(value.name or "" for value in self.graph.outputs)
 
     @property
     def target(self) -> Target | None:

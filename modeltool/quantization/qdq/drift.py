@@ -1,7 +1,8 @@
 """The mean error that rounding leaves in each channel of an activation, taken out by the layers that read it.
 
 SiLU and hard-swish put most values into a narrow lobe below zero, and a coarse grid rounds all of those the same way.
-A linear Resize on bytes rounds toward zero. The layers behind average random noise away, but pass such a mean on whole.
+ONNX Runtime's linear Resize on bytes rounds toward zero. The layers behind average random noise away, but pass such a
+mean on whole.
 """
 
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,7 @@ import onnx_ir as ir
 import torch
 
 from modeltool.core.examples import Arrays
+from modeltool.core.targets import Target
 from modeltool.load.onnxfile.graph import attribute, is_op
 from modeltool.load.onnxfile.patterns import SelfGate, hard_terms, norm_terms, self_gate
 from modeltool.quantization.layers import Layer, is_layer
@@ -21,11 +23,11 @@ _KEEP_MEANS = ("Resize", "AveragePool", "GlobalAveragePool", "MaxPool", "Pad", "
 _PIXELS_A_SAMPLE = 2048
 
 
-def drifting_tensors(placement: Placement) -> list[ir.Value]:
+def drifting_tensors(placement: Placement, target: Target) -> list[ir.Value]:
     """The rounded outputs of convolutions that go into x · gate(x) on integers, and those of linear Resizes."""
     gates = {value: self_gate(value) for value in placement.grids if is_op(value.producer(), "Conv")}
     gated = [value for value, found in gates.items() if found and found.product in placement.integer]
-    return gated + [node.outputs[0] for node in placement.integer if is_linear_resize(node)]
+    return gated + [node.outputs[0] for node in placement.integer if is_linear_resize(node) and target.is_onnxruntime]
 
 
 def measure_drift(

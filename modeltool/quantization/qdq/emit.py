@@ -61,7 +61,12 @@ def write_qdq(
     gelu = gelu_nodes(builder.graph)
     for value, grid in grids.items():
         uses = placement.rounded_uses(value)
-        quantized = builder.node("QuantizeLinear", [value, *operands(value, grid)], f"{value.name}_q")
+        # OpenCV 5 fuses a Sigmoid with the quantizer straight after it, and then computes something else. Other
+        # runtimes drop the Identity first.
+        source = (
+            builder.node("Identity", [value], f"{value.name}_kept") if is_op(value.producer(), "Sigmoid") else value
+        )
+        quantized = builder.node("QuantizeLinear", [source, *operands(value, grid)], f"{value.name}_q")
         shared = None
         for use in uses:
             if is_op(use.node, "Shape") and target.is_onnxruntime:
@@ -87,7 +92,7 @@ def write_qdq(
     if target.fuses_gates:
         spell_out_hard_gates(builder)
     scaled: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
-    for layer in placement.dynamic:
+    for layer in () if target.scales_rows else placement.dynamic:
         value, grid = layer.input, ActivationGrid(1.0, zero_points[layer.node], LEVELS)
         if value not in scaled:
             steps = row_steps(value, grid.zero_point, builder)

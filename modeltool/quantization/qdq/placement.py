@@ -55,8 +55,18 @@ def is_product(node: ir.Node) -> bool:
 
 
 def has_int8_kernels(options: QuantizeOptions) -> bool:
-    """Whether the model is for ONNX Runtime's int8 kernels, for which more operators can be lowered to integers."""
+    """Whether the model is for ONNX Runtime's int8 kernels."""
     return options.deployment.is_onnxruntime and options.activation_bits == 8
+
+
+def respells(options: QuantizeOptions) -> bool:
+    """Whether operators with no integer kernel of their own are spelled with others that have one."""
+    return options.deployment.respells and options.activation_bits == 8
+
+
+def has_float_products(options: QuantizeOptions) -> bool:
+    """Whether an integer Gemm or MatMul can give floats. A kernel that does so by scaling rows is not `--static`."""
+    return not (options.deployment.scales_rows and options.dynamic is False)
 
 
 def place(graph: ir.Graph, plan: Plan, options: QuantizeOptions) -> Placement:
@@ -111,7 +121,7 @@ def _regions(
     integer = {node: fused_end(node, options.deployment.fuses_gates) for node in static}
     wanted = {value for node in static for value in activations(node)}
     on_grid = wanted | {end for node, end in integer.items() if is_op(node, "Conv")}
-    possible, lowers = [], has_int8_kernels(options)
+    possible, lowers = [], respells(options)
     for node in graph:
         fused = node.outputs[0] in on_grid and is_rectifier(node) and node.inputs[0] not in on_grid
         if lowers and is_op(node, "Pad") and node.outputs[0] in wanted and has_kernel(node, lowers):
@@ -127,7 +137,7 @@ def _regions(
             wanted.update(activations(node))
     # Gemm and MatMul have kernels with a float output.
     in_float = {n for n, end in integer.items() if is_op(n, "Gemm", "MatMul") and (end not in wanted or end in heads)}
-    ends_of = {node: None if node in in_float else end for node, end in integer.items()}
+    ends_of = {node: None if node in in_float and has_float_products(options) else end for node, end in integer.items()}
     tensors = [value for n in graph if n in integer for value in (*activations(n), ends_of[n], *n.outputs[1:])]
     return ends_of, {value: _grid_owner(value, ends_of) for value in tensors if value}
 

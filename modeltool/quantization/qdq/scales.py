@@ -26,6 +26,8 @@ def choose_grids(
     for value, owner in placement.grids.items():
         members.setdefault(owner, []).append(value)
     grids, bits = {}, options.activation_bits
+    sigmoids = [value for value in members if is_op(value.producer(), "Sigmoid") and options.deployment.fixes_sigmoid]
+    known = {**known, **{value.name or "": ActivationGrid(1 / 256, 0) for value in sigmoids}}
     for owner, values in members.items():
         # A grid that reached past the bound of a Clip would keep the runtime from fusing it.
         is_bounded = any(is_op(value.producer(), "Clip", "Sigmoid", "HardSigmoid") for value in values)

@@ -25,7 +25,7 @@ class HardGate:
 
 def find_hard(draft: Draft) -> Iterator[HardGate]:
     for node in list(draft.graph):
-        if is_op(node, "HardSwish") and draft.options.deployment.is_onnxruntime:  # which splits it up anyway
+        if is_op(node, "HardSwish") and draft.options.deployment.respells:
             yield HardGate(source_of(node), 1 / 6, 0.5, source_of(node), node)
         elif (added := scalar_operand(node, "Add")) is not None and (gate := _spelled_out(node, added)):
             yield gate

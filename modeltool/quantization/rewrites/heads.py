@@ -13,7 +13,7 @@ from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.plan import DYNAMIC, Precision
 from modeltool.quantization.policy import POOLED_FEATURES
 from modeltool.quantization.qdq.dynamic import reduced
-from modeltool.quantization.qdq.placement import reaching_outputs
+from modeltool.quantization.qdq.placement import has_float_products, reaching_outputs
 from modeltool.quantization.rewrites.moves import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped
 
@@ -37,7 +37,8 @@ def apply_classifier(layer: Layer, draft: Draft) -> None:
 
 def find_pointwise(draft: Draft) -> Iterator[Layer]:
     heads = reaching_outputs(draft.graph)
-    for node in [node for node in draft.graph if node.outputs[0] in heads and draft.is_static(node)]:
+    last = [node for node in draft.graph if node.outputs[0] in heads and draft.is_static(node)]
+    for node in last if has_float_products(draft.options) else ():
         layer = draft.editable(node)
         if layer is None or layer.stored.shape[2:] != (1, 1) or layer.groups > 1 or layer.is_padded:
             continue

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from modeltool.load.onnxfile.graph import attribute, is_constant, is_op
 from modeltool.load.onnxfile.patterns import SelfGate, is_rectifier, scalar_operand, self_gate, upper_bound
 from modeltool.quantization.layers import Layer, layers_of
-from modeltool.quantization.qdq.placement import has_int8_kernels
+from modeltool.quantization.qdq.placement import respells
 from modeltool.quantization.rewrites.padding import joins_channels
 from modeltool.quantization.rewrites.rewrite import Draft
 
@@ -40,7 +40,7 @@ def links(draft: Draft, names: Collection[str]) -> Iterator[Link]:
     layers = {layer.node: layer for layer in layers_of(draft.graph) if layer.is_conv and layer.name in names}
     for maker in layers.values():
         value = maker.node.outputs[0]
-        gated = self_gate(value) if has_int8_kernels(draft.options) else None
+        gated = self_gate(value) if respells(draft.options) else None
         if gated is not None and gated.norm is None:
             link = Link(maker, gated.product.outputs[0], gated)
         else:
@@ -66,7 +66,7 @@ def _follow(link: Link, layers: dict[ir.Node, Layer], draft: Draft) -> bool:
             if before is None:
                 return False
             if is_op(node, "Add"):
-                if draft.shape(value)[1] != width or not has_int8_kernels(draft.options):
+                if draft.shape(value)[1] != width or not respells(draft.options):
                     return False
                 link.shifts.append(node)
             link.bound = min(link.bound, upper_bound(node) if is_rectifier(node) else np.inf)

@@ -1,7 +1,7 @@
 """The rewrites that run before calibration, in their order."""
 
 from modeltool.load.onnxfile.graph import tidy
-from modeltool.quantization.qdq.placement import has_int8_kernels
+from modeltool.quantization.qdq.placement import has_int8_kernels, respells
 from modeltool.quantization.rewrites import (
     affine,
     blocks,
@@ -23,7 +23,7 @@ REWRITES = (
     Rewrite("transposed convolution", transposed.find, transposed.apply),
     Rewrite("hard gates", gates.find_hard, gates.apply_hard),
     Rewrite("constant Mul and Add", affine.find, affine.apply),
-    Rewrite("PReLU", gates.find_prelu, gates.apply_prelu, has_int8_kernels),
+    Rewrite("PReLU", gates.find_prelu, gates.apply_prelu, respells),
     Rewrite("channel shuffles", shuffles.find, shuffles.apply, shuffles.suits, is_tunable=True),
     Rewrite("growing Concats", moves.find_growing, moves.apply_growing, has_int8_kernels),
     Rewrite("float islands", islands.find, islands.apply, has_int8_kernels, is_tunable=True),
@@ -33,8 +33,8 @@ REWRITES = (
     Rewrite("blocks of pixels", blocks.find, blocks.apply, has_int8_kernels, is_tunable=True),
     Rewrite("cross-layer equalization", equalization.find, equalization.apply),
     Rewrite("shift into padding", affine.find_shifts, affine.apply_shift, has_int8_kernels),
-    Rewrite("integer classifier", heads.find_classifier, heads.apply_classifier, has_int8_kernels),
-    Rewrite("pointwise head", heads.find_pointwise, heads.apply_pointwise, has_int8_kernels, is_tunable=True),
+    Rewrite("integer classifier", heads.find_classifier, heads.apply_classifier, respells),
+    Rewrite("pointwise head", heads.find_pointwise, heads.apply_pointwise, respells, is_tunable=True),
     Rewrite("short Softmax", heads.find_softmax, heads.apply_softmax, has_int8_kernels, is_tunable=True),
     Rewrite("merged moves", moves.find_chains, moves.apply_chain, has_int8_kernels, is_tunable=True),
     Rewrite("upsampling by copies", moves.find_upsampling, moves.apply_upsampling, has_int8_kernels, is_tunable=True),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from modeltool.backends.base import Runner
+from modeltool.backends.litert.runner import LiteRtRunner
 from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.backends.torch.runner import TorchRunner
 from modeltool.core.errors import InputError
@@ -21,15 +22,17 @@ from modeltool.load.checkpoint.read import Checkpoint
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.open import check_preprocessing, open_calibration, open_data, without_overlap
 from modeltool.load.data.settings import resolve_inputs
-from modeltool.load.onnx import open_onnx, own_manifest, with_outputs
+from modeltool.load.onnx import open_onnx, open_tflite, own_manifest, with_outputs
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.paths import is_onnx, is_program
+from modeltool.load.paths import is_onnx, is_program, is_tflite
+from modeltool.load.tflite import WRITING_STEP, LiteRtModel
 from modeltool.options.settings import Settings
 from modeltool.stages.source import lookalikes
+from modeltool.stages.source.fixed_shapes import with_fixed_length, with_fixed_shapes, with_sizes_of
 from modeltool.stages.source.normalisation import check_normalisation
 from modeltool.stages.source.samples import few_samples, shaped_like, usable, with_working_size
 
-Model = TorchModel | OnnxModel
+Model = TorchModel | OnnxModel | LiteRtModel
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,11 @@ def runner_for(model: Model, device: str, dtype: str = "float32") -> Runner:
     if isinstance(model, TorchModel):
         return TorchRunner(model, device, dtype)
     if dtype != "float32":
-        raise InputError(f"An ONNX file fixes its own precision, so --dtype {dtype} is for checkpoints only.")
+        raise InputError(f"'{model.label}' fixes its own precision, so --dtype {dtype} is for checkpoints only.")
+    if isinstance(model, LiteRtModel):
+        if device != "cpu":
+            raise InputError(f"A LiteRT file runs only on the CPU here. Leave out --device {device}.")
+        return LiteRtRunner(model)
     return OnnxRunner(model, device)
 
 
@@ -70,11 +77,13 @@ def open_job(
     partner: Any = None,
     converts: bool = True,
     recalibrates: bool = False,
+    only_runs: bool = False,
 ) -> Job:
     """Open a model with its data. A TorchScript or torch.export archive becomes ONNX, unless `converts` is off.
 
     `partner` is a model or file that this one is held against, and lends what it knows of the inputs. Where the
-    command `recalibrates`, the data is expected to disagree with the BN statistics.
+    command `recalibrates`, the data is expected to disagree with the BN statistics. One that `only_runs` the model
+    takes a LiteRT file too.
     """
     lender = partner.manifest if isinstance(partner, Model) else own_manifest(partner)
 
@@ -94,10 +103,14 @@ def open_job(
         model: Model = _with_options(open_program(source, settings.model), settings)
     elif is_onnx(source):
         model = open_onnx(source, settings)
+    elif only_runs and is_tflite(source):
+        model = open_tflite(source, settings)
     else:
         candidates = torch_candidates(open_checkpoint(source, settings.model), settings)
         model = lookalikes.choose(candidates, None if data is None and calib is None else any_data)
-    job = _with_samples(opened(_borrowing(model, lender, settings)), opened)
+    model, is_for_litert = _borrowing(model, lender, settings), settings.quantize.deployment.model_format == "tflite"
+    job = _with_samples(opened(with_fixed_length(model, settings.data) if is_for_litert else model), opened)
+    job = replace(job, model=with_fixed_shapes(job.model)) if is_for_litert else job
     if job.data and job.calib and not settings.data.holdout:
         calibration, scored = without_overlap(job.calib, job.data)
         job = Job(job.model, scored, calibration)
@@ -121,6 +134,8 @@ def _borrowing(model: Model, lender: Manifest | None, settings: Settings) -> Mod
         own = replace(own, preprocess=resolve_inputs(other, (), settings.data).preprocess)
     if not own.tensors and not any(tensor.dtype == "uint8" for tensor in other.tensors[:1]):
         own = replace(own, tensors=other.tensors)
+    elif any(step.name == WRITING_STEP for step in lender.steps):  # both must get what that file takes
+        own = with_sizes_of(own, {tensor.name: tensor.sample_shape for tensor in other.tensors})
     lent = [
         "classes",
         "sample_rate",
@@ -138,7 +153,7 @@ def _with_samples(job: Job, opened: Callable[[Model], Job]) -> Job:
         return job
     for given in sets:
         check_preprocessing(given)
-        if isinstance(model, OnnxModel) and len(given.spec.tensors) > len(model.inputs.tensors):
+        if not isinstance(model, TorchModel) and len(given.spec.tensors) > len(model.inputs.tensors):
             raise InputError(
                 f"'{model.label}' has no token_type_ids, so it cannot tell the two texts of a pair apart. "
                 "Export it again, with pairs as --data."
@@ -161,7 +176,7 @@ def open_second(source: Any, settings: Settings, first: Model, data: Any = None)
     """Open a model to hold against `first`."""
     if own_manifest(source):  # its keys were mended when it was made
         settings = replace(settings, model=replace(settings.model, key=None, rename={}, drop=()))
-    return open_job(source, settings, data, partner=first)
+    return open_job(source, settings, data, partner=first, only_runs=True)
 
 
 def as_taken_by(data: Data, model: Model) -> Data:

@@ -10,6 +10,7 @@ from modeltool.core.manifest import Manifest
 from modeltool.core.output_spec import OutputSpec
 from modeltool.load.onnxfile.graph import is_op
 from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.tflite import LiteRtModel
 
 _KEEP_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Resize",
                 "QuantizeLinear", "DequantizeLinear")  # fmt: skip
@@ -52,23 +53,22 @@ def facts_of(*models: Described) -> Facts:
         architecture=f"{architecture.name} {architecture.args}".lower() if architecture else "",
         class_count=next((len(manifest.inputs.classes) for manifest in manifests if manifest.inputs.classes), None),
     )
-    files = [model for model in models if isinstance(model, OnnxModel)]
+    files = [model for model in models if isinstance(model, OnnxModel | LiteRtModel)]
     if not files:
         return facts
-    outputs = {value.name or "": value for value in files[0].graph.outputs}
-    records = (Facts(names=_names(file), recorded=file.manifest.outputs) for file in files if file.manifest.outputs)
-    behind = _behind_chosen_lengths(files[0].graph)
+    names = files[0].output_names
+    records = (
+        Facts(names=file.output_names, recorded=file.manifest.outputs) for file in files if file.manifest.outputs
+    )
+    facts = replace(facts, names=names, recorded=next((record.named(names).recorded for record in records), ()))
+    if not isinstance(files[0], OnnxModel):
+        return facts
+    outputs, behind = dict(zip(names, files[0].graph.outputs, strict=True)), _behind_chosen_lengths(files[0].graph)
     return replace(
         facts,
-        names=tuple(outputs),
         makers={name: maker for name, value in outputs.items() if (maker := _maker(value))},
         may_vary=frozenset(name for name, value in outputs.items() if value in behind),
-        recorded=next((record.named(tuple(outputs)).recorded for record in records), ()),
     )
-
-
-def _names(model: OnnxModel) -> tuple[str, ...]:
-    return tuple(value.name or "" for value in model.graph.outputs)
 
 
 def _maker(value: ir.Value | None) -> str | None:

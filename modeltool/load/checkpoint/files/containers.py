@@ -26,6 +26,10 @@ def read_container(path: Path, trust_pickle: bool) -> tuple[str, Any]:
         return read_container(_weights_in(path), trust_pickle)
     if kind == "onnx":
         raise InputError(f"'{path}' is an ONNX file, and this needs a PyTorch checkpoint.")
+    if kind == "tflite":
+        raise InputError(
+            f"'{path}' is a LiteRT file, which can only be run and inspected. Pass the model it came from."
+        )
     if kind in _PROGRAMS:
         what, weights = _PROGRAMS[kind]
         raise InputError(

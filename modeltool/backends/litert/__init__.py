@@ -1,0 +1,1 @@
+"""LiteRT: writing an ONNX graph as a flatbuffer, and running one."""

@@ -1,0 +1,1 @@
+"""One rule for each ONNX operator. Rules write float operators, and `fusion` moves them onto integers."""

@@ -1,0 +1,107 @@
+"""Sliding windows: how they are padded, and pooling."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from modeltool.backends.litert.operators import Tensor, emit
+from modeltool.backends.litert.rules.call import Call, NoLiteRtForm, Rule
+from modeltool.backends.litert.rules.moves import padded, taken
+from modeltool.backends.litert.views import NHWC, View, viewed
+
+SAME, VALID = 0, 1
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window over height and width. One over a single axis gets a height of 1."""
+
+    x: View
+    size: np.ndarray  # of the output
+    kernel: np.ndarray
+    strides: np.ndarray
+    dilations: np.ndarray
+    before: np.ndarray
+    stated_after: np.ndarray
+
+    @property
+    def reach(self) -> np.ndarray:
+        return (self.kernel - 1) * self.dilations + 1
+
+    @property
+    def after(self) -> np.ndarray:
+        """The padding that the last window really reads."""
+        return ((self.size - 1) * self.strides + self.reach - self.x.shape[2:] - self.before).clip(min=0)
+
+    @property
+    def is_same(self) -> bool:
+        """Whether LiteRT's own padding does, which puts an odd pixel at the end."""
+        has_size = (self.size == -(-np.array(self.x.shape[2:]) // self.strides)).all()
+        return bool(has_size and np.isin(self.after - self.before, (0, 1)).all())
+
+    def padded(self, mode: str = "constant") -> Tensor:
+        return padded(self.x, [0, 0, *self.before], [0, 0, *self.after], mode).laid(NHWC)
+
+    def options(self, padding: int) -> dict[str, Any]:
+        return {"padding": padding, "strideH": self.strides[0], "strideW": self.strides[1]}
+
+
+def window_of(call: Call, kernel: Sequence[int], is_transposed: bool = False) -> Window:
+    rank = len(kernel)
+    if rank > 2:
+        raise NoLiteRtForm(f"it slides over {rank} axes")
+
+    def planar(numbers: Sequence[int], filler: int = 1) -> np.ndarray:
+        return np.array([*[filler] * (2 - rank), *numbers])
+
+    x = call.x.unflattened(2, planar(call.x.shape[2:]).tolist(), rank)
+    strides, dilations = (planar(call.attribute(name, [1] * rank)) for name in ("strides", "dilations"))
+    size, pads, mode = planar(call.shape[2:]), call.attribute("pads", [0] * 2 * rank), call.attribute("auto_pad", "")
+    before, after = planar(pads[:rank], 0), planar(pads[rank:], 0)
+    if mode.startswith("SAME") or call.attribute("output_shape"):
+        few, many = (np.array(x.shape[2:]), size) if is_transposed else (size, np.array(x.shape[2:]))
+        extra = planar(call.attribute("output_padding", [0] * rank), 0)
+        total = ((few - 1) * strides + (planar(kernel) - 1) * dilations + 1 + extra - many).clip(min=0)
+        before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+        after = total - before
+    return Window(x, size, planar(kernel), strides, dilations, before, after)
+
+
+def _pooled(code: str, window: Window, source: Tensor, padding: int) -> View:
+    if (window.dilations > 1).any():
+        raise NoLiteRtForm("it is dilated")
+    if window.kernel.prod() == 1:  # XNNPACK does not take this as a pool
+        rows, columns = (np.arange(size) * step for size, step in zip(window.size, window.strides, strict=True))
+        return taken(taken(window.x, 2, rows), 3, columns)
+    options = window.options(padding) | {"filterHeight": window.kernel[0], "filterWidth": window.kernel[1]}
+    return viewed(emit(code, [source], (source.shape[0], *window.size, source.shape[3]), **options), NHWC)
+
+
+def _max_pool(call: Call) -> View:
+    """Repeating the edge changes no maximum. After a ReLU, zeros do not either, and they cost less."""
+    window = window_of(call, call.attribute("kernel_shape"))
+    if window.is_same:
+        return _pooled("MAX_POOL_2D", window, window.x.laid(NHWC), SAME).reshaped(call.shape)
+    maker = call.x.tensor.producer
+    while maker and maker.code in ("QUANTIZE", "DEQUANTIZE"):
+        maker = maker.source.producer
+    mode = "constant" if maker and maker.code in ("RELU", "RELU6") else "edge"
+    return _pooled("MAX_POOL_2D", window, window.padded(mode), VALID).reshaped(call.shape)
+
+
+def _average_pool(call: Call) -> View:
+    """Pool over zeros, and then correct the windows that ONNX divides by fewer pixels."""
+    window, shares = window_of(call, call.attribute("kernel_shape")), []
+    for axis, length in enumerate(window.x.shape[2:]):
+        starts = np.arange(window.size[axis]) * window.strides[axis] - window.before[axis]
+        counted = (-window.before[axis], length + window.stated_after[axis])
+        low, high = counted if call.attribute("count_include_pad") else (0, length)
+        shares.append(window.kernel[axis] / ((starts + window.kernel[axis]).clip(max=high) - starts.clip(min=low)))
+    factors, result = functools.reduce(np.outer, shares), _pooled("AVERAGE_POOL_2D", window, window.padded(), VALID)
+    return (result if (factors == 1).all() else result * factors).reshaped(call.shape)
+
+
+RULES: dict[str, Rule] = {"MaxPool": _max_pool, "AveragePool": _average_pool}

@@ -1,0 +1,29 @@
+"""Writing a graph, float or quantized, as a LiteRT flatbuffer."""
+
+from dataclasses import replace
+from typing import Any
+
+from modeltool.backends.litert.convert import to_litert
+from modeltool.backends.table import runs
+from modeltool.load.onnxfile.graph import copy_of
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.tflite import LiteRtModel
+from modeltool.quantization.efforts import PER_CHANNEL_OPSET
+from modeltool.quantization.rewrites.simplify import at_opset, simplified
+from modeltool.stages.artifact import Stage
+
+
+def write_litert() -> Stage:
+    return Stage("litert", lambda artifact: (replace(artifact, model=_converted(artifact.model)), None))
+
+
+def _converted(model: OnnxModel) -> LiteRtModel:
+    """Q/DQ nodes must stay as they are, so only a float graph is simplified."""
+    if model.is_quantized:
+        return to_litert(model, at_opset(copy_of(model.ir_model), PER_CHANNEL_OPSET, model.label))
+    return to_litert(model, simplified(model))
+
+
+def for_backend(model: Any, backend: str) -> Any:
+    """The model, or for a backend that takes only LiteRT files, the one that an ONNX model converts to."""
+    return _converted(model) if isinstance(model, OnnxModel) and runs(backend, LiteRtModel) else model
