@@ -1,5 +1,6 @@
 # docker build -t modeltool .                  for the CPU
 # docker build -t modeltool --target cuda .    for NVIDIA GPUs; run it with --gpus all
+# docker build -t modeltool --build-arg EXTRAS=ultralytics,openvino .
 
 FROM python:3.11-slim AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PATH=/opt/venv/bin:$PATH
@@ -14,9 +15,15 @@ RUN pip install ${TORCH_INDEX:+"--index-url=$TORCH_INDEX"} torch==2.14.1 torchvi
 # The dependencies come before the source, so that a change to the source reuses their layer.
 COPY pyproject.toml ./
 COPY scripts/requirements.py ./scripts/
+# Further extras of pyproject.toml. Ultralytics' OpenCV needs two system libraries.
+ARG EXTRAS=
+RUN if python scripts/requirements.py "$EXTRAS" | grep -q ^ultralytics; then \
+        apt-get update && apt-get install -y --no-install-recommends libgl1 libglib2.0-0 && rm -rf /var/lib/apt/lists/*; \
+    fi
 
 FROM torch AS cuda
-RUN python scripts/requirements.py cuda > requirements.txt && pip install -r requirements.txt
+ARG EXTRAS=
+RUN python scripts/requirements.py cuda "$EXTRAS" > requirements.txt && pip install -r requirements.txt
 COPY README.md LICENSE ./
 COPY modeltool ./modeltool
 RUN pip install --no-deps .
@@ -27,7 +34,8 @@ ENTRYPOINT ["modeltool"]
 CMD ["--help"]
 
 FROM torch AS cpu
-RUN python scripts/requirements.py cpu > requirements.txt && pip install -r requirements.txt
+ARG EXTRAS=
+RUN python scripts/requirements.py cpu "$EXTRAS" > requirements.txt && pip install -r requirements.txt
 COPY README.md LICENSE ./
 COPY modeltool ./modeltool
 RUN pip install --no-deps .

@@ -8,7 +8,9 @@ inputs:
     description: The folder for the model and the reports.
     default: modeltool-out
   extras:
-    description: "Which extras to install: cpu or cuda, and any of transformers, openvino, parquet and coco."
+    description: >-
+      The extras to install, separated by commas or spaces, such as "ultralytics, openvino". pyproject.toml lists them.
+      cpu is added unless cuda is among them.
     default: cpu
   python-version:
     description: The Python to run it with.
@@ -26,7 +28,10 @@ runs:
     - shell: bash
       env:
         EXTRAS: ${{ inputs.extras }}
-      run: python -m pip install --quiet "${GITHUB_ACTION_PATH}[${EXTRAS}]"
+      working-directory: ${{ github.action_path }}
+      run: |
+        python scripts/requirements.py "$EXTRAS" > "$RUNNER_TEMP/modeltool-requirements.txt"
+        python -m pip install --quiet -r "$RUNNER_TEMP/modeltool-requirements.txt" .
     - id: run
       shell: bash
       env:

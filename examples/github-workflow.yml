@@ -18,6 +18,8 @@ jobs:
           restore-keys: modeltool-
       - id: modeltool
         uses: ./vendor/modeltool
+        with:
+          extras: cpu  # add what your model needs, as in: ultralytics, openvino
       - run: echo "Deploy $MODEL"
         env:
           MODEL: ${{ steps.modeltool.outputs.model }}

@@ -70,3 +70,19 @@ def test_the_github_action_writes_the_summary_and_keeps_the_status(gate, status,
     done = subprocess.run(["bash", ROOT / "scripts/github-step"], env=os.environ | names, capture_output=True)
     assert done.returncode == status and summary in Path("summary").read_text()
     assert Path("outputs").read_text() == f"model={'' if status else 'out/fashion.int8.onnx'}\n"
+
+
+@pytest.mark.parametrize(
+    ("extras", "wanted"),
+    [
+        ("", {"onnxruntime"}),
+        ("cuda, Ultralytics openvino", {"onnxruntime-gpu", "ultralytics", "pycocotools", "openvino"}),
+    ],
+)
+def test_the_action_and_the_image_install_a_list_of_extras(extras, wanted):
+    def packages(*arguments):
+        done = subprocess.run([sys.executable, "scripts/requirements.py", *arguments], cwd=ROOT, capture_output=True)
+        return {line.partition(">=")[0] for line in done.stdout.decode().split()}
+
+    assert packages(extras) - (packages("cpu") - {"onnxruntime"}) == wanted
+    assert not packages(f"{extras} nonsense")
