@@ -37,6 +37,7 @@ class Preprocess:
     resize: tuple[int, ...] | None = None  # one number: the shorter side; two: height and width
     crop: tuple[int, ...] | None = None
     letterbox: bool = False
+    rounds_up: bool = field(default=False, metadata=NOT_IN_JSON)  # the letterbox's shorter side, as in validation
     interpolation: str = "bilinear"
     color: str | None = None  # None: as many channels as the model has
     pixel_max: float = 1.0

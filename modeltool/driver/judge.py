@@ -146,7 +146,7 @@ def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setu
         floors += [floor for floor in of_outputs(later, Limits())[1] if getattr(limits, floor.name, None) is None]
     (floors if limits.max_metric_loss is None else asked).extend(floor_on_metrics(paired, limits.max_metric_loss))
     if limits.max_drop is not None:
-        asked += at_most("max_drop", paired.drop if paired else None, limits.max_drop, "it needs labelled data")
+        asked += at_most("max_drop", paired.largest_drop if paired else None, limits.max_drop, "it needs labelled data")
 
     verdicts = advised([*asked, *size], floors, limits, advice)
     if approximates:

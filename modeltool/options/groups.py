@@ -65,7 +65,9 @@ class Preprocessing:
     resize: Size | None = option("The shorter side, or HEIGHTxWIDTH.", "SIZE")
     crop: Size | None = option("Centre crop: a side, or HEIGHTxWIDTH.", "SIZE")
     letterbox: bool | None = option("Keep the aspect ratio, and pad with grey.")
-    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box"] | None = option("How to resize.")
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "linear"] | None = option(
+        "How to resize, as Pillow does. linear is OpenCV's, which does not smooth a picture that it shrinks."
+    )
     color: Literal["rgb", "bgr", "grey"] | None = option("The channel order.")
     pixel_max: Positive | None = option("Scale pixels to 0..N before --mean and --std. Default: 1.", "N")
     mean: Annotated[tuple[Finite, ...], ReadBy(numbers)] | None = option("Taken from each channel.", "A,B,C")

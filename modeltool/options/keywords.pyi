@@ -33,8 +33,8 @@ class _Data(TypedDict, total=False):
     """Centre crop: a side, or HEIGHTxWIDTH."""
     letterbox: bool | None
     """Keep the aspect ratio, and pad with grey."""
-    interpolation: Literal['nearest', 'bilinear', 'bicubic', 'lanczos', 'box'] | None
-    """How to resize."""
+    interpolation: Literal['nearest', 'bilinear', 'bicubic', 'lanczos', 'box', 'linear'] | None
+    """How to resize, as Pillow does. linear is OpenCV's, which does not smooth a picture that it shrinks."""
     color: Literal['rgb', 'bgr', 'grey'] | None
     """The channel order."""
     pixel_max: float | None

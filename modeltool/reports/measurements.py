@@ -4,7 +4,7 @@ from modeltool.reports.tables import blocks, facts, table
 from modeltool.stages.score import EvalReport
 from modeltool.verify.paired import Paired
 
-_PERCENT = ("top", "f1", "auroc", "miou", "pixel_accuracy", "map")
+_PERCENT = ("top", "f1", "auroc", "miou", "pixel_accuracy", "map", "mask_map", "keypoint_map")
 _WIDEST_MATRIX, _FLIPS_SHOWN = 20, 10
 
 
@@ -21,7 +21,7 @@ def change_text(paired: Paired) -> str:
     if paired.interval:
         subject = "" if paired.interval_of == paired.metric else f" for {paired.interval_of}"
         text += f"  (95 %{subject}: {paired.interval[0]:+.2f} to {paired.interval[1]:+.2f})"
-    return text
+    return text if paired.box_difference is None else f"{text}; map {paired.box_difference:+.2f}"
 
 
 def eval_text(report: EvalReport) -> str:

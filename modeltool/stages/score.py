@@ -65,7 +65,7 @@ def eval_report(
         own_metrics=result.own_metrics,
         goal=paired.goal if paired else result.goal,
         baseline=paired,
-        passed=paired is None or max_drop is None or paired.drop <= max_drop + 1e-9,
+        passed=paired is None or max_drop is None or paired.largest_drop <= max_drop + 1e-9,
     )
 
 

@@ -14,7 +14,26 @@ def aligned(reference: Outputs, other: Outputs) -> tuple[Outputs, Outputs]:
     for prefix in (name.removesuffix("boxes") for name in reference if name.endswith("boxes")):
         if all(_is_list(side, prefix) for side in (reference, other)):
             _align(ours, theirs, prefix)
+    for name in reference.keys() & other.keys():
+        if is_ranked(reference[name]) and is_ranked(other[name]) and reference[name].shape == other[name].shape:
+            theirs[name] = np.stack(list(map(_in_order_of, reference[name], other[name])))
     return ours, theirs
+
+
+def is_ranked(array: np.ndarray) -> bool:
+    """Whether each sample has rows of a box, a score and a class number, from the best score down."""
+    if np.ndim(array) != 3 or array.dtype.kind != "f" or array.shape[2] < 6 or not array.size:
+        return False
+    scores, labels = array[..., 4], array[..., 5]
+    return bool((np.diff(scores, prepend=1, append=0) <= 0).all() and (labels == labels.round()).all())
+
+
+def _in_order_of(reference: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The nearest row to each of the reference's. One that ties with the last may be absent: only its score counts."""
+    gaps = np.abs(reference[:, None, :5] - rows[:, :5]).sum(-1, np.float64) + 1e6 * (reference[:, 5:6] != rows[:, 5])
+    ordered, is_tied = rows[gaps.argmin(1)], reference[:, 4] < 1.01 * reference[-1, 4] + 1e-6
+    ordered[is_tied] = np.column_stack([reference[:, :4], rows[:, 4], reference[:, 5:]])[is_tied]
+    return ordered
 
 
 def _is_list(outputs: Outputs, prefix: str) -> bool:

@@ -46,6 +46,9 @@ class Evaluation:
     @property
     def headline(self) -> str:
         """The metric that drops and gates speak of."""
+        for own in ("mask_map", "keypoint_map"):
+            if self.task == "detection" and own in self.scores.metrics:
+                return own
         return next(iter(self.scores.metrics)) if self.task == "custom" else _HEADLINES.get(self.task, "top1")
 
     @property
@@ -86,7 +89,8 @@ def evaluate(
         raise InputError(f"--task {options.task} has no built-in metric. Pass --metric, or use compare.")
     name = task_of(runner, data, options)
     if name == "detection":
-        context = replace(context, decode=detection.decoder_for(runner, context, facts or Facts()))
+        context = detection.prepared(runner, context, facts or Facts())
+        data = context.data
     tasks = list(dict.fromkeys([name, *(["custom"] if options.metric else [])]))
     parts: dict[str, list[Records]] = {task: [] for task in tasks}
     total = data.batch_count and -(-data.batch_count // ranks.count)

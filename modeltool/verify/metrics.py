@@ -48,7 +48,7 @@ _SHARE = Metric(lambda _: 0, least_collapse=5)
 METRICS = {
     "top1": Metric(_commonest_label, least_collapse=5),
     "auroc": Metric(lambda _: 50, least_collapse=5),
-    **dict.fromkeys(("f1", "miou", "map", "map50"), _SHARE),
+    **dict.fromkeys(("f1", "miou", "map", "map50", "mask_map", "keypoint_map"), _SHARE),
     "mae": Metric(_distance_from_the_mean, goal="min"),
     "psnr": Metric(lambda _: 12, least_collapse=1),  # plain grey has about 12 dB against a photo
 }

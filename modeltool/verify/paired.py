@@ -51,11 +51,17 @@ class Paired:
     flipped: tuple[Flip, ...] = ()
     collapse: Collapse | None = None  # of the metric that lost the most
     goal: Goal | None = "max"  # None where neither the data nor --metric-goal tells
+    box_difference: float | None = None  # in map, where the metric is that of masks or key points
 
     @property
     def drop(self) -> float:
         """How much worse this model is. For an error measure, that is the rise."""
         return loss(self.metric, self.goal, 0.0, self.difference)
+
+    @property
+    def largest_drop(self) -> float:
+        """What max_drop limits: the boxes must hold as well as the masks or key points."""
+        return self.drop if self.box_difference is None else max(self.drop, -self.box_difference)
 
     @property
     def is_worse(self) -> bool:
@@ -75,6 +81,8 @@ class Paired:
 
 def pair(baseline: Evaluation, model: Evaluation) -> Paired:
     paired = _paired(baseline, model)
+    if model.task == "detection" and paired.metric != "map":
+        paired = replace(paired, box_difference=model.scores.metrics["map"] - baseline.scores.metrics["map"])
     is_clear = paired.lost is None or paired.lost - (paired.gained or 0) >= _FEWEST_FLIPS or model.task == "multilabel"
     own = {name: _better_known(name, baseline, model) for name in baseline.own_metrics}
     names = [name for name in baseline.scores.metrics if (own[name].goal if name in own else name in METRICS)]
@@ -135,7 +143,9 @@ def _paired(baseline: Evaluation, model: Evaluation) -> Paired:
             "The two models did not see the same samples and labels. They need the same task and class order, "
             "and a data loader that does not shuffle."
         )
-    found = (model.headline, baseline.value, model.value - baseline.value)
+    name = model.headline if model.headline == baseline.headline or model.task != "detection" else "map"
+    values = [side.scores.metrics.get(name, np.nan) for side in (baseline, model)]
+    found = (name, values[0], values[1] - values[0])
     if "score" not in after:
         return Paired(*found)
     if after["score"].dtype != bool:

@@ -65,11 +65,12 @@ def test_the_usual_layouts(yaml, layout):
     assert open_calibration("set/data.yaml", None, InputSpec(), DataOptions()).size == 3
 
 
-def test_boxes_follow_an_images_orientation():
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF", "WEBP"])
+def test_boxes_follow_an_images_orientation(kind):
     write_set()
     turned = Image.Exif()
     turned[0x0112] = 6
-    Image.new("RGB", (20, 40)).save("set/images/val/0.a.png", exif=turned)
+    Image.new("RGB", (20, 40)).save("set/images/val/0.a.png", kind, exif=turned)
     assert boxes() == [(0, 1, BOX)]
 
 

@@ -100,7 +100,7 @@ def _listed(items: Sequence[object], separator: str = ", ") -> str:
 
 
 def _boxes(item: np.ndarray, scene: _Scene) -> Drawn:
-    rows = as_boxes(item)
+    rows = as_boxes(item[..., :6])
     rows, image = rows[rows[:, 4] >= (scene.spec.threshold or 0)], scene.image and scene.image.copy()
     if image is not None and scene.spec.boxes != "anchors":
         for *box, _, label in rows.tolist():

@@ -1,10 +1,12 @@
 """Decoding images, and the geometry and normalisation of `Preprocess`."""
 
 import io
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import ExifTags, Image, ImageOps
 
 from modeltool.core.errors import InputError
@@ -21,6 +23,13 @@ class Framing:
     size: tuple[int, int]
     scale: tuple[float, float] = (1.0, 1.0)
     offset: tuple[int, int] = (0, 0)
+
+    def to_input(self, points: ArrayLike) -> np.ndarray:
+        """Map points, whose last axis is x and y, from the original's pixels to the input's."""
+        return np.multiply(points, self.scale[::-1]) + self.offset[::-1]
+
+    def to_picture(self, points: ArrayLike) -> np.ndarray:
+        return np.subtract(points, self.offset[::-1]) / self.scale[::-1]
 
 
 def decode(encoded: bytes) -> Image.Image:
@@ -49,10 +58,10 @@ def is_deep(image: Image.Image) -> bool:
 
 
 def upright_size(path: Path) -> tuple[int, int]:
-    """The height and width that `decode` would give, from the file's header alone."""
+    """The height and width that `decode` would give, from the file's header alone. Pillow turns a TIFF's itself."""
     with Image.open(path) as image:
         is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return image.size if is_turned else (image.height, image.width)
+        return image.size if is_turned and image.format != "TIFF" else (image.height, image.width)
 
 
 def from_pixels(pixels: np.ndarray) -> Image.Image:
@@ -73,13 +82,17 @@ def fit(image: Image.Image, settings: Preprocess, channels: int | None) -> tuple
     if settings.resize:
         if settings.letterbox:
             ratio = min(settings.resize[0] / height, settings.resize[-1] / width)
-            height, width = max(1, round(height * ratio)), max(1, round(width * ratio))
+            whole = math.ceil if settings.rounds_up else round
+            height = min(max(1, whole(height * ratio)), settings.resize[0])
+            width = min(max(1, whole(width * ratio)), settings.resize[-1])
         elif len(settings.resize) == 2:
             height, width = settings.resize
         else:
             short, long = settings.resize[0], int(settings.resize[0] * max(original) / min(original))
             height, width = (short, long) if height <= width else (long, short)
-        if (height, width) != original:
+        if (height, width) != original and settings.interpolation == "linear":
+            image = resize_linear(image, height, width)
+        elif (height, width) != original:
             image = image.resize((width, height), Image.Resampling[settings.interpolation.upper()])
     rows, columns = settings.size or (height, width)
     top, left = (
@@ -97,6 +110,24 @@ def fit(image: Image.Image, settings: Preprocess, channels: int | None) -> tuple
     scale = (height / original[0], width / original[1])
     framing = Framing(original, (rows, columns), scale, (top, left))
     return pixels[..., ::-1] if settings.color == "bgr" else pixels, framing
+
+
+def resize_linear(image: Image.Image, height: int, width: int) -> Image.Image:
+    """Resize from the four nearest pixels. Bytes round as with OpenCV's INTER_LINEAR, whose weights have 11 bits."""
+    if image.mode == "F":
+        steps = (image.width / width, 0, 0, 0, image.height / height, 0)
+        return image.transform((width, height), Image.Transform.AFFINE, steps, Image.Resampling.BILINEAR)
+
+    def taps(have: int, want: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        first, share = np.divmod(((np.arange(want) + 0.5) * (have / want) - 0.5).astype(np.float32), 1)
+        sides = ((first, 1 - share), (first + 1, share))
+        return [(at.astype(int).clip(0, have - 1), np.rint(part * 2**11).astype(np.int32)) for at, part in sides]
+
+    pixels, total = np.asarray(image).reshape(image.height, image.width, -1), 2
+    for rows, weight in taps(image.height, height):
+        across = sum(pixels[rows][:, columns] * part[:, None] for columns, part in taps(image.width, width))
+        total += (across >> 4) * weight[:, None, None] >> 16
+    return from_pixels(np.asarray(total >> 2, np.uint8))
 
 
 def normalise(pixels: np.ndarray, settings: Preprocess) -> np.ndarray:

@@ -18,23 +18,17 @@ from torch import nn
 
 from modeltool.core.errors import InputError, some
 from modeltool.core.manifest import Architecture, Manifest
-from modeltool.core.spec import InputSpec, Preprocess, TensorSpec
+from modeltool.core.spec import InputSpec, TensorSpec
+from modeltool.core.yolo import TASKS, yolo_preprocess
 from modeltool.load.checkpoint.files.pickled import saved_layer
 from modeltool.load.checkpoint.read import Checkpoint
 from modeltool.load.libraries.family import Args, Family, installed
 
 _HOME = "ultralytics.nn.tasks"
-_TASKS = {
-    "DetectionModel": "detect",
-    "SegmentationModel": "segment",
-    "PoseModel": "pose",
-    "OBBModel": "obb",
-    "ClassificationModel": "classify",
-    "RTDETRDetectionModel": "rtdetr",
-}
+_TASK_OF = {name: task for task, name in TASKS.items()}
 # The settings that the builder reads, each with its largest value. Those that multiply the work are held low.
 _NUMBERS = {"nc": 2**17, "channels": 2**10, "reg_max": 2**8, "kpt_shape": 2**10, "depth_multiple": 8,
-            "width_multiple": 8, "end2end": 1, "inplace": 1, "fused": 1}  # fmt: skip
+            "width_multiple": 8, "end2end": 1, "inplace": 1, "fused": 1, "one_to_one": 1, "single_cls": 1}  # fmt: skip
 _OTHERS = ("backbone", "head", "scale", "scales", "activation")
 _TORCH_LAYERS = ("Upsample", "MaxPool2d", "ZeroPad2d", "ConvTranspose2d", "BatchNorm2d", "Identity")
 _WORDS = ("nc", "kpt_shape", "None", "True", "False", "nearest", "bilinear")
@@ -57,11 +51,12 @@ def _library() -> Iterator[Any]:
 
 
 def _build(task: str, args: dict[str, Any]) -> nn.Module:
-    classes = {name: kind for kind, name in _TASKS.items()}
-    if task not in classes or "backbone" not in args:
-        raise InputError(f"yolo:{task} is read from an Ultralytics checkpoint, for {some(classes)}. Leave out --arch.")
+    if task not in TASKS or "backbone" not in args:
+        raise InputError(f"yolo:{task} is read from an Ultralytics checkpoint, for {some(TASKS)}. Leave out --arch.")
     with _library() as tasks:
-        module = getattr(tasks, classes[task])(copy.deepcopy(args), ch=args.get("channels", 3), verbose=False)
+        module = getattr(tasks, TASKS[task])(copy.deepcopy(args), ch=args.get("channels", 3), verbose=False)
+        if args.get("one_to_one"):  # fusing keeps only the head that is in use
+            module.end2end = True
         return module.eval().fuse(verbose=False) if args.get("fused") else module
 
 
@@ -121,28 +116,29 @@ def _is_safe_setting(key: str, value: Any) -> bool:
 
 def _describe(checkpoint: Checkpoint, _: Args) -> Manifest | None:
     root = checkpoint.outline.get("")
-    if root is None or root.origin != f"{_HOME}.{root.class_name}" or root.class_name not in _TASKS:
+    if root is None or root.origin != f"{_HOME}.{root.class_name}" or root.class_name not in _TASK_OF:
         return None
-    config, names, task = root.attributes.get("yaml"), root.attributes.get("names"), _TASKS[root.class_name]
+    config, names, task = root.attributes.get("yaml"), root.attributes.get("names"), _TASK_OF[root.class_name]
     if not isinstance(config, dict):
         return None
     args = {key: config[key] for key in (*_NUMBERS, *_OTHERS) if config.get(key) is not None}
     args.setdefault("channels", config.get("ch", 3))
     if not any(name.endswith(".bn.running_var") for name in checkpoint.tensors):
         args["fused"] = True
+        args["one_to_one"] = any(".one2one_cv2." in name for name in checkpoint.tensors)
+    if checkpoint.notes.settings.get("single_cls"):
+        args["single_cls"] = True
     classes = list(names.values()) if isinstance(names, dict) else names if isinstance(names, list) else ()
     size = checkpoint.notes.settings.get("imgsz")
     sides: list[Any] = list(size) if isinstance(size, list | tuple) else [size]
     is_stated = bool(sides) and all(isinstance(side, int) and 0 < side <= 2**14 for side in sides)
     side = max(sides) if is_stated else 224 if task == "classify" else 640
     origin = "the checkpoint's training settings" if is_stated else "Ultralytics' defaults"
-    if task == "classify":
-        preprocess = Preprocess((side,), (side, side), origin=origin, assumed=not is_stated)
-    else:
+    if task != "classify":
         strides: Any = root.attributes.get("stride")
         stride = max(32, int(strides.max())) if hasattr(strides, "max") else 32
         side = -(-side // stride) * stride
-        preprocess = Preprocess((side, side), letterbox=task != "rtdetr", origin=origin, assumed=not is_stated)
+    preprocess = yolo_preprocess(task, (side, side), origin, assumed=not is_stated)
     tensors = (TensorSpec("images", (1, args["channels"], side, side)),)
     return Manifest(
         (Architecture(f"yolo:{task}", args),), InputSpec(tensors, preprocess, tuple(map(str, classes)) or None)

@@ -3,19 +3,25 @@
 from dataclasses import replace
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from modeltool.core.errors import InputError, brief
 from modeltool.core.files import note_inputs
 from modeltool.core.formats import cut_off
-from modeltool.core.manifest import MANIFEST_KEY, Manifest, parse_manifest
+from modeltool.core.manifest import MANIFEST_KEY, parse_manifest
+from modeltool.load.onnxfile import zipmap
 from modeltool.load.onnxfile.graph import graph_inputs, stored_tensors
 from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.onnxfile.ultralytics import read_metadata
 
 
 def read_onnx(path: Path) -> OnnxModel:
     try:
-        ir_model = ir.load(path, format="protobuf")
+        proto = onnx.load(path, "protobuf", load_external_data=False)
+        zipmap.detach(proto)
+        ir_model = ir.from_proto(proto)
+        ir.external_data.set_base_dir(ir_model.graph, path.parent)
     except Exception as error:  # protobuf and onnx-ir have no common base for a failed parse
         raise InputError(f"{cut_off(path)} ({brief(error, 120)})") from error
     if not ir_model.graph.outputs or not ir_model.opset_imports:
@@ -24,7 +30,7 @@ def read_onnx(path: Path) -> OnnxModel:
         _check_data_file(tensor, path)
     note_inputs(external_files(ir_model))
     text = ir_model.metadata_props.get(MANIFEST_KEY)
-    manifest = parse_manifest(text, path) if text else Manifest()
+    manifest = parse_manifest(text, path) if text else read_metadata(ir_model.metadata_props, str(path))
     # The record has the sizes that were exported, where the graph leaves them free.
     recorded = {spec.name: spec for spec in manifest.inputs.tensors}
     tensors = tuple(

@@ -7,7 +7,9 @@ import onnx_ir as ir
 
 from modeltool.core.manifest import MANIFEST_KEY, Manifest
 from modeltool.core.version import VERSION
+from modeltool.load.onnxfile import zipmap
 from modeltool.load.onnxfile.graph import stored_tensors
+from modeltool.load.onnxfile.ultralytics import for_ultralytics
 
 # Protobuf cannot hold 2 GiB; this leaves room for the graph itself.
 SINGLE_FILE_BYTES = 2**31 - 2**25
@@ -29,7 +31,10 @@ def write_ir(ir_model: ir.Model, path: Path) -> str | None:
 def write_onnx(ir_model: ir.Model, manifest: Manifest, path: Path) -> str | None:
     ir_model.metadata_props[MANIFEST_KEY] = replace(manifest, edits=(), packed={}).to_json()
     ir_model.producer_name, ir_model.producer_version = "modeltool", VERSION
-    return write_ir(ir_model, path)
+    data_file = write_ir(for_ultralytics(ir_model, manifest), path)
+    if zipmap.ZIPMAP_KEY in ir_model.metadata_props:
+        zipmap.reattach(path)
+    return data_file
 
 
 def file_bytes(ir_model: ir.Model) -> int:

@@ -26,13 +26,17 @@ class Cut:
 
 @dataclass(frozen=True)
 class Layout:
-    """One way of laying out detections. `read` gives each sample's boxes, as rows of x1, y1, x2, y2, score, class."""
+    """One way of laying out detections. `read` gives each sample's boxes, as rows of x1, y1, x2, y2, score, class.
+
+    Any mask coefficients, key points or corners follow those.
+    """
 
     name: str
     recognise: Callable[[Clues, str], Guess | None]
     sections: Callable[[OutputSpec], Iterable[Section]]
     read: Callable[[Seen, OutputSpec, Cut], Iterable[np.ndarray]]
     for_map: Cut  # as the family's own validation does it
+    most_overlap: float = Cut.most_overlap  # in the NMS of its own predictions
 
     @property
     def decoder(self) -> Decoder:
@@ -64,7 +68,7 @@ def in_shares(boxes: np.ndarray) -> bool:
     return bool(np.median(np.abs(boxes[:: 1 + len(boxes) // 512])) < 1.5)
 
 
-def scored(boxes: np.ndarray, chances: np.ndarray, cut: Cut) -> np.ndarray:
+def scored(boxes: np.ndarray, chances: np.ndarray, cut: Cut, *further: np.ndarray) -> np.ndarray:
     """The boxes that score enough, the best first. `chances` is boxes × classes."""
     rows = np.flatnonzero(chances.max(1) >= cut.least_score)
     if cut.every_class:
@@ -74,7 +78,7 @@ def scored(boxes: np.ndarray, chances: np.ndarray, cut: Cut) -> np.ndarray:
         labels = chances[rows].argmax(1)
     order = np.argsort(-chances[rows, labels], kind="stable")[:_MOST_CANDIDATES]
     rows, labels = rows[order], labels[order]
-    return np.column_stack([boxes[rows], chances[rows, labels], labels])
+    return np.column_stack([boxes[rows], chances[rows, labels], labels, *(part[rows] for part in further)])
 
 
 def suppressed(found: np.ndarray, cut: Cut) -> np.ndarray:
@@ -87,12 +91,21 @@ def suppressed(found: np.ndarray, cut: Cut) -> np.ndarray:
     return np.array(kept).reshape(-1, found.shape[1])
 
 
+def _have_like_shapes(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """Whether mask coefficients changed by less than half, and points moved by less than a fifth of the box."""
+    change = np.square(ours[:, 6:] - theirs[:, 6:]).sum(1)
+    extent = np.square(ours[:, 2:4] - ours[:, :2]).mean(1) * (ours.shape[1] - 6)
+    return change <= np.minimum(np.square(ours[:, 6:]).sum(1) / 2**2, extent / 5**2)
+
+
 def match(reference: Sequence[np.ndarray], other: Sequence[np.ndarray], spec: OutputSpec) -> Iterator[Tally]:
     threshold = spec.threshold or 0
     for ours, theirs in zip(reference, other, strict=True):
         rows, columns = matches(
             *({"boxes": array[:, :4], "scores": array[:, 4], "labels": array[:, 5]} for array in (ours, theirs))
         )
+        is_near = _have_like_shapes(ours[rows], theirs[columns])
+        rows, columns = rows[is_near], columns[is_near]
         wanted, said = ours[:, 4] >= threshold, theirs[:, 4] >= threshold
         is_tie = np.abs(ours[rows, 4] - theirs[columns, 4]) <= _TIE
         said[columns[is_tie]] = wanted[rows[is_tie]]

@@ -26,6 +26,7 @@ class Described(Protocol):
 class Facts:
     architecture: str = ""  # in lower case
     class_count: int | None = None
+    is_single_class: bool = False  # it was trained to take the objects of all classes for one
     names: tuple[str, ...] = ()  # of the graph's outputs
     makers: dict[str, str] = field(default_factory=dict)  # for each output, the last operator that changes values
     may_vary: frozenset[str] = frozenset()  # the outputs behind an operator whose length depends on the data
@@ -52,6 +53,7 @@ def facts_of(*models: Described) -> Facts:
     facts = Facts(
         architecture=f"{architecture.name} {architecture.args}".lower() if architecture else "",
         class_count=next((len(manifest.inputs.classes) for manifest in manifests if manifest.inputs.classes), None),
+        is_single_class=bool(architecture and architecture.args.get("single_cls")),
     )
     files = [model for model in models if isinstance(model, OnnxModel | LiteRtModel)]
     if not files:

@@ -23,7 +23,10 @@ from modeltool.verify.decisions import (
 )
 from modeltool.verify.decisions.base import Clues, Decoder, Fit, Guess
 
-LAYOUTS = {layout.name: layout for layout in (box_lists.LAYOUT, ssd.DETR, ssd.SIGMOID_DETR, ssd.SSD, yolo.V8, yolo.V5)}
+LAYOUTS = {
+    layout.name: layout
+    for layout in (yolo.END_TO_END, box_lists.LAYOUT, ssd.DETR, ssd.SIGMOID_DETR, ssd.SSD, yolo.V8, yolo.V5)
+}
 # Among guesses that fit equally well, the first wins.
 _ROWS = (
     *(layout.decoder for layout in LAYOUTS.values()),

@@ -1,6 +1,7 @@
-"""YOLO's single output. A row has a box's centre and size, in YOLOv5 its objectness, and then its class scores.
+"""YOLO's output. A row has a box's centre and size, in YOLOv5 its objectness, and then its class scores.
 
-Further columns, such as mask coefficients and key points, are measured as a part of their own.
+An end-to-end head, RT-DETR and an export with NMS give only the best rows, each with one score and a class number.
+Further columns hold mask coefficients, key points or an angle.
 """
 
 from collections.abc import Iterator
@@ -8,6 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from modeltool.core.output_spec import OutputSpec
+from modeltool.core.yolo import yolo_task
+from modeltool.verify import oriented
+from modeltool.verify.boxes import is_ranked
+from modeltool.verify.decisions import box_lists
 from modeltool.verify.decisions.base import Clues, Fit, Guess, Section, Seen, channels_last
 from modeltool.verify.decisions.detections import Cut, Layout, box_form, corners, in_shares, scored, suppressed
 from modeltool.verify.decisions.scores import in_unit_range
@@ -15,12 +20,17 @@ from modeltool.verify.decisions.scores import in_unit_range
 _FOR_MAP = Cut(least_score=0.001, most_overlap=0.7, every_class=True)
 _FEWEST_ANCHORS = 16
 _FIRST_CLASS = {"yolov5": 5, "yolov8": 4}
+_DETAILS = {"scores": "probabilities", "threshold": 0.25}
 
 
 def _recognise(clues: Clues, name: str, first_class: int) -> Guess | None:
     array = clues.first(name)
     if array.ndim != 3 or array.dtype.kind != "f" or name in clues.varying:
         return None
+    task, classes = yolo_task(clues.architecture), clues.class_count
+    if task not in (None, "rtdetr") and first_class == 4 and classes and array.shape[1] >= 4 + classes:
+        details = {"axis": 1, "classes": array.shape[1] - 4 if task == "detect" else classes, "boxes": "centres"}
+        return Guess(Fit.CERTAIN, (name,), "the architecture", _DETAILS | details)
     for axis in sorted((2, 1), key=lambda axis: array.shape[axis]):
         if array.shape[axis] < 5 or array.shape[3 - axis] < _FEWEST_ANCHORS:
             continue
@@ -35,8 +45,8 @@ def _recognise(clues: Clues, name: str, first_class: int) -> Guess | None:
             np.median(rows[:, 4]) < 0.1 and rows[:, :4].min() > -1 and not np.allclose(rows.sum(1), 1, atol=0.02)
         )
         fit = Fit.POSSIBLE if not fits else Fit.CERTAIN if is_in_pixels else Fit.LIKELY if is_sparse else Fit.POSSIBLE
-        details = {"axis": axis, "classes": 4 + count - first_class, "boxes": form, "threshold": 0.25}
-        return Guess(fit, (name,), "rows of a box and its scores", details | {"scores": "probabilities"})
+        details = {"axis": axis, "classes": 4 + count - first_class, "boxes": form}
+        return Guess(fit, (name,), "rows of a box and its scores", _DETAILS | details)
     return None
 
 
@@ -50,25 +60,57 @@ def _has_objectness(seen: Seen, scores: np.ndarray, axis: int, anchors: int) -> 
     return anchors != sum(-(-height // stride) * -(-width // stride) for stride in (8, 16, 32)) and anchors != 300
 
 
+def _recognise_best_rows(clues: Clues, name: str) -> Guess | None:
+    rows, task = clues.first(name), yolo_task(clues.architecture)
+    if not is_ranked(rows) or clues.batches[0].image_size is None or name in clues.varying:
+        return None
+    has_centres = task == "rtdetr" or rows.shape[2] == 7 or (task is None and box_form(rows[0, :, :4]) != "corners")
+    if task is None and (not np.ptp(rows[..., 4]) or (rows.shape[2] == 6 and not has_centres)):
+        return None  # it may be any detector's list of boxes
+    details = {"axis": 2, "boxes": "centres" if has_centres else "corners"}
+    return Guess(Fit.CERTAIN, (name,), "ranked rows of a box, its score and its class", _DETAILS | details)
+
+
 def has_prototypes(spec: OutputSpec, clues: Clues, name: str) -> bool:
     """Whether the output has a map for each further column of a YOLO output. Such maps are mixed, not rivals."""
-    if spec.decoder not in _FIRST_CLASS or clues.first(name).ndim != 4:
+    if spec.decoder not in (*_FIRST_CLASS, END_TO_END.name) or clues.first(name).ndim != 4:
         return False
-    further = clues.first(spec.outputs[0]).shape[spec.axis] - _FIRST_CLASS[spec.decoder] - (spec.classes or 0)
+    further = clues.first(spec.outputs[0]).shape[spec.axis] - _FIRST_CLASS.get(spec.decoder, 6) - (spec.classes or 0)
     return further == clues.first(name).shape[1]
 
 
-def _layout(name: str, first_class: int) -> Layout:
+def _placed(rows: np.ndarray, further: np.ndarray, spec: OutputSpec, seen: Seen) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's box as x1, y1, x2, y2, and its further columns. An angle becomes the turned box's four corners."""
+    if not is_oriented(seen, spec):
+        sizes = rows[:1, :4] if spec.decoder == END_TO_END.name else rows[:, :4]  # a list may be padded with zeros
+        return corners(rows[:, :4], spec, seen.image_size if in_shares(sizes) else None), further
+    points = oriented.corners(rows[:, :2], rows[:, 2:4], further[:, 0])
+    return np.hstack([points.min(1), points.max(1)]), points.reshape(-1, 8)
+
+
+def is_oriented(seen: Seen, spec: OutputSpec) -> bool:
+    """Whether the further columns that `read` gives are four corners."""
+    known = {V8.name: 4 + (spec.classes or 0), END_TO_END.name: 6}
+    return spec.decoder in known and seen.rows(spec.outputs[0]).shape[spec.axis] == known[spec.decoder] + 1
+
+
+def _read_best_rows(seen: Seen, spec: OutputSpec, cut: Cut) -> Iterator[np.ndarray]:
+    for rows in seen.rows(spec.outputs[0]).astype(np.float64):
+        boxes, further = _placed(rows, rows[:, 6:], spec, seen)
+        yield np.hstack([boxes, rows[:, 4:6], further])[rows[:, 4] >= cut.least_score]
+
+
+def _layout(name: str, first_class: int, most_overlap: float) -> Layout:
     def columns(seen: Seen, spec: OutputSpec) -> np.ndarray:
         return channels_last(seen.rows(spec.outputs[0]), spec.axis)
 
     def read(seen: Seen, spec: OutputSpec, cut: Cut) -> Iterator[np.ndarray]:
+        end = first_class + (spec.classes or 0)
         for rows in columns(seen, spec):
-            scale = seen.image_size if in_shares(rows[:, :4]) else None
-            rows = rows[rows[:, 4] >= cut.least_score] if first_class == 5 else rows
-            chances = rows[:, first_class : first_class + spec.classes] if spec.classes else np.ones((len(rows), 1))
-            chances = chances * rows[:, 4:5] if first_class == 5 else chances
-            yield suppressed(scored(corners(rows[:, :4], spec, scale), chances, cut), cut)
+            boxes, further = _placed(rows, rows[:, end:], spec, seen)
+            chances = rows[:, first_class:end] if spec.classes else np.ones((len(rows), 1))
+            found = scored(boxes, chances * rows[:, 4:5] if first_class == 5 else chances, cut, further)
+            yield (_suppressed_oriented if is_oriented(seen, spec) else suppressed)(found, cut)
 
     def sections(spec: OutputSpec) -> Iterator[Section]:
         def section(title: str, start: int, stop: int | None) -> Section:
@@ -82,7 +124,23 @@ def _layout(name: str, first_class: int) -> Layout:
         yield from (section("boxes", 0, 4), section("objectness", 4, first_class))
         yield from (section("class scores", first_class, end), section("further columns", end, None))
 
-    return Layout(name, lambda clues, output: _recognise(clues, output, first_class), sections, read, _FOR_MAP)
+    def recognise(clues: Clues, output: str) -> Guess | None:
+        return _recognise(clues, output, first_class)
+
+    return Layout(name, recognise, sections, read, _FOR_MAP, most_overlap)
 
 
-V5, V8 = (_layout(*pair) for pair in _FIRST_CLASS.items())
+def _suppressed_oriented(found: np.ndarray, cut: Cut) -> np.ndarray:
+    """Fast NMS, as Ultralytics does it for oriented boxes: a box that is itself suppressed still suppresses others."""
+    points, kept = found[:, 6:].reshape(-1, 4, 2), []
+    for at in range(len(found)):
+        rivals = points[:at][found[:at, 5] == found[at, 5]]
+        if not (oriented.overlaps(points[at : at + 1], rivals) > cut.most_overlap).any():
+            kept.append(at)
+        if len(kept) == cut.most_boxes:
+            break
+    return found[kept]
+
+
+V5, V8 = _layout("yolov5", 5, 0.45), _layout("yolov8", 4, 0.7)
+END_TO_END = Layout("yolo-end-to-end", _recognise_best_rows, box_lists.sections, _read_best_rows, _FOR_MAP)

@@ -1,6 +1,6 @@
 """What the tasks share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,6 @@ from modeltool.load.data.classes import look_up, output_positions
 from modeltool.load.data.dataset import Batch, Data
 from modeltool.load.data.source import Source
 from modeltool.options.groups import ScoreOptions
-from modeltool.verify.decisions.base import Seen
 
 Columns = dict[str, np.ndarray]
 TINY = 1e-30
@@ -38,7 +37,7 @@ class Scores:
 class Context:
     data: Data
     options: ScoreOptions
-    decode: Callable[[Seen], np.ndarray] | None = None  # for detection: from one image's outputs to its boxes
+    detector: Any = None  # for detection: how this model is scored on this data
     _positions: dict[int, np.ndarray] = field(default_factory=dict)
 
     @property

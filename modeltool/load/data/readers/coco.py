@@ -11,6 +11,8 @@ from modeltool.core.errors import InputError, brief, some
 from modeltool.core.files import read_text
 from modeltool.load.data.source import ReadRequest, Source, listed_file, sample_files
 
+_FARTHEST = 2**20
+
 
 def read_coco(path: Path, request: ReadRequest, images: Path | None = None) -> Source:
     try:
@@ -51,6 +53,10 @@ def _checked(document: dict[str, Any], path: Path) -> dict[str, Any]:
             raise InputError(f"Annotation {position} of '{path}' needs a bbox of left, top, width and height.")
         area, crowd = float(note.get("area") or box[2] * box[3]), int(note.get("iscrowd") or 0)
         annotations.append({"id": position, **ids, "bbox": box.tolist(), "area": area, "iscrowd": crowd})
+        annotations[-1] |= shapes_of(note.get("segmentation"), note.get("keypoints"))
+    # Roboflow lists the project itself as a category, the parent of the real ones. A model has no class for it.
+    used = {note["category_id"] for note in annotations}
+    parents = [entry.get("supercategory") for entry in document["categories"]]
     return {
         "info": {},
         "images": [entry | {"id": images[_spelling(entry["id"])]} for entry in document["images"]],
@@ -58,8 +64,36 @@ def _checked(document: dict[str, Any], path: Path) -> dict[str, Any]:
         "categories": [
             {"id": categories[_spelling(entry["id"])], "name": str(entry.get("name") or entry["id"]).strip()}
             for entry in document["categories"]
+            if categories[_spelling(entry["id"])] in used
+            or entry.get("supercategory") != "none"
+            or entry.get("name") not in parents
         ],
     }
+
+
+def shapes_of(mask: Any, keypoints: Any) -> dict[str, Any]:
+    """The entries of an annotation for its polygons or run-length mask, and for its x, y and visibility triples."""
+    entries: dict[str, Any] = {}
+    if isinstance(mask, dict):
+        height, width = map(int, mask["size"])
+        counts = mask["counts"] if isinstance(mask["counts"], str) else list(map(int, mask["counts"]))
+        if isinstance(counts, list) and (sum(counts) != height * width or min(counts) < 0):
+            raise ValueError("the runs of a mask do not add up to its size")
+        entries["segmentation"] = {"size": [height, width], "counts": counts}
+    elif polygons := [_finite(polygon, 2).ravel().tolist() for polygon in mask or () if len(polygon)]:
+        # pycocotools would take two points for a box.
+        entries["segmentation"] = [polygon if len(polygon) > 4 else polygon * 3 for polygon in polygons]
+    if keypoints:
+        points = _finite(keypoints, 3)
+        entries |= {"keypoints": points.ravel().tolist(), "num_keypoints": int((points[:, 2] > 0).sum())}
+    return entries
+
+
+def _finite(numbers: Any, width: int) -> np.ndarray:
+    points = np.array(numbers, np.float64).reshape(-1, width)
+    if not (np.abs(points) < _FARTHEST).all():
+        raise ValueError("a point of a mask or pose is no place in an image")
+    return points
 
 
 def _integer_ids(entries: list[dict[str, Any]], what: str, path: Path) -> dict[str, int]:

@@ -10,6 +10,7 @@ import numpy as np
 from modeltool.core.errors import InputError, brief, some
 from modeltool.core.files import read_text
 from modeltool.load.data.images import upright_size
+from modeltool.load.data.readers.coco import shapes_of
 from modeltool.load.data.readers.folders import files_below
 from modeltool.load.data.source import ReadRequest, Source, is_image_name, listed_file, sample_files
 from modeltool.load.data.tables import lines, number
@@ -19,7 +20,7 @@ _MARGIN = 0.01  # labelling tools let a box overhang its image by a rounding err
 
 
 def read_yolo(path: Path, request: ReadRequest) -> Source:
-    """Read one split. Its boxes become COCO annotations, whose category ids are the class numbers."""
+    """Read one split. Its labels become COCO annotations, whose category ids are the class numbers."""
     document = _parse(path, request.encoding)
     splits = {name: entry for name in ("train", "val", "valid", "validation", "test") if (entry := document.get(name))}
     if not splits:
@@ -36,7 +37,7 @@ def read_yolo(path: Path, request: ReadRequest) -> Source:
     return replace(
         source,
         labels=np.arange(len(images)),
-        coco=_annotations(images, _class_names(document, path), "kpt_shape" in document, path, request),
+        coco=_annotations(images, document, path, request),
         calib_split="train" if has_training_split else None,
     )
 
@@ -99,48 +100,80 @@ def _label_file(image: Path) -> Path:
     return twin if found and twin.is_file() else image.with_suffix(".txt")
 
 
-def _annotations(images: list[Path], names: list[str], is_pose: bool, path: Path, request: ReadRequest) -> dict:
+def _annotations(images: list[Path], document: dict[str, Any], path: Path, request: ReadRequest) -> dict:
+    names, (pose, sigmas) = _class_names(document, path), _pose(document, path)
     annotations: list[dict[str, Any]] = []
     for image_id, image in enumerate(images):
         file = _label_file(image)
-        boxes = _boxes(file, len(names), is_pose) if file.is_file() else []  # an image with no file is background
+        rows = _rows(file, len(names), pose) if file.is_file() else []  # an image with no file is background
         try:
-            height, width = upright_size(image) if boxes else (0, 0)
+            height, width = upright_size(image) if rows else (0, 0)
         except (OSError, ValueError, SyntaxError) as error:
             if request.options.skip_unreadable:
                 continue
             raise InputError(f"Cannot read '{image}': {brief(error)}. Remove it, or pass --skip-unreadable.") from error
-        for category, *shares in boxes:
-            box = np.multiply(shares, (width, height, width, height)).tolist()
-            facts = {"image_id": image_id, "category_id": int(category), "bbox": box, "area": box[2] * box[3]}
-            annotations.append({"id": len(annotations) + 1, "iscrowd": 0, **facts})
+        for row in rows:
+            facts = {"id": len(annotations) + 1, "image_id": image_id, "category_id": int(row[0]), "iscrowd": 0}
+            annotations.append(facts | _in_pixels(row[1:], pose, (width, height)))
     if not annotations:
         raise InputError(
             f"No image of '{path}' has boxes, such as {some(images, 1)}. Those of images/a.jpg belong in labels/a.txt."
         )
     return {
-        "info": {},
+        "info": {"format": "yolo", "sigmas": sigmas},
         "images": [{"id": at, "file_name": image.name} for at, image in enumerate(images)],
         "annotations": annotations,
         "categories": [{"id": at, "name": name} for at, name in enumerate(names)],
     }
 
 
-def _boxes(file: Path, classes: int, is_pose: bool) -> list[tuple[float, ...]]:
-    """Each distinct object's class, left, top, width and height, as shares of the image."""
-    boxes = {}
+def _pose(document: dict[str, Any], path: Path) -> tuple[tuple[int, int] | None, list[float] | None]:
+    """How many key points an object has and how many numbers each, and their tolerances where those are not COCO's."""
+    match document.get("kpt_shape"), document.get("kpt_oks_sigmas"):
+        case None, _:
+            return None, None
+        case [int(count), 2 | 3 as size], None if 0 < count < 2**16:
+            return (count, size), None if (count, size) == (17, 3) else [1 / count] * count
+        case [int(count), 2 | 3 as size], list(given) if len(given) == count:
+            if all(0 < (number(str(sigma)) or 0) < np.inf for sigma in given):
+                return (count, size), [float(number(str(sigma)) or 0) for sigma in given]
+    raise InputError(f"'{path}' needs kpt_shape: [POINTS, 2 or 3], and in any kpt_oks_sigmas a number for each point.")
+
+
+def _rows(file: Path, classes: int, pose: tuple[int, int] | None) -> list[np.ndarray]:
+    """The numbers of each distinct object."""
+    rows = {}
     for line, text in lines(file, None):
         values = np.array([number(cell) for cell in text.split()], np.float64)
         if not len(values):
             continue
-        is_outline = len(values) > 6 and not is_pose
-        if not np.isfinite(values).all() or len(values) < 5 or (len(values) % 2 == 0 and not is_pose):
-            raise InputError(f"Line {line} of '{file}' must hold a class, then x y width height or pairs of x y.")
+        fits = len(values) == 5 + pose[0] * pose[1] if pose else len(values) >= 5 and len(values) % 2
+        if not np.isfinite(values).all() or not fits:
+            rest = f"and {pose[0]} key points of {pose[1]} numbers" if pose else "or pairs of x y"
+            raise InputError(f"Line {line} of '{file}' must hold a class, then x y width height {rest}.")
         if values[0] % 1 or not 0 <= values[0] < classes:
             raise InputError(f"Line {line} of '{file}' has the class {values[0]:g}, and there are 0 to {classes - 1}.")
-        points = values[1 : None if is_outline else 5].reshape(-1, 2)
-        if points.min() < -_MARGIN or points.max() > 1 + _MARGIN:
+        shares = values[1 : 5 if pose else None]
+        keypoints = values[5:].reshape(pose)[:, :2] if pose else shares  # a hidden one may be negative
+        if shares.min() < -_MARGIN or max(shares.max(), keypoints.max()) > 1 + _MARGIN:
             raise InputError(f"Line {line} of '{file}' lies outside 0..1. Divide pixels by the image's size.")
-        corner, size = (points.min(0), np.ptp(points, 0)) if is_outline else (points[0] - points[1] / 2, points[1])
-        boxes[tuple(values)] = (values[0], *corner, *size)
-    return list(boxes.values())
+        rows[tuple(values)] = values
+    return list(rows.values())
+
+
+def _in_pixels(shares: np.ndarray, pose: tuple[int, int] | None, size: tuple[int, int]) -> dict[str, Any]:
+    """An object's box, and its outline or key points."""
+    points, outlines, keypoints = shares[: 4 if pose else None].reshape(-1, 2) * size, [], []
+    if len(points) > 2:
+        corner, extent, outlines = points.min(0), np.ptp(points, 0), [points]
+    else:
+        corner, extent = points[0] - points[1] / 2, points[1]
+    if pose:
+        given = shares[4:].reshape(pose)
+        is_visible = given[:, 2] if pose[1] == 3 else (given >= 0).all(1)
+        keypoints = np.column_stack([given[:, :2].clip(min=-1) * size, is_visible.clip(0, 2)]).tolist()
+    return {
+        "bbox": [*corner.tolist(), *extent.tolist()],
+        "area": float(extent.prod()),
+        **shapes_of(outlines, keypoints),
+    }
