@@ -20,7 +20,7 @@ def stated_batch(spec: TensorSpec) -> int:
 
 def concrete_shape(spec: TensorSpec, batch: int | None = None) -> tuple[int, ...]:
     """Choose a shape for the input, with its samples first."""
-    usual = 224 if len(spec.shape) == 4 else 16
+    usual = 16 if len(spec.shape) != 4 else 0 if spec.name.startswith("past") else 224  # a decoder's first step
     shape = [usual if size == FREE else size for size in spec.sample_shape]
     if spec.shape and spec.batch_axis is not None:
         shape.insert(0, batch or stated_batch(spec))
@@ -46,7 +46,7 @@ def seeded_inputs(
         elif model is not None:
             values = model
         elif dtype.kind == "b" or "mask" in spec.name:
-            values = np.ones(shape)
+            values = np.full(shape, "use_cache" not in spec.name)
         else:  # 0 and 1 are valid in any embedding table; token ids get a few more values
             top = 256 if dtype == np.uint8 else 8 if spec.name == "input_ids" else 2
             values = random.integers(0, top, shape)

@@ -23,6 +23,7 @@ class Target:
     # input of a residual Add, for a runtime that finds the rest itself.
     quantizes_outputs: bool = True
     fuses_gates: bool = False  # its convolution computes SiLU, hard-swish and GELU before it rounds
+    standard_operators: bool = False  # no operator that only one runtime has is added
     strict_integers: bool = False  # an int8 constant may feed only DequantizeLinear, and a uint8 input only Cast
     respells: bool = False  # hard gates, BN and arithmetic with a number are spelled with operators that take integers
     scales_rows: bool = False  # given floats, its dense kernel scales and rounds each row by itself
@@ -48,7 +49,7 @@ class Target:
 
 
 TARGETS = {
-    "portable": Target(pair_limit=128, respells=True),
+    "portable": Target(pair_limit=128, respells=True, standard_operators=True),
     "x86-vnni": Target(respells=True),
     "arm": Target(processor="arm", signed=True, respells=True),
     # OpenVINO saturates in the same way, and pairs the weights in an order of its own.

@@ -15,7 +15,7 @@ from modeltool.load.onnxfile.graph import Builder, constant, copy_of, key, layer
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.efforts import COARSE_BLOCK, COARSE_PATCHES, EFFORTS
-from modeltool.quantization.layers import Layer
+from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.numerics.ranges import ActivationGrid
 from modeltool.quantization.numerics.rounding import WeightLimits
 from modeltool.quantization.plan import Plan
@@ -25,7 +25,7 @@ from modeltool.quantization.qdq.drift import bias_shifts, drifting_tensors, meas
 from modeltool.quantization.qdq.dynamic import usual_zero_point
 from modeltool.quantization.qdq.emit import write_qdq
 from modeltool.quantization.qdq.placement import Placement, place, respells
-from modeltool.quantization.qdq.scales import choose_grids
+from modeltool.quantization.qdq.scales import choose_grids, never_seen
 from modeltool.quantization.qdq.solve import Solution, limits_for, on_stored_grid, solve
 from modeltool.quantization.qdq.statistics import CalibrationStatistics, gather, in_small_runs, needed_tensors
 from modeltool.quantization.rewrites.padding import joins_channels
@@ -129,7 +129,11 @@ def calibrate(
     if effort.patches and (options.weight_bits < 8 or options.has_budget or choices.plan.searched_for == "budget"):
         effort = replace(effort, block=max(effort.block, COARSE_BLOCK), patches=max(effort.patches, COARSE_PATCHES))
     layers = choices.plan, choices.pinned, choices.open_modes, stored_integers
-    records = run_rewrites(draft := Draft(model, Builder(model.graph), *layers, data, options))
+    draft = Draft(model, Builder(model.graph), *layers, data, options)
+    for layer in () if all(array.size for array in data.first().inputs.values()) else layers_of(model.graph):
+        if 0 in draft.shape(layer.input):
+            raise never_seen(layer.input)
+    records = run_rewrites(draft)
     placement = place(model.graph, draft.plan, options)
     runner = OnnxRunner(model, inner=needed_tensors(model.graph, placement))
     runs, count = in_small_runs(runner, finite_inputs(data, "Calibrating")), data.size

@@ -59,7 +59,7 @@ def _other_sizes(inputs: Arrays, model: OnnxModel) -> Iterator[Arrays]:
     """The inputs at twice, and then at half, the size of each free axis other than the batch."""
     specs = graph_inputs(model.ir_model)
     free = {
-        name: [axis for axis, size in enumerate(spec.sample_shape, 1) if size == FREE and axis < array.ndim]
+        name: [axis for axis, size in enumerate(spec.sample_shape, 1) if size == FREE and any(array.shape[axis:][:1])]
         for spec, (name, array) in zip(specs, inputs.items(), strict=False)
     }
     for factor in (2, 0.5) if any(free.values()) else ():
@@ -81,6 +81,9 @@ def declare_outputs(graph: ir.Graph, probes: Probes) -> None:
     source, unstable = probes.model, facts_of(probes.model).may_vary
     is_fixed = not any(FREE in spec.shape for spec in graph_inputs(source.ir_model))
     for value, old in zip(graph.outputs, source.graph.outputs, strict=True):
+        if not isinstance(old.type, ir.TensorType | None):
+            value.shape = old.shape
+            continue
         real = probes.runs[0][1][old.name or ""].shape if probes.runs else None
         if real is not None and is_fixed and old.name not in unstable and value.shape is None:
             value.shape = ir.Shape(real)

@@ -18,8 +18,9 @@ from modeltool.options.groups import Filter, FloorOptions
 from modeltool.options.settings import Settings
 from modeltool.quantization.engine import FloatLayer, Quantized, QuantizeRequest, quantize_graph, samples_for
 from modeltool.quantization.fp16 import halve
+from modeltool.quantization.merged import quantize_merged
 from modeltool.quantization.plan import plan_text, read_plan
-from modeltool.quantization.rewrites.branches import with_taken_branches
+from modeltool.quantization.rewrites.branches import find_switch, with_taken_branches
 from modeltool.quantization.rewrites.rewrite import RewriteRecord
 from modeltool.quantization.rewrites.simplify import simplified
 from modeltool.quantization.rewrites.uint8_input import require_image_input
@@ -94,7 +95,10 @@ def _quantize(artifact: Artifact, settings: Settings, device: str) -> tuple[Arti
         request = QuantizeRequest(
             options, settings.filter, artifact.stored_integers, torch_device(device), saved, meaning, packs
         )
-        done = quantize_graph(model, samples, request, scored.size if scored else None)
+        if find_switch(model.ir_model):
+            done = quantize_merged(model, request)
+        else:
+            done = quantize_graph(model, samples, request, scored.size if scored else None)
     else:
         done = _in_half(model, samples, settings.filter)
     report = Quantization(

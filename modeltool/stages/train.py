@@ -117,6 +117,8 @@ def _loss_of(runner: Runner, batches: Batches, held: Data) -> float:
 def _train_graph(artifact: Artifact, settings: Settings, context: TrainingContext) -> tuple[Artifact, Training]:
     options, device, quantized, one_pass = settings.finetune, context.device, artifact.quantized, artifact.model
     (data, held), source = _parts(artifact), quantized.source
+    if source is None:
+        raise InputError(f"'{one_pass.label}' has its layers inside an If, where they cannot be trained. Use quantize.")
     batches = _batches(source, OnnxRunner(source, "cpu" if device.type == "cpu" else str(device)), data, settings)
     simulation = Simulation(quantized.calibrated, quantized.plan, device)
     _require_same_function(simulation, OnnxRunner(source), data, device)

@@ -1,6 +1,7 @@
 """LSTM, GRU and RNN layers."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from graphs import initializers, kernels
@@ -24,18 +25,27 @@ def tagger(kind, hidden=64, bidirectional=True):
 )
 def test_the_weights_become_integers_and_can_be_undone(kind, hidden, kernel):
     model, x = tagger(kind, hidden)
-    report = modeltool.quantize(plain_export(model, x[:2], do_constant_folding=True), x[:32])
+    report = modeltool.quantize(plain_export(model, x[:2], do_constant_folding=True), x[:32], target="arm")
     assert kernels(report.output)[kernel] == 1
     assert (report.integer_share > 99) == (kernel == "DynamicQuantizeLSTM")
     assert {one.dtype.name for one in initializers(report.output).values() if one.size > 1024} == {"int8"}
     for path in (report.output, floats := modeltool.dequantize(report.output).output):
-        assert decibels(model(x[32:]).detach(), run_onnx(path, x[32:])[0]) > 30
+        assert decibels(model(x[32:]).detach(), run_onnx(path, x[32:], optimise=False)[0]) > 30
     assert np.int8 not in {one.dtype.type for one in initializers(floats).values()}
+
+
+def test_a_portable_file_has_only_standard_operators():
+    model, x = tagger(nn.LSTM, bidirectional=False)
+    alone = Wired(lambda m, x: m.cell(x)[0], cell=model.cell)
+    report = modeltool.quantize(plain_export(alone, x[:2], do_constant_folding=True), x[:32])
+    assert {node.domain for node in onnx.load(report.output).graph.node} == {""}
+    assert {array.dtype.name for array in initializers(report.output).values() if array.size > 1024} == {"int8"}
+    assert decibels(alone(x[32:]).detach(), run_onnx(report.output, x[32:])[0]) > 30
 
 
 def test_no_pair_of_an_integer_lstm_can_saturate():
     model, x = tagger(nn.LSTM, bidirectional=False)
-    report = modeltool.quantize(plain_export(model, x[:2], do_constant_folding=True), x)
+    report = modeltool.quantize(plain_export(model, x[:2], do_constant_folding=True), x, target="arm")
     weights = [one[0].astype(int) for one in initializers(report.output).values() if one.shape[2:] == (256,)]
     assert len(weights) == 2
     for one in weights:

@@ -1,9 +1,11 @@
 """Running an ONNX model in ONNX Runtime."""
 
+import zlib
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from modeltool.backends.graph_runner import GraphRunner
@@ -46,7 +48,21 @@ class OnnxRunner(GraphRunner):
 
     def _compute(self, feeds: Arrays) -> Arrays:
         with precision(*self._place):
-            return dict(zip(self._outputs, self._session.run(None, feeds), strict=True))
+            return as_arrays(zip(self._outputs, self._session.run(None, feeds) if self._outputs else (), strict=True))
+
+
+def as_arrays(outputs: Iterable[tuple[str, Any]]) -> Arrays:
+    """Give every output as numbers: a ZipMap's maps as rows, a sequence as `name.0` and so on, text by its checksum."""
+    arrays = {}
+    for name, value in outputs:
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            arrays[name] = np.array([list(row.values()) for row in value], np.float32)
+        elif isinstance(value, list):
+            arrays |= as_arrays((f"{name}.{at}", item) for at, item in enumerate(value))
+        elif value is not None:
+            is_text = value.dtype == object
+            arrays[name] = np.vectorize(lambda text: zlib.crc32(text.encode()), [np.int64])(value) if is_text else value
+    return arrays
 
 
 def would_saturate(target: Target | None) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.backends.onnxruntime.runner import as_arrays
 from modeltool.backends.onnxruntime.session import open_session
 from modeltool.core.examples import Arrays
 from modeltool.load.onnxfile.graph import copy_of, tidy
@@ -59,7 +60,7 @@ class Segments:
 
     def _outputs(self, tensors: list[Arrays]) -> list[Arrays]:
         names = [value.name or "" for value in self._model.graph.outputs]
-        return [{name: found[name] for name in names if name in found} for found in tensors]
+        return [as_arrays((name, found[name]) for name in names if name in found) for found in tensors]
 
     def variant(self, changed: Iterable[ir.Node], edit: Callable[[ir.Graph], None]) -> list[Arrays]:
         """The outputs after `edit` has given the `changed` nodes other inputs, in a copy of the graph."""

@@ -41,7 +41,8 @@ def from_arrays(arrays: Mapping[str, Any], request: ReadRequest, source: object)
     for key, array in used.items():
         if array.dtype.kind not in ("biufUS" if key == label_key else "biuf"):
             raise InputError(f"'{key}' in '{source}' holds {array.dtype}, not numbers. Save a numeric array.")
-        if 0 in array.shape[1:]:
+        # One of several inputs may be a state with nothing in it yet, as a decoder's past is.
+        if 0 in array.shape[1:] and not (key in input_keys and any(0 not in used[name].shape for name in input_keys)):
             raise InputError(f"'{key}' in '{source}' has the shape {array.shape}, so its samples are empty.")
         used[key] = array.open() if isinstance(array, Unopened) else array
     used |= _samples_first({key: used[key] for key in input_keys}, request.spec.tensors)

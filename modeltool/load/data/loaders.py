@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -54,17 +55,29 @@ def from_object(given: Any, request: ReadRequest, limit: int | None) -> Loader |
     settings: dict[str, Any] = {"num_workers": request.options.workers or 0, "collate_fn": _collate}
     if loader is not None:
         settings = {name: getattr(loader, name) for name in ("num_workers", "collate_fn", "worker_init_fn")}
+    # Samples may differ in length, so each is collated alone, unless the user's function is there to pad them.
+    is_padded = loader is not None and loader.collate_fn is not data.default_collate and batch_size != 1
 
     def batches(wanted: Sequence[Sequence[int]]) -> Iterator[RawBatch]:
         # Our own plan can shuffle and shard, and it neither pads nor drops a sample.
         plan = [[numbers[at] for at in batch] for batch in wanted]
-        return parsed(data.DataLoader(dataset, batch_sampler=plan, **settings))
+        if is_padded:
+            return parsed(data.DataLoader(dataset, batch_sampler=plan, **settings))
+        singles = parsed(data.DataLoader(dataset, batch_sampler=[[key] for batch in plan for key in batch], **settings))
+        return (_joined(list(islice(singles, len(batch)))) for batch in plan)
 
     targets: Any = getattr(dataset, "targets", None)
     has_targets = hasattr(targets, "__len__") and len(targets) == len(dataset) > 0
     labels = to_numpy(targets)[numbers] if has_targets and isinstance(targets[0], int | np.integer) else None
     names = tuple(map(str, dataset.classes)) if isinstance(getattr(dataset, "classes", None), list) else None
     return Loader(len(numbers), batches, batch_size, labels, names)
+
+
+def _joined(singles: list[RawBatch]) -> RawBatch:
+    """One batch, whose inputs and labels are lists with an entry for each sample."""
+    inputs, labels = zip(*singles, strict=True)
+    rows: dict[str, Any] = {key: [sample[key][0] for sample in inputs] for key in inputs[0]}
+    return rows, None if labels[0] is None else [label[0] for label in labels]
 
 
 def _sampled(loader: Any) -> tuple[list[Any], int | None]:

@@ -14,6 +14,7 @@ from modeltool.quantization.qdq.weights import float_weight
 
 INTEGER_LSTM, _DOMAIN = "DynamicQuantizeLSTM", "com.microsoft"
 _LEAST_HIDDEN = 64  # a smaller state takes longer to round at every step than the integer product saves
+_PAIR_LIMIT = 128  # for every target, since no slower kernel can stand in on an x86 CPU without VNNI
 _OWN_INPUTS = 8  # of an LSTM; the integer one adds a scale and a zero point for each of the two weights
 
 
@@ -33,7 +34,8 @@ def describe(node: ir.Node) -> TensorInfo:
 def missing_kernel(node: ir.Node, target: Target) -> str | None:
     if not is_op(node, "LSTM") or attribute(node, "layout", 0) or not target.is_onnxruntime:
         return f"the runtime has no integer kernel for this {node.op_type}"
-    return None
+    is_barred = target.standard_operators
+    return "its integer kernel is no standard operator; --target x86-vnni and arm use it" if is_barred else None
 
 
 def reason_for_float(node: ir.Node, options: QuantizeOptions) -> str | None:
@@ -57,7 +59,7 @@ def quantize_cell(node: ir.Node, precision: Precision, target: Target, builder: 
     on_integers, grids = runs_on_integers(node, precision, target), []
     for position, role in ((1, "weight_ih"), (2, "weight_hh")):
         weight, name = torch.tensor(_weight(node, position)), f"{layer_name(node)}.{role}"
-        limits = _limits(weight.shape[-1], precision.bits or 8, target.pair_limit if on_integers else None)
+        limits = _limits(weight.shape[-1], precision.bits or 8, _PAIR_LIMIT if on_integers else None)
         if not on_integers:  # one scale must serve both directions, as DequantizeLinear takes a single axis
             scale = smallest_scale(weight, limits).amax(0, keepdim=True).clamp(min=1e-20)
             codes = builder.constant(f"{name}.integers", round_nearest(weight / scale, limits).to(torch.int8).numpy())

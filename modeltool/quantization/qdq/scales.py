@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.core.errors import InputError
 from modeltool.load.onnxfile.graph import is_op
 from modeltool.load.onnxfile.patterns import hard_terms, is_rectifier, self_gate, upper_bound
 from modeltool.options.groups import QuantizeOptions
@@ -40,9 +41,18 @@ def choose_grids(
         joins = [node for value in values for node in value.consumers() if is_op(node, "Concat")]
         offers = [grids[placement.grids[end]] for node in joins if (end := placement.integer.get(node))]
         fitting = [grid for grid in offers if grid != grids[owner] and _can_stand_in(grid, grids[owner], values)]
+        if not statistics.histograms[owner.name or ""].counts.any() and not (fitting := offers):
+            raise never_seen(owner)
         if fitting and owner.name not in known:
             grids[owner] = fitting[0]
     return {value.name or "": grids[owner] for value, owner in placement.grids.items()}
+
+
+def never_seen(value: ir.Value) -> InputError:
+    return InputError(
+        f"The tensor '{value.name}' is empty on the calibration samples, so it has no range. Use samples that fill it, "
+        "such as a decoder's later steps."
+    )
 
 
 def _curve(value: ir.Value) -> Curve | None:

@@ -27,6 +27,7 @@ from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.onnxfile.widen import widen
 from modeltool.quantization.declared_shapes import declare_outputs, forget_shapes, probe
 from modeltool.quantization.efforts import PER_CHANNEL_OPSET
+from modeltool.quantization.rewrites.unfuse import fused_nodes, least_opset, unfuse
 from modeltool.verify.difference import describe_worst
 
 _HAS_ALLOWZERO = 14
@@ -62,7 +63,8 @@ def _simplified(model: OnnxModel, trusts_shapes: bool, optimises: bool) -> ir.Mo
     if not trusts_shapes:
         forget_shapes(ir_model.graph)
     widen(ir_model)
-    ir_model = at_opset(ir_model, PER_CHANNEL_OPSET, model.label)
+    ir_model = at_opset(ir_model, max(PER_CHANNEL_OPSET, least_opset(fused_nodes(ir_model))), model.label)
+    unfuse(ir_model, model)
     labels = {node.outputs[0].name: dict(node.metadata_props) for node in ir_model.graph}
     logging.getLogger("onnxscript").setLevel(logging.ERROR)
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)

@@ -50,7 +50,11 @@ def _fits(inputs: Sequence[Arrays], outputs: Sequence[np.ndarray]) -> Iterator[t
     used = int(np.searchsorted(np.cumsum([output.size for output in outputs]), _FITTED_VALUES)) + 1
     most, width = max(1, _FITTED_VALUES // max(1, outputs[0][0].size)), outputs[0].shape[-1]
     pairs = [(list(given.values()), output[:most]) for given, output in zip(inputs, outputs[:used], strict=False)]
-    usable = [at for at, a in enumerate(inputs[0].values()) if a.ndim and (a.dtype.kind == "f" or a.dtype == np.uint8)]
+    usable = [
+        at
+        for at, a in enumerate(inputs[0].values())
+        if a.ndim and a.size and (a.dtype.kind == "f" or a.dtype == np.uint8)
+    ]
     for position, view in itertools.product(usable, _VIEWS):
         viewed = [(view(given[position][:most], y.shape), y) for given, y in pairs if y.shape[-1] == width]
         rows = [(x.reshape(-1, x.shape[-1]), y.reshape(-1, width)) for x, y in viewed if x is not None]
