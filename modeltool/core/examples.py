@@ -12,6 +12,7 @@ from modeltool.core.spec import FREE, TensorSpec
 
 Arrays = dict[str, np.ndarray]
 Output = TypeVar("Output")
+_SOUND_LENGTHS = {"input_values": 16_000, "input_features": 128}  # enough for the strides of a speech model
 
 
 def stated_batch(spec: TensorSpec) -> int:
@@ -21,6 +22,7 @@ def stated_batch(spec: TensorSpec) -> int:
 def concrete_shape(spec: TensorSpec, batch: int | None = None) -> tuple[int, ...]:
     """Choose a shape for the input, with its samples first."""
     usual = 16 if len(spec.shape) != 4 else 0 if spec.name.startswith("past") else 224  # a decoder's first step
+    usual = _SOUND_LENGTHS.get(spec.name, usual)
     shape = [usual if size == FREE else size for size in spec.sample_shape]
     if spec.shape and spec.batch_axis is not None:
         shape.insert(0, batch or stated_batch(spec))

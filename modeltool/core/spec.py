@@ -46,7 +46,9 @@ class Preprocess:
     function: str | None = None  # a label only: a file never chooses code to run
     origin: str = "no setting"
     assumed: bool = False  # taken from the architecture's defaults, not from these weights
-    unsupported: str | None = None  # the model's own image processor, where these steps cannot reproduce it
+    # The settings of the model's own image processor, as JSON. It is then called, and the steps above only describe it.
+    processor: str | None = None
+    unsupported: str | None = None  # that processor's name, where it does more than those steps
 
     @property
     def size(self) -> tuple[int, ...] | None:
@@ -60,6 +62,8 @@ class Preprocess:
     def __str__(self) -> str:
         if self.function:
             return f"the function {self.function}"
+        if self.processor and self.unsupported:
+            return f"the model's {self.unsupported}"
         steps = []
         if self.resize:
             verb = "letterbox" if self.letterbox else "resize"
@@ -74,6 +78,17 @@ class Preprocess:
 
 
 @dataclass(frozen=True)
+class Embedder:
+    """How a model that embeds each text by itself takes texts, and how its embeddings are compared."""
+
+    prompt: str = ""  # goes before each text; in a search, the next two do
+    query_prompt: str = ""
+    document_prompt: str = ""
+    lower_case: bool = False
+    similarity: str = "cosine"
+
+
+@dataclass(frozen=True)
 class InputSpec:
     tensors: tuple[TensorSpec, ...] = ()
     preprocess: Preprocess | None = None
@@ -84,6 +99,7 @@ class InputSpec:
     guessed: tuple[TensorSpec, ...] = field(default=(), metadata=NOT_IN_JSON)
     sample_rate: int | None = None
     max_tokens: int | None = None  # the longest text that the model takes
+    embedder: Embedder | None = None
     columns: tuple[str, ...] | None = None  # of the table of features that the model was calibrated on, in order
 
     def with_tokenizer(self, source: str) -> "InputSpec":

@@ -15,6 +15,9 @@ _LABELS_READ = 256
 _SHARE_OF_SPREAD = 0.02
 _DROPS = {
     "segmentation": (2.0, "points of mIoU"),
+    "ctc": (1.0, "points of word error rate"),
+    "similarity": (1.0, "points of Spearman correlation"),
+    "retrieval": (1.0, "points of mean reciprocal rank"),
     "detection": (2.0, "points of mAP"),
     "restoration": (0.5, "dB of PSNR"),
 }

@@ -29,7 +29,7 @@ from modeltool.options.declare import (
 )
 
 Task = Literal["classification", "binary", "multilabel", "segmentation", "detection", "regression", "restoration",
-               "embedding", "tokens", "ctc"]  # fmt: skip
+               "embedding", "tokens", "ctc", "similarity", "retrieval"]  # fmt: skip
 Preset = Literal["decay", "no-decay", "no-aux"]
 if TYPE_CHECKING:
     TargetName = str

@@ -107,7 +107,7 @@ class _Filter(TypedDict, total=False):
     """decay, no-decay or no-aux."""
 
 class _Score(TypedDict, total=False):
-    task: Literal['classification', 'binary', 'multilabel', 'segmentation', 'detection', 'regression', 'restoration', 'embedding', 'tokens', 'ctc'] | None
+    task: Literal['classification', 'binary', 'multilabel', 'segmentation', 'detection', 'regression', 'restoration', 'embedding', 'tokens', 'ctc', 'similarity', 'retrieval'] | None
     """What the model does. Default: from the labels, the architecture and the outputs."""
     decode: str | Callable[..., Any] | None
     """How outputs become decisions: a layout such as yolov8, or FILE.py:FUNCTION."""

@@ -4,7 +4,8 @@ from modeltool.reports.tables import blocks, facts, table
 from modeltool.stages.score import EvalReport
 from modeltool.verify.paired import Paired
 
-_PERCENT = ("top", "f1", "auroc", "miou", "pixel_accuracy", "map", "mask_map", "keypoint_map")
+_PERCENT = ("top", "f1", "auroc", "miou", "pixel_accuracy", "map", "mask_map", "keypoint_map", "wer", "cer", "spearman",
+            "mrr", "recall_at")  # fmt: skip
 _WIDEST_MATRIX, _FLIPS_SHOWN = 20, 10
 
 

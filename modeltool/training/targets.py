@@ -85,7 +85,7 @@ def labels_for(teacher: Runner, reference: Reference, context: Context, asked: C
     output = output if output.ndim > 1 else output[:, None]
     axis = class_axis(output.shape, np.squeeze(targets[0]).shape)
     shape, rows = np.moveaxis(output, axis, 1).shape[1:], np.moveaxis(output, axis, -1).reshape(-1, output.shape[axis])
-    if task in ("detection", "restoration"):
+    if task in ("detection", "restoration", "ctc", "similarity", "retrieval"):
         raise InputError(f"There is no loss on the labels of {task}. Distil instead, with --bits or --sparsity.")
     are_probabilities = context.is_probabilities(np.array(in_unit_range(rows)))
     is_one_class = np.size(targets[0]) != output[0].size or np.allclose(

@@ -17,7 +17,18 @@ from modeltool.options.groups import ScoreOptions
 from modeltool.verify.decisions.facts import Facts
 from modeltool.verify.decisions.scores import in_unit_range, sigmoid, softmax, sums_to_one
 from modeltool.verify.metrics import METRICS, Goal, OwnMetric
-from modeltool.verify.tasks import binary, classification, custom, detection, regression, restoration, segmentation
+from modeltool.verify.tasks import (
+    binary,
+    classification,
+    custom,
+    detection,
+    regression,
+    restoration,
+    retrieval,
+    segmentation,
+    similarity,
+    transcription,
+)
 from modeltool.verify.tasks.base import Columns, Context, Records, Scores
 
 TASKS: dict[str, ModuleType] = {
@@ -28,9 +39,13 @@ TASKS: dict[str, ModuleType] = {
     "detection": detection,
     "regression": regression,
     "restoration": restoration,
+    "ctc": transcription,
+    "similarity": similarity,
+    "retrieval": retrieval,
     "custom": custom,
 }
-_HEADLINES = {"segmentation": "miou", "detection": "map", "regression": "mae", "restoration": "psnr"}
+_HEADLINES = {"segmentation": "miou", "detection": "map", "regression": "mae", "restoration": "psnr",
+              "ctc": "wer", "similarity": "spearman", "retrieval": "mrr"}  # fmt: skip
 _MERGE_EVERY, _PROBED = 256, 16
 
 
@@ -84,7 +99,7 @@ def evaluate(
     if options.task == "detection" or getattr(data.source, "coco", None) is not None:
         detection.require_pycocotools()
         data = data.in_batches_of(1)
-    context = Context(data, options)
+    context = Context(data, options, runner=runner)
     if not has_metric(options):
         raise InputError(f"--task {options.task} has no built-in metric. Pass --metric, or use compare.")
     name = task_of(runner, data, options)
@@ -148,6 +163,21 @@ def _infer_task(runner: Runner, context: Context) -> str:
     if batch.targets is None:
         raise _unlabelled(context.data)
     output, sample = context.output(runner(batch.inputs), batch), np.asarray(batch.targets[0])
+    if (
+        isinstance(source, Source)
+        and source.has_sound
+        and source.class_names
+        and output.ndim == 3
+        and output.shape[1] > 1
+    ):
+        return "ctc"
+    if (
+        isinstance(source, Source)
+        and source.pairs
+        and source.pairs.task
+        and (source.pairs.other or output[0].size == 1)
+    ):
+        return source.pairs.task
     if sample.dtype.kind in "US" or getattr(source, "class_names", None):
         return "binary" if output[0].size == 1 else "classification"
     if sample.size != output[0].size or any(np.shape(target) != sample.shape for target in batch.targets):

@@ -49,6 +49,8 @@ METRICS = {
     "top1": Metric(_commonest_label, least_collapse=5),
     "auroc": Metric(lambda _: 50, least_collapse=5),
     **dict.fromkeys(("f1", "miou", "map", "map50", "mask_map", "keypoint_map"), _SHARE),
+    **dict.fromkeys(("spearman", "mrr", "recall_at_10"), _SHARE),
     "mae": Metric(_distance_from_the_mean, goal="min"),
+    **dict.fromkeys(("wer", "cer"), Metric(lambda _: 100, least_collapse=5, goal="min")),
     "psnr": Metric(lambda _: 12, least_collapse=1),  # plain grey has about 12 dB against a photo
 }

@@ -3,18 +3,14 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torchvision
-from PIL import Image
 from support import assert_same_outputs, cli_json, randomised, refused
 from torch import nn
 from yolo import tiny_yolo
 
 import modeltool
-from modeltool.load.data import images
-from modeltool.load.libraries.processors import observe
 
 
 @pytest.mark.parametrize("head", [("Detect",), ("Segment", 4, 8), ("Pose", "kpt_shape"), ("Classify",)])
@@ -88,37 +84,6 @@ def test_lookalikes_that_are_one_function_are_no_doubt():
     assert_same_outputs(model, modeltool.absorb_bn("m.pth", input_shape="1x3x32x32").model, torch.randn(1, 3, 32, 32))
 
 
-PROCESSORS = [
-    ("ViT", {}),
-    ("ViT", {"do_rescale": False}),
-    ("MobileViT", {"size": {"shortest_edge": 288}}),
-    ("EfficientNet", {}),
-    ("EfficientNet", {"rescale_offset": True, "do_center_crop": True}),
-    ("Levit", {}),
-    ("PoolFormer", {}),
-    ("ConvNext", {"size": {"shortest_edge": 224}}),
-    ("ConvNext", {}),
-    ("DeiT", {}),
-    ("Bit", {}),
-    ("Swin2SR", None),
-    ("Sam", None),
-]
-
-
-@pytest.mark.parametrize(("name", "settings"), PROCESSORS)
-def test_preprocessing_is_the_image_processors_own(name, settings):
-    processor = getattr(pytest.importorskip("transformers"), f"{name}ImageProcessor")(**settings or {})
-    found = observe(processor, 3)
-    assert (found.unsupported is not None) == (settings is None)  # these two pad
-    coarse = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8))
-    for size in [] if settings is None else [(500, 375), (333, 500)]:
-        photo = coarse.resize(size, Image.Resampling.BICUBIC)
-        expected = processor(images=photo, return_tensors="np")["pixel_values"][0]
-        ours = images.normalise(images.fit(photo, found, 3)[0].transpose(2, 0, 1), found)
-        assert ours.shape == expected.shape
-        assert np.abs(ours - expected).mean() < 0.06 * expected.std()  # a crop may round to the next pixel
-
-
 def small_resnet(transformers):
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic")
     transformers.ResNetForImageClassification(config).save_pretrained("folder")
@@ -136,14 +101,6 @@ def test_a_text_model_that_takes_no_mask_gets_none():
     config = transformers.FNetConfig(vocab_size=50, hidden_size=8, num_hidden_layers=1, intermediate_size=8)
     transformers.FNetModel(config).save_pretrained("folder")
     assert [one.name for one in modeltool.inspect("folder").manifest.inputs.tensors] == ["input_ids"]
-
-
-def test_images_are_refused_where_the_processor_cannot_be_reproduced():
-    transformers = pytest.importorskip("transformers")
-    small_resnet(transformers)
-    transformers.SamImageProcessor().save_pretrained("folder")
-    np.savez("d.npz", x=np.zeros((2, 8, 8, 3), np.uint8), y=[0, 1])
-    assert "--preprocess" in refused("eval", "folder", "--data", "d.npz")
 
 
 @pytest.mark.parametrize("setting", [{"backbone": "owner/model"}, {"backbone_config": {"backbone": "hf-hub:a/b"}}])

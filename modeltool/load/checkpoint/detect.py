@@ -1,5 +1,6 @@
 """Which architectures a checkpoint could belong to."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from modeltool.core.errors import DeviceError, InputError, some
@@ -62,7 +63,8 @@ def candidates(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Architect
             fitting = [saved_arguments(options.arch, checkpoint.notes)]
         elif not recorded and not fitting:
             known = options.arch_args | {"name": name.partition(":")[2]}
-            fitting = [found.args for found in family.match(checkpoint, known)]
+            if matching := family.match(checkpoint, known):
+                return _with_arguments(matching, options)
         return (Architecture(name, next(iter(recorded + fitting), {}) | options.arch_args),)
     if checkpoint.outline and not checkpoint.manifest.architectures:  # its layers may differ from any that fit
         raise InputError(
@@ -81,7 +83,13 @@ def candidates(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Architect
             f"'{checkpoint.label}' was made with your own architecture, and a model file never chooses code "
             f"to run. Name it again, with its path: --arch {detection.candidates[0].name}"
         )
-    merged = [Architecture(candidate.name, candidate.args | options.arch_args) for candidate in detection.candidates]
+    if detection.evidence != "the file's own record" and detection.candidates[0].name.startswith("timm:"):
+        warn("A state dict does not hold timm's global_pool or output_stride. If you set one, pass it as --arch-arg.")
+    return _with_arguments(detection.candidates, options)
+
+
+def _with_arguments(found: Iterable[Architecture], options: ModelOptions) -> tuple[Architecture, ...]:
+    merged = [Architecture(candidate.name, candidate.args | options.arch_args) for candidate in found]
     return tuple(candidate for position, candidate in enumerate(merged) if candidate not in merged[:position])
 
 

@@ -6,6 +6,9 @@ from typing import Any
 
 from modeltool.core.errors import InputError, brief
 
+# Configs, vocabularies, and the small weights of a sentence-transformers pipeline.
+SETTINGS_FILES = ("*.json", "vocab.txt", "merges.txt", "*.model", "*.codes", "[0-9]_*/*.safetensors", "[0-9]_*/*.bin")
+
 
 def download(reference: str) -> Path:
     from huggingface_hub import snapshot_download
@@ -17,7 +20,7 @@ def download(reference: str) -> Path:
         disable_progress_bars()
     name, _, revision = reference.removeprefix("hf:").partition("@")
     try:
-        for patterns in (["*.json", "model*.safetensors"], ["pytorch_model*.bin"]):
+        for patterns in ([*SETTINGS_FILES, "model*.safetensors"], ["pytorch_model*.bin"]):
             folder = Path(snapshot_download(name, revision=revision or None, allow_patterns=patterns))
             if any(folder.glob("*.safetensors")):
                 break
@@ -29,8 +32,8 @@ def download(reference: str) -> Path:
     return folder
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
+def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    path = folder / name
     try:
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
     except (ValueError, TypeError) as error:

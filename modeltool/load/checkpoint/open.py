@@ -17,7 +17,7 @@ from modeltool.load.checkpoint.detect import candidates
 from modeltool.load.checkpoint.hub import download, read_config
 from modeltool.load.checkpoint.read import Checkpoint, from_module, read_checkpoint, unwrap
 from modeltool.load.checkpoint.safe_construction import clone, tame, untame
-from modeltool.load.libraries import transformers
+from modeltool.load.libraries import sentence_transformers, transformers
 from modeltool.load.libraries.table import FAMILIES, family_of
 from modeltool.options.groups import ModelOptions
 
@@ -42,6 +42,8 @@ def open_checkpoint(source: PathLike | nn.Module, options: ModelOptions, *, choo
 def _open_path(path: Path, reference: str, options: ModelOptions, choose_first: bool) -> Checkpoint:
     config = read_config(path) if path.is_dir() else {}
     own_choice = options.arch is not None or options.rename or options.drop
+    if not own_choice and sentence_transformers.is_embedder(path):
+        return sentence_transformers.read_folder(path, reference)
     if "model_type" in config and "architecture" not in config and not own_choice:
         return transformers.read_folder(path, reference, config)
 

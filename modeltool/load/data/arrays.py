@@ -99,8 +99,9 @@ def choose_keys(names: list[str], request: ReadRequest, source: object) -> tuple
             raise InputError(f"'{source}' has no '{key}'.{nearest(key, names)} It has: {some(names, 12)}.")
     lowered = {name.lower(): name for name in names}
     inputs = list(request.options.input_key)
-    if not inputs and request.model_inputs and all(name in names for name in request.model_inputs):
-        inputs = list(request.model_inputs)
+    needed = [name for name in request.model_inputs if name in names or name != "token_type_ids"]
+    if not inputs and all(name in names for name in needed):
+        inputs = needed
     known = [lowered[name] for name in LABEL_NAMES if name in lowered and lowered[name] not in inputs]
     label = request.label_key or next(iter(known), None)
     rest = [name for name in names if name != label]

@@ -41,7 +41,7 @@ def decoded(source: Source, spec: InputSpec, has_function: bool) -> Source:
         return {"waveform": samples} if has_function else _features(samples, spec, extractor)
 
     then = f", the feature extractor of {spec.tokenizer or spec.tokenizer_folder}" if extractor else ""
-    return replace(source, inputs=inputs, preparation=f"mono, {rate} Hz{then}")
+    return replace(source, inputs=inputs, has_sound=True, preparation=f"mono, {rate} Hz{then}")
 
 
 def _waveform(file: bytes, rate: int) -> np.ndarray:

@@ -84,10 +84,10 @@ def check_preprocessing(data: Data) -> None:
             )
         if any(value is not None for value in (options.mean, options.std, options.resize, options.crop)):
             warn(f"'{data.label}' holds floats, which go to the model as they are: no preprocessing applies.")
-    elif settings.unsupported and options.mean is None:
+    elif settings.unsupported and not settings.processor and options.mean is None:
         raise InputError(
             f"The model's {settings.unsupported} does something that resizing, cropping and normalising cannot "
-            "reproduce. Call it in a function of your own: --preprocess file.py:name"
+            "reproduce. Leave out the flags that change it, or call it yourself: --preprocess file.py:name"
         )
     elif settings.function and data.function is None:
         raise InputError(

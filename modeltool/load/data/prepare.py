@@ -9,7 +9,7 @@ import numpy as np
 from modeltool.core.errors import InputError, some
 from modeltool.core.spec import FREE, InputSpec, Preprocess, TensorSpec, input_name
 from modeltool.core.usercode import user_code
-from modeltool.load.data import images
+from modeltool.load.data import images, processors
 from modeltool.load.data.arrays import to_numpy
 from modeltool.load.data.images import Framing
 from modeltool.load.data.settings import image_shape, is_channels_last
@@ -26,6 +26,8 @@ def prepare(
     tensors: list[TensorSpec | None] = (
         [*spec.tensors] or [*(spec.guessed if len(raw) == 1 else ())] or [None] * len(raw)
     )
+    if spec.takes_tokens and spec.tensors[-1].name == "token_type_ids" and len(raw) == len(tensors) - 1:
+        raw = raw | {"token_type_ids": np.zeros_like(next(iter(raw.values())))}  # every token is of the first text
     if len(tensors) != len(raw):
         raise InputError(
             f"The model takes {some(spec.tensors)}, and the data gives {some(raw)}. Check --input-key and "
@@ -68,9 +70,11 @@ def is_image(value: Any, tensor: TensorSpec | None) -> bool:
     return takes_pixels and value.dtype.kind in "iu" and value.min() >= 0 and value.max() <= 255
 
 
-def _image(value: Any, tensor: TensorSpec | None, settings: Preprocess) -> tuple[np.ndarray, Framing]:
+def _image(value: Any, tensor: TensorSpec | None, settings: Preprocess) -> tuple[np.ndarray, Framing | None]:
     shape = image_shape(tensor)
     channels = shape[0] if shape and shape[0] != FREE else None
+    if settings.processor:
+        return _processed(value, tensor, settings, channels or 3)
     if isinstance(value, bytes):
         pixels, framing = images.fit(images.decode(value), settings, channels)
     else:
@@ -88,6 +92,26 @@ def _image(value: Any, tensor: TensorSpec | None, settings: Preprocess) -> tuple
     if tensor is not None and is_channels_last(tensor):
         return planes.transpose(1, 2, 0), framing
     return _as_it_is(planes, tensor), framing
+
+
+def _processed(
+    value: Any, tensor: TensorSpec | None, settings: Preprocess, channels: int
+) -> tuple[np.ndarray, Framing | None]:
+    """Call the model's own image processor."""
+    image = (
+        images.decode(value)
+        if isinstance(value, bytes)
+        else images.from_pixels(_channels_last(value.astype(np.uint8), tensor))
+    )
+    image = images.from_pixels(images.fit(image, Preprocess(), channels)[0].round().astype(np.uint8))
+    planes = np.asarray(processors.image_processor(settings.processor)(images=image)["pixel_values"][0], np.float32)
+    original, size = (image.height, image.width), planes.shape[-2:]
+    framing = Framing(original, size, (size[0] / original[0], size[1] / original[1]))
+    if tensor is not None and tensor.dtype == "uint8":  # the model normalises, so that step is undone
+        scaled = planes.transpose(1, 2, 0) * (settings.std or 1) + (settings.mean or 0)
+        planes = (255 * scaled).round().clip(0, 255).astype(np.uint8)
+    framing = images.fit(image, settings, 1)[1] if settings.crop else framing
+    return _as_it_is(planes, tensor), None if settings.unsupported else framing
 
 
 def _channels_last(pixels: np.ndarray, tensor: TensorSpec | None) -> np.ndarray:

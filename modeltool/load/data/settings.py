@@ -34,7 +34,9 @@ def resolve_inputs(
     if input_shape and size and settings.size not in (None, size):
         settings = replace(settings, resize=None, crop=None)
     settings = _merge(settings, given, recorded.preprocess is not None)
-    if size and not settings.size:
+    if size and not settings.size and settings.processor:  # it keeps the aspect ratio, and the model cannot
+        settings = replace(settings, resize=size)
+    elif size and not settings.size:
         is_side_only = settings.resize is not None
         fits = is_side_only and (input_shape or shape_is_fixed or settings.resize[0] >= min(size))  # type: ignore[index]
         crop = size if fits else settings.resize * 2 if settings.resize else None
@@ -50,6 +52,8 @@ def resolve_inputs(
         first = tensors[0]
         at = 1 if is_channels_last(first) else 2
         tensors = (replace(first, shape=(*first.shape[:at], *settings.size, *first.shape[at + 2 :])), *tensors[1:])
+    if settings != recorded.preprocess:
+        settings = replace(settings, processor=None)
     if options.preprocess is not None:
         settings = Preprocess(function=label(options.preprocess), origin="the options")
     is_known = recorded.preprocess is not None or given or options.preprocess is not None

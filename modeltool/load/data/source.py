@@ -24,6 +24,7 @@ SAMPLE_SUFFIXES = IMAGE_SUFFIXES + SOUND_SUFFIXES
 SPLITS = ("train", "training", "calib", "calibration", "val", "valid", "validation", "dev", "test", "testing")
 LABEL_NAMES = ("label", "labels", "target", "targets", "y", "class", "classes", "class_id", "category",
                "fine_label", "mask", "masks", "annotation", "cls", "gt")  # fmt: skip
+TRANSCRIPT_NAMES = ("text", "transcript", "transcription", "sentence")
 
 Item = TypeVar("Item")
 
@@ -75,6 +76,15 @@ class ReadRequest:
 
 
 @dataclass(frozen=True, eq=False)
+class Pairs:
+    """Two texts a sample. For an embedding model, sample n's inputs are those of its text n % 2."""
+
+    texts: Sequence[Sequence[str]]
+    task: str | None  # similarity or retrieval, where the table shows it
+    other: Callable[[int], dict[str, Any]] | None  # for an embedding model, the inputs of the other text
+
+
+@dataclass(frozen=True, eq=False)
 class Source:
     size: int
     inputs: Callable[[int], dict[str, Any]]  # each value is an array, or the bytes of an image or sound file
@@ -87,6 +97,7 @@ class Source:
     coco: dict[str, Any] | None = None
     has_pictures: bool = False  # each target is an image that the output should look like
     batch_size: int | None = None  # of a stream that came in batches
+    pairs: Pairs | None = None
     has_sound: bool = False  # where the samples' names do not tell
     calib_split: str | None = None  # another split of the same data set, fit to calibrate on
     preparation: str | None = None  # how the inputs were made, where that is not `Preprocess`

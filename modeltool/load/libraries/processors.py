@@ -1,8 +1,11 @@
-"""Finding out what a transformers image processor does, by running it on test images.
+"""Describing a transformers image processor, by running it on test images.
 
-Its settings cannot simply be read: the same keys mean different things to different processor classes.
+Samples go through the processor itself. The description serves flags that change one step, and graphs that take
+pixels. It cannot be read from the settings: the same keys mean different things to different processor classes.
 """
 
+import contextlib
+import json
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -26,14 +29,16 @@ def observe(processor: Any, channels: int) -> Preprocess:
         image = Image.fromarray(np.ascontiguousarray(pixels[..., :3] if channels == 3 else pixels[..., 0]))
         return np.asarray(processor(images=image, return_tensors="pt")["pixel_values"][0], np.float64)
 
-    unknown = Preprocess(origin=_ORIGIN, unsupported=type(processor).__name__)
-    try:
+    settings = json.loads(processor.to_json_string()) | {"image_processor_type": type(processor).__name__}
+    found = colours = size = None
+    with contextlib.suppress(Exception):  # it wants more than an image, or gives more than one
         colours = _colours(run, channels)
+        shapes = {run(np.zeros((*probe, 3), np.uint8)).shape for probe in _PROBES}
+        size = shape[1:] if len(shapes) == 1 and len(shape := shapes.pop()) == 3 else None
         found = colours and _geometry(run, colours)
-    except Exception:  # it wants more than an image, or gives more than one
-        return unknown
-    resample = getattr(processor, "resample", 2)
-    return replace(found, interpolation=_FILTERS.get(resample, "bilinear")) if found else unknown
+    found = found or replace(colours or Preprocess(origin=_ORIGIN), resize=size, unsupported=type(processor).__name__)
+    interpolation = _FILTERS.get(getattr(processor, "resample", 2), "bilinear")
+    return replace(found, interpolation=interpolation, processor=json.dumps(settings))
 
 
 def _colours(run: Processor, channels: int) -> Preprocess | None:
@@ -62,8 +67,7 @@ def _geometry(run: Processor, colours: Preprocess) -> Preprocess | None:
     if size != other_size:
         if size != resized or (size, other_size) == _PROBES:
             return colours if size == resized else None
-        # It keeps the aspect ratio. Batches and ONNX files need one size, so that becomes a square.
-        return replace(colours, resize=(min(size),) * 2, origin=f"{_ORIGIN}, made square")
+        return replace(colours, resize=(min(size),))  # it keeps the aspect ratio
     if resized == other_resized:
         return replace(colours, resize=resized, crop=None if resized == size else size)
     return replace(colours, resize=(min(resized),), crop=size) if min(resized) == min(other_resized) else None

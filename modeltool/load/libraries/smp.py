@@ -16,6 +16,8 @@ from modeltool.load.libraries.family import Args, Family, installed
 from modeltool.load.libraries.index import Shapes, sorted_keys
 
 _HEAD = "segmentation_head.0.weight"
+# These decoders dilate their encoder, to a stride that changes no tensor's shape.
+_STRIDES = {"DeepLabV3": (8, 16), "DeepLabV3Plus": (16, 8), "PAN": (16, 32)}
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
@@ -54,10 +56,16 @@ def _match(checkpoint: Checkpoint, known: Args) -> list[Architecture]:
     if view is None or stem is None:
         return []
     names = [known["encoder_name"]] if "encoder_name" in known else _fitting_encoders(encoder, stem[1])
-    choices = [{"encoder_name": name, "in_channels": stem[1], "classes": view.shapes[_HEAD][0]} for name in names]
+    stated = {key: value for key, value in known.items() if key != "name"}
+    sizes = {"in_channels": stem[1], "classes": view.shapes[_HEAD][0]}
+    choices = [{"encoder_name": name} | sizes | stated for name in names]
     decoders = [known["name"]] if "name" in known else _decoders()
     fitting = [(name, args) for args in choices for name in decoders if _same(view.shapes, _shapes(_build, name, args))]
-    return [Architecture(f"smp:{name}", args) for name, args in fitting]
+    return [
+        Architecture(f"smp:{name}", stride | args)
+        for name, args in fitting
+        for stride in [{"encoder_output_stride": value} for value in _STRIDES.get(name, ())] or [{}]
+    ]
 
 
 def _fitting_encoders(shapes: Shapes, channels: int) -> list[str]:

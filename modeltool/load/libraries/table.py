@@ -1,9 +1,16 @@
 """The table of families."""
 
-from modeltool.load.libraries import smp, timm, torchvision, transformers, ultralytics
+from modeltool.load.libraries import sentence_transformers, smp, timm, torchvision, transformers, ultralytics
 from modeltool.load.libraries.family import Family
 
-FAMILIES = (torchvision.FAMILY, timm.FAMILY, transformers.FAMILY, ultralytics.FAMILY, smp.FAMILY)
+FAMILIES = (
+    torchvision.FAMILY,
+    timm.FAMILY,
+    transformers.FAMILY,
+    sentence_transformers.FAMILY,
+    ultralytics.FAMILY,
+    smp.FAMILY,
+)
 
 
 def family_of(name: object) -> Family | None:

@@ -9,7 +9,9 @@ from torch import nn
 from modeltool.core.errors import InputError, nearest
 from modeltool.core.manifest import Architecture, Manifest
 from modeltool.core.spec import InputSpec, Preprocess, TensorSpec
+from modeltool.core.usercode import user_code
 from modeltool.load.checkpoint.read import Checkpoint
+from modeltool.load.libraries import index
 from modeltool.load.libraries.family import Args, Family
 
 
@@ -37,20 +39,40 @@ def _default_inputs(name: str, args: Args, module: Any) -> InputSpec:
     return _inputs({**config, "input_size": shape}, f"the defaults of timm:{name}", assumed=True)
 
 
-def _describe(_: Checkpoint, config: Args) -> Manifest | None:
+def _describe(checkpoint: Checkpoint, config: Args) -> Manifest | None:
     if "architecture" not in config:
-        return None
+        return _as_trained(checkpoint) if "gp" in checkpoint.notes.settings else None
     settings = config.get("pretrained_cfg", config)
     args = {**config.get("model_args", {}), "num_classes": config.get("num_classes", 1000)}
     if (channels := settings.get("input_size", [3])[0]) != 3:
         args["in_chans"] = channels
     if "global_pool" in config:
-        args["global_pool"] = config["global_pool"]
+        args.setdefault("global_pool", config["global_pool"])
     name = ".".join(filter(None, [config["architecture"], settings.get("tag")]))
     inputs = _inputs(settings, "the model's config.json")
     if isinstance(config.get("label_names"), list):
         inputs = replace(inputs, classes=tuple(map(str, config["label_names"])))
     return Manifest((Architecture(f"timm:{name}", args),), inputs)
+
+
+def _as_trained(checkpoint: Checkpoint) -> Manifest | None:
+    """Read the `args` that timm's train.py saves. They hold what no tensor shows, such as the pooling."""
+    import timm
+
+    noted = {key: value for key, value in checkpoint.notes.settings.items() if value is not None}
+    if not is_registered(name := noted.get("model")):
+        return None
+    matches = (match for view in checkpoint.without_prefixes() for match in index.matches(view.shapes))
+    args = next((args for entry, args in matches if entry.name == f"timm:{str(name).partition('.')[0]}"), {})
+    args |= {key: noted[key] for key in ("num_classes", "in_chans", "bn_eps") if key in noted}
+    args |= {"global_pool": noted["gp"]} if "gp" in noted else {}
+    with user_code(f"Reading the training arguments in '{checkpoint.label}'"):
+        args |= noted.get("model_kwargs", {})
+        defaults = timm.models.get_pretrained_cfg(name)
+        settings = timm.data.resolve_data_config(
+            noted | args, defaults.to_dict() if defaults else {"crop_mode": "center"}
+        )
+        return Manifest((Architecture(f"timm:{name}", args),), _inputs(settings, "the checkpoint's training settings"))
 
 
 def _inputs(settings: Args, origin: str, assumed: bool = False) -> InputSpec:
@@ -65,6 +87,7 @@ def _inputs(settings: Args, origin: str, assumed: bool = False) -> InputSpec:
         std=tuple(settings["std"]) if fits else None,
         origin=origin,
         assumed=assumed,
+        unsupported="border crop" if settings.get("crop_mode") == "border" else None,
     )
     return InputSpec((TensorSpec("input", (1, channels, height, width)),), preprocess)
 

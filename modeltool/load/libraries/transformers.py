@@ -2,17 +2,15 @@
 
 import inspect
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
 
-from modeltool.core.errors import InputError, missing_extra, some
+from modeltool.core.errors import InputError, some
 from modeltool.core.examples import seeded_inputs
 from modeltool.core.manifest import Architecture, Manifest
 from modeltool.core.spec import FREE, InputSpec, Preprocess, TensorSpec
@@ -22,34 +20,23 @@ from modeltool.load.checkpoint.read import Checkpoint, from_module
 from modeltool.load.libraries import timm
 from modeltool.load.libraries.family import Args, Family
 from modeltool.load.libraries.processors import observe
+from modeltool.load.offline import offline_transformers
 
 # Settings that would make transformers fetch or import something.
 _UNSAFE_SETTING = re.compile(r"auto_map|_implementation|name_or_path|pretrained|quantization|checkpoint")
 _NAMES_A_MODEL = ("backbone", "architecture")
 
-_WAVE = 8000  # samples of sound: enough for the strides of a speech model
-
-
-@contextmanager
-def _transformers() -> Iterator[Any]:
-    try:
-        import transformers
-    except ImportError:
-        raise missing_extra("A transformers model", "transformers") from None
-    level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):  # whatever a config says, nothing is fetched
-            yield transformers
-    finally:
-        transformers.logging.set_verbosity(level)
-
 
 def _safe(settings: Any) -> Any:
     if not isinstance(settings, dict):
         return settings
-    return {key: _safe(value) for key, value in settings.items() if not _UNSAFE_SETTING.search(key)}
+    return {key: _safe(value) for key, value in settings.items() if not _is_unsafe(key, value)}
+
+
+def _is_unsafe(key: str, value: Any) -> bool:
+    """Numbers fetch nothing, whatever their name, and SwinV2's `pretrained_window_sizes` change its function."""
+    values = value if isinstance(value, list | tuple) else [value]
+    return bool(_UNSAFE_SETTING.search(str(key))) and not all(type(item) in (int, float) for item in values)
 
 
 def _other_model(settings: Any) -> str | None:
@@ -78,34 +65,32 @@ def _class_and_config(library: Any, name: str, settings: dict[str, Any]) -> tupl
 
 
 def _build(name: str, settings: dict[str, Any]) -> nn.Module:
-    with _transformers() as library:
+    with offline_transformers() as library:
         model_class, config = _class_and_config(library, name, settings)
         return model_class(config)
 
 
-def read_folder(folder: Path, reference: str, settings: dict[str, Any]) -> Checkpoint:
+def read_folder(
+    folder: Path, reference: str, settings: dict[str, Any], extend: Callable[[Any], nn.Module] = lambda module: module
+) -> Checkpoint:
     """Load through transformers, which knows how its older key names map to today's."""
     name = (settings.get("architectures") or ["none named in config.json"])[0]
-    with _transformers() as library, user_code(f"Loading '{folder}' with transformers"):
+    with offline_transformers() as library, user_code(f"Loading '{folder}' with transformers"):
         model_class, config = _class_and_config(library, name, settings)
         config.use_cache = False  # a decoder would return its cache, which is not a tensor
         module, account = model_class.from_pretrained(folder, config=config, output_loading_info=True)
-        inputs = _inputs(library, folder, reference, module)
+        inputs, module = _inputs(library, folder, reference, module), extend(module)
     if (missing := sorted(account["missing_keys"])) and not _runs_without(module, missing, inputs):
         raise InputError(f"'{folder}' lacks weights that {name} needs: {some(missing)}.")
     labels = settings.get("id2label") or {}
-    classes = tuple(labels.get(str(number), str(number)) for number in range(len(labels))) or None
+    classes = tuple(labels.get(str(number), labels.get(number, str(number))) for number in range(len(labels))) or None
     manifest = Manifest((Architecture(f"transformers:{name}", _safe(settings)),), replace(inputs, classes=classes))
     return replace(from_module(module, manifest), path=folder, label=str(folder), format="transformers folder")
 
 
 def _runs_without(module: nn.Module, missing: list[str], inputs: InputSpec) -> bool:
     """Whether only training uses these tensors, as with wav2vec2's mask: then NaN in them reaches no output."""
-    is_wave = [tensor.dtype == "float32" and tensor.shape[1:] == (FREE,) for tensor in inputs.tensors]
-    specs = [
-        replace(spec, shape=(1, _WAVE)) if wave else spec for spec, wave in zip(inputs.tensors, is_wave, strict=True)
-    ]
-    state, arrays = module.state_dict(), seeded_inputs(specs, None, 0)
+    state, arrays = module.state_dict(), seeded_inputs(inputs.tensors, None, 0)
     try:
         with torch.no_grad():
             for name in missing:
@@ -123,7 +108,10 @@ def _inputs(library: Any, folder: Path, reference: str, module: Any) -> InputSpe
     has_processor = any((folder / file).is_file() for file in ("preprocessor_config.json", "processor_config.json"))
     if name == "input_ids":
         takes = inspect.signature(module.forward).parameters
-        tensors = tuple(TensorSpec(key, (1, FREE), "int64") for key in (name, "attention_mask") if key in takes)
+        marks_pairs = getattr(config, "type_vocab_size", 0) > 1 or config.model_type in ("xlnet", "funnel")
+        takes_pairs = marks_pairs and not re.search("ForTokenClassification|LM", type(module).__name__)
+        names = [name, "attention_mask", *["token_type_ids"] * takes_pairs]
+        tensors = tuple(TensorSpec(key, (1, FREE), "int64") for key in names if key in takes)
         return InputSpec(tensors, max_tokens=_positions(module)).with_tokenizer(reference)
     if name in ("input_values", "input_features") and has_processor:
         extractor = library.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)

@@ -11,7 +11,7 @@ from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.backends.torch.runner import TorchRunner
 from modeltool.core.errors import InputError
 from modeltool.core.manifest import Manifest
-from modeltool.core.spec import InputSpec
+from modeltool.core.spec import Embedder, InputSpec
 from modeltool.exporter.export import export_model
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.example import first_layer_spec, with_example
@@ -141,6 +141,7 @@ def _borrowing(model: Model, lender: Manifest | None, settings: Settings) -> Mod
         "sample_rate",
         "columns",
         "max_tokens",
+        "embedder",
         *["tokenizer", "tokenizer_folder"] * (not own.has_processor),
     ]
     return model.with_inputs(replace(own, **{name: getattr(own, name) or getattr(other, name) for name in lent}))
@@ -169,6 +170,8 @@ def _with_samples(job: Job, opened: Callable[[Model], Job]) -> Job:
 def _spec_for_data(model: Model) -> InputSpec:
     if isinstance(model, TorchModel) and not model.inputs.tensors:
         return replace(model.inputs, guessed=first_layer_spec(model.module))
+    if isinstance(model, OnnxModel) and any(value.name == "sentence_embedding" for value in model.graph.outputs):
+        return replace(model.inputs, embedder=model.inputs.embedder or Embedder())
     return model.inputs
 
 

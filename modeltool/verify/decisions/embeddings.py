@@ -61,4 +61,13 @@ def _neighbours(reference: np.ndarray, other: np.ndarray) -> Iterator[Tally]:
         yield tally_of_matches(hits, count, count, firm=int(is_firm and count > 0))
 
 
-DECODER = Decoder("embeddings", "embeddings", ("embedding",), recognise, whole_output, decode, match, SAME_NEIGHBOURS)
+DECODER = Decoder(
+    "embeddings",
+    "embeddings",
+    ("embedding", "similarity", "retrieval"),
+    recognise,
+    whole_output,
+    decode,
+    match,
+    SAME_NEIGHBOURS,
+)

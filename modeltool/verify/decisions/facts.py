@@ -50,8 +50,10 @@ def facts_of(*models: Described) -> Facts:
     """Gather the facts of models that compute one function. Where they differ, the earlier model counts."""
     manifests = [model.manifest for model in models]
     architecture = next((manifest.architectures[0] for manifest in manifests if manifest.architectures), None)
+    # The names of classes say nothing of the architecture: a "bowl" is no OWL detector.
+    args = {key: value for key, value in architecture.args.items() if "label" not in key} if architecture else {}
     facts = Facts(
-        architecture=f"{architecture.name} {architecture.args}".lower() if architecture else "",
+        architecture=f"{architecture.name} {args}".lower() if architecture else "",
         class_count=next((len(manifest.inputs.classes) for manifest in manifests if manifest.inputs.classes), None),
         is_single_class=bool(architecture and architecture.args.get("single_cls")),
     )

@@ -59,4 +59,4 @@ def sections(spec: OutputSpec) -> list[Section]:
 
 
 IMAGES = Decoder("images", "images", ("restoration",), recognise_images, sections)
-DECODER = Decoder("numbers", "plain numbers", ("regression",), recognise, sections)
+DECODER = Decoder("numbers", "plain numbers", ("regression", "similarity", "retrieval"), recognise, sections)

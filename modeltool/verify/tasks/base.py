@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from modeltool.backends.base import Runner
 from modeltool.core.errors import InputError, VerificationError, nearest, some
 from modeltool.load.data.classes import look_up, output_positions
 from modeltool.load.data.dataset import Batch, Data
@@ -38,6 +39,7 @@ class Context:
     data: Data
     options: ScoreOptions
     detector: Any = None  # for detection: how this model is scored on this data
+    runner: Runner | None = None  # for a task that needs a second run of each sample
     _positions: dict[int, np.ndarray] = field(default_factory=dict)
 
     @property
@@ -50,7 +52,9 @@ class Context:
             raise InputError("The model returns no tensors, so there is nothing to score.")
         if key is not None and key not in outputs:
             raise InputError(f"The model has no output '{key}'.{nearest(key, outputs)} It has: {some(outputs)}.")
-        key = key or next((name for name in ("logits", "out") if name in outputs), next(iter(outputs)))
+        key = key or next(
+            (name for name in ("sentence_embedding", "logits", "out") if name in outputs), next(iter(outputs))
+        )
         values = (
             outputs[key][None]
             if outputs[key].size and len(batch.ids) == 1 and outputs[key].shape[:1] != (1,)

@@ -37,7 +37,9 @@ def read_notes(root: Any) -> Notes:
         epoch=int(epoch) if epoch is not None and np.isfinite(epoch) else None,
         scores={key: value for key, value in numbers.items() if key in results and _SCORE.search(key)},
         model_names=tuple(v for _, key, v in entries if key in _ARCHITECTURE_KEYS and isinstance(v, str)),
-        settings={key: value for _, key, value in entries if isinstance(value, int | float | list | tuple)},
+        settings={
+            key: value for _, key, value in entries if isinstance(value, int | float | str | list | tuple | dict | None)
+        },
         arguments=_plain_entries({key: value for section, key, value in entries if section == "hyper_parameters"}),
         arguments_name=next((v for _, key, v in entries if key == "hparams_name" and isinstance(v, str)), None),
     )

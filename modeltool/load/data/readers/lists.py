@@ -7,11 +7,14 @@ from pathlib import Path
 from modeltool.core.errors import InputError, some
 from modeltool.load.data.source import (
     LABEL_NAMES,
+    TRANSCRIPT_NAMES,
     ReadRequest,
     Source,
     is_image_name,
     is_sample_name,
+    is_sound_name,
     listed_file,
+    named_labels,
     sample_files,
 )
 from modeltool.load.data.tables import Row, label_column, number, parse_labels, plain_name, rows
@@ -36,6 +39,10 @@ def read_list(path: Path, request: ReadRequest, images: Path | None = None) -> S
     paths = _locate([(line, cells[column]) for line, cells in body], path, images)
     others = [at for at in range(max(len(cells) for _, cells in body)) if at != column]
     others = [at for at in others if any(at < len(cells) and cells[at] for _, cells in body)]
+    spoken = [header.index(name) for name in TRANSCRIPT_NAMES if name in header and is_sound_name(paths[0].name)]
+    if spoken and label_column(header, request.label_key, path) in (None, *spoken):
+        at = label_column(header, request.label_key, path)
+        return sample_files(paths, **named_labels(column_cells(body, spoken[0] if at is None else at, path)))
     columns = [column_cells(body, at, path) for at in _label_columns(header, others, request, path)]
     if len(columns) == 1 and all(map(is_image_name, columns[0])):
         masks = _locate([(row[0], cell) for row, cell in zip(body, columns[0], strict=True)], path, images)

@@ -12,7 +12,7 @@ import numpy as np
 from modeltool.core.errors import InputError, missing_extra
 from modeltool.load.data.arrays import choose_keys, label_fields
 from modeltool.load.data.audio import takes_sound
-from modeltool.load.data.source import ReadRequest, Source, damaged_if, split_among
+from modeltool.load.data.source import TRANSCRIPT_NAMES, ReadRequest, Source, damaged_if, split_among
 
 
 def read_parquet(paths: list[Path], request: ReadRequest) -> Source:
@@ -27,6 +27,8 @@ def read_parquet(paths: list[Path], request: ReadRequest) -> Source:
         files = [pyarrow.parquet.ParquetFile(path) for path in paths]
     schema = files[0].schema_arrow
     input_keys, label_key = choose_keys(schema.names, request, paths[0])
+    if label_key is None and takes_sound(request.spec):
+        label_key = next((name for name in TRANSCRIPT_NAMES if name in schema.names), None)
     groups = [(file, group) for file in files for group in range(file.num_row_groups)]
     starts = np.cumsum([0, *(file.metadata.row_group(group).num_rows for file, group in groups)])
     lock = threading.Lock()

@@ -2,8 +2,9 @@
 
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from modeltool.core.errors import InputError, some
 from modeltool.core.limits import check_limit
 from modeltool.core.spec import FREE
 from modeltool.load.data import processors
-from modeltool.load.data.source import ReadRequest, Source
+from modeltool.load.data.source import Pairs, ReadRequest, Source
 from modeltool.load.data.tables import Row, label_column, lines, parse_labels, plain_name, verbatim_rows
 
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
@@ -23,33 +24,46 @@ _PAIRED_COLUMNS = (
     *((f"{word}{first}", f"{word}{second}") for word in ("sentence", "text", "question")
       for first, second in (("1", "2"), (" 1", " 2"), (" a", " b"))),
     *((first, second) for first in ("query", "question")
-      for second in ("passage", "document", "context", "sentence", "answer")),
-    ("premise", "hypothesis"), ("text", "text pair"),
+      for second in ("passage", "document", "context", "sentence", "answer", "positive")),
+    ("premise", "hypothesis"), ("anchor", "positive"), ("text", "text pair"),
 )  # fmt: skip
+_SCORE_COLUMNS = ("score", "similarity", "similarity score", "relevance", "relevant", "is duplicate")
 _MOST_KEYS = 1000
+_TOKENIZING = threading.Lock()  # a tokenizer keeps the settings of a call on itself
 
 
 def read_sentences(path: Path, request: ReadRequest) -> Source:
-    spec, options = request.spec, request.options
+    spec, options, embedder = request.spec, request.options, request.spec.embedder
     request.require_no_split(path)
-    records = list(_records(path, request))
+    names, records = _records(path, request)
     numbers, texts = [number for number, _, _ in records], [text for _, text, _ in records]
     labels = [label for _, _, label in records if label is not None]
     if labels and (unlabelled := [number for number, _, label in records if label is None]):
         raise InputError(f"Line {unlabelled[0]} of '{path}' has no label, and others do. Label all or none.")
-    tokenizer, lock = processors.tokenizer(spec), threading.Lock()
+    fields, task = parse_labels([labels] if labels else [], numbers, path), None
+    if len(names) == 2 and "class_names" not in fields:
+        task = _task_of_pairs(names, texts, fields.get("labels"), embedder is not None)
+        fields = fields or ({"labels": np.ones(len(texts), np.int64)} if task else {})
+    tokenizer = processors.tokenizer(spec)
     ids = next(tensor for tensor in spec.tensors if tensor.name == "input_ids")
     length = ids.shape[-1]
-    marks_second_text = texts and len(texts[0]) == 2 and any(tokenizer("a", "b").get("token_type_ids", ()))
+    marks_second_text = len(names) == 2 and not embedder and any(tokenizer("a", "b").get("token_type_ids", ()))
     if marks_second_text and "token_type_ids" not in request.model_inputs:
         spec = replace(spec, tensors=(*spec.tensors, replace(ids, name="token_type_ids")))
     longest = min(tokenizer.model_max_length, spec.max_tokens or 2**31)  # a tokenizer without a limit says 1e30
     most = length if length != FREE else options.max_tokens or longest
 
-    def tokens(at: int) -> dict[str, np.ndarray]:
+    def tokens(at: int, side: int = 0) -> dict[str, np.ndarray]:
+        given = texts[at]
+        if embedder:  # the two columns take turns, so that calibration sees both
+            column = (at + side) % len(given)
+            prompt = (
+                (embedder.query_prompt, embedder.document_prompt)[column] if task == "retrieval" else embedder.prompt
+            )
+            given = [(prompt + given[column]).lower() if embedder.lower_case else prompt + given[column]]
         # Padding would count in the calibration as if it were text, so only a fixed length gets any.
-        with lock:
-            found = tokenizer(*texts[at], truncation=True, max_length=most, padding=length != FREE and "max_length")
+        with _TOKENIZING:
+            found = tokenizer(*given, truncation=True, max_length=most, padding=length != FREE and "max_length")
         return {
             tensor.name: np.array(found.get(tensor.name) or [0] * len(found["input_ids"])) for tensor in spec.tensors
         }
@@ -60,15 +74,25 @@ def read_sentences(path: Path, request: ReadRequest) -> Source:
         lambda at: f"line {numbers[at]}",
         preparation=f"the tokenizer of {spec.tokenizer or spec.tokenizer_folder}",
         spec=spec,
-        **parse_labels([labels] if labels else [], numbers, path),
+        pairs=Pairs(texts, task, partial(tokens, side=1) if embedder else None) if len(names) == 2 else None,
+        **fields,
     )
 
 
-def _records(path: Path, request: ReadRequest) -> Iterator[tuple[int, list[str], str | None]]:
-    """Each sample's line number, its one or two texts, and its label."""
+def _task_of_pairs(names: Sequence[str], texts: list[list[str]], labels: Any, embeds: bool) -> str | None:
+    """None where pairs are simply classified, as premises and hypotheses are."""
+    is_query = names[0] in ("query", "question", "anchor")
+    if labels is None:
+        return "retrieval" if embeds else None
+    if is_query and (embeds or 2 * len({text[0] for text in texts}) <= len(texts)):
+        return "retrieval"
+    return "similarity" if embeds or labels.dtype.kind == "f" or len(np.unique(labels)) > 2 else None
+
+
+def _records(path: Path, request: ReadRequest) -> tuple[Sequence[str], list[tuple[int, list[str], str | None]]]:
+    """The names of the text columns, and each sample's line number, its one or two texts, and its label."""
     if path.suffix.lower() == ".txt":
-        yield from ((number, [text], None) for number, text in lines(path, request.encoding))
-        return
+        return ["text"], [(number, [text], None) for number, text in lines(path, request.encoding)]
     if len(keys := tuple(map(plain_name, request.options.input_key))) > 2:
         raise InputError("A tokenizer takes one text or a pair. Give --input-key at most twice.")
     choices = [keys] if keys else [*_PAIRED_COLUMNS, *((name,) for name in _TEXT_COLUMNS)]
@@ -81,6 +105,9 @@ def _records(path: Path, request: ReadRequest) -> Iterator[tuple[int, list[str],
     else:
         raise InputError(f"'{path}' has no header with a text column ({some(keys or _TEXT_COLUMNS)}). See --input-key.")
     columns, label = [header.index(name) for name in found], label_column(header, request.label_key, path)
+    if label is None and len(found) == 2:
+        label = next((header.index(name) for name in _SCORE_COLUMNS if name in header), None)
+    records = []
     for number, cells in table:
         if len(cells) > len(header) or max(*columns, label or 0) >= len(cells):
             raise InputError(
@@ -89,7 +116,10 @@ def _records(path: Path, request: ReadRequest) -> Iterator[tuple[int, list[str],
         if empty := [header[at] for at in columns if not cells[at].strip()]:
             raise InputError(f"Line {number} of '{path}' has no text in '{empty[0]}'. Fill or remove it.")
         if [plain_name(cell) for cell in cells] != header:  # files that were joined repeat it
-            yield number, [cells[at] for at in columns], None if label is None else cells[label].strip() or None
+            records.append(
+                (number, [cells[at] for at in columns], None if label is None else cells[label].strip() or None)
+            )
+    return found, records
 
 
 def _json_rows(path: Path, encoding: str | None) -> list[Row]:
