@@ -11,9 +11,9 @@ from modeltool.core.report import with_warnings
 from modeltool.core.targets import USUAL_TARGET
 from modeltool.driver.drive import Command, Outcome, drive, start
 from modeltool.driver.floors import limits_of
-from modeltool.driver.publish import companion, output_path, require_output
+from modeltool.driver.publish import companion, output_folder, output_path, require_output
 from modeltool.load.checkpoint.open import labelled_module
-from modeltool.load.paths import format_of, is_named, is_onnx
+from modeltool.load.paths import format_of, is_file, is_named, is_onnx, stem
 from modeltool.options.groups import Filter, QuantizeOptions
 from modeltool.options.keywords import QuantizeKeywords
 from modeltool.options.settings import Settings, parse_settings
@@ -29,6 +29,7 @@ from modeltool.stages.artifact import Artifact, Stage, Weights
 from modeltool.stages.export import export, require_float
 from modeltool.stages.fold import fold
 from modeltool.stages.litert import write_litert
+from modeltool.stages.hub import FLOAT_FILE, QUANTIZED_FILE, as_hub_folder, hub_source
 from modeltool.stages.package import package
 from modeltool.stages.quantize_checkpoint import WeightsReport, check_checkpoint_options, quantize_weights
 from modeltool.stages.quantize_onnx import quantize as quantize_stage
@@ -61,7 +62,7 @@ def quantize(
     model: ModelSource,
     calib: DataSource | None = None,
     *,
-    format: Literal["onnx"],
+    format: Literal["onnx", "hub"],
     data: DataSource | None = None,
     output: PathLike | None = None,
     device: str = "cpu",
@@ -117,14 +118,20 @@ def quantize(
     if chosen.max_drop is not None and data is None:
         raise InputError("--max-drop needs labelled data to measure the drop on. Pass --data.")
     inputs = [model, calib, data, chosen.plan]
-    path = output_path(model, output, f".{precision_tag(chosen)}.pth" if kind == "pth" else ending(chosen), inputs)
-    if kind == "pth" and chosen.deployment.model_format == "tflite":
+    if kind in ("pth", "hub") and chosen.deployment.model_format == "tflite":
         raise InputError(f"--target {chosen.target} writes a LiteRT file. Leave out --format, and end -o in .tflite.")
+    if kind == "hub":
+        folder = output or (Path(str(model)).parent if is_file(model) else Path()) / f"{stem(model)}.{precision_tag(chosen)}"
+        path: Path | None = output_folder(folder, ["config.json", FLOAT_FILE, QUANTIZED_FILE])
+    else:
+        path = output_path(model, output, f".{precision_tag(chosen)}.pth" if kind == "pth" else ending(chosen), inputs)
     if kind == "pth":
         return _to_checkpoint(model, data, settings, path, device)
     path = claim_graph_outputs(chosen, has_calib, path)
     job, stages = open_job(model, settings, data, calib), graph_stages(settings, device)
     require_float(job.model)
+    if kind == "hub":
+        stages = as_hub_folder(stages, hub_source(job.model, settings))
     with drive(start(job, settings, stages), Command(stages, settings, path, limits_of(settings), device)) as outcome:
         return publish_graph(outcome, chosen, device)
 

@@ -20,13 +20,14 @@ from modeltool.load.tflite import read_tflite
 from modeltool.options.settings import Settings
 from modeltool.quantization.plan import read_plan
 from modeltool.stages.artifact import Artifact, Judged, Stage
+from modeltool.stages.hub import read_hub_folder
 from modeltool.stages.source.job import Job
 from modeltool.stages.source.saving import size_of
 
 Result = TypeVar("Result", bound=Judged)
 
 # A model of these formats is judged as it is read back from its file.
-READERS: dict[str, Callable[[Path], Any]] = {"onnx": read_onnx, "tflite": read_tflite}
+READERS: dict[str, Callable[[Path], Any]] = {"onnx": read_onnx, "tflite": read_tflite, "hub": read_hub_folder}
 _SHARE_FOR_A_SEARCH, _SHARE_FOR_TRAINING = 0.18, 0.08
 
 

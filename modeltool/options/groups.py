@@ -263,7 +263,9 @@ class BudgetOptions:
 
 @dataclass(frozen=True)
 class FormatOptions:
-    format: Literal["pth", "onnx"] | None = option("What to write. Default: onnx with --calib, or else pth.")
+    format: Literal["pth", "onnx", "hub"] | None = option(
+        "What to write; hub is a folder. Default: onnx with --calib, or else pth."
+    )
     granularity: Literal["tensor", "channel", "group"] | None = option("pth: what shares a scale. Default: channel.")
     group_size: Count | None = option("pth: weights in a group. Default: 64.", "N")
     asymmetric: bool = option("pth: add zero points.", default=False)

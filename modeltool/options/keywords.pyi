@@ -205,8 +205,8 @@ class _Quantize(TypedDict, total=False):
     """pth: add zero points."""
 
 class _FormatOption(TypedDict, total=False):
-    format: Literal['pth', 'onnx'] | None
-    """What to write. Default: onnx with --calib, or else pth."""
+    format: Literal['pth', 'onnx', 'hub'] | None
+    """What to write; hub is a folder. Default: onnx with --calib, or else pth."""
 
 class _Finetune(TypedDict, total=False):
     minutes: float | None

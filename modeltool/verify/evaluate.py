@@ -163,21 +163,11 @@ def _infer_task(runner: Runner, context: Context) -> str:
     if batch.targets is None:
         raise _unlabelled(context.data)
     output, sample = context.output(runner(batch.inputs), batch), np.asarray(batch.targets[0])
-    if (
-        isinstance(source, Source)
-        and source.has_sound
-        and source.class_names
-        and output.ndim == 3
-        and output.shape[1] > 1
-    ):
-        return "ctc"
-    if (
-        isinstance(source, Source)
-        and source.pairs
-        and source.pairs.task
-        and (source.pairs.other or output[0].size == 1)
-    ):
-        return source.pairs.task
+    if isinstance(source, Source):
+        if source.has_sound and source.class_names and output.ndim == 3 and output.shape[1] > 1:
+            return "ctc"
+        if source.pairs and source.pairs.task and (source.pairs.other or output[0].size == 1 or output.ndim == 3):
+            return source.pairs.task
     if sample.dtype.kind in "US" or getattr(source, "class_names", None):
         return "binary" if output[0].size == 1 else "classification"
     if sample.size != output[0].size or any(np.shape(target) != sample.shape for target in batch.targets):
