@@ -100,7 +100,7 @@ def test_a_text_model_that_takes_no_mask_gets_none():
     transformers = pytest.importorskip("transformers")
     config = transformers.FNetConfig(vocab_size=50, hidden_size=8, num_hidden_layers=1, intermediate_size=8)
     transformers.FNetModel(config).save_pretrained("folder")
-    assert [one.name for one in modeltool.inspect("folder").manifest.inputs.tensors] == ["input_ids"]
+    assert [one.name for one in modeltool.inspect("folder").manifest.inputs.tensors] == ["input_ids", "token_type_ids"]
 
 
 @pytest.mark.parametrize("setting", [{"backbone": "owner/model"}, {"backbone_config": {"backbone": "hf-hub:a/b"}}])

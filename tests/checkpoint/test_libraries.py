@@ -11,7 +11,7 @@ import soundfile
 import timm
 import torch
 from PIL import Image
-from support import assert_same_outputs, randomised, refused, run_onnx
+from support import assert_same_outputs, cli, cli_json, randomised, refused, run_onnx
 from texts import TEXTS, tiny_bert, tiny_embedder
 
 import modeltool
@@ -211,3 +211,18 @@ def test_real_wav2vec2(real_data):
     texts = [jiwer.RemovePunctuation()(row["text"].upper().replace("-", " ")) for row in rows]
     report = modeltool.evaluate(modeltool.export(f"hf:{name}").output, real_data / "speech/test.csv")
     assert report.metrics["wer"] == pytest.approx(100 * jiwer.wer(texts, said))
+
+
+def test_a_run_gates_on_the_tasks_own_metric(quick_export):
+    model, first, second = tiny_embedder(), TEXTS[:32], [f"{text} é" for text in TEXTS[32:]]
+    scores = (model.encode(first) * model.encode(second)).sum(1)
+    write_table(("sentence1", "sentence2", "score"), *zip(first, second, scores, strict=True))
+    Path("table.csv").write_bytes(Path("table.csv").read_text().encode("cp1252"))
+    Path("texts.txt").write_text("\n".join(text[::-1] for text in TEXTS))
+    cli("init", "model", "--calib", "texts.txt", "--data", "table.csv", "--encoding", "cp1252")
+    config = Path("modeltool.toml").read_text()
+    assert "Spearman" in config
+    Path("modeltool.toml").write_text(config.replace("[gates]", "[gates]\nmin_metrics = { spearman = 100.5 }"))
+    report = cli_json("run", status=1)
+    assert report["eval"]["baseline"]["baseline"] == pytest.approx(100, abs=0.1)
+    assert "min spearman" in [gate["name"] for gate in report["gates"] if not gate["passed"]]
