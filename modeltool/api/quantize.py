@@ -28,8 +28,8 @@ from modeltool.quantization.options import (
 from modeltool.stages.artifact import Artifact, Stage, Weights
 from modeltool.stages.export import export, require_float
 from modeltool.stages.fold import fold
-from modeltool.stages.litert import write_litert
 from modeltool.stages.hub import FLOAT_FILE, QUANTIZED_FILE, as_hub_folder, hub_source
+from modeltool.stages.litert import write_litert
 from modeltool.stages.package import package
 from modeltool.stages.quantize_checkpoint import WeightsReport, check_checkpoint_options, quantize_weights
 from modeltool.stages.quantize_onnx import quantize as quantize_stage
@@ -121,7 +121,9 @@ def quantize(
     if kind in ("pth", "hub") and chosen.deployment.model_format == "tflite":
         raise InputError(f"--target {chosen.target} writes a LiteRT file. Leave out --format, and end -o in .tflite.")
     if kind == "hub":
-        folder = output or (Path(str(model)).parent if is_file(model) else Path()) / f"{stem(model)}.{precision_tag(chosen)}"
+        folder = (
+            output or (Path(str(model)).parent if is_file(model) else Path()) / f"{stem(model)}.{precision_tag(chosen)}"
+        )
         path: Path | None = output_folder(folder, ["config.json", FLOAT_FILE, QUANTIZED_FILE])
     else:
         path = output_path(model, output, f".{precision_tag(chosen)}.pth" if kind == "pth" else ending(chosen), inputs)
