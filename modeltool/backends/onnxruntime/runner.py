@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from modeltool.backends.graph_runner import GraphRunner
 from modeltool.backends.onnxruntime.session import open_session, precision
+from modeltool.backends.repeatable import repeatable
 from modeltool.core.cpu import this_cpu
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
@@ -41,8 +42,8 @@ class OnnxRunner(GraphRunner):
                     f"This model is for {model.manifest.target}, and this CPU has no VNNI, so slower kernels stand in "
                     "and give the target's outputs. To deploy on this machine, quantize with --target portable."
                 )
-        source = (model.path or model.ir_model) if inner is None else exposing(model, inner).ir_model
-        self._session = open_session(source, model.label, device, **session)
+        running = repeatable(model if inner is None else exposing(model, inner))
+        self._session = open_session(running.path or running.ir_model, model.label, device, **session)
         self._place = (device, session.get("tf32", False))
         self._outputs = [output.name for output in self._session.get_outputs()]
 

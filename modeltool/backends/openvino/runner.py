@@ -10,6 +10,7 @@ from unittest import mock
 
 from modeltool.backends.base import Runtime
 from modeltool.backends.graph_runner import GraphRunner
+from modeltool.backends.repeatable import repeatable
 from modeltool.core.errors import InputError, brief, missing_extra
 from modeltool.core.examples import Arrays
 from modeltool.load.onnxfile.model import OnnxModel
@@ -30,6 +31,7 @@ def _library() -> Any:
 
 class OpenVinoRunner(GraphRunner):
     def __init__(self, model: OnnxModel, threads: int | None = None) -> None:
+        model = repeatable(model)
         super().__init__(model, "openvino:cpu")
         core = _library().Core()
         # Some CPUs would otherwise compute float layers in bfloat16, or quantize their activations at run time.
