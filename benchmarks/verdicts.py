@@ -26,7 +26,7 @@ _WRECKED, _INTACT = 100 / 3, 5
 
 def _feeds(model: Path, rows: np.ndarray) -> dict[str, np.ndarray]:
     graph = onnx.load(model).graph
-    names = [one.name for one in graph.input if one.name not in {weight.name for weight in graph.initializer}]
+    names = [value.name for value in graph.input if value.name not in {weight.name for weight in graph.initializer}]
     return dict(zip(names, (rows, np.ones_like(rows), np.zeros_like(rows)), strict=False))
 
 
@@ -37,7 +37,7 @@ def _outputs(model: Path, rows: np.ndarray) -> list[np.ndarray]:
 
 
 def _quantized(model: Path, calib: np.ndarray, output: Path, **options: object) -> None:
-    modeltool.quantize(model, _feeds(model, calib), output=output, **options)
+    modeltool.quantize(model, _feeds(model, calib), output=output, floors=False, **options)
 
 
 def _narrow(model: Path, calib: np.ndarray, output: Path) -> None:
@@ -50,7 +50,7 @@ def _narrow(model: Path, calib: np.ndarray, output: Path) -> None:
 def _dead_head(model: Path, _calib: np.ndarray, output: Path) -> None:
     """Zero the weights of the last layers before the first output, and keep their biases."""
     proto = onnx.load(model)
-    weights = {one.name: one for one in proto.graph.initializer}
+    weights = {tensor.name: tensor for tensor in proto.graph.initializer}
     weights |= {node.output[0]: node.attribute[0].t for node in proto.graph.node if node.op_type == "Constant"}
     wanted = {proto.graph.output[0].name}
     layers = [
@@ -87,6 +87,7 @@ def _peer(model: Path, calib: np.ndarray, output: Path) -> None:
 
 DAMAGES: dict[str, Callable[[Path, np.ndarray, Path], None]] = {
     "default int8": _quantized,
+    "4 bits": functools.partial(_quantized, bits=4),
     "3 bits": functools.partial(_quantized, bits=3),
     "2 bits": functools.partial(_quantized, bits=2, effort="fast"),
     "narrow calibration": _narrow,
@@ -105,7 +106,7 @@ def judged(name: str, data: Path, work: Path) -> list[dict]:
         file = work / f"{name}.{damage}.onnx"
         if not (scores := file.with_suffix(".json")).exists():
             make(model, calib, file)
-            found = [float(task.skill(one, truth, reference())) for one in (reference(), _outputs(file, test))]
+            found = [float(task.skill(side, truth, reference())) for side in (reference(), _outputs(file, test))]
             scores.write_text(json.dumps(found))
         before, after = json.loads(scores.read_text())
         # A dead head leaves a float file, and any difference fails that. This judges it by the floors alone.
