@@ -19,6 +19,7 @@ class OutputSpec:
     background: int | None = None  # the class that stands for nothing, such as CTC's blank
     threshold: float | None = None  # the probability from which a label or a box counts
     boxes: Literal["corners", "centres", "anchors"] | None = None  # anchors: offsets from places that are not known
+    columns: tuple[int, ...] = ()  # where a list's rows have x1, y1, x2, y2, the score and any class
 
     def __str__(self) -> str:
         layout = f" as {self.decoder}" if self.boxes else ""

@@ -22,6 +22,8 @@ _WEIGHTS_DB, _WORST_WEIGHTS_DB = 12.0, 3.0  # as for outputs on noise: in all, a
 _TRY = {
     "outputs": "Check the calibration data.",
     "max_parity_error": "Run modeltool compare --layers with this data to find the first layer that diverges.",
+    "batch_size": "Export with --static-batch, or try --static.",
+    "streaming": "Calibrate on states from a running stream, or try --weights-only.",
     "max_size": "Allow fewer bits, or a larger file.",
     "weights": "Try more bits or a smaller --group-size, or pass --data and --arch to judge by the outputs.",
 }
@@ -70,7 +72,7 @@ def of_outputs(found: Comparison, limits: Limits) -> tuple[list[Verdict], list[V
     asked = at_most("max_parity_error", worst_error(found.outputs), found.tolerance)
     floors: list[Verdict] = []
     for verdict in found.all_verdicts:
-        is_asked = verdict.limit == getattr(limits, verdict.name, None) or found.tolerance is not None
+        is_asked = verdict.limit == getattr(limits, verdict.name, np.nan) or found.tolerance is not None
         note = verdict.note or (None if is_asked else "the floor without data")
         (asked if is_asked else floors).append(replace(verdict, note=note))
     return asked, floors

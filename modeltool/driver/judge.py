@@ -28,7 +28,6 @@ from modeltool.verify.judging.floors import warn_about_doubt
 from modeltool.verify.judging.reference import Figures
 from modeltool.verify.paired import floor_on_metrics, pair
 from modeltool.verify.parity import Comparison, ParityLimits, usual_limits
-from modeltool.verify.parity import judge as compare_outputs
 from modeltool.verify.verdict import Verdict, at_most
 
 _FEW_SAMPLES = 32  # for a result that must compute the same
@@ -179,7 +178,7 @@ def _compared(
     tolerance = limits.tolerance and max(limits.tolerance, expected.tolerance)
     fidelity = least if limits.min_fidelity is None else limits.min_fidelity
     parity = ParityLimits(tolerance, fidelity, limits.min_agreement, limits.min_part_fidelity)
-    return compare_outputs(expected.title, name, runner.backend, expected.reference, outputs, parity)
+    return expected.judge(runner, name, parity, outputs=outputs)
 
 
 def _described(expected: ReferenceOutputs, artifact: Artifact) -> str:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from modeltool.backends.base import Runner
 from modeltool.backends.litert.runner import LiteRtRunner
 from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.backends.table import native_backend, open_runner, runs, runs_checkpoints
@@ -18,10 +19,15 @@ from modeltool.options.settings import Settings
 from modeltool.stages.candidates import Candidates, choose_backends
 from modeltool.stages.litert import for_backend
 from modeltool.stages.reference_outputs import DEFAULT_SAMPLES, run_reference
-from modeltool.stages.source.job import Model, open_job, open_second
+from modeltool.stages.source.job import Job, Model, open_job, open_second
+from modeltool.verify.decisions.facts import facts_of
+from modeltool.verify.evaluate import evaluate
+from modeltool.verify.judging.floors import floors_and_limits
 from modeltool.verify.layers import layer_differences, taps
+from modeltool.verify.paired import pair
 from modeltool.verify.parity import CompareReport, Comparison, ParityLimits
 from modeltool.verify.recording import Recording
+from modeltool.verify.verdict import Verdict
 
 _SAVED_SAMPLES, _LAYER_SAMPLES = 32, 4
 _DIVERGED_DB = 12.0  # for a layer, where no limit says otherwise
@@ -63,6 +69,8 @@ def compare_models(
         precisions = ["float32"] if is_same else [expected.precision, runner.precision]
         limits = candidates.limits(precisions, backend, expected.tolerance, expected.has_real_inputs)
         result = expected.judge(runner, candidate.label, limits, at)
+        if not result.passed and limits == ParityLimits() and not any(output.fault for output in result.outputs):
+            result = _judged_by_labels(result, (first, second), (reference, runner), at, settings)
         sample = expected.inputs[0][0], expected.inputs[0][at]
         found.append(with_layers(result, first.model, candidate, sample) if layers else result)
         if layers and not found[-1].layers:
@@ -80,6 +88,33 @@ def compare_models(
 
 def _format_of(source: Any) -> str:
     return "tflite" if is_tflite(source) else "onnx" if is_onnx(source) else "checkpoint"
+
+
+def _judged_by_labels(
+    found: Comparison, jobs: tuple[Job, Job], runners: tuple[Runner, Runner], side: int, settings: Settings
+) -> Comparison:
+    """Pass a model that falls through the floors only because it is better on the labels than the reference."""
+    (ours, theirs), facts = (jobs[0].data, jobs[side].data), facts_of(jobs[0].model, jobs[1].model)
+    if ours is None or theirs is None or any(verdict.value is None for verdict in found.verdicts):
+        return found
+    try:
+        paired = pair(*map(functools.partial(evaluate, options=settings.score, facts=facts), runners, (ours, theirs)))
+    except InputError:  # there are no labels, or they fit no task
+        return found
+    if not paired.is_better:
+        return found
+    after = paired.baseline + paired.difference
+    note = f"it differs because it is better on the labels: {paired.metric} {paired.baseline:.4g} → {after:.4g}"
+    # The labels speak only for the output that they score.
+    main = found.output_spec[0].outputs
+    others = replace(
+        found,
+        agreements=tuple(agreement for agreement in found.agreements if agreement.outputs != main),
+        parts=tuple(part for part in found.parts if part.outputs != main),
+    )
+    if not all(verdict.passed for verdict in floors_and_limits(others, None, None)):
+        return found
+    return replace(found, passed=True, would_pass_with=None, verdicts=(Verdict("labels", True, paired.drop, 0, note),))
 
 
 def with_layers(result: Comparison, reference: Model, candidate: Model, inputs: tuple[Arrays, Arrays]) -> Comparison:

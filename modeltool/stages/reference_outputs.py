@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from modeltool.verify.decisions.base import Seen
 from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.judging.meaning import first_of, meaning_of, must_run_singly, singly, task_that_labels_fit
 from modeltool.verify.judging.reference import Reference
+from modeltool.verify.judging.uses import Trial, failed_uses
 from modeltool.verify.parity import Comparison, ParityLimits, float32_tolerance, judge
 from modeltool.verify.recording import SEEDED
 
@@ -41,6 +42,7 @@ class ReferenceOutputs:
     inputs: list[tuple[Arrays, Arrays]]  # each batch as the first and as the second model takes it
     numbers: list[int]  # of the samples in their source
     reference: Reference
+    runner: Runner  # of the reference
 
     @property
     def has_real_inputs(self) -> bool:
@@ -49,8 +51,19 @@ class ReferenceOutputs:
     def outputs_of(self, runner: Runner, side: int = 1) -> list[Arrays]:
         return [runner(pair[side]) for pair in progress(self.inputs, runner.backend)]
 
-    def judge(self, runner: Runner, name: str, limits: ParityLimits, side: int = 1) -> Comparison:
-        return judge(self.title, name, runner.backend, self.reference, self.outputs_of(runner, side), limits)
+    def judge(
+        self, runner: Runner, name: str, limits: ParityLimits, side: int = 1, outputs: list[Arrays] | None = None
+    ) -> Comparison:
+        """Judge the runner's `outputs`. If they pass, it must also hold at other batch sizes and as a stream."""
+        outputs = outputs or self.outputs_of(runner, side)
+        found = judge(self.title, name, runner.backend, self.reference, outputs, limits)
+        if not found.passed or limits.min_agreement == limits.min_part_fidelity == 0:
+            return found
+        inputs = [(pair[0], pair[side]) for pair in self.inputs]
+        failed = tuple(
+            failed_uses(Trial((self.runner, runner), inputs, self.reference, outputs, found), limits.tolerance)
+        )
+        return replace(found, passed=not failed, verdicts=(*found.verdicts, *failed))
 
     def smallest_batch(self, graph: OnnxModel) -> list[Arrays]:
         """One sample, or as many as the graph's fixed batch holds, as each of the two models takes them."""
@@ -73,7 +86,7 @@ def run_reference(
     facts, pairs = facts_of(first.model, second.model), _input_pairs(first, second, settings.data.seed, most)
     pairs = itertools.chain([start := next(pairs)], pairs)
     if must_run_singly(runner, start[0], facts):
-        pairs = (one for a, b, ids in pairs for one in zip(singly(a), singly(b), ids[:, None], strict=True))
+        pairs = (sample for a, b, ids in pairs for sample in zip(singly(a), singly(b), ids[:, None], strict=True))
     inputs, numbers, batches, size = [], [], [], 0
     for ours, theirs, ids in progress(pairs, "Running the reference"):
         inputs.append((ours, theirs))
@@ -95,7 +108,9 @@ def run_reference(
         f"{first.model.label} ({runner.backend})",
         float32_tolerance(runner, first_of(inputs[0][0], 4)),
     )
-    return ReferenceOutputs(title, runner.precision, tolerance, described, inputs, numbers, Reference(batches, meaning))
+    return ReferenceOutputs(
+        title, runner.precision, tolerance, described, inputs, numbers, Reference(batches, meaning), runner
+    )
 
 
 def _input_pairs(first: Job, second: Job, seed: int, most: int) -> Iterator[tuple[Arrays, Arrays, np.ndarray]]:

@@ -6,6 +6,7 @@ import numpy as np
 
 Outputs = Mapping[str, np.ndarray]
 _LEAST_OVERLAP = 0.5
+_BLOCK = 512  # each row of one list is held against at most this many of the other
 
 
 def aligned(reference: Outputs, other: Outputs) -> tuple[Outputs, Outputs]:
@@ -75,18 +76,46 @@ def _align(ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray], prefix: s
 
 def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The IoU of each of the first boxes with each of the second, both as x1, y1, x2, y2."""
-    ours, theirs = first[:, None].astype(np.float64), second[None].astype(np.float64)
+    return paired_overlaps(first[:, None], second[None])
+
+
+def paired_overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The IoU of boxes in the same places. Equal boxes overlap wholly, even with no area."""
+    ours, theirs = first.astype(np.float64), second.astype(np.float64)
     sides = np.minimum(ours[..., 2:], theirs[..., 2:]) - np.maximum(ours[..., :2], theirs[..., :2])
     shared = sides.clip(min=0).prod(-1)
     areas = sum((boxes[..., 2:] - boxes[..., :2]).clip(min=0).prod(-1) for boxes in (ours, theirs))
-    return shared / np.maximum(areas - shared, 1e-30)
+    if np.all(areas):
+        return shared / (areas - shared)
+    is_same = np.isclose(ours, theirs, rtol=1e-4, atol=1e-3).all(-1)
+    return np.where(is_same, 1, shared / np.maximum(areas - shared, 1e-30))
 
 
 def matches(first: Outputs, second: Outputs) -> np.ndarray:
-    """Pair two lists of detections, as two rows of indices. The most overlap and the nearest scores go first."""
-    is_same = np.isclose(first["boxes"][:, None], second["boxes"], rtol=1e-4, atol=1e-3).all(-1)  # even with no area
-    overlap = np.where(is_same, 1, overlaps(first["boxes"], second["boxes"]))
-    if "labels" in first and first["labels"].ndim == 1:
+    """Pair two lists of detections, as two rows of indices. Time and memory are linear in their length."""
+    names = ["boxes", "scores", *["labels"] * ("labels" in first and first["labels"].ndim == 1)]
+    left, found = [np.argsort(-side["scores"], kind="stable") for side in (first, second)], [np.zeros((2, 0), np.int64)]
+    if len(left[0]) == len(left[1]) > _BLOCK:  # a row for each anchor stays in its place
+        is_same = paired_overlaps(first["boxes"], second["boxes"]) > 0.9
+        is_same &= first["labels"] == second["labels"] if "labels" in names else True
+        left, found = [rows[~is_same[rows]] for rows in left], [np.tile(np.flatnonzero(is_same), (2, 1))]
+    while len(left[0]) and len(left[1]):  # a partner has a like score, so blocks from the best down will hold both
+        blocks = ({n: side[n][rows[:_BLOCK]] for n in names} for side, rows in zip((first, second), left, strict=True))
+        pairs = _greedy_pairs(*blocks)
+        found.append(np.stack([rows[paired] for rows, paired in zip(left, pairs, strict=True)]))
+        if max(map(len, left)) <= _BLOCK:
+            break
+        left = [
+            np.delete(rows, paired)[max(0, _BLOCK // 2 - len(paired)) :]
+            for rows, paired in zip(left, pairs, strict=True)
+        ]
+    return np.concatenate(found, 1)
+
+
+def _greedy_pairs(first: Outputs, second: Outputs) -> np.ndarray:
+    """The most overlap and the nearest scores go first."""
+    overlap = paired_overlaps(first["boxes"][:, None], second["boxes"][None])
+    if "labels" in first:
         overlap *= first["labels"][:, None] == second["labels"]
     candidates = np.argwhere(overlap >= _LEAST_OVERLAP)
     rows, columns = candidates.T

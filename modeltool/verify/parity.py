@@ -10,7 +10,7 @@ from modeltool.backends.base import Runner
 from modeltool.core.examples import Arrays
 from modeltool.core.report import Report
 from modeltool.verify.difference import Difference, differences, worst_error, worst_fidelity
-from modeltool.verify.judging.floors import floors_and_limits
+from modeltool.verify.judging.floors import FLOOR, floors_and_limits
 from modeltool.verify.judging.reference import Figures, Reference
 from modeltool.verify.verdict import Verdict, at_least
 
@@ -111,7 +111,13 @@ def judge(
         limits = replace(limits, min_agreement=None if figures.agreement is None else _FLOAT_AGREEMENT)
     verdicts = [] if is_broken else floors_and_limits(figures, limits.min_agreement, limits.min_part_fidelity)
     failed = [verdict for verdict in verdicts if not verdict.passed]
-    needs += [f"--{verdict.name.replace('_', '-')} {max(0, math.floor(verdict.value or 0))}" for verdict in failed]
+    # Only a limit below the main floor also lifts those on the rare decisions and the details.
+    floors = [agreement.overall.floor - 1 for agreement in figures.agreements if agreement.overall]
+    for verdict in failed:
+        is_floor = verdict.name == "min_agreement" and (verdict.note or "").startswith(FLOOR)
+        needs.append(
+            f"--{verdict.name.replace('_', '-')} {max(0, math.floor(min([verdict.value or 0, *floors * is_floor])))}"
+        )
     return Comparison(
         title,
         f"{candidate} ({backend})",

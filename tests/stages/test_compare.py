@@ -14,6 +14,7 @@ from torch import nn
 
 import modeltool
 from modeltool.backends import table as backends
+from modeltool.backends.onnxruntime import runtime as ort_runtime
 from modeltool.backends.onnxruntime import session as ort_session
 from modeltool.options.settings import Settings
 from modeltool.stages.source.opening import open_model
@@ -169,7 +170,7 @@ def test_both_builds_of_the_runtime_are_a_fault(net, monkeypatch):
 
 
 def test_a_provider_that_got_no_node_is_refused():
-    probe, settings = ir.from_onnx_text(backends._PROBE), {"session.record_ep_graph_assignment_info": "1"}
+    probe, settings = ir.from_onnx_text(ort_runtime._PROBE), {"session.record_ep_graph_assignment_info": "1"}
     session = ort_session.open_session(probe, "", settings=settings)
     session.get_providers = lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"]
     with pytest.raises(modeltool.DeviceError):

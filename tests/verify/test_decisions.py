@@ -87,9 +87,10 @@ def test_boxes_agree_as_torchvision_decodes_them(seed):
     other[..., 4] *= noise(COUNT, 252, seed=seed) > -1
     hits = count = 0
     for (ours, labels), (theirs, their_labels) in zip(map(decoded, reference), map(decoded, other), strict=True):
-        hits += int(((torchvision.ops.box_iou(ours, theirs) >= 0.5) & (labels[:, None] == their_labels)).any(1).sum())
+        overlaps = torchvision.ops.box_iou(ours, theirs) * (labels[:, None] == their_labels)
+        hits += sum(int((overlaps >= least / 100).any(1).sum()) for least in range(50, 100, 5)) / 10
         count += len(ours) + len(theirs)
-    assert 40 < 200 * hits / count < 90
+    assert 30 < 200 * hits / count < 90
     assert judged({"y": reference}, {"y": other}).agreement == pytest.approx(200 * hits / count, abs=1)
 
 

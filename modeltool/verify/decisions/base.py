@@ -92,8 +92,13 @@ class Section:
     take: Callable[[Seen], np.ndarray]
     is_decided: bool = True  # the decisions rest on it, so they can vouch for it
     splits: bool = False  # its channels may differ in meaning
-    is_probability: bool = False
+    scores: str | None = None  # 'logits' or 'probabilities', if its channels are classes
+    is_only_channels: bool = False  # another section has its values, so it only shows a channel that is broken
     is_coordinates: bool = False  # of boxes, whose error counts only against the size of the picture
+
+    @property
+    def is_probability(self) -> bool:
+        return self.scores == "probabilities"
 
 
 @dataclass(frozen=True)
@@ -113,9 +118,8 @@ def whole_output(spec: OutputSpec) -> list[Section]:
     """Each output as one section, with `spec.axis` as its channels."""
 
     def section(name: str) -> Section:
-        return Section(name, lambda seen: channels_last(seen.rows(name), spec.axis), is_probability=is_probability)
+        return Section(name, lambda seen: channels_last(seen.rows(name), spec.axis), scores=spec.scores)
 
-    is_probability = spec.scores == "probabilities"
     return [section(name) for name in spec.outputs]
 
 

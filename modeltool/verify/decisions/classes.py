@@ -1,15 +1,17 @@
 """Class scores: one class wins for each sample. A lone score is a yes or a no."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from modeltool.core.output_spec import OutputSpec
 from modeltool.verify.decisions.base import Clues, Decoder, Fit, Guess, Section, Seen
 from modeltool.verify.decisions.scores import choices, competition, form_of, is_yes_or_no, sums_to_one, tie_margin
-from modeltool.verify.judging.agreement import SAME_CLASS, Tally, tally_of_choices
+from modeltool.verify.judging.agreement import SAME_CLASS, Detail, Kept, Tally, tally_of_choices
 
 _WIDEST_IN_DOUBT = 63  # a wider vector with no sign of classes is more often an embedding
+_FEWEST_TO_RANK, _RUNNERS_UP = 20, Detail("the best five classes", 40)
 
 
 def recognise(clues: Clues, name: str) -> Guess | None:
@@ -44,7 +46,16 @@ def decode(seen: Seen, spec: OutputSpec) -> np.ndarray:
 def match(reference: Sequence[np.ndarray], other: Sequence[np.ndarray], spec: OutputSpec) -> Iterator[Tally]:
     tie = tie_margin(reference, spec)
     for ours, theirs in zip(reference, other, strict=True):
-        yield tally_of_choices(*choices(ours, theirs, spec, tie))
+        tally = tally_of_choices(*choices(ours, theirs, spec, tie))
+        is_ranked = spec.scores == "logits" and ours.size == ours.shape[-1] >= _FEWEST_TO_RANK
+        yield replace(tally, details=(_runners_up(ours.ravel(), theirs.ravel()),)) if is_ranked else tally
+
+
+def _runners_up(ours: np.ndarray, theirs: np.ndarray) -> Kept:
+    """Whether the other model's second to fifth choices are among the reference's best five, or tie with those."""
+    ranked = np.sort(ours[np.isfinite(ours)])[::-1]
+    bound = ranked[:5][-1] - 0.1 * (ranked[0] - np.median(ranked)) if len(ranked) > 5 else -np.inf
+    return Kept(_RUNNERS_UP, np.zeros(4), ours[np.argsort(-theirs)[1:5]] >= bound)
 
 
 def sections(spec: OutputSpec) -> list[Section]:
@@ -53,7 +64,7 @@ def sections(spec: OutputSpec) -> list[Section]:
         return rows if seen.padding(rows) is None else rows[..., None]
 
     name = spec.outputs[0]
-    return [Section(name, take, is_probability=spec.scores == "probabilities")]
+    return [Section(name, take, scores=spec.scores)]
 
 
 DECODER = Decoder(

@@ -6,11 +6,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from modeltool.core.output_spec import OutputSpec
-from modeltool.verify.boxes import matches, overlaps
+from modeltool.verify.boxes import matches, overlaps, paired_overlaps
 from modeltool.verify.decisions.base import Clues, Decoder, Guess, Section, Seen
-from modeltool.verify.judging.agreement import SAME_BOXES, Tally, tally_of_matches
+from modeltool.verify.decisions.instances import comparison_for
+from modeltool.verify.judging.agreement import (
+    CLOSE,
+    FIRM,
+    HITS,
+    SAID,
+    SAME_BOXES,
+    WANTED,
+    Detail,
+    Kept,
+    Tally,
+    tally_of,
+)
 
 _TIE = 0.03  # a box whose score moves less than this may cross the threshold
+_OVERLAPS = np.linspace(0.5, 0.95, 10)  # as COCO's mAP has them
+_FIT = Detail("the fit of the boxes that are found again, over IoU 0.5 to 0.95", 75)
 _MOST_CANDIDATES = 30_000
 
 
@@ -24,6 +38,9 @@ class Cut:
     every_class: bool = False  # a box may be reported under several classes
 
 
+Read = Callable[[Seen, OutputSpec, Cut], Iterable[np.ndarray]]
+
+
 @dataclass(frozen=True)
 class Layout:
     """One way of laying out detections. `read` gives each sample's boxes, as rows of x1, y1, x2, y2, score, class.
@@ -34,14 +51,15 @@ class Layout:
     name: str
     recognise: Callable[[Clues, str], Guess | None]
     sections: Callable[[OutputSpec], Iterable[Section]]
-    read: Callable[[Seen, OutputSpec, Cut], Iterable[np.ndarray]]
+    read: Read
     for_map: Cut  # as the family's own validation does it
     most_overlap: float = Cut.most_overlap  # in the NMS of its own predictions
+    read_instances: Read | None = None  # with masks or key points
 
     @property
     def decoder(self) -> Decoder:
         def decode(seen: Seen, spec: OutputSpec) -> Iterable[np.ndarray]:
-            return self.read(seen, spec, Cut((spec.threshold or 0) - _TIE))
+            return (self.read_instances or self.read)(seen, spec, Cut((spec.threshold or 0) - _TIE))
 
         return Decoder(
             self.name, "detections", ("detection",), self.recognise, self.sections, decode, match, SAME_BOXES
@@ -50,6 +68,8 @@ class Layout:
 
 def box_form(boxes: np.ndarray) -> str:
     """Whether rows of four numbers are two corners, a centre and a size, or offsets from anchors."""
+    if (boxes[:, :2] < 0).mean() > 0.3:  # few boxes start outside the picture
+        return "anchors"
     if (boxes[:, 2:] >= boxes[:, :2]).all(1).mean() > 0.95:
         return "corners"
     return "centres" if (boxes[:, 2:] >= 0).all(1).mean() > 0.99 else "anchors"
@@ -91,23 +111,20 @@ def suppressed(found: np.ndarray, cut: Cut) -> np.ndarray:
     return np.array(kept).reshape(-1, found.shape[1])
 
 
-def _have_like_shapes(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """Whether mask coefficients changed by less than half, and points moved by less than a fifth of the box."""
-    change = np.square(ours[:, 6:] - theirs[:, 6:]).sum(1)
-    extent = np.square(ours[:, 2:4] - ours[:, :2]).mean(1) * (ours.shape[1] - 6)
-    return change <= np.minimum(np.square(ours[:, 6:]).sum(1) / 2**2, extent / 5**2)
-
-
 def match(reference: Sequence[np.ndarray], other: Sequence[np.ndarray], spec: OutputSpec) -> Iterator[Tally]:
-    threshold = spec.threshold or 0
+    compare = comparison_for(np.concatenate(reference))
     for ours, theirs in zip(reference, other, strict=True):
-        rows, columns = matches(
-            *({"boxes": array[:, :4], "scores": array[:, 4], "labels": array[:, 5]} for array in (ours, theirs))
-        )
-        is_near = _have_like_shapes(ours[rows], theirs[columns])
-        rows, columns = rows[is_near], columns[is_near]
+        rows, columns = matches(*({"boxes": a[:, :4], "scores": a[:, 4], "labels": a[:, 5]} for a in (ours, theirs)))
+        # A full list was cut off at its last score, so that is its threshold.
+        threshold = max(spec.threshold or 0, ours[:, 4].min() + _TIE if len(ours) == Cut.most_boxes else 0)
         wanted, said = ours[:, 4] >= threshold, theirs[:, 4] >= threshold
         is_tie = np.abs(ours[rows, 4] - theirs[columns, 4]) <= _TIE
         said[columns[is_tie]] = wanted[rows[is_tie]]
-        firm = int((ours[:, 4] >= threshold + _TIE).sum())
-        yield tally_of_matches(int((wanted[rows] & said[columns]).sum()), int(wanted.sum()), int(said.sum()), firm)
+        rows, columns = (side[wanted[rows] & said[columns]] for side in (rows, columns))
+        overlap = paired_overlaps(ours[rows, :4], theirs[columns, :4])
+        counts = np.zeros((5, len(ours) + len(theirs)))
+        counts[HITS, rows], counts[CLOSE, rows] = 1, (overlap[:, None] >= _OVERLAPS).mean(1)
+        counts[WANTED, : len(ours)], counts[SAID, len(ours) :] = wanted, said
+        counts[FIRM, : len(ours)] = ours[:, 4] >= threshold + _TIE
+        details = Kept(_FIT, np.zeros(len(rows)), counts[CLOSE, rows]), *compare(ours[rows], theirs[columns])
+        yield tally_of(np.concatenate([ours[:, 5], theirs[:, 5]]), *counts, details=details)

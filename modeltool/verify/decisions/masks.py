@@ -2,22 +2,42 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from modeltool.core.output_spec import OutputSpec
-from modeltool.verify.decisions import classes, multilabel
+from modeltool.verify.decisions import multilabel
 from modeltool.verify.decisions.base import Clues, Decoder, Fit, Guess, Section, Seen, channels_last, whole_output
-from modeltool.verify.decisions.scores import are_rivals, competition, form_of, is_yes_or_no, sums_to_one
-from modeltool.verify.judging.agreement import SAME_MASKS, SAME_OVERLAPPING_MASKS, Tally, tally_of_choices
+from modeltool.verify.decisions.scores import (
+    are_rivals,
+    choices,
+    competition,
+    form_of,
+    is_yes_or_no,
+    sums_to_one,
+    tie_margin,
+)
+from modeltool.verify.judging.agreement import SAME_MASKS, SAME_OVERLAPPING_MASKS, Detail, Kept, Tally, tally_of_choices
 from modeltool.verify.judging.known import follows_input
 
 SEGMENTERS = re.compile(r"deeplab|fcn_|lraspp|semanticsegmentation|segmentation_models")
+_TILES, _FEWEST_PIXELS, _PATCHES = 32, 4, Detail("patches of up to {} pixels", 40)
 _MASK_NAMES = re.compile(r"mask|seg|logits", re.IGNORECASE)
 
 
 def _class_axis(array: np.ndarray) -> int:
     return -1 if array.shape[-1] < array.shape[1] and array.shape[-1] < array.shape[-2] <= 4 * array.shape[1] else 1
+
+
+def _has_queries(clues: Clues, name: str) -> bool:
+    """Whether each map belongs to an instance, which has a row of scores in another output. They are no rivals."""
+    count, outputs = clues.first(name).shape[1], clues.batches[0].outputs.values()
+    return (
+        _MASK_NAMES.search(name) is not None
+        and count > 4
+        and any(array.ndim == 3 and array.shape[1] == count for array in outputs)
+    )
 
 
 def recognise(clues: Clues, name: str) -> Guess | None:
@@ -27,6 +47,8 @@ def recognise(clues: Clues, name: str) -> Guess | None:
         is_few = is_map and len(np.unique(array)) <= 200 and not follows_input(seen.inputs, array[..., None])
         return Guess(Fit.CERTAIN if is_few else Fit.POSSIBLE, (name,), "a class for each pixel") if is_map else None
     if array.ndim not in (4, 5) or min(array.shape[2:4]) < 2:
+        return None
+    if _has_queries(clues, name):
         return None
     axis = _class_axis(array)
     rows = clues.columns(name, axis)
@@ -54,6 +76,8 @@ def recognise_overlapping(clues: Clues, name: str) -> Guess | None:
         return None
     rows = clues.columns(name, axis)
     details = {"scores": form_of(rows), "axis": axis, "classes": rows.shape[1]}
+    if _has_queries(clues, name):
+        return Guess(Fit.CERTAIN, (name,), "a map for each query", details | {"axis": 1})
     return Guess(is_yes_or_no(clues, name, rows), (name,), "a sigmoid on each map", details)
 
 
@@ -64,9 +88,36 @@ def decode(seen: Seen, spec: OutputSpec) -> np.ndarray:
 
 
 def match(reference: Sequence[np.ndarray], other: Sequence[np.ndarray], spec: OutputSpec) -> Iterator[Tally]:
-    if spec.scores:
-        return classes.match(reference, other, spec)
-    return (tally_of_choices(ours.ravel(), theirs.ravel()) for ours, theirs in zip(reference, other, strict=True))
+    tie = tie_margin(reference, spec) if spec.scores else 0
+    for ours, theirs in zip(reference, other, strict=True):
+        wanted, said, *is_firm = choices(ours, theirs, spec, tie) if spec.scores else (ours.ravel(), theirs.ravel())
+        tally, width = tally_of_choices(wanted, said, *is_firm), ours.shape[-2 if spec.scores else -1]
+        wanted, said = (tally.classes.searchsorted(side).reshape(-1, width) for side in (wanted, said))
+        yield replace(tally, details=(_small_objects(wanted, said, len(tally.classes), *is_firm),))
+
+
+def _small_objects(wanted: np.ndarray, said: np.ndarray, classes: int, is_firm: np.ndarray | None = None) -> Kept:
+    """Whether each patch of a class that lies apart from large regions of it is still there, grouped by its area.
+
+    Pixels are counted in tiles. A patch is what the 3 × 3 tiles around one hold, and its area what 7 × 7 hold.
+    """
+    side = max(2, wanted.shape[1] // _TILES)
+    rows, columns = (np.arange(length) // side for length in wanted.shape)
+    shape, tiles = (classes, rows[-1] + 1, columns[-1] + 1), rows[:, None] * (columns[-1] + 1) + columns
+    ours, theirs = (
+        np.bincount((chosen * np.prod(shape[1:]) + tiles).ravel(), weights, np.prod(shape)).reshape(shape)
+        for chosen, weights in ((wanted, is_firm), (said, None))
+    )
+    is_patch = (ours > 0) & ((near := _around(ours, 1)) >= _FEWEST_PIXELS)
+    areas = 4 ** np.ceil(np.log2(_around(ours, 3)[is_patch]) / 2)
+    return Kept(_PATCHES, areas, (_around(theirs, 1) >= near / 4)[is_patch])
+
+
+def _around(counts: np.ndarray, reach: int) -> np.ndarray:
+    """The sums over the squares that reach so far from each place."""
+    sums, size = np.pad(counts, [(0, 0), *[(reach + 1, reach)] * 2]).cumsum(1).cumsum(2), 2 * reach + 1
+    sums = sums[:, size:] - sums[:, :-size]
+    return sums[..., size:] - sums[..., :-size]
 
 
 def sections(spec: OutputSpec) -> list[Section]:

@@ -7,7 +7,7 @@ import numpy as np
 from modeltool.core.output_spec import OutputSpec
 from modeltool.verify.decisions.base import Clues, Decoder, Fit, Guess, Seen, whole_output
 from modeltool.verify.decisions.scores import form_of, is_yes_or_no, sums_to_one, tie_margin, yes_margin
-from modeltool.verify.judging.agreement import SAME_LABELS, Tally
+from modeltool.verify.judging.agreement import SAME_LABELS, Tally, tally_of
 
 
 def recognise(clues: Clues, name: str) -> Guess | None:
@@ -32,9 +32,9 @@ def match(reference: Sequence[np.ndarray], other: Sequence[np.ndarray], spec: Ou
         ours, theirs = (yes_margin(scores, spec).reshape(-1, scores.shape[-1]) for scores in pair)
         is_firm, wanted = np.abs(ours) > tie, ours > 0
         said = np.where(is_firm, theirs > 0, wanted)
-        counts = np.stack([flags.sum(0) for flags in (wanted & said, wanted, said, wanted & is_firm)], 1)
-        used = np.flatnonzero(counts.any(1))
-        yield Tally(used, counts[used])
+        counts = np.stack([flags.sum(0) for flags in (wanted & said, wanted, said, wanted & is_firm)])
+        used = np.flatnonzero(counts.any(0))
+        yield tally_of(used, *counts[:, used])
 
 
 DECODER = Decoder(

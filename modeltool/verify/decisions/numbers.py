@@ -3,10 +3,12 @@
 import numpy as np
 
 from modeltool.core.output_spec import OutputSpec
-from modeltool.verify.decisions.base import Clues, Decoder, Fit, Guess, Section, channels_last
+from modeltool.verify.decisions.base import Clues, Decoder, Fit, Guess, Section, Seen, channels_last
 from modeltool.verify.decisions.masks import SEGMENTERS
 from modeltool.verify.decisions.scores import are_rivals, competition, is_yes_or_no, sums_to_one
 from modeltool.verify.judging.known import follows_input
+
+_MOST_COORDINATES = 2048
 
 
 def recognise_images(clues: Clues, name: str) -> Guess | None:
@@ -54,8 +56,14 @@ def _axis_of_meaning(clues: Clues, name: str) -> int:
 
 
 def sections(spec: OutputSpec) -> list[Section]:
+    def points(seen: Seen) -> np.ndarray:
+        """Rows of two to four numbers are usually points, of which each may go wrong alone."""
+        rows = seen.rows(name)
+        return rows.reshape(len(rows), -1)[:, : _MOST_COORDINATES * (rows.ndim == 3 and 2 <= rows.shape[2] <= 4)]
+
     name = spec.outputs[0]
-    return [Section(name, lambda seen: channels_last(seen.rows(name), spec.axis), is_decided=False, splits=True)]
+    whole = Section(name, lambda seen: channels_last(seen.rows(name), spec.axis), is_decided=False, splits=True)
+    return [whole, Section(f"{name}, flattened", points, is_decided=False, is_only_channels=True)]
 
 
 IMAGES = Decoder("images", "images", ("restoration",), recognise_images, sections)

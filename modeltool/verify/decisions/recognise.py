@@ -39,6 +39,7 @@ _ROWS = (
     tokens.CTC,
     tokens.DECODER,
     embeddings.DECODER,
+    lists.RANKING,
     lists.IDS,
     numbers.DECODER,
 )
@@ -72,13 +73,21 @@ def recognise(
         # Beside an output that decides, hidden states are only intermediate results.
         decides = any(decoder.rule and decoder is not embeddings.DECODER for _, decoder in readings)
         rows = [row for row in _ROWS if not (decides and row is embeddings.DECODER)]
-        if any(yolo.has_prototypes(spec, clues, names[0]) for spec, _ in readings):
+        if any(yolo.has_prototypes(spec, clues, names[0]) or _goes_with(spec, clues, names[0]) for spec, _ in readings):
             rows = [numbers.DECODER]
         readings += _best(rows, replace(clues, names=names), names[:1])
     stated = {"scores": options.output_kind, "threshold": options.threshold}
     main, decoder = readings[0]
     changes = {field: value for field, value in stated.items() if value is not None and main.scores}
     return [(replace(main, **changes), decoder), *readings[1:]]  # type: ignore[arg-type]
+
+
+def _goes_with(spec: OutputSpec, clues: Clues, name: str) -> bool:
+    """Whether the output has further numbers for each anchor or query of a detector, as a face's landmarks are."""
+    if spec.kind != "detections" or spec.decoder not in LAYOUTS or {name, spec.outputs[0]} & clues.varying:
+        return False
+    array = clues.first(name)
+    return array.dtype.kind == "f" and array.ndim == 3 and array.shape[1] == clues.first(spec.outputs[0]).shape[1]
 
 
 def _as_asked(clues: Clues, options: ScoreOptions, known: list[OutputSpec], labelled_task: str | None) -> list[Reading]:

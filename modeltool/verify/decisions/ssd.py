@@ -12,6 +12,7 @@ from modeltool.verify.decisions.detections import Cut, Layout, box_form, corners
 from modeltool.verify.decisions.scores import form_of, in_unit_range, sigmoid, softmax, sums_to_one
 
 _SIGMOID_DETRS = re.compile(r"(deformable|conditional|rt|dab|rf|lw)_?detr|dfine|groundingdino|owl")
+_SCORES = re.compile(r"logit|score|conf|cls|class")
 _BEST_100 = Cut(0, most_boxes=100, every_class=True)
 _SOFTMAX_DETRS = re.compile(r":(detr|yolos|tabletransformer)for")
 
@@ -22,7 +23,7 @@ def _pair(clues: Clues, name: str) -> tuple[str, str] | None:
     shapes = {key: array.shape for key, array in floats.items() if array.ndim == 3 and array.dtype.kind == "f"}
     for boxes in sorted((key for key in shapes if shapes[key][2] == 4), key=lambda key: not re.search("box|loc", key)):
         others = [key for key in shapes if key != boxes and shapes[key][1] == shapes[boxes][1] and "hidden" not in key]
-        others.sort(key=lambda key: not (re.search("logit|score|conf|cls", key) or in_unit_range(floats[key])))
+        others.sort(key=lambda key: (not _SCORES.search(key), not in_unit_range(floats[key]), shapes[key][2]))
         if others and name in (others[0], boxes):
             return others[0], boxes
     return None
@@ -81,6 +82,8 @@ def _read(seen: Seen, spec: OutputSpec, cut: Cut) -> Iterator[np.ndarray]:
 
 
 def _read_anchors(seen: Seen, spec: OutputSpec, cut: Cut) -> Iterator[np.ndarray]:
+    if spec.boxes == "anchors":  # boxes whose places are not known cannot suppress each other
+        return _read_queries(seen, spec, cut)
     return (suppressed(found, cut) for found in _read(seen, spec, cut))
 
 
@@ -91,7 +94,7 @@ def _read_queries(seen: Seen, spec: OutputSpec, cut: Cut) -> Iterator[np.ndarray
 def sections(spec: OutputSpec) -> list[Section]:
     (scores, boxes), is_placed = spec.outputs, spec.boxes != "anchors"
     return [
-        Section(scores, lambda seen: seen.rows(scores), is_probability=spec.scores == "probabilities"),
+        Section(scores, lambda seen: seen.rows(scores), scores=spec.scores),
         Section(boxes, lambda seen: seen.rows(boxes), is_decided=is_placed, is_coordinates=is_placed),
     ]
 

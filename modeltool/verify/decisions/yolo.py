@@ -14,8 +14,9 @@ from modeltool.verify import oriented
 from modeltool.verify.boxes import is_ranked
 from modeltool.verify.decisions import box_lists
 from modeltool.verify.decisions.base import Clues, Fit, Guess, Section, Seen, channels_last
-from modeltool.verify.decisions.detections import Cut, Layout, box_form, corners, in_shares, scored, suppressed
-from modeltool.verify.decisions.scores import in_unit_range
+from modeltool.verify.decisions.detections import Cut, Layout, Read, box_form, corners, in_shares, scored, suppressed
+from modeltool.verify.decisions.instances import sampled, with_masks
+from modeltool.verify.decisions.scores import in_unit_range, sigmoid
 
 _FOR_MAP = Cut(least_score=0.001, most_overlap=0.7, every_class=True)
 _FEWEST_ANCHORS = 16
@@ -40,10 +41,10 @@ def _recognise(clues: Clues, name: str, first_class: int) -> Guess | None:
             continue
         has_objectness = _has_objectness(clues.batches[0], rows[:, 4 : 4 + count], axis, array.shape[3 - axis])
         fits = has_objectness == (first_class == 5)
-        is_in_pixels = np.median(rows[:, :2]) > 4 and clues.batches[0].image_size is not None
         is_sparse = (
             np.median(rows[:, 4]) < 0.1 and rows[:, :4].min() > -1 and not np.allclose(rows.sum(1), 1, atol=0.02)
         )
+        is_in_pixels = np.median(rows[:, :2]) > 4 and (is_sparse or clues.batches[0].image_size is not None)
         fit = Fit.POSSIBLE if not fits else Fit.CERTAIN if is_in_pixels else Fit.LIKELY if is_sparse else Fit.POSSIBLE
         details = {"axis": axis, "classes": 4 + count - first_class, "boxes": form}
         return Guess(fit, (name,), "rows of a box and its scores", _DETAILS | details)
@@ -100,6 +101,18 @@ def _read_best_rows(seen: Seen, spec: OutputSpec, cut: Cut) -> Iterator[np.ndarr
         yield np.hstack([boxes, rows[:, 4:6], further])[rows[:, 4] >= cut.least_score]
 
 
+def _with_masks(read: Read) -> Read:
+    """Turn mask coefficients into masks, where some output holds their prototypes."""
+
+    def read_instances(seen: Seen, spec: OutputSpec, cut: Cut) -> Iterator[np.ndarray]:
+        for at, rows in enumerate(read(seen, spec, cut)):
+            for maps in [a[at] for a in seen.outputs.values() if a.ndim == 4 and a.shape[1] == rows.shape[1] - 6][:1]:
+                rows = with_masks(rows, [sigmoid(row[6:] @ sampled(maps, row, seen.image_size)) for row in rows])
+            yield rows
+
+    return read_instances
+
+
 def _layout(name: str, first_class: int, most_overlap: float) -> Layout:
     def columns(seen: Seen, spec: OutputSpec) -> np.ndarray:
         return channels_last(seen.rows(spec.outputs[0]), spec.axis)
@@ -118,7 +131,7 @@ def _layout(name: str, first_class: int, most_overlap: float) -> Layout:
                 return columns(seen, spec)[..., start:stop]
 
             name = f"{spec.outputs[0]}: {title}"
-            return Section(name, take, stop is not None, is_probability=4 <= start < end, is_coordinates=start == 0)
+            return Section(name, take, scores=spec.scores if 4 <= start < end else None, is_coordinates=start == 0)
 
         end = first_class + (spec.classes or 0)
         yield from (section("boxes", 0, 4), section("objectness", 4, first_class))
@@ -127,7 +140,7 @@ def _layout(name: str, first_class: int, most_overlap: float) -> Layout:
     def recognise(clues: Clues, output: str) -> Guess | None:
         return _recognise(clues, output, first_class)
 
-    return Layout(name, recognise, sections, read, _FOR_MAP, most_overlap)
+    return Layout(name, recognise, sections, read, _FOR_MAP, most_overlap, _with_masks(read))
 
 
 def _suppressed_oriented(found: np.ndarray, cut: Cut) -> np.ndarray:
@@ -143,4 +156,11 @@ def _suppressed_oriented(found: np.ndarray, cut: Cut) -> np.ndarray:
 
 
 V5, V8 = _layout("yolov5", 5, 0.45), _layout("yolov8", 4, 0.7)
-END_TO_END = Layout("yolo-end-to-end", _recognise_best_rows, box_lists.sections, _read_best_rows, _FOR_MAP)
+END_TO_END = Layout(
+    "yolo-end-to-end",
+    _recognise_best_rows,
+    box_lists.sections,
+    _read_best_rows,
+    _FOR_MAP,
+    read_instances=_with_masks(_read_best_rows),
+)

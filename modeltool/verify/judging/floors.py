@@ -31,10 +31,10 @@ def _of_agreement(figures: Figures, limit: float | None) -> Iterator[Verdict]:
     floors = []
     for agreement in figures.agreements if figures.has_real_inputs else ():
         if agreement.overall and (limit is None or limit >= agreement.overall.floor):
-            floors += [
-                _against_floor(figures, agreement, share) for share in (agreement.overall, agreement.rare) if share
-            ]
-    # The rare decisions, and the outputs in doubt, only speak up when they fail.
+            shares = [share for share in (agreement.overall, agreement.rare) if share]
+            shares += [share for share in agreement.details if share.is_surely_lost]
+            floors += [_against_floor(figures, agreement, share) for share in shares]
+    # The rare decisions, the details and the outputs in doubt, only speak up when they fail.
     if failed := [floor for floor in floors if not floor.passed]:
         yield from failed[:1] if limit is None or (figures.agreement or 0) >= limit else ()
     elif limit is None:
@@ -43,7 +43,8 @@ def _of_agreement(figures: Figures, limit: float | None) -> Iterator[Verdict]:
 
 def _against_floor(figures: Figures, agreement: Agreement, share: Share) -> Verdict:
     is_certain, note = figures.is_certain(agreement), f"{FLOOR} on {share.measure}"
-    has_fallen = (share.value if is_certain and agreement.is_enough else share.interval[1]) < share.floor
+    is_sure = (is_certain and agreement.is_enough) or share in agreement.details
+    has_fallen = (share.value if is_sure else share.interval[1]) < share.floor
     if not is_certain:
         has_fallen &= any(part.fidelity_db < _CLEAN_DB for part in figures.parts if part.outputs == agreement.outputs)
     if not has_fallen and share.value < share.floor:
@@ -66,11 +67,11 @@ def _floor(figures: Figures, part: PartFidelity) -> float | None:
     if not figures.has_real_inputs:
         return _FLOOR_ON_INVENTED_INPUTS_DB
     agreement = next((agreement for agreement in figures.agreements if agreement.outputs == part.outputs), None)
-    if agreement is None or not part.is_decided:
-        is_kept = (
-            agreement and agreement.is_enough and agreement.overall and agreement.overall.value > _VOUCHES_IN_DOUBT
-        )
-        return agreement.part_floor if agreement and is_kept and not figures.is_certain(agreement) else PART_FLOOR_DB
+    if agreement is None or part.is_broken:
+        return PART_FLOOR_DB
+    if not part.is_decided:
+        is_kept = agreement.is_enough and agreement.overall and agreement.overall.value > _VOUCHES_IN_DOUBT
+        return agreement.part_floor if is_kept and not figures.is_certain(agreement) else PART_FLOOR_DB
     shares = [share for share in (agreement.overall, agreement.rare) if share]
     return None if agreement.is_enough and all(share.value >= share.floor for share in shares) else agreement.part_floor
 

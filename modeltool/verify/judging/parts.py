@@ -20,6 +20,10 @@ _BAND = 10  # the ratio of the scales within a group
 _FEWEST_FOR_A_MEAN = 4
 _DEAD = 1e-2  # a channel is nearly dead if its range is below this, and below this share of the widest one
 _LEAST_MOVE = 1e-2  # of the picture: boxes that hardly move are taken to move this far
+_STANDS_OUT = 10  # times the other channels' error power
+_FEWEST_SAMPLES = 5  # that share a channel's error, for it to be more than one sample's bad luck
+_MOST_LONE_NUMBERS = 2048
+_CONSTANT = " (constant)"
 _ROUNDING = 4e-6  # of a channel's mean: float32 cannot hold less than this through a model
 
 
@@ -30,6 +34,7 @@ class PartFidelity:
     interval: tuple[float, float] | None  # 95 %
     outputs: tuple[str, ...]
     is_decided: bool  # decisions rest on it, and say more about it than its decibels do
+    is_broken: bool = False  # a lone channel that is far worse than the others, which nothing vouches for
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class _Part:
     profile: int
     channels: np.ndarray
     signal: np.ndarray  # of each sample
+    is_broken: bool = False
 
 
 class Parts:
@@ -62,15 +68,22 @@ class Parts:
         used = [pair for pair in sections if pair[0].take(reference[0]).size]
         self._profiles = [_profile(reference, *pair, centres) for pair in used]
         widest = max((profile.span.max() for profile in self._profiles), default=0)
-        self._parts = [part for at, profile in enumerate(self._profiles) for part in _split(profile, at, widest)]
+        parts = [part for at, profile in enumerate(self._profiles) for part in _split(profile, at, widest)]
+        self._parts = [part for part in parts if not self._profiles[part.profile].section.is_only_channels]
+        self._watched = [part for part in parts if len(part.channels) > 1 and not part.name.endswith(_CONSTANT)]
 
-    def noise(self, other: Sequence[Seen]) -> list[np.ndarray]:
-        """For each part, the energy of each sample's error."""
+    def _errors(self, other: Sequence[Seen]) -> list[np.ndarray]:
+        """For each section, the energy of the error, as samples × channels."""
         errors = []
         for profile in self._profiles:
             pairs = zip(self._reference, other, strict=True)
             found = np.concatenate([_error(profile, ours, theirs) for ours, theirs in pairs])
             errors.append((found - profile.sizes[:, None] * np.square(_ROUNDING * profile.mean)).clip(min=0))
+        return errors
+
+    def noise(self, other: Sequence[Seen]) -> list[np.ndarray]:
+        """For each part, the energy of each sample's error."""
+        errors = self._errors(other)
         return [errors[part.profile][:, part.channels].sum(1) for part in self._parts]
 
     def noise_ratios(self, other: Sequence[Seen]) -> np.ndarray:
@@ -91,12 +104,29 @@ class Parts:
 
     def measure(self, other: Sequence[Seen]) -> tuple[PartFidelity, ...]:
         """Every part's fidelity, the worst first."""
-        found = []
-        for part, noise in zip(self._parts, self.noise(other), strict=True):
-            profile, value = self._profiles[part.profile], decibels(part.signal.sum(), noise.sum())
-            interval = of_decibels(part.signal, noise)
-            found.append(PartFidelity(part.name, value, interval, profile.outputs, profile.section.is_decided))
+        errors, found = self._errors(other), []
+        broken = (_broken_channel(self._profiles[part.profile], part, errors[part.profile]) for part in self._watched)
+        for part in (*self._parts, *filter(None, broken)):
+            profile, noise = self._profiles[part.profile], errors[part.profile][:, part.channels].sum(1)
+            figures = decibels(part.signal.sum(), noise.sum()), of_decibels(part.signal, noise)
+            found.append(PartFidelity(part.name, *figures, profile.outputs, profile.section.is_decided, part.is_broken))
         return tuple(sorted(found, key=lambda part: part.fidelity_db))
+
+
+def _broken_channel(profile: _Profile, part: _Part, errors: np.ndarray) -> _Part | None:
+    """A channel that is mostly noise, on many samples, while the others of its part are not: a landmark, or a class."""
+    section = profile.section
+    if section.is_decided and section.scores != "logits":
+        return None
+    noise, signal = errors.sum(0)[part.channels], profile.signal.sum(0)[part.channels]
+    is_lone_number = not section.is_decided and profile.sizes.max() == 1 and len(noise) <= _MOST_LONE_NUMBERS
+    is_broken = noise > _STANDS_OUT * (noise.sum() - noise) / (len(noise) - 1)
+    is_broken &= noise > signal * (0.1 if is_lone_number else 0.5)
+    is_broken &= noise**2 >= _FEWEST_SAMPLES * np.einsum("nc,nc->c", errors, errors)[part.channels]
+    if not is_broken.any():
+        return None
+    channel = part.channels[[np.argmax(is_broken * noise)]]
+    return _Part(_name(section, channel, len(profile.mean)), part.profile, channel, profile.signal[:, channel[0]], True)
 
 
 def _values(section: Section, seen: Seen) -> np.ndarray:
@@ -169,7 +199,7 @@ def _split(profile: _Profile, number: int, widest: float) -> Iterator[_Part]:
     if len(dead := np.flatnonzero(is_dead)):
         # Nothing varies there, so only an error that would show beside the other values counts.
         levels = np.square(profile.mean[dead]) + max(variance.max(), (widest / 4) ** 2, 1e-12)
-        yield _Part(f"{_name(section, dead, len(span))} (constant)", number, dead, profile.sizes * levels.sum() + 1e-30)
+        yield _Part(f"{_name(section, dead, len(span))}{_CONSTANT}", number, dead, profile.sizes * levels.sum() + 1e-30)
 
 
 def _name(section: Section, channels: np.ndarray, width: int) -> str:

@@ -1,6 +1,6 @@
 """A reference's outputs, read for what they mean, to measure any number of other models against."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,12 +8,14 @@ import numpy as np
 
 from modeltool.core.examples import Arrays
 from modeltool.core.output_spec import OutputSpec
-from modeltool.verify.decisions.base import Seen
+from modeltool.verify.decisions.base import Section, Seen
 from modeltool.verify.difference import Difference, differences, named_like, worst_fidelity
 from modeltool.verify.intervals import of_decibels
-from modeltool.verify.judging.agreement import WANTED, Agreement, Tally, agreement_of
+from modeltool.verify.judging.agreement import WANTED, Agreement, Share, Tally, agreement_of
 from modeltool.verify.judging.meaning import Meaning
 from modeltool.verify.judging.parts import PartFidelity, Parts, energy
+
+_FEWEST_FOR_A_RANGE, _RANGE_FLOOR = 16, 85
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,14 @@ class Figures:
 
     def is_certain(self, agreement: Agreement) -> bool:
         return all(spec.is_certain for spec in self.output_spec if spec.outputs == agreement.outputs)
+
+
+def _ends(section: Section, batches: Sequence[Seen]) -> tuple[float, float]:
+    """The lowest and the highest value, as the mean over the twentieth of the samples that reach furthest."""
+    samples = [sample for seen in batches for sample in section.take(seen)]
+    lows, highs = (np.sort(list(map(reduce, samples))) for reduce in (np.min, np.max))
+    count = max(3, len(lows) // 20)
+    return float(lows[:count].mean()), float(highs[-count:].mean())
 
 
 class Reference:
@@ -72,7 +82,17 @@ class Reference:
 
     def agreements(self, other: Sequence[Seen]) -> tuple[Agreement, ...]:
         rules = [(at, spec, decoder.rule) for at, (spec, decoder) in enumerate(self.readings)]
-        return tuple(agreement_of(self.tallies(at, other), rule, spec.outputs) for at, spec, rule in rules if rule)
+        found = {at: agreement_of(self.tallies(at, other), rule, spec.outputs) for at, spec, rule in rules if rule}
+        return tuple(replace(a, details=(*a.details, *self._ranges_of_chances(at, other))) for at, a in found.items())
+
+    def _ranges_of_chances(self, reading: int, other: Sequence[Seen]) -> Iterator[Share]:
+        """How much of the probabilities' range is left. Clipping keeps every decision, but moves any threshold."""
+        spec, decoder = self.readings[reading]
+        for section in decoder.sections(spec) if self.samples >= _FEWEST_FOR_A_RANGE else ():
+            if section.is_probability and section.take(self.batches[0]).size:
+                (low, high), (other_low, other_high) = (_ends(section, side) for side in (self.batches, other))
+                left = 100 * (1 - max(0, high - other_high, other_low - low))
+                yield Share(f"the range of the probabilities in {section.name}", left, (left, left), _RANGE_FLOOR)
 
     @np.errstate(all="ignore")
     def measure(self, outputs: Sequence[Arrays]) -> tuple[tuple[Difference, ...], Figures]:
@@ -123,6 +143,6 @@ class Reference:
         noise = sum((part / part.sum() for part in self.parts.noise(other) if part.sum() > 0), np.zeros(self.samples))
         lost = np.zeros(self.samples)
         for at, tally in enumerate(self.tallies(0, other)):
-            hits, wanted, said, _ = tally.counts.sum(0)
+            hits, wanted, said, *_ = tally.counts.sum(0)
             lost[at] = (wanted + said - 2 * hits) / (tally.counts[:, WANTED].sum() + 4)
         return [int(at) for at in np.lexsort((-noise, -lost))[:count] if noise[at] or lost[at]]
