@@ -6,12 +6,12 @@ from typing import Literal, Unpack, overload
 
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
-from modeltool.core.files import PathLike, beside, check_output
+from modeltool.core.files import PathLike, check_output
 from modeltool.core.report import with_warnings
 from modeltool.core.targets import USUAL_TARGET
 from modeltool.driver.drive import Command, Outcome, drive, start
 from modeltool.driver.floors import limits_of
-from modeltool.driver.publish import companion, output_folder, output_path, require_output
+from modeltool.driver.publish import companion, marked, output_folder, output_path, require_output
 from modeltool.load.checkpoint.open import labelled_module
 from modeltool.load.paths import format_of, is_file, is_named, is_onnx, stem
 from modeltool.options.groups import Filter, QuantizeOptions
@@ -197,8 +197,7 @@ def graph_report(outcome: Outcome, device: str, seconds: float = TIMING_SECONDS)
 
 def publish_graph(outcome: Outcome, chosen: QuantizeOptions, device: str) -> GraphReport:
     report, plan, name = graph_report(outcome, device), outcome.artifact.plan, outcome.name()
-    if plan and name and (chosen.save_plan or chosen.searches):
-        report = replace(
-            report, plan=outcome.draft.add_text(Path(chosen.save_plan or beside(name, ".plan.json")), plan)
-        )
+    if plan and name and (chosen.save_plan or chosen.searches or report.repairs):
+        path = Path(chosen.save_plan) if chosen.save_plan else marked(name.with_suffix(".json"), "plan")
+        report = replace(report, plan=outcome.draft.add_text(path, plan))
     return outcome.publish(report)

@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from modeltool.backends.deployed import can_be_timed
 from modeltool.backends.litert.convert import to_litert
 from modeltool.backends.litert.runner import LiteRtRunner
 from modeltool.load.data.roles import Samples
 from modeltool.load.onnxfile.graph import layer_name
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.options.groups import Filter, QuantizeOptions
+from modeltool.options.groups import Filter, QuantizeOptions, ScoreOptions
 from modeltool.quantization.calibrated import Calibrated, calibrate
 from modeltool.quantization.efforts import COARSE_CENTRING_SAMPLES, EFFORTS, INT2_OPSET, INT4_AND_INT16_OPSET
-from modeltool.quantization.plan import Plan
+from modeltool.quantization.plan import REPAIR, Plan, Tuning
 from modeltool.quantization.policy import Choices, first_plan, replayed, require_possible, tuned
 from modeltool.quantization.qdq import recurrent
 from modeltool.quantization.qdq.cost import integer_share
@@ -22,7 +23,9 @@ from modeltool.quantization.rewrites.gemm import make_gemms_plain
 from modeltool.quantization.rewrites.rewrite import RewriteRecord
 from modeltool.quantization.rewrites.simplify import at_opset, simplified
 from modeltool.quantization.search.budget import within_budget, within_spare_time
-from modeltool.quantization.search.tuning import tune
+from modeltool.quantization.search.goals import Trials
+from modeltool.quantization.search.repair import Repair, repair
+from modeltool.quantization.search.tuning import Stopwatch, all_in_float, fall_back, tune
 from modeltool.verify.judging.meaning import Meaning
 
 
@@ -43,6 +46,7 @@ class Quantized:
     plan: Plan | None = None
     calibrated: Calibrated | None = None
     source: OnnxModel | None = None  # the float graph that it was made from
+    repairs: tuple[Repair, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class QuantizeRequest:
     saved: Plan | None = None
     meaning: Meaning | None = None  # of the outputs; a search needs it
     loads_int2: bool = False  # of the runtime that the file is for
+    scoring: ScoreOptions | None = None  # set to repair a result that is ruined or slow
+    tuning: Tuning | None = None  # what an earlier attempt found to be slow
 
 
 def samples_for(samples: Samples, options: QuantizeOptions) -> Samples:
@@ -68,7 +74,7 @@ def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeR
         LiteRtRunner(to_litert(model, ir_model))
     optional = make_gemms_plain(ir_model) | set(map(layer_name, recurrent.cells(ir_model.graph)))
     usual = first_plan(ir_model.graph, options, request.chosen, request.stored_integers, has_data)
-    usual = tuned(usual, request.saved.tuning if request.saved else None)
+    usual = tuned(usual, request.saved.tuning if request.saved else request.tuning)
     wanted = usual if request.saved is None else replayed(request.saved, usual, optional)
     require_possible(wanted.plan, ir_model.graph, options, has_data)
     if options.tune and samples is not None:
@@ -83,6 +89,8 @@ def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeR
     widest = wanted
     if request.saved is not None and request.saved.searched_for:  # calibrate as the search did, before it chose float
         integer = {name: precision for name, precision in wanted.plan.layers.items() if precision.on_integers}
+        if request.saved.searched_for == REPAIR:  # which chose run-time ranges, too, only after calibration
+            integer = {name: precision for name, precision in integer.items() if name not in usual.open_modes}
         kept = {name: replace(precision, bits=usual.plan.layers[name].bits or 8) for name, precision in integer.items()}
         plan = replace(usual.plan.changed(kept), searched_for=request.saved.searched_for)
         widest = replace(usual, plan=plan, open_modes=usual.open_modes - kept.keys())
@@ -103,6 +111,34 @@ def quantize_graph(
         plan = within_spare_time(calibrated, samples.calibrate, request.meaning, wanted.pinned)  # it only ranks
     else:
         plan = calibrated.plan
+    done = _built(model, calibrated, plan, samples, request)
+    is_settled = request.saved or request.options.has_budget or not request.scoring
+    return done if is_settled or not samples else _repaired(done, samples, request, wanted.pinned)
+
+
+def _repaired(done: Quantized, samples: Samples, request: QuantizeRequest, pinned: frozenset[str]) -> Quantized:
+    """Repair first what the plan ruins, and then what it slows down."""
+    source, calibrated, plan, options = done.source, done.calibrated, done.plan, request.options
+    assert source and calibrated and plan and request.meaning
+    trials = Trials(calibrated, samples.choose, request.meaning, request.scoring)
+    if found := repair(done.model, plan, trials, pinned.difference(plan.tuning.in_float if plan.tuning else ())):
+        plan, note = found
+        done = replace(_built(source, calibrated, plan, samples, request), repairs=(note,))
+    asks_for_kernels = options.dynamic or options.attention or options.activation_bits > 8
+    if plan.tuning or asks_for_kernels or not (options.deployment.is_onnxruntime and can_be_timed(options.deployment)):
+        return done
+    if slow := fall_back(done.model, calibrated, plan, pinned, Stopwatch(source, samples.choose, options.deployment)):
+        faster, note = slow
+        if faster is not None:
+            return replace(_built(source, calibrated, faster, samples, request), repairs=(*done.repairs, note))
+        done = quantize_graph(source, samples, replace(request, tuning=all_in_float(plan, pinned)), None)
+        return replace(done, repairs=(note, *done.repairs))
+    return done
+
+
+def _built(
+    model: OnnxModel, calibrated: Calibrated, plan: Plan, samples: Samples | None, request: QuantizeRequest
+) -> Quantized:
     placement, graph = calibrated.place(plan), calibrated.model.graph
     result = calibrated.build(plan)
     is_coarse = any(precision.bits and precision.bits < 8 for precision in plan.layers.values())

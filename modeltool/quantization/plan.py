@@ -6,16 +6,20 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import onnx_ir as ir
 from pydantic import TypeAdapter
 
 from modeltool.core.errors import InputError, brief
 from modeltool.core.files import PathLike, existing
 from modeltool.core.limits import check_limit
+from modeltool.load.onnxfile.graph import LAYER_TYPES, is_op, layer_name
 from modeltool.options.declare import pick
 from modeltool.options.groups import PLAN_SETTINGS, QuantizeOptions
 
 PLAN_VERSION = 1
 STATIC, DYNAMIC, WEIGHTS_ONLY = "static", "dynamic", "weights-only"
+REPAIR = "repair"
+FIXED_WEIGHTS = "its weights come from a formula, such as a basis, a filter or an expectation"
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Tuning:
 @dataclass(frozen=True)
 class Plan:
     layers: dict[str, Precision]
-    # What a search chose it for: "time", or a "budget", whose calibration samples the fit must leave out.
+    # What a search chose it for: "time", a "repair", or a "budget", whose calibration samples the fit must leave out.
     searched_for: str | None = None
     reasons: dict[str, str] = field(default_factory=dict)  # why a layer computes in float
     tuning: Tuning | None = None
@@ -64,6 +68,9 @@ class Plan:
     def changed(self, layers: Mapping[str, Precision], reason: str | None = None) -> "Plan":
         reasons = self.reasons | dict.fromkeys(layers, reason) if reason else self.reasons
         return replace(self, layers=self.layers | dict(layers), reasons=reasons)
+
+    def has_fixed_weights(self, node: ir.Node) -> bool:
+        return is_op(node, *LAYER_TYPES) and self.reasons.get(layer_name(node)) == FIXED_WEIGHTS
 
     def computing_in_float(self, names: Iterable[str], reason: str | None = None) -> "Plan":
         """The named layers keep their integer weights, and lose their integer kernels."""

@@ -13,14 +13,26 @@ from modeltool.load.onnxfile.graph import LAYER_TYPES, is_op, layer_name
 from modeltool.options.declare import check_names, pick
 from modeltool.options.filters import TensorInfo, matches
 from modeltool.options.groups import Filter, QuantizeOptions
+from modeltool.quantization.fixed_weights import fixed_layers
 from modeltool.quantization.layers import Layer, layers_of, obstacle
 from modeltool.quantization.numerics.rounding import WeightLimits
-from modeltool.quantization.plan import DYNAMIC, FLOAT, STATIC, WEIGHTS_ONLY, Plan, Precision, Tuning, parse_precision
+from modeltool.quantization.plan import (
+    DYNAMIC,
+    FIXED_WEIGHTS,
+    FLOAT,
+    STATIC,
+    WEIGHTS_ONLY,
+    Plan,
+    Precision,
+    Tuning,
+    parse_precision,
+)
 from modeltool.quantization.qdq import embeddings, recurrent
 from modeltool.quantization.qdq.solve import on_stored_grid
 
 # Below 8 bits, the smallest layers stay at 8, up to this share of all weights: they cost the most noise a byte.
 _SMALL_LAYERS_SHARE = 0.04
+NO_FASTER = "timed on this CPU, it is no faster on integers"
 POOLED_FEATURES = "it reads pooled features, where float is more faithful and costs little"
 
 
@@ -57,7 +69,8 @@ def first_plan(
     for name, node in cells.items():
         why_not = "--weights-only" if options.weights_only else recurrent.reason_for_float(node, options)
         plan = plan.changed({name: Precision(8, WEIGHTS_ONLY if why_not else DYNAMIC)}, why_not)
-    pinned: set[str] = set()
+    pinned = set(fixed_layers(layers)) - stored_integers.keys()
+    plan = plan.changed(dict.fromkeys(pinned, FLOAT), FIXED_WEIGHTS)
     for layer in (layer for layer in layers if layer.name in stored_integers):
         pinned.add(layer.name)
         if on_stored_grid(layer, stored_integers[layer.name], np.inf, WeightLimits(127)) is None:
@@ -130,9 +143,7 @@ def tuned(choices: Choices, tuning: Tuning | None) -> Choices:
     """The choices, with the layers that were timed to be faster in float pinned there."""
     if tuning is None:
         return choices
-    plan = replace(
-        choices.plan.computing_in_float(tuning.in_float, "--tune found it no faster on integers"), tuning=tuning
-    )
+    plan = replace(choices.plan.computing_in_float(tuning.in_float, NO_FASTER), tuning=tuning)
     return Choices(plan, choices.pinned | {*tuning.in_float}, choices.open_modes - {*tuning.in_float})
 
 

@@ -102,6 +102,7 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
         ("preprocessing", report.preprocessing),
         ("precisions", ", ".join(f"{name} ×{count}" for name, count in report.precisions.items())),
         ("integer layers", f"{len(report.integer_layers)} of {layers}{share}" if report.precisions else None),
+        *(line for repair in report.repairs for line in (("repair", repair.action), ("result", repair.cost))),
         *training_facts(report.training),
         ("smoothed", f"{report.smoothed_tensors} tensors" if report.smoothed_tensors else None),
         (

@@ -25,6 +25,7 @@ from modeltool.quantization.rewrites.rewrite import RewriteRecord
 from modeltool.quantization.rewrites.simplify import simplified
 from modeltool.quantization.rewrites.uint8_input import require_image_input
 from modeltool.quantization.samples import finite_inputs
+from modeltool.quantization.search.repair import Repair
 from modeltool.stages.artifact import Artifact, Stage
 from modeltool.stages.inspect_calibration import inspect_calibration, with_output_spec
 from modeltool.training.loop import Training
@@ -50,6 +51,7 @@ class Quantization:
     integer_share: float | None  # percent of the multiply-accumulates
     integer_layers: tuple[str, ...]
     float_layers: tuple[FloatLayer, ...]
+    repairs: tuple[Repair, ...] = ()  # of a first plan that was ruinous or slow
     training: Training | None = None
 
 
@@ -95,6 +97,7 @@ def _quantize(artifact: Artifact, settings: Settings, device: str) -> tuple[Arti
         request = QuantizeRequest(
             options, settings.filter, artifact.stored_integers, torch_device(device), saved, meaning, packs
         )
+        request = replace(request, scoring=settings.score if settings.verdict.floors else None)
         if find_switch(model.ir_model):
             done = quantize_merged(model, request)
         else:
@@ -112,6 +115,7 @@ def _quantize(artifact: Artifact, settings: Settings, device: str) -> tuple[Arti
         integer_share=done.integer_share,
         integer_layers=done.integer_layers,
         float_layers=done.float_layers,
+        repairs=done.repairs,
     )
     facts = {"bits": report.bits, "effort": report.effort, "target": report.target, "seed": settings.data.seed}
     result = with_output_spec(

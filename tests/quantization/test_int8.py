@@ -106,7 +106,7 @@ def test_the_report_is_honest():
         found.append(modeltool.compare(source, report.output, data=x).comparisons[0].outputs[0].fidelity_db)
         assert report.fidelity_db == pytest.approx(found[-1], abs=2.5)  # it rests on 32 samples
         assert report.size_bytes == report.output.stat().st_size
-    assert report.calibration_samples + report.held_back_samples == len(calib)
+    assert report.calibration_samples + 2 * report.held_back_samples == len(calib), "as many choose as judge"
     assert min(found) > 33
 
 
@@ -262,13 +262,14 @@ def test_refusals(arrays):
         assert "NaN" in refused("quantize", "net.pth", "--arch", NET, "--calib", "nan.npy")
 
 
-def test_uneven_channels_are_evened_out_for_free():
+def test_uneven_channels_are_equalized_for_free():
     model = between(lambda m, x: m.b(functional.max_pool2d(m.a(x).relu(), 2)), a=conv(), b=conv())
     gains = torch.tensor([1, 1, 0.03, 0.03, 0.03, 0.03, 0.03, 0.03])
     model.a.weight.data *= gains[:, None, None, None]
     model.a.bias.data *= gains
     model.b.weight.data /= gains[:, None, None]
-    (report, fidelity), (plain, before) = quantized(model), quantized(model, effort="fast", output="fast.onnx")
+    report, fidelity = quantized(model)
+    plain, before = quantized(model, effort="fast", output="fast.onnx", floors=False)
     assert report.smoothed_tensors >= 1 and fidelity > before + 1
     assert kernels(report.output) == kernels(plain.output)
 

@@ -169,6 +169,7 @@ def patches():
 
 
 CASES = {
+    "small values": [lambda: around(lambda m, x: (m.a(x.relu()) ** 2 + 1e-4).log(), a=conv())],
     "transposed convolution": [lambda: upsampling(4, 2, 1), lambda: upsampling(3, 2, 1, output_padding=1)],
     "hard gates": [
         lambda: around(lambda m, x: functional.hardswish(x)),
@@ -288,7 +289,7 @@ def test_gains_through_a_gate_pay_and_stay_on_integers(activation, monkeypatch):
     model, x = uneven(lambda m, x: activation(x))
 
     def fidelity():
-        report = modeltool.quantize(plain_export(model, x[:2]), x[:32])
+        report = modeltool.quantize(plain_export(model, x[:2]), x[:32], floors=False)
         assert report.kernels["QuantizeLinear"] == 1
         expected = model(x[32:]).detach().numpy()
         return decibels(expected - expected.mean(0), run_onnx(report.output, x[32:])[0] - expected.mean(0))
@@ -317,9 +318,9 @@ def test_the_mean_error_of_a_coarse_gate_is_taken_out(monkeypatch):
     model.a.weight.data[1:] *= 0.3
     monkeypatch.setattr(equalization, "links", lambda *_: ())
     monkeypatch.setattr(engine, "recentre", lambda *_: None)
-    corrected = quantized(model)[1]
+    corrected = quantized(model, floors=False)[1]
     monkeypatch.setattr(calibrated, "bias_shifts", lambda *_: {})
-    assert corrected > quantized(model)[1] + 6
+    assert corrected > quantized(model, floors=False)[1] + 6
 
 
 def test_a_tensor_that_is_clamped_twice_is_simplified():

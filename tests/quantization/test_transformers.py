@@ -46,7 +46,7 @@ def test_tokens_of_very_different_size_get_dynamic_scaling():
         return torch.randn(shape) * torch.tensor([200.0] + [1] * 9)[:, None]
 
     model = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 32))
-    (report, chosen), (_, static) = fidelity(model, draw), fidelity(model, draw, dynamic=False)
+    (report, chosen), (_, static) = fidelity(model, draw), fidelity(model, draw, dynamic=False, floors=False)
     assert "int8-dynamic" in report.precisions and chosen > static + 15
 
 

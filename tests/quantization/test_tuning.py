@@ -47,12 +47,43 @@ def test_faster_forms_are_kept_recorded_and_replayed(source, monkeypatch):
     report, choice = tuned(source, monkeypatch, wins=(1, 2))
     assert choice["without"] == ["padded channels"] and choice["in_float"] == ["/first/Conv"]
     assert "padded channels" not in [one["name"] for one in report["rewrites"]]
-    assert "--tune" in next(one["reason"] for one in report["float_layers"] if one["name"] == "/first/Conv")
+    assert "timed" in next(one["reason"] for one in report["float_layers"] if one["name"] == "/first/Conv")
 
 
 def test_a_model_that_integers_slow_down_computes_in_float(source, monkeypatch):
     report, _ = tuned(source, monkeypatch, wins=(), beats_float=False)
     assert not report["integer_layers"] and not {"QuantizeLinear", "DequantizeLinear", "Cast"} & set(kernels("q.onnx"))
+
+
+@pytest.mark.parametrize("ends_help", [True, False])
+def test_a_default_that_is_slower_than_float_falls_back_and_says_so(source, monkeypatch, ends_help):
+    monkeypatch.setattr(tuning, "_SHORTEST_TIMED", 0)
+    monkeypatch.setattr(tuning, "slowdown", lambda *_: 0.8)
+    asked = []
+
+    def is_faster(call, rival):
+        asked.append(call)
+        return ends_help and (len(asked) == 1 or rival.func.precision == "float32")
+
+    monkeypatch.setattr(tuning, "is_faster", is_faster)
+    report = cli_json("quantize", source, "--calib", "x.npy", "-o", "q.onnx")
+    assert "0.80 of the float model's speed" in report["repairs"][0]["action"]
+    assert bool(report["integer_layers"]) == ends_help and "/first/Conv" not in report["integer_layers"]
+    cli_json("quantize", source, "--calib", "x.npy", "--plan", report["plan"], "-o", "again.onnx")
+    assert Path("again.onnx").read_bytes() == Path("q.onnx").read_bytes()
+    assert not cli_json("quantize", source, "--calib", "x.npy", "--no-floors", "-o", "first.onnx")["repairs"]
+
+
+def test_a_model_too_small_to_time_keeps_its_integers(source, monkeypatch):
+    monkeypatch.setattr(tuning, "slowdown", lambda *_: 0.5)
+    report = cli_json("quantize", source, "--calib", "x.npy", "-o", "q.onnx")
+    assert report["integer_layers"] and not report["repairs"]
+
+
+def test_a_clear_slowdown_counts_and_noise_does_not(monkeypatch):
+    for ratios, expected in (([0.9] * 9, 0.9), ([0.995] * 9, None), ([0.5, 0.9, 1.5] * 3, None), ([2] * 9, None)):
+        monkeypatch.setattr(tuning, "interleaved", lambda *_, found=ratios: np.c_[found, np.ones(9)])
+        assert tuning.slowdown(None, None) == expected
 
 
 def test_a_clear_gain_counts_and_noise_does_not(monkeypatch):

@@ -18,6 +18,7 @@ DIRECT_WIDTH, INPUT_MULTIPLE, OUTPUT_MULTIPLE = 16, 4, 8
 PASS = 17  # for each element of an elementwise operator
 CONVERSION = 3 * PASS  # for each element that enters or leaves integers, with its change of layout
 _WRITING = 3 * PASS  # for each element of a layer's output
+_ROW = 12_000
 _FLOAT_MAC = 2.3  # 1.8 with AVX2, and about 3 where integers have VNNI
 _FLOAT_MAC_FROM_MEMORY, _FEW_ROWS = 14, 2  # a weight that serves only a few rows waits on memory
 
@@ -42,9 +43,14 @@ def layer_time(node: ir.Node, shape_of: ShapeOf, on_integers: bool) -> float:
     return rate * count + _WRITING * rows * outputs
 
 
-def row_scaling_time(inputs: float, outputs: float) -> float:
-    """Scaling rows at run time finds two extremes and scales the input, and then scales and shifts the output."""
-    return PASS * (3 * inputs + 2 * outputs)
+def row_pass_time(width: int) -> float:
+    """One row of a float operator that broadcasts or reduces. It runs on one thread, and starts anew for each row."""
+    return _ROW + PASS * width
+
+
+def row_scaling_time(inputs: int, outputs: int) -> float:
+    """Scaling a row at run time finds two extremes and scales the input, and then scales and shifts the output."""
+    return 3 * row_pass_time(inputs) + 2 * row_pass_time(outputs)
 
 
 def channel_pass_time(shape: tuple[int, ...]) -> float:

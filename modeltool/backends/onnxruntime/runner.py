@@ -15,7 +15,7 @@ from modeltool.core.cpu import this_cpu
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
 from modeltool.core.targets import Target
-from modeltool.load.onnxfile.graph import copy_of
+from modeltool.load.onnxfile.graph import copy_of, tidy
 from modeltool.load.onnxfile.model import OnnxModel
 
 
@@ -77,4 +77,6 @@ def exposing(model: OnnxModel, names: Iterable[str]) -> OnnxModel:
     values = ir.convenience.create_value_mapping(ir_model.graph)
     ir_model.graph.outputs.clear()
     ir_model.graph.outputs.extend(values[name] for name in dict.fromkeys(names))
+    if ir_model.graph.outputs:  # the runtime loads no graph without nodes
+        tidy(ir_model)
     return replace(model, ir_model=ir_model, path=None)

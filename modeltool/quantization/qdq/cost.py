@@ -30,8 +30,8 @@ def estimated_time(nodes: Collection[ir.Node], placement: Placement, shape_of: c
     layers = [node for node in nodes if is_op(node, *LAYER_TYPES)]
     total = sum(cost.layer_time(node, shape_of, node in placement.on_integers) for node in layers)
     for layer in (layer for layer in placement.dynamic if layer.node in layers):
-        inputs = shape_of(layer.input)
-        total += cost.row_scaling_time(prod(inputs), prod(inputs[:-1]) * layer.stored.shape[layer.output_axis])
+        *rows, width = shape_of(layer.input) or (0, 0)
+        total += prod(rows) * cost.row_scaling_time(width, layer.stored.shape[layer.output_axis])
     return total + cost.CONVERSION * converted_elements(
         [n for n in nodes if n in placement.integer], placement, shape_of
     )

@@ -74,7 +74,7 @@ def place(graph: ir.Graph, plan: Plan, options: QuantizeOptions) -> Placement:
     for node in graph.all_nodes():
         if is_op(node, *LAYER_TYPES) and (reason := obstacle(node) if node.graph is graph else "it is in a subgraph"):
             reasons[node] = reason
-    layers, static, dynamic, heads = [], [], [], reaching_outputs(graph)
+    layers, static, dynamic, heads = [], [], [], reaching_outputs(graph, plan)
     for layer in layers_of(graph):
         node, precision = layer.node, plan.layers[layer.name]
         layers += [layer] if precision.bits else []
@@ -142,11 +142,12 @@ def _regions(
     return ends_of, {value: _grid_owner(value, ends_of) for value in tensors if value}
 
 
-def reaching_outputs(graph: ir.Graph) -> set[ir.Value]:
-    """The tensors whose rounding error would reach an output with no layer or pooling to average it."""
+def reaching_outputs(graph: ir.Graph, plan: Plan) -> set[ir.Value]:
+    """The tensors whose rounding error would reach an output with no learned layer or pooling to average it."""
     found = set(graph.outputs)
     for node in reversed(graph):
-        if not found.isdisjoint(node.outputs) and not is_op(node, *LAYER_TYPES, "GlobalAveragePool", "Shape"):
+        averages = is_op(node, *LAYER_TYPES, "GlobalAveragePool", "Shape") and not plan.has_fixed_weights(node)
+        if not found.isdisjoint(node.outputs) and not averages:
             found.update(value for value in node.inputs if value)
     return found
 

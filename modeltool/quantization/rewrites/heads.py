@@ -36,7 +36,7 @@ def apply_classifier(layer: Layer, draft: Draft) -> None:
 
 
 def find_pointwise(draft: Draft) -> Iterator[Layer]:
-    heads = reaching_outputs(draft.graph)
+    heads = reaching_outputs(draft.graph, draft.plan)
     last = [node for node in draft.graph if node.outputs[0] in heads and draft.is_static(node)]
     for node in last if has_float_products(draft.options) else ():
         layer = draft.editable(node)

@@ -13,6 +13,7 @@ from modeltool.quantization.rewrites import (
     moves,
     padding,
     shuffles,
+    small_values,
     smoothing,
     stem,
     transposed,
@@ -20,6 +21,7 @@ from modeltool.quantization.rewrites import (
 from modeltool.quantization.rewrites.rewrite import Draft, Rewrite, RewriteRecord, Skipped
 
 REWRITES = (
+    Rewrite("small values", small_values.find, small_values.apply),
     Rewrite("transposed convolution", transposed.find, transposed.apply),
     Rewrite("hard gates", gates.find_hard, gates.apply_hard),
     Rewrite("constant Mul and Add", affine.find, affine.apply),

@@ -24,7 +24,8 @@ from modeltool.quantization.rewrites.rewrite import Draft, Tensors
 
 _POWERS = ((0.25, 0.25), (0.5, 0.5), (0.75, 0.25))  # of the input's spread, and of the weights' peak
 _ZERO_POINTS = torch.tensor([1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224])
-_EXCHANGE = 6  # 1 % more time must buy this many percent less noise
+_EXCHANGES = (4, 14)  # 1 % more time must buy this many percent less noise: at first, and at most
+_MOST_ADDED = 0.1  # the share of the time that passes may add before their price rises
 _MOST_FOR_TIME = 8  # no saving in time is worth more than this many times the noise
 _CHANGE_PRICE = 1.03  # the estimate rests on few samples
 _WEIGHT_LEVELS = 100  # between ±64 and ±127, with some gain from error feedback
@@ -89,32 +90,42 @@ def find(draft: Draft) -> Iterator[tuple[SharedInput, Choice]]:
     for tensors in second:
         for trial in trials:
             trial.add(trial.shared.rows(tensors))
-    offers = [trial.choices() for trial in trials]
+    yield from zip(inputs, _chosen(trials), strict=True)
+
+
+def _chosen(trials: list["_Trial"]) -> list[Choice]:
+    """The choice with the least noise for its time, at a price of time that keeps all within the allowance."""
+    offers, products = [trial.choices() for trial in trials], sum(trial.products() for trial in trials)
     usual_noise = float(np.mean([min(choice.noise for choice in choices) for choices in offers]))
-    rate = _EXCHANGE * usual_noise / max(1, float(np.mean([trial.products() for trial in trials])))
-    for trial, choices in zip(trials, offers, strict=True):
-        allowed = [choice for choice in choices if choice.mode in trial.shared.modes]
+    for at, trial in enumerate(trials):
+        allowed = [choice for choice in offers[at] if choice.mode in trial.shared.modes]
         most = max(usual_noise, _MOST_FOR_TIME * min(choice.noise for choice in allowed))
-        quiet_enough = [choice for choice in allowed if choice.noise <= most]
-        yield trial.shared, min(quiet_enough, key=lambda choice: choice.noise + rate * choice.cost)
+        offers[at] = [choice for choice in allowed if choice.noise <= most]
+    for exchange in np.geomspace(*_EXCHANGES, 12):
+        rate = exchange * usual_noise * len(trials) / max(1, products)
+        chosen = [choices[np.argmin([choice.noise + rate * choice.cost for choice in choices])] for choices in offers]
+        if sum(choice.cost for choice in chosen) <= _MOST_ADDED * products:
+            break
+    return chosen
 
 
 class _Trial:
     def __init__(self, shared: SharedInput, moments: torch.Tensor) -> None:
         self.shared, (mean, square) = shared, moments[:, :2].mean(0)
         low, high = moments[:, 2].amin(0), moments[:, 3].amax(0)
-        self.variance = (square - mean**2).clamp(min=0)
+        self.mean, variance = mean, (square - mean**2).clamp(min=0)
         self.extremes = torch.stack([low, high])
         peaks = _floored(self._weights().abs().amax(0))
         self.forms = []
         can_shift = shared.may_change_weights and all(layer.bias_slot for layer in shared.layers)
         for shift in (None, mean) if can_shift else (None,):
             centre = 0 if shift is None else shift
-            spreads = torch.maximum(high - centre, centre - low), (square if shift is None else self.variance).sqrt()
+            spreads = torch.maximum(high - centre, centre - low), (square if shift is None else variance).sqrt()
             powers = _POWERS if shared.may_change_weights else ()
             gains = [_floored(spread) ** a / peaks**b for spread in spreads for a, b in powers]
             self.forms += [Form(None, shift), *(Form(gain / gain.median(), shift) for gain in gains)]
         self.steps, self.count = torch.zeros(len(self.forms), len(_ZERO_POINTS)), 0
+        self.energy, self.squares, self.weight = self._weights().square().sum(0), torch.zeros_like(mean), 1e-30
 
     def _weights(self) -> torch.Tensor:
         return torch.cat([layer.matrix()[0] for layer in self.shared.layers])
@@ -122,27 +133,32 @@ class _Trial:
     def add(self, rows: torch.Tensor) -> None:
         self.extremes = torch.stack(torch.cat([self.extremes, rows]).aminmax(dim=0))
         self.count += len(rows)
+        # A few tokens can hold nearly all of the energy. A later norm shrinks those, so they count for less.
+        squares = (rows - self.mean).square()
+        sizes = squares @ self.energy
+        weights = (sizes.median() / sizes).nan_to_num(1).clamp(max=1)
+        self.squares, self.weight = self.squares + weights @ squares, self.weight + float(weights.sum())
         for form, total in zip(self.forms, self.steps, strict=True):
             changed = _applied(form, rows)
             low, high = changed.amin(1, keepdim=True), changed.amax(1, keepdim=True)
-            total += torch.maximum(high / (LEVELS - _ZERO_POINTS), -low / _ZERO_POINTS).square().sum(0)
+            total += weights @ torch.maximum(high / (LEVELS - _ZERO_POINTS), -low / _ZERO_POINTS).square()
 
     def products(self) -> int:
         return self.count * sum(layer.stored.size for layer in self.shared.layers)
 
     def choices(self) -> list[Choice]:
         weights, found = self._weights().abs(), []
-        (outputs, inputs), energy = weights.shape, weights.square().sum(0)
-        signal = 12 * float((energy * self.variance).sum()) + 1e-30  # a step's noise is a twelfth of its square
+        (outputs, inputs), energy, variance = weights.shape, self.energy, self.squares / self.weight
+        signal = 12 * float((energy * variance).sum()) + 1e-30  # a step's noise is a twelfth of its square
         for form, steps in zip(self.forms, self.steps, strict=True):
             gain = torch.ones_like(energy) if form.gain is None else form.gain
-            of_weights = ((weights * gain).amax(1) / _WEIGHT_LEVELS).square().sum() * (self.variance / gain**2).sum()
+            of_weights = ((weights * gain).amax(1) / _WEIGHT_LEVELS).square().sum() * (variance / gain**2).sum()
             low, high = _applied(form, self.extremes).aminmax()
             static_step = (high.clamp(min=0) - low.clamp(max=0)) / LEVELS
             changes = (form.gain is not None) + (form.shift is not None)
-            for mode, square in ((STATIC, static_step**2), (DYNAMIC, steps.min() / max(1, self.count))):
+            for mode, square in ((STATIC, static_step**2), (DYNAMIC, steps.min() / self.weight)):
                 noise = float(square * (energy * gain**2).sum() + of_weights) * _CHANGE_PRICE**changes / signal
-                passes = cost.PASS * changes * inputs * (self.shared.norm() is None)
+                passes = changes * cost.row_pass_time(inputs) * (self.shared.norm() is None)
                 time = self.count * (passes + (mode == DYNAMIC) * cost.row_scaling_time(inputs, outputs))
                 found.append(Choice(form, mode, int(_ZERO_POINTS[steps.argmin()]), noise, time))
         return found

@@ -59,7 +59,7 @@ def _pixel_grid(batches: Iterable[np.ndarray]) -> PixelGrid | None:
 
 
 def find(draft: Draft) -> Iterator[tuple[Layer, PixelGrid] | Skipped]:
-    graph, heads = draft.graph, reaching_outputs(draft.graph)
+    graph, heads = draft.graph, reaching_outputs(draft.graph, draft.plan)
     for layer in layers_of(graph):
         is_first = layer.is_conv and layer.input.is_graph_input() and layer.node.outputs[0] not in heads
         if not is_first or not draft.is_static(layer.node) or draft.options.deployment.symmetric:

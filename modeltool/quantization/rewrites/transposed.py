@@ -18,7 +18,7 @@ from modeltool.quantization.rewrites.rewrite import Draft, Skipped
 
 
 def find(draft: Draft) -> Iterator[Layer | Skipped]:
-    heads = reaching_outputs(draft.model.graph)
+    heads = reaching_outputs(draft.graph, draft.plan)
     for layer in layers_of(draft.model.graph) if draft.options.deployment.quantizes_outputs else ():
         node = layer.node
         if not is_op(node, "ConvTranspose") or draft.plan.layers[layer.name].mode != STATIC or node.outputs[0] in heads:

@@ -1,38 +1,47 @@
-"""Whether a plan meets the budgets on the search samples, with a margin for their luck and for the verdict's."""
+"""Whether a plan meets the budgets on the choose samples, with a margin for their luck and for the verdict's."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from modeltool.backends.base import Runner
 from modeltool.backends.deployed import runner_as_deployed
 from modeltool.backends.onnxruntime.runner import OnnxRunner
+from modeltool.core.errors import ModeltoolError
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import logger, warn
 from modeltool.load.data.dataset import Data
-from modeltool.options.groups import QuantizeOptions
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.options.groups import QuantizeOptions, ScoreOptions
 from modeltool.quantization.calibrated import Calibrated
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.samples import finite_inputs
 from modeltool.quantization.search.flips import fidelity_for_drop
 from modeltool.verify.decisions import classes, numbers
 from modeltool.verify.decisions.base import Seen
+from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.difference import Difference, decibels, worst_fidelity
+from modeltool.verify.evaluate import Evaluation, evaluate
 from modeltool.verify.intervals import of_decibels
 from modeltool.verify.judging.floors import floors_and_limits
 from modeltool.verify.judging.meaning import Meaning
 from modeltool.verify.judging.reference import Figures, Reference
+from modeltool.verify.paired import Collapse, pair
 
 # A few samples hold few close calls. Errors made half as large again, in either direction, show more of them.
 _GAINS = (1.5, -1.5)
 # Of the decisions that change, the reference often had them wrong too, so a metric falls by only a share of that.
 _LOST_SHARE = 1 / 4
+_HARMLESS_DB = 35
 _SLACK_DB = 0.25
 _ERROR_MARGIN = 1.15
 
 
 @dataclass(frozen=True)
 class Trial:
+    runner: Runner
     outputs: Sequence[Arrays]
     differences: tuple[Difference, ...]
     figures: Figures
@@ -42,29 +51,55 @@ Goal = Callable[[Trial], bool]
 
 
 class Trials:
-    """Builds plans, and runs them on the search samples."""
+    """Builds plans, and runs them on the choose samples."""
 
-    def __init__(self, calibrated: Calibrated, data: Data, meaning: Meaning) -> None:
-        self.calibrated, runner = calibrated, OnnxRunner(calibrated.model)
+    def __init__(self, calibrated: Calibrated, data: Data, meaning: Meaning, scoring: ScoreOptions | None = None):
+        self.calibrated, self.data, self._scoring = calibrated, data, scoring
+        self._float = OnnxRunner(calibrated.model)
         batches = meaning.batches(finite_inputs(data.in_batches_of(8)))
-        self.reference = Reference([Seen(batch, runner(batch)) for batch in batches], meaning)
+        self.reference = Reference([Seen(batch, self._float(batch)) for batch in batches], meaning)
 
     def run(self, plan: Plan) -> Trial:
-        runner = runner_as_deployed(self.calibrated.build(plan), self.calibrated.options.deployment)
+        return self.measure(self.calibrated.build(plan))
+
+    def measure(self, model: OnnxModel) -> Trial:
+        runner = runner_as_deployed(model, self.calibrated.options.deployment)
         outputs = [runner(seen.inputs) for seen in self.reference.batches]
-        trial = Trial(outputs, *self.reference.measure(outputs))
+        trial = Trial(runner, outputs, *self.reference.measure(outputs))
         logger.info("Trying a plan: %.1f dB", worst_fidelity(trial.differences))
         return trial
 
+    def amplified(self, trial: Trial, gain: float) -> Figures:
+        """The figures if each error were `gain` times as large. Lists of varying length have no such errors."""
+        if gain == 1 or self.reference.varying or any(output.fault for output in trial.differences):
+            return trial.figures
+        pairs = zip(self.reference.batches, trial.outputs, strict=True)
+        louder = [{n: _amplified(seen.outputs[n], a, gain) for n, a in ours.items()} for seen, ours in pairs]
+        return self.reference.measure(louder)[1]
+
+    def holds_floors(self, trial: Trial, gain: float) -> bool:
+        verdicts = floors_and_limits(self.amplified(trial, gain), None, None)
+        return all(verdict.passed for verdict in verdicts) and not any(output.fault for output in trial.differences)
+
+    def metric_loss(self, trial: Trial) -> Collapse | None:
+        """The metric that lost the most, if the samples have labels and the outputs are noisy enough to matter."""
+        if (trial.figures.part_fidelity_db or 0) > _HARMLESS_DB or self._baseline is None:
+            return None
+        return pair(self._baseline, self._score(trial.runner)).collapse
+
+    @functools.cached_property
+    def _baseline(self) -> Evaluation | None:
+        try:
+            return self._score(self._float) if self._scoring and self.data.first().targets is not None else None
+        except ModeltoolError:  # calibration needs no labels, so those that it has need not suit the model
+            return None
+
+    def _score(self, runner: Runner) -> Evaluation:
+        return evaluate(runner, self.data, self._scoring or ScoreOptions(), facts=facts_of(self.calibrated.model))
+
     def sure_agreement(self, trial: Trial) -> float:
-        if trial.figures.agreement is None or self.reference.varying:
-            return trial.figures.agreement or 0
-        found = []
-        for gain in _GAINS:
-            pairs = zip(self.reference.batches, trial.outputs, strict=True)
-            louder = [{n: _amplified(seen.outputs[n], a, gain) for n, a in ours.items()} for seen, ours in pairs]
-            found.append(self.reference.measure(louder)[1].agreement or 0)
-        return min(trial.figures.agreement, float(np.mean(found)))
+        louder = np.mean([self.amplified(trial, gain).agreement or 0 for gain in _GAINS])
+        return min(trial.figures.agreement or 0, float(louder))
 
     def sure_fidelity(self, trial: Trial, name: str) -> float:
         signal, noise = self.reference.energies(name, self.reference.as_seen(trial.outputs))

@@ -32,6 +32,7 @@ def climb(
     pinned: Collection[str],
     kinds: Collection[str],
     spare_time: float = inf,
+    reason: str = _REASON,
 ) -> Iterator[Rung]:
     """Yield `start`, and then the plan after each best upgrade.
 
@@ -69,7 +70,7 @@ def climb(
         if best is None or worths[best] <= 0:
             return
         changes = _changes(best, current.plan)
-        after = rung(current.plan.changed(changes, None if best[0] == "wider" else _REASON))
+        after = rung(current.plan.changed(changes, None if best[0] == "wider" else reason))
         if after.time - first.time > spare_time * first.time:
             worths[best] = 0
             continue

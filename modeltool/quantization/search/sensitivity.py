@@ -53,7 +53,7 @@ class Sensitivity:
 
 
 def measure_sensitivity(
-    calibrated: Calibrated, data: Data, meaning: Meaning, other_bits: Collection[int] = ()
+    calibrated: Calibrated, data: Data, meaning: Meaning, other_bits: Collection[int] = (), of_weights: bool = True
 ) -> Sensitivity:
     plan, placement = calibrated.plan, calibrated.place(calibrated.plan)
     batches = list(_batches(calibrated, data.at_most(_SAMPLES), meaning))
@@ -69,7 +69,7 @@ def measure_sensitivity(
         changed, on_integers = [layer.node, *(layer.bias_slot or ())[:1]], layer.node in placement.on_integers
         for bits in {plan.layers[layer.name].bits or 8, *other_bits}:
             edit = functools.partial(_round_weights, calibrated, key(layer.node), bits, on_integers)
-            found.weights[layer.node, bits] = noise(changed, edit)
+            found.weights[layer.node, bits] = noise(changed if of_weights else [], edit)
     static = {owner: placement.rounded_uses(owner) for owner in placement.grids.values()}
     dynamic = {layer.input: layer for layer in placement.dynamic}
     for value, uses in progress(static.items(), "Rounding each tensor alone", len(static)):

@@ -1,31 +1,49 @@
-"""Choosing between forms of a model by timing them on this machine.
-
-The forms are quick drafts, rounded to the nearest on a few samples: their kernels are those of the final model.
-"""
+"""Choosing between forms of a model by timing them on this machine, at batch 1."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 
 from modeltool.backends.deployed import runner_to_time
 from modeltool.backends.graph_runner import fixed_batch
+from modeltool.backends.onnxruntime.cost import layer_time
 from modeltool.core.cpu import this_cpu
+from modeltool.core.errors import some
 from modeltool.core.messages import progress
+from modeltool.core.targets import Target
 from modeltool.load.data.dataset import Data
 from modeltool.load.onnxfile.graph import copy_of, graph_inputs
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.calibrated import Calibrated, calibrate
-from modeltool.quantization.plan import Precision, Tuning
-from modeltool.quantization.policy import Choices, tuned
+from modeltool.quantization.plan import REPAIR, Plan, Tuning
+from modeltool.quantization.policy import NO_FASTER, Choices, tuned
 from modeltool.quantization.rewrites.prepare import REWRITES
+from modeltool.quantization.search.repair import Repair
 from modeltool.verify.timing import interleaved, speed_up
 
 _SAMPLES = 6
 _SECONDS, _ROUNDS = 1.0, 9
 _LEAST_GAIN = 1.02  # less is within the noise of a timing
+_SLOWER, _SURELY_FASTER = 0.99, 1.2
+_SHORTEST_TIMED = 5e7  # by the cost model: about half a millisecond, below which calls and noise decide a timing
+
+Call = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Stopwatch:
+    """Times forms of the `source` on one of its samples."""
+
+    source: OnnxModel
+    data: Data
+    target: Target
+
+    def call_of(self, model: OnnxModel) -> Call:
+        sample = self.data.in_batches_of(fixed_batch(graph_inputs(self.source.ir_model)) or 1).first().inputs
+        return functools.partial(runner_to_time(model, self.target), sample)
 
 
 def tune(
@@ -36,14 +54,14 @@ def tune(
     options: QuantizeOptions,
     stored_integers: Mapping[str, torch.Tensor],
 ) -> Tuning:
-    """Try without each rewrite, then with either end of the model in float, and last with all of it in float."""
+    """Try without each rewrite, then with either end of the model in float, and last with all of it in float.
+
+    The forms are quick drafts, rounded to the nearest on a few samples: their kernels are those of the final model.
+    """
     quick = QuantizeOptions(effort="fast", target=options.target, dynamic=options.dynamic, attention=options.attention)
     at_8_bits = {name: replace(precision, bits=8) for name, precision in choices.plan.layers.items() if precision.bits}
     choices, few = replace(choices, plan=choices.plan.changed(at_8_bits)), data.at_most(_SAMPLES)
-    sample = few.in_batches_of(fixed_batch(graph_inputs(source.ir_model)) or 1).first().inputs
-
-    def call_of(model: OnnxModel) -> Callable[[], object]:
-        return functools.partial(runner_to_time(model, options.deployment), sample)
+    call_of = Stopwatch(source, few, options.deployment).call_of
 
     def drafted(tuning: Tuning) -> Calibrated:
         copy = replace(simple, ir_model=copy_of(simple.ir_model))
@@ -57,17 +75,61 @@ def tune(
         other = drafted(trial := replace(best, without=(*best.without, name)))
         if is_faster(rival := call_of(other.build(other.plan)), call):
             best, draft, call = trial, other, rival
-    free = [
-        name for name, precision in draft.plan.layers.items() if precision.on_integers and name not in choices.pinned
-    ]
+    in_float, call = _with_float_ends(draft, draft.plan, choices.pinned, call, call_of)
+    return (
+        replace(best, in_float=in_float)
+        if is_faster(call, call_of(source))
+        else all_in_float(draft.plan, choices.pinned)
+    )
+
+
+def all_in_float(plan: Plan, pinned: Collection[str]) -> Tuning:
+    """Integer weights in the float model's own graph, which the runtime runs at the float model's speed."""
+    names = tuple(name for name in plan.layers if name not in pinned)
+    return Tuning(str(this_cpu()), tuple(rewrite.name for rewrite in REWRITES), names)
+
+
+def _with_float_ends(
+    calibrated: Calibrated, plan: Plan, pinned: Collection[str], call: Call, call_of: Callable[[OnnxModel], Call]
+) -> tuple[tuple[str, ...], Call]:
+    """The layers at either end that are faster in float, and the call of that model. `call` runs the plan as it is."""
+    free = [name for name, precision in plan.layers.items() if precision.on_integers and name not in pinned]
+    best: tuple[str, ...] = ()
     for part in progress(list(_ends(free)), "Tuning"):
-        names = tuple(dict.fromkeys([*best.in_float, *part]))
-        if is_faster(rival := call_of(draft.build(draft.plan.changed(dict.fromkeys(names, Precision(8))))), call):
-            best, call = replace(best, in_float=names), rival
-    if is_faster(call, call_of(source)):
-        return best
-    everything = tuple(name for name in choices.plan.layers if name not in choices.pinned)
-    return replace(best, without=tuple(rewrite.name for rewrite in REWRITES), in_float=everything)
+        names = tuple(dict.fromkeys([*best, *part]))
+        if is_faster(rival := call_of(calibrated.build(plan.computing_in_float(names))), call):
+            best, call = names, rival
+    return best, call
+
+
+def fall_back(
+    built: OnnxModel, calibrated: Calibrated, plan: Plan, pinned: Collection[str], watch: Stopwatch
+) -> tuple[Plan | None, Repair] | None:
+    """If the model of `plan` is clearly slower than its source: a plan that is faster, or None for weights only."""
+    layers = calibrated.place(plan).layers
+    float_time = sum(layer_time(layer.node, calibrated.shape, on_integers=False) for layer in layers)
+    is_free = any(plan.layers[layer.name].on_integers and layer.name not in pinned for layer in layers)
+    if float_time < _SHORTEST_TIMED or not is_free:
+        return None
+    call, in_float = watch.call_of(built), watch.call_of(watch.source)
+    if (ratio := slowdown(call, in_float)) is None:
+        return None
+    fault = f"the first plan ran at {ratio:.2f} of the float model's speed on this CPU, so"
+    names, call = _with_float_ends(calibrated, plan, pinned, call, watch.call_of)
+    if not names or not is_faster(call, in_float):
+        return None, Repair(f"{fault} every layer computes in float", "as small, and only as fast as the float model")
+    faster = replace(plan.computing_in_float(names, NO_FASTER), searched_for=REPAIR)
+    return faster, Repair(f"{fault} {some(names, 3)} compute in float", "as small, and faster than the float model")
+
+
+def slowdown(call: Call, rival: Call) -> float | None:
+    """The call's speed over its rival's, if it is lower beyond the noise of the timing."""
+    if speed_up(*interleaved([rival, call], _SECONDS / 10, 3).T).spread[0] > _SURELY_FASTER:
+        return None
+    times = interleaved([rival, call], 2 * _SECONDS, _ROUNDS)
+    speed = speed_up(*times.T)
+    doubt = 1.58 * (speed.spread[1] - speed.spread[0]) / len(times) ** 0.5  # the 95 % interval of a median
+    return speed.ratio if speed.ratio < _SLOWER and speed.ratio + doubt < 1 else None
 
 
 def _ends(layers: list[str]) -> Iterator[list[str]]:
@@ -76,7 +138,7 @@ def _ends(layers: list[str]) -> Iterator[list[str]]:
         yield from (layers[:count], layers[-count:])
 
 
-def is_faster(call: Callable[[], object], rival: Callable[[], object]) -> bool:
+def is_faster(call: Call, rival: Call) -> bool:
     """Whether the call beats its rival clearly, and in three rounds out of four."""
     speed = speed_up(*interleaved([rival, call], _SECONDS, _ROUNDS).T)
     return speed.ratio > _LEAST_GAIN and speed.spread[0] > 1

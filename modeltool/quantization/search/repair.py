@@ -1,0 +1,110 @@
+"""Repairing a model that its first plan ruins, at the least cost in time. Only the choose samples steer it."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from modeltool.core.errors import some
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.quantization.calibrated import Calibrated
+from modeltool.quantization.plan import DYNAMIC, FLOAT, REPAIR, STATIC, Plan
+from modeltool.quantization.qdq.cost import estimated_time
+from modeltool.quantization.search.goals import Trial, Trials
+from modeltool.quantization.search.ladder import climb
+from modeltool.quantization.search.sensitivity import measure_sensitivity
+
+# The floors must hold with the errors this many times as large: for a model to need no repair, since other samples
+# will judge it; and for a repair to stop early, since a floor is far below what users want.
+_SAFE, _AMPLE = 1.2, 4.0
+_MOST_METRIC_LOSS = 3.0  # percent of what the float model scores above chance
+_SPARE_TIME = 0.3  # for the few layers that go to float
+_WORK = 2e12  # multiply-accumulates, for finding them
+_REASON = "on integers it ruins the outputs"
+
+
+@dataclass(frozen=True)
+class Repair:
+    """A change to the first plan, for the report."""
+
+    action: str  # what was wrong, and what was done
+    cost: str
+
+
+def repair(first: OnnxModel, plan: Plan, trials: Trials, pinned: Collection[str]) -> tuple[Plan, Repair] | None:
+    """A better plan than the one that built `first`. None if that is sound, or if no plan is."""
+    before = trials.measure(first)
+    if (fault := _fault(trials, before, _SAFE)) is None:
+        return None
+    # A model that only comes near a floor is worth a few layers, and not all of its speed.
+    for better in _ladder(plan, trials, pinned, is_ruined=_fault(trials, before, 1) is not None):
+        if better.layers != plan.layers and _fault(trials, after := trials.run(better), 1) is None:
+            cost = f"{_quality(after)}, for {_price(trials.calibrated, plan, better)}"
+            action = f"the first plan {fault} ({_quality(before)}), so {_changes(plan, better)}"
+            return replace(better, searched_for=REPAIR), Repair(action, cost)
+    return None
+
+
+def _fault(trials: Trials, trial: Trial, gain: float) -> str | None:
+    if not trials.holds_floors(trial, gain):
+        return "came near a floor" if gain > 1 and trials.holds_floors(trial, 1) else "fell through a floor"
+    lost = trials.metric_loss(trial)
+    if lost is not None and lost.is_clear and lost.percent > _MOST_METRIC_LOSS:
+        return f"took {lost.metric} from {lost.before:.4g} to {lost.after:.4g}"
+    return None
+
+
+def _ladder(plan: Plan, trials: Trials, pinned: Collection[str], is_ruined: bool) -> Iterator[Plan]:
+    """The cheapest first: a few layers in float, then run-time ranges, then weights only, then some float weights."""
+    calibrated, options = trials.calibrated, trials.calibrated.options
+    free = [name for name, precision in plan.layers.items() if precision.on_integers and name not in pinned]
+    weights_only = plan.computing_in_float(free, _REASON)
+    weights_suffice = _fault(trials, trials.run(weights_only), 1) is None
+    if not weights_suffice and (options.weight_bits < 8 or not is_ruined):  # the user chose the cause
+        return
+    work = len(plan.layers) * _time(calibrated, plan)
+    data = trials.data.at_most(max(2, int(_WORK / (1 + work))))
+    sensitivity = measure_sensitivity(calibrated, data, trials.reference.meaning, of_weights=not weights_suffice)
+
+    def first_ample(start: Plan, kinds: list[str], spare_time: float) -> Plan:
+        plans = [rung.plan for rung in climb(calibrated, sensitivity, start, pinned, kinds, spare_time, _REASON)]
+        plans = [plan for plan in plans if set(plan.layers.values()) != {FLOAT}]
+        at = bisect_left(plans[:-1], True, key=lambda plan: _fault(trials, trials.run(plan), _AMPLE) is None)
+        return plans[at]
+
+    kinds = ["unrounded"] if weights_suffice else ["unrounded", "float"]
+    yield (few := first_ample(plan, kinds, _SPARE_TIME))
+    if not is_ruined:
+        return
+    if options.dynamic is None and options.activation_bits == 8 and options.deployment.has_dynamic_layers:
+        dense = [layer.name for layer in calibrated.place(few).layers if layer.is_dense and layer.name in free]
+        static = {name: few.layers[name] for name in dense if few.layers[name].mode == STATIC}
+        if static:
+            yield few.changed({name: replace(precision, mode=DYNAMIC) for name, precision in static.items()})
+        if dense:  # only Linear layers can take run-time ranges
+            others = few.computing_in_float(set(free) - set(dense), _REASON)
+            yield others.changed({name: replace(precision, mode=DYNAMIC) for name, precision in static.items()})
+    yield weights_only if weights_suffice else first_ample(weights_only, ["float"], _SPARE_TIME)
+
+
+def _time(calibrated: Calibrated, plan: Plan) -> float:
+    return estimated_time(list(calibrated.model.graph), calibrated.place(plan), calibrated.shape)
+
+
+def _quality(trial: Trial) -> str:
+    part, agreement = trial.figures.part_fidelity_db, trial.figures.agreement
+    figures = ((part, "{:.1f} dB in the worst part"), (agreement, "{:.1f} % agreement"))
+    return " and ".join(text.format(value) for value, text in figures if value is not None) or "unusable outputs"
+
+
+def _changes(before: Plan, after: Plan) -> str:
+    changed: dict[str, list[str]] = {}
+    for name, precision in after.layers.items():
+        if precision != before.layers[name]:
+            changed.setdefault(str(precision), []).append(name)
+    return "; ".join(f"{some(names, 3)} became {precision}" for precision, names in changed.items())
+
+
+def _price(calibrated: Calibrated, before: Plan, after: Plan) -> str:
+    more = _time(calibrated, after) / max(1, _time(calibrated, before)) - 1
+    floats = sum(layer.stored.size for layer in calibrated.place(before).layers if not after.layers[layer.name].bits)
+    return f"an estimated {100 * more:+.0f} % in time" + f" and {3e-6 * floats:+.2g} MB" * (floats > 0)
