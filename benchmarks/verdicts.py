@@ -1,6 +1,6 @@
 """Damage trained models in several ways, and see whether `compare`, with no flag, fails the right files.
 
-    python benchmarks/verdicts.py DATA [--models NAME ...]
+    python benchmarks/verdicts.py DATA [--models NAME ...] [--damages NAME ...]
 
 Damaged files and their scores are kept in the work folder, so a second run only judges them again.
 """
@@ -96,13 +96,14 @@ DAMAGES: dict[str, Callable[[Path, np.ndarray, Path], None]] = {
 }
 
 
-def judged(name: str, data: Path, work: Path) -> list[dict]:
+def judged(name: str, damages: list[str], data: Path, work: Path) -> list[dict]:
     task, model, arrays = TASKS[name], work / f"{name}.onnx", work / f"{name}.pickle"
     if not arrays.exists():
         arrays.write_bytes(pickle.dumps(task.build(data, model)))
     calib, test, truth = pickle.loads(arrays.read_bytes())
     reference, rows = functools.cache(lambda: _outputs(model, test)), []
-    for damage, make in DAMAGES.items():
+    for damage in damages:
+        make = DAMAGES[damage]
         file = work / f"{name}.{damage}.onnx"
         if not (scores := file.with_suffix(".json")).exists():
             make(model, calib, file)
@@ -121,12 +122,13 @@ def judged(name: str, data: Path, work: Path) -> list[dict]:
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
+    arguments.add_argument("--damages", nargs="+", choices=DAMAGES, default=list(DAMAGES))
     options = arguments.parse_args()
     logging.disable(logging.WARNING)
     onnxruntime.set_default_logger_severity(3)
     (work := options.work / "verdicts").mkdir(parents=True, exist_ok=True)
     print_machine()
-    results = {name: judged(name, options.data, work) for name in options.models}
+    results = {name: judged(name, options.damages, options.data, work) for name in options.models}
 
     def cell(row: dict) -> str:
         return f"{min(100, max(0, row['lost'])):.0f} {'pass' if row['passed'] else '**fail**'}"
@@ -135,7 +137,7 @@ def main() -> None:
         return row["spec"].kind + ", in doubt" * (not row["spec"].is_certain)
 
     table = ([name, read_as(rows[0]), TASKS[name].measure, *map(cell, rows)] for name, rows in results.items())
-    print_table(["model", "read as", "task metric", *DAMAGES], table)
+    print_table(["model", "read as", "task metric", *options.damages], table)
     every = [row for rows in results.values() for row in rows]
     groups = {
         "files that lost a third of their task": [row for row in every if row["lost"] >= _WRECKED],

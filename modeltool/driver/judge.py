@@ -138,7 +138,7 @@ def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setu
     elif changed is not None:
         floors = on_statistics(original, changed, artifact.judged, floors)
     elif not approximates or (paired and excused_by_labels(paired, learns)):
-        floors = [floor for floor in floors if floor.passed and approximates]
+        floors = [floor for floor in floors if (floor.passed or floor.value is None) and approximates]
     if approximates and "changed" in models:
         intended = outputs_of(changed, artifact, setup)
         later = _compared(intended, result.label, runner, intended.outputs_of(runner), Limits(), approximates)
