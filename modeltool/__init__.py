@@ -16,8 +16,9 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 __version__ = VERSION
 __all__ = [
     "AbsorbReport", "AnalyzeReport", "BenchReport", "CompareReport", "DataSource", "DataStatsReport",
-    "DequantizeReport", "DeviceError", "DoctorReport", "EvalReport", "ExportReport", "FinetuneReport", "GraphReport",
-    "InitReport", "InputError", "InspectReport", "ModelSource", "ModeltoolError", "ParamsReport", "RecalibrateReport",
+    "DequantizeReport", "DeviceError", "DoctorReport", "EvalReport", "ExportReport", "FinetuneReport", "FolderReport",
+    "GraphReport", "InitReport", "InputError",
+    "InspectReport", "ModelSource", "ModeltoolError", "ParamsReport", "RecalibrateReport",
     "Report", "RunPlan", "RunReport", "VerificationError", "WeightsReport", "absorb_bn", "analyze", "bench",
     "compare", "data_stats", "dequantize", "doctor", "evaluate", "export", "finetune", "frozen_bn", "init", "inspect",
     "load", "param_groups", "params", "quantize", "recalibrate_bn", "recalibrating_bn", "run",
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from modeltool.stages.export import ExportReport
     from modeltool.stages.fold import AbsorbReport
     from modeltool.stages.quantize_checkpoint import WeightsReport
+    from modeltool.stages.quantize_generative import FolderReport
     from modeltool.stages.recalibrate import RecalibrateReport
     from modeltool.stages.score import EvalReport
     from modeltool.stages.train import FinetuneReport
@@ -81,6 +83,7 @@ else:  # a type checker that saw `__getattr__` would accept any name
         "stages.export": "ExportReport",
         "stages.fold": "AbsorbReport",
         "stages.quantize_checkpoint": "WeightsReport",
+        "stages.quantize_generative": "FolderReport",
         "stages.recalibrate": "RecalibrateReport",
         "stages.score": "EvalReport",
         "stages.train": "FinetuneReport",

@@ -8,6 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from modeltool.backends.deployed import call_to_time
+from modeltool.backends.genai.runner import GenaiGenerator
 from modeltool.backends.graph_runner import fixed_batch
 from modeltool.backends.onnxruntime.operator_times import OperatorTime, operator_times
 from modeltool.backends.table import native_backend, open_runner, parse_backends, require, runs, runs_checkpoints
@@ -16,6 +17,7 @@ from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays, seeded_inputs
 from modeltool.core.messages import progress
 from modeltool.core.report import Report, with_warnings
+from modeltool.load.generative import is_genai, open_genai
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.tflite import LiteRtModel
 from modeltool.options.groups import BenchOptions
@@ -23,6 +25,7 @@ from modeltool.options.keywords import BenchKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.options.sources import ModelSource
 from modeltool.stages.source.opening import open_model
+from modeltool.verify.generation_speed import times_of, token_times
 from modeltool.verify.memory import peak_memory
 from modeltool.verify.timing import every_run, speed_up
 
@@ -47,6 +50,8 @@ class Timing:
     speedup: float | None  # over the first row of this batch size and thread count
     speedup_spread: tuple[float, float] | None  # the middle half of the rounds
     operators: tuple[OperatorTime, ...] = ()  # on request
+    tokens_per_second: float | None = None  # of a generative model, whose latencies are those of one new token
+    first_token_ms: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +69,10 @@ def bench(model: ModelSource, other: ModelSource | None = None, **options: Unpac
     settings = parse_settings(options, BenchKeywords)
     chosen = settings.bench
     named = parse_backends(chosen.backends)
+    if is_genai(model) or is_genai(other):
+        return BenchReport(
+            cpu=str(this_cpu()), tf32=False, results=_of_folders([model, other][: 1 + bool(other)], chosen)
+        )
     models = [open_model(source, settings) for source in (model, other) if source is not None]
     entrants = []
     for entrant in models:
@@ -88,6 +97,45 @@ def bench(model: ModelSource, other: ModelSource | None = None, **options: Unpac
     cases = list(product(chosen.batch_size or [fixed or 1], chosen.threads or [this_cpu().cores]))
     results = [row for size, threads in progress(cases, "Timing") for row in _case(entrants, size, threads, chosen)]
     return BenchReport(cpu=str(this_cpu()), tf32=chosen.tf32, results=tuple(results))
+
+
+def _of_folders(sources: list[Any], options: BenchOptions) -> tuple[Timing, ...]:
+    is_plain = options.device == "cpu" and {*options.batch_size, *options.backends} <= {1, GenaiGenerator.backend}
+    if options.operators or not is_plain or not all(map(is_genai, sources)):
+        raise InputError(
+            "A folder for onnxruntime-genai is timed alone or beside another, with --threads and --seconds."
+        )
+    rows = []
+    for threads in options.threads or [this_cpu().cores]:
+        generators: list[GenaiGenerator] = []
+
+        def start(source: Any, threads: int = threads, generators: list[GenaiGenerator] = generators) -> None:
+            generators.append(GenaiGenerator(open_genai(source), threads))
+            times_of(generators[-1])
+
+        memory = [peak_memory(functools.partial(start, source), GenaiGenerator.backend) for source in sources]
+        times = token_times(generators, options.seconds)
+        turns = np.median(times[..., 1:], axis=2)
+        for at, generator in enumerate(generators):
+            later, speed = times[:, at, 1:].ravel(), speed_up(turns[:, 0], turns[:, at])
+            p50, p90, p99 = map(float, np.percentile(later, [50, 90, 99]))
+            rate, (ratio, spread) = 1000 / float(later.mean()), (speed.ratio, speed.spread) if at else (None, None)
+            row = Timing(
+                generator.model.label,
+                generator.backend,
+                1,
+                threads,
+                len(later),
+                p50,
+                p90,
+                p99,
+                rate,
+                *memory[at],
+                ratio,
+                spread,
+            )
+            rows.append(replace(row, tokens_per_second=rate, first_token_ms=float(np.median(times[:, at, 0]))))
+    return tuple(rows)
 
 
 def _inputs(model: Any, entrants: list[tuple[Any, str]], size: int) -> Arrays:

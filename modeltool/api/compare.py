@@ -8,6 +8,7 @@ from modeltool.backends.table import runs
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output
 from modeltool.core.report import with_warnings
+from modeltool.load.generative import is_genai
 from modeltool.options.keywords import CompareKeywords
 from modeltool.options.settings import Settings, parse_settings
 from modeltool.options.sources import DataSource, ModelSource
@@ -39,6 +40,14 @@ def compare(
     """
     settings = parse_settings(options, CompareKeywords)
     candidates = Candidates(settings.compare)
+    if is_genai(model) or is_genai(other):
+        from modeltool.api.generative import compare_folder
+
+        if layers or save or against:
+            raise InputError("--layers, --save and --against do not apply to a folder for onnxruntime-genai.")
+        return compare_folder(model, other, data, settings)
+    if settings.compare.max_kl:
+        raise InputError("--max-kl is for a folder that onnxruntime-genai runs. Leave it out.")
     if against is not None:
         if other is not None or layers or save:
             raise InputError("--against checks one model against a recording. Leave out OTHER, --layers and --save.")

@@ -20,6 +20,7 @@ _EXTRAS = {
     "openvino": "openvino",
     "ai-edge-litert": "litert",
     "opencv-python": "opencv",
+    "onnxruntime-genai": "genai",
 }
 _MATCH_TORCH = "Install torch and torchvision in one pip command, so that they match."
 _MATCH_GPU = "Install a build for this GPU and driver; nvidia-smi shows both."

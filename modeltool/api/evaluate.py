@@ -7,11 +7,13 @@ from typing import Unpack
 
 import numpy as np
 
+from modeltool.api.generative import evaluate_folder
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output, write_text
 from modeltool.core.ranks import join
 from modeltool.core.report import with_warnings
 from modeltool.core.text import csv_cell
+from modeltool.load.generative import is_genai
 from modeltool.options.keywords import EvaluateKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.options.sources import DataSource, ModelSource
@@ -49,6 +51,10 @@ def evaluate(
         raise InputError("--max-drop needs a model to drop from. Pass --baseline MODEL.")
     if dtype not in (*DTYPES, *DTYPES.values()):
         raise InputError(f"Unknown dtype '{dtype}'. Use one of: {', '.join(DTYPES)}.")
+    if is_genai(model) or is_genai(baseline):
+        if predictions or dtype != "fp32":
+            raise InputError("--predictions and --dtype do not apply to a folder for onnxruntime-genai.")
+        return evaluate_folder(model, data, baseline, max_drop, settings, device)
     inputs = [model, data, baseline, settings.data.labels, settings.data.classes]
     table = None if predictions is None else check_output(Path(predictions), inputs)
     ranks, device = join(device)

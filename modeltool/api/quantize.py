@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
+from modeltool.api.generative import drive_generative, folder_report
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output
@@ -13,6 +14,7 @@ from modeltool.driver.drive import Command, Outcome, drive, start
 from modeltool.driver.floors import limits_of
 from modeltool.driver.publish import companion, marked, output_folder, output_path, require_output
 from modeltool.load.checkpoint.open import labelled_module
+from modeltool.load.generative import GENAI_CONFIG, becomes_folder, is_genai
 from modeltool.load.paths import format_of, is_file, is_named, is_onnx, stem
 from modeltool.options.groups import Filter, QuantizeOptions
 from modeltool.options.keywords import QuantizeKeywords
@@ -32,6 +34,7 @@ from modeltool.stages.hub import FLOAT_FILE, QUANTIZED_FILE, as_hub_folder, hub_
 from modeltool.stages.litert import write_litert
 from modeltool.stages.package import package
 from modeltool.stages.quantize_checkpoint import WeightsReport, check_checkpoint_options, quantize_weights
+from modeltool.stages.quantize_generative import FolderReport
 from modeltool.stages.quantize_onnx import quantize as quantize_stage
 from modeltool.stages.source.job import open_job
 from modeltool.stages.source.structure import open_structure
@@ -49,12 +52,23 @@ _MOST_BYTES_TO_RUN = 2**29  # without data, a larger checkpoint is judged by its
 @overload
 def quantize(
     model: ModelSource,
+    calib: DataSource,
+    *,
+    format: Literal["genai"],
+    data: DataSource | None = None,
+    output: PathLike | None = None,
+    device: str | None = None,
+    **options: Unpack[QuantizeKeywords],
+) -> FolderReport: ...
+@overload
+def quantize(
+    model: ModelSource,
     calib: DataSource | None = None,
     *,
     format: Literal["pth"],
     data: DataSource | None = None,
     output: PathLike | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     **options: Unpack[QuantizeKeywords],
 ) -> WeightsReport: ...
 @overload
@@ -65,7 +79,7 @@ def quantize(
     format: Literal["onnx", "hub"],
     data: DataSource | None = None,
     output: PathLike | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     **options: Unpack[QuantizeKeywords],
 ) -> GraphReport: ...
 @overload
@@ -76,7 +90,7 @@ def quantize(
     format: None = None,
     data: DataSource | None = None,
     output: PathLike | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     **options: Unpack[QuantizeKeywords],
 ) -> GraphReport: ...
 @overload
@@ -87,9 +101,9 @@ def quantize(
     format: str | None = None,
     data: DataSource | None = None,
     output: PathLike | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     **options: Unpack[QuantizeKeywords],
-) -> WeightsReport | GraphReport: ...
+) -> WeightsReport | GraphReport | FolderReport: ...
 @with_warnings
 def quantize(
     model: ModelSource,
@@ -98,21 +112,33 @@ def quantize(
     format: str | None = None,
     data: DataSource | None = None,
     output: PathLike | None = None,
-    device: str = "cpu",
+    device: str | None = None,
     **options: Unpack[QuantizeKeywords],
-) -> WeightsReport | GraphReport:
+) -> WeightsReport | GraphReport | FolderReport:
     """Quantize a model's weights, and with `calib` its activations too.
 
     Without `calib`, the result is an integer checkpoint, which needs no data and no architecture. With it, the
     result is an ONNX model that runs on integer kernels. It is judged on `data`, if that is given. A result
     that misses a floor or a budget is named STEM.rejected.SUFFIX, and the report's `passed` is False.
+
+    A transformers model that generates text becomes a folder for onnxruntime-genai, unless `output` ends in .onnx.
+    Its `device` is by default a GPU, where there is one; that of any other model is the CPU.
     """
     settings = parse_settings(
         with_plan_settings(with_target_of(output, {**options, "format": format})), QuantizeKeywords
     )
     chosen = settings.quantize
-    torch_device(device)
+    torch_device(device or "cpu")
     has_calib = calib is not None or bool(settings.data.holdout or settings.data.calib_split)
+    if is_genai(model):
+        raise InputError(f"'{model}' is a folder for onnxruntime-genai already. Quantize its transformers model.")
+    if becomes_folder(model, chosen.format or format_of(output) or (None if has_calib or output else "pth")):
+        path: Path | None = output_folder(output or _folder_beside(model, chosen), [GENAI_CONFIG, "tokenizer.json"])
+        with drive_generative(
+            model, calib, data, settings, require_output(path), limits_of(settings), device
+        ) as outcome:
+            return outcome.publish(folder_report(outcome))
+    device = device or "cpu"
     needs_graph = chosen.weights_only or chosen.dynamic or chosen.plan or chosen.target != USUAL_TARGET
     kind = chosen.format or format_of(output) or ("onnx" if has_calib or needs_graph or is_onnx(model) else "pth")
     if chosen.max_drop is not None and data is None:
@@ -121,10 +147,7 @@ def quantize(
     if kind in ("pth", "hub") and chosen.deployment.model_format == "tflite":
         raise InputError(f"--target {chosen.target} writes a LiteRT file. Leave out --format, and end -o in .tflite.")
     if kind == "hub":
-        folder = (
-            output or (Path(str(model)).parent if is_file(model) else Path()) / f"{stem(model)}.{precision_tag(chosen)}"
-        )
-        path: Path | None = output_folder(folder, ["config.json", FLOAT_FILE, QUANTIZED_FILE])
+        path = output_folder(output or _folder_beside(model, chosen), ["config.json", FLOAT_FILE, QUANTIZED_FILE])
     else:
         path = output_path(model, output, f".{precision_tag(chosen)}.pth" if kind == "pth" else ending(chosen), inputs)
     if kind == "pth":
@@ -136,6 +159,10 @@ def quantize(
         stages = as_hub_folder(stages, hub_source(job.model, settings))
     with drive(start(job, settings, stages), Command(stages, settings, path, limits_of(settings), device)) as outcome:
         return publish_graph(outcome, chosen, device)
+
+
+def _folder_beside(model: Any, chosen: QuantizeOptions) -> Path:
+    return (Path(model).expanduser().parent if is_file(model) else Path()) / f"{stem(model)}.{precision_tag(chosen)}"
 
 
 def _to_checkpoint(

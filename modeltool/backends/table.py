@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from modeltool.backends.base import Runner, Runtime
+from modeltool.backends.genai.runner import GENAI
 from modeltool.backends.litert.runner import LITERT
 from modeltool.backends.onnxruntime.runtime import ONNXRUNTIME
 from modeltool.backends.opencv.runner import OPENCV
@@ -21,6 +22,7 @@ RUNTIMES: dict[str, Runtime] = {
     "openvino": OPENVINO,
     "litert": LITERT,
     "opencv": OPENCV,
+    "genai": GENAI,
 }
 USUAL = ("torch:cpu", "torch:cuda", "onnxruntime:cpu", "onnxruntime:cuda")
 

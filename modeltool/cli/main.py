@@ -95,10 +95,11 @@ def absorb_bn(model: str | None, **flags: Any) -> None:
 @model_argument
 @using(OUTPUT, groups.FormatOptions, groups.BudgetOptions, *CALIBRATED, *JUDGED, *QUANTIZED)
 def quantize(model: str | None, **flags: Any) -> None:
-    """Make an integer checkpoint, or with --calib an int8 ONNX model."""
+    """Make an integer checkpoint, or with --calib an int8 ONNX model or a folder for onnxruntime-genai."""
+    from modeltool.reports.generation import or_generation
     from modeltool.reports.transforms import quantize_text
 
-    on_model(modeltool.quantize, quantize_text, model, flags, "data", "eval", "export", "quantize")
+    on_model(modeltool.quantize, or_generation(quantize_text), model, flags, "data", "eval", "export", "quantize")
 
 
 @main.command()
@@ -189,8 +190,9 @@ def evaluate(model: str | None, **flags: Any) -> None:
 def compare(model: str | None, **flags: Any) -> None:
     """Compare outputs across models, runtimes and devices."""
     from modeltool.reports.comparisons import compare_text
+    from modeltool.reports.generation import or_generation
 
-    on_model(modeltool.compare, compare_text, model, flags, "data", "export", "eval")
+    on_model(modeltool.compare, or_generation(compare_text), model, flags, "data", "export", "eval")
 
 
 @main.command()

@@ -37,6 +37,7 @@ class Gates(FloorOptions):
     min_agreement: Percent | None = None
     min_part_fidelity: Finite | None = None
     max_metric_loss: Percent | None = None
+    max_kl: Positive | None = None
     max_size_mb: Positive | None = None
     min_speedup: Positive | None = None
     min_integer_share: Percent | None = None

@@ -15,6 +15,7 @@ from modeltool.driver.floors import Limits
 from modeltool.driver.judge import Judgement, Setup, Step, judge
 from modeltool.driver.publish import Draft, drafting
 from modeltool.load.data.roles import Samples, split_by_role
+from modeltool.load.generative import read_genai
 from modeltool.load.onnxfile.read import read_onnx
 from modeltool.load.tflite import read_tflite
 from modeltool.options.settings import Settings
@@ -27,7 +28,12 @@ from modeltool.stages.source.saving import size_of
 Result = TypeVar("Result", bound=Judged)
 
 # A model of these formats is judged as it is read back from its file.
-READERS: dict[str, Callable[[Path], Any]] = {"onnx": read_onnx, "tflite": read_tflite, "hub": read_hub_folder}
+READERS: dict[str, Callable[[Path], Any]] = {
+    "onnx": read_onnx,
+    "tflite": read_tflite,
+    "hub": read_hub_folder,
+    "genai": read_genai,
+}
 _SHARE_FOR_A_SEARCH, _SHARE_FOR_TRAINING = 0.18, 0.08
 
 

@@ -11,7 +11,7 @@ from modeltool.load.checkpoint.packed import Packed
 from modeltool.load.checkpoint.read import Checkpoint
 from modeltool.load.data.dataset import Data
 from modeltool.options.settings import Settings
-from modeltool.verify import bn_fit
+from modeltool.verify import bn_fit, generation
 from modeltool.verify.difference import decibels, describe_worst, worst_error
 from modeltool.verify.paired import Paired
 from modeltool.verify.parity import Comparison
@@ -25,6 +25,9 @@ _TRY = {
     "batch_size": "Export with --static-batch, or try --static.",
     "streaming": "Calibrate on states from a running stream, or try --weights-only.",
     "max_size": "Allow fewer bits, or a larger file.",
+    "cached_kl_divergence": "The model goes wrong on long texts. Check its cache, its window and its rotary base.",
+    "tokenizer_agreement": "onnxruntime-genai cuts text into other tokens. Check the folder's tokenizer files.",
+    "scales": "The file is damaged, or was made from another model. Make it again.",
     "weights": "Try more bits or a smaller --group-size, or pass --data and --arch to judge by the outputs.",
 }
 _UNMEASURED = "Give the command what this limit needs, or leave the limit out."
@@ -41,6 +44,7 @@ class Limits:
     max_drop: float | None = None
     max_metric_loss: float | None = None
     max_size: float | None = None
+    max_kl: float | None = None
     floors: bool = True
     tolerance: float | None = None  # for a result that must compute the same, as a share of the largest output
     always_runs: bool = False  # measure even a result that its stages have checked
@@ -76,6 +80,13 @@ def of_outputs(found: Comparison, limits: Limits) -> tuple[list[Verdict], list[V
         note = verdict.note or (None if is_asked else "the floor without data")
         (asked if is_asked else floors).append(replace(verdict, note=note))
     return asked, floors
+
+
+def of_generation(found: generation.Generation, limits: Limits, *asked: Verdict) -> tuple[Verdict, ...]:
+    kl = at_most("max_kl", found.kl_divergence, limits.max_kl, "it needs the original model")
+    return advised(
+        [*kl, *asked], generation.floors(found, limits.max_kl), limits, "Try --bits 8, or more calibration data."
+    )
 
 
 def of_weights(before: Checkpoint, after: Checkpoint) -> list[Verdict]:

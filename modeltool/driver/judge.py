@@ -14,16 +14,28 @@ from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
 from modeltool.core.ranks import ALONE, Ranks
 from modeltool.driver.cache import StageCache
-from modeltool.driver.floors import Limits, advised, excused_by_labels, of_outputs, of_weights, on_labels, on_statistics
+from modeltool.driver.floors import (
+    Limits,
+    advised,
+    excused_by_labels,
+    of_generation,
+    of_outputs,
+    of_weights,
+    on_labels,
+    on_statistics,
+)
 from modeltool.load.data.dataset import Data
+from modeltool.load.data.passages import passages_of
 from modeltool.options.settings import Settings
 from modeltool.stages.artifact import Artifact, Stage, can_run
 from modeltool.stages.reference_outputs import DEFAULT_SAMPLES, ReferenceOutputs, run_reference
 from modeltool.stages.score import EvalReport, eval_report
+from modeltool.stages.source.generative import generator_for
 from modeltool.stages.source.job import Job, as_taken_by, runner_for
 from modeltool.stages.source.saving import size_of
 from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.evaluate import Evaluation, evaluate, has_metric
+from modeltool.verify.generation import Generation, compare_generation, score_generation
 from modeltool.verify.judging.floors import warn_about_doubt
 from modeltool.verify.judging.reference import Figures
 from modeltool.verify.paired import floor_on_metrics, pair
@@ -52,6 +64,7 @@ class Judgement:
     runner: Runner | None = None  # of the result
     scores: dict[str, Evaluation] = field(default_factory=dict)  # of the "original", the "changed" one, the "result"
     evaluation: EvalReport | None = None  # of the result, paired with the original
+    generation: Generation | None = None  # for a generative model, in place of the figures above
 
     @property
     def passed(self) -> bool:
@@ -104,6 +117,8 @@ def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setu
     changed model, and the user's limits still speak of the original.
     """
     original, result = artifact.original, artifact.model
+    if result.model_format == "genai":
+        return _of_generation(artifact, approximates=bool(steps), limits=limits, device=setup.device)
     approximates, learns = (
         any(getattr(step.stage, effect) for step in steps) for effect in ("approximates", "changes")
     )
@@ -153,6 +168,23 @@ def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setu
     evaluation = eval_report(result, runner.backend, scores["result"], paired, limits.max_drop) if scores else None
     judged_on = _described(expected, artifact)
     return Judgement(verdicts, judged_on, found, expected, outputs, runner, scores, evaluation)
+
+
+def _of_generation(artifact: Artifact, approximates: bool, limits: Limits, device: str) -> Judgement:
+    """A generative model is measured in onnxruntime-genai. One that no stage made has only its own score."""
+    assert artifact.judged
+    passages, result = passages_of(artifact.judged), generator_for(artifact.model, device)
+    if approximates:
+        found = compare_generation(generator_for(artifact.original, device), result, passages)
+    else:
+        found = score_generation(result, passages)
+    asked = at_most("max_size", artifact.model.size / 1e6, limits.max_size)
+    asked += at_most("max_drop", found.drop, limits.max_drop, "it needs the original model")
+    for unknown in ("min_fidelity", "min_agreement", "min_part_fidelity", "max_metric_loss"):
+        asked += at_most(unknown, None, getattr(limits, unknown), "a generative model takes max_kl")
+    held = "" if artifact.data else ", held back from calibration"
+    judged_on = f"{len(passages)} passages of {artifact.judged.label}{held}"
+    return Judgement(of_generation(found, limits, *asked), judged_on, generation=found)
 
 
 def _megabytes(model: Any) -> float:

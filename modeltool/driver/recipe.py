@@ -13,8 +13,10 @@ from modeltool.core.usercode import names_python_file
 from modeltool.driver.config import Config, Gates, find_config, is_path, read_config
 from modeltool.driver.floors import Limits, limits_of
 from modeltool.driver.ownership import require_ours
+from modeltool.driver.publish import output_folder
 from modeltool.driver.run_folder import RECORDS, REPORTS, RunFolder
 from modeltool.exporter.opsets import chosen_opset
+from modeltool.load.generative import GENAI_CONFIG, becomes_folder, is_genai
 from modeltool.load.paths import stem
 from modeltool.options.declare import pick
 from modeltool.options.settings import GROUPS, Settings
@@ -35,6 +37,7 @@ _STRICTER = {
     "min_agreement": max,
     "min_part_fidelity": max,
     "max_drop": min,
+    "max_kl": min,
     "max_metric_loss": min,
 }
 
@@ -46,6 +49,7 @@ class Recipe:
     gates: Gates
     folder: Path
     cache: Path | None
+    is_generative: bool = False  # the result is a folder for onnxruntime-genai
 
     @property
     def data(self) -> str | None:
@@ -65,6 +69,9 @@ class Recipe:
 
     @property
     def final_name(self) -> Path:
+        if self.is_generative:
+            tag = "genai" if is_genai(self.config.model) else f"int{self.settings.quantize.weight_bits}"
+            return self.folder / f"{stem(self.config.model)}.{tag}"
         is_quantized = self.config.is_enabled("quantize")
         return (
             self.folder / f"{stem(self.config.model)}{ending(self.settings.quantize)}"
@@ -144,7 +151,15 @@ def read_recipe(config: Config, folder: Path, use_cache: bool, **flags: Any) -> 
     parse_backends(gates.backends)
     chosen_opset(settings.export)
     has_calib = bool(recipe.calib or settings.data.holdout or settings.data.calib_split)
-    if config.is_enabled("quantize"):
+    quantizes = config.is_enabled("quantize")
+    if is_genai(config.model) or (quantizes and has_calib and becomes_folder(config.model, settings.quantize.format)):
+        unfit = [f"[{stage}]" for stage in ("recalibrate", "finetune") if config.is_enabled(stage)]
+        if unfit := unfit + [gate for gate in ("backends", "devices", "max_parity_error") if getattr(gates, gate)]:
+            raise InputError(
+                f"{unfit[0]} does not apply to a model in onnxruntime-genai. Remove it from '{config.file}'."
+            )
+        recipe = replace(recipe, cache=None, is_generative=True)
+    elif quantizes:
         if settings.quantize.format not in (None, "onnx"):
             raise InputError(f"A run ends in an ONNX file. Remove format from '{config.file}'.")
         try:
@@ -168,6 +183,9 @@ def read_recipe(config: Config, folder: Path, use_cache: bool, **flags: Any) -> 
 def _claim_outputs(recipe: Recipe) -> None:
     """Refuse, before any work, a folder in which the run would have to replace an input or somebody else's file."""
     models, saved = {recipe.float_name, recipe.final_name}, recipe.settings.quantize.save_plan
+    if recipe.is_generative:
+        output_folder(recipe.final_name, [GENAI_CONFIG])
+        models = set()
     unused = {
         "plan.json": not recipe.config.is_enabled("quantize"),
         "training.csv": not recipe.config.is_enabled("finetune"),

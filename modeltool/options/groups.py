@@ -199,6 +199,7 @@ class CompareOptions(BackendOptions):
     min_fidelity: Finite | None = option("The lowest fidelity allowed.", "DB")
     min_agreement: Percent | None = option("The decisions that must survive. Default: a floor.", "PERCENT")
     min_part_fidelity: Finite | None = option("The lowest fidelity of any part of an output. Default: a floor.", "DB")
+    max_kl: Positive | None = option("The largest KL divergence of a generative model. Default: a floor.", "NATS")
 
 
 @dataclass(frozen=True)
@@ -254,6 +255,7 @@ class BudgetOptions:
     min_agreement: Percent | None = option("A budget: the decisions that must survive. Needs no labels.", "PERCENT")
     min_part_fidelity: Finite | None = option("A budget: the lowest fidelity of any part of an output.", "DB")
     max_metric_loss: Percent | None = option("The floor on labelled metrics. Default: 30.", "PERCENT")
+    max_kl: Positive | None = option("A budget for a generative model: the largest KL divergence.", "NATS")
     max_size: Positive | None = option("A budget: the largest file.", "MB")
     tune: bool = option("Time the alternatives on this machine, and keep the fastest.", default=False)
     plan: PathText | None = option("Give each layer the precision that this saved plan names.", "FILE")
@@ -263,8 +265,8 @@ class BudgetOptions:
 
 @dataclass(frozen=True)
 class FormatOptions:
-    format: Literal["pth", "onnx", "hub"] | None = option(
-        "What to write; hub is a folder. Default: onnx with --calib, or else pth."
+    format: Literal["pth", "onnx", "hub", "genai"] | None = option(
+        "What to write; hub and genai are folders. Default: pth, or with --calib onnx or genai."
     )
     granularity: Literal["tensor", "channel", "group"] | None = option("pth: what shares a scale. Default: channel.")
     group_size: Count | None = option("pth: weights in a group. Default: 64.", "N")
@@ -291,7 +293,7 @@ class QuantizeOptions(FormatOptions, BudgetOptions, PrecisionOptions):
         return (self.has_budget or self.tune) and not self.plan
 
 
-BUDGETS = ("max_drop", "min_fidelity", "min_agreement", "min_part_fidelity", "max_size")
+BUDGETS = ("max_drop", "min_fidelity", "min_agreement", "min_part_fidelity", "max_size", "max_kl")
 PLAN_SETTINGS = ("bits", "target", "effort", "activation_bits", "attention")
 INTEGER_ONLY = ("bits", "weights_only", "dynamic", "attention", "override", "plan", "save_plan", "tune")
 ONNX_ONLY = ("uint8_input", "activation_bits", "dynamic", "attention", "override", "min_fidelity", "max_size", "plan",

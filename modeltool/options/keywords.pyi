@@ -187,6 +187,8 @@ class _Quantize(TypedDict, total=False):
     """A budget: the lowest fidelity of any part of an output."""
     max_metric_loss: float | None
     """The floor on labelled metrics. Default: 30."""
+    max_kl: float | None
+    """A budget for a generative model: the largest KL divergence."""
     max_size: float | None
     """A budget: the largest file."""
     tune: bool | None
@@ -205,8 +207,8 @@ class _Quantize(TypedDict, total=False):
     """pth: add zero points."""
 
 class _FormatOption(TypedDict, total=False):
-    format: Literal['pth', 'onnx', 'hub'] | None
-    """What to write; hub is a folder. Default: onnx with --calib, or else pth."""
+    format: Literal['pth', 'onnx', 'hub', 'genai'] | None
+    """What to write; hub and genai are folders. Default: pth, or with --calib onnx or genai."""
 
 class _Finetune(TypedDict, total=False):
     minutes: float | None
@@ -257,6 +259,8 @@ class _Compare(TypedDict, total=False):
     """The decisions that must survive. Default: a floor."""
     min_part_fidelity: float | None
     """The lowest fidelity of any part of an output. Default: a floor."""
+    max_kl: float | None
+    """The largest KL divergence of a generative model. Default: a floor."""
 
 class _Run(TypedDict, total=False):
     output: PathLike | None

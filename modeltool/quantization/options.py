@@ -38,6 +38,10 @@ def ending(options: QuantizeOptions) -> str:
 
 
 def check_graph_options(options: QuantizeOptions, has_calib: bool) -> None:
+    if options.max_kl:
+        raise InputError(
+            "--max-kl is for a generative model that becomes a folder for onnxruntime-genai. Leave it out."
+        )
     if options.asymmetric or options.group_size or options.granularity not in (None, "channel"):
         raise InputError("Integer kernels need symmetric weights by channel. For other grids, pass --format pth.")
     for first, second in CLASHES:

@@ -2,6 +2,7 @@
 
 from modeltool.core.text import markdown_cell
 from modeltool.reports.figures import figure_facts, interval_text, verdicts_table
+from modeltool.reports.generation import generation_facts
 from modeltool.reports.measurements import change_text
 from modeltool.reports.run_report import RunPlan, RunReport
 from modeltool.reports.tables import blocks, facts, size, table
@@ -30,8 +31,13 @@ def summary(report: RunReport) -> list[tuple[str, str]]:
         ("quantized", quantized and f"for {quantized.target}{': ' * bool(precisions)}{precisions}{share}"),
         *training_facts(report.finetune),
         ("accuracy", paired and change_text(paired)),
-        ("fidelity", f"{report.fidelity_db:.1f} dB{interval_text(report.fidelity_interval)} on {inputs}"),
+        (
+            "fidelity",
+            report.fidelity_db is not None
+            and f"{report.fidelity_db:.1f} dB{interval_text(report.fidelity_interval)} on {inputs}",
+        ),
         *figure_facts(report),
+        *(generation_facts(report.generation) if report.generation else ()),
         ("speed-up", quantized and speed_text(quantized.speed)),
         ("CPU", report.cpu),
         ("absent", ", ".join(missing.backend for missing in report.compare.absent)),

@@ -8,6 +8,7 @@ from modeltool.core.errors import DeviceError
 from modeltool.core.report import NOT_IN_JSON, Report
 from modeltool.stages.export import ExportReport
 from modeltool.stages.fold import AbsorbReport
+from modeltool.stages.quantize_generative import FolderReport
 from modeltool.stages.recalibrate import RecalibrateReport
 from modeltool.stages.score import EvalReport
 from modeltool.stages.verify_quantized import GraphReport
@@ -68,22 +69,24 @@ class RunReport(Figures, Report):
     gates: tuple[Verdict, ...] = ()
     metric: str | None  # what `accuracy` and the drop speak of
     accuracy: float | None
-    fidelity_db: float
+    fidelity_db: float | None = None
+    kl_divergence: float | None = None  # of a generative model, in place of the fidelity
     size_bytes: int
     data_digest: str | None  # of the samples behind the accuracy and the fidelity
     cpu: str
     stages: tuple[StageRow, ...]
-    reused: tuple[str, ...]  # the stages that came from the cache
-    drift: tuple[Drift, ...]
-    source: EvalReport | None
-    recalibrate: RecalibrateReport | None
+    reused: tuple[str, ...] = ()  # the stages that came from the cache
+    drift: tuple[Drift, ...] = ()
+    source: EvalReport | None = None
+    recalibrate: RecalibrateReport | None = None
     finetune: Training | None = None
-    absorb: AbsorbReport | None
-    export: ExportReport | None
-    quantize: GraphReport | None
+    absorb: AbsorbReport | None = None
+    export: ExportReport | None = None
+    quantize: GraphReport | None = None
+    generation: FolderReport | None = None
     eval: EvalReport | None
     compare: CompareReport  # the float model across backends
-    quantized_compare: CompareReport | None  # the quantized one against the checkpoint
+    quantized_compare: CompareReport | None = None  # the quantized one against the checkpoint
     pictures: Pictures = field(default_factory=Pictures, metadata=NOT_IN_JSON, repr=False)
 
     @property

@@ -26,14 +26,14 @@ class EvalReport(Report):
     task: str
     samples: int
     skipped: tuple[str, ...]
-    top1: float | None
-    top5: float | None
-    loss: float | None
+    top1: float | None = None
+    top5: float | None = None
+    loss: float | None = None
     metrics: dict[str, float]
-    intervals: dict[str, tuple[float, float]]
-    output_kind: str | None
-    per_class: tuple[dict[str, Any], ...]
-    confusion: list[list[int]] | None
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    output_kind: str | None = None
+    per_class: tuple[dict[str, Any], ...] = ()
+    confusion: list[list[int]] | None = None
     own_metrics: dict[str, OwnMetric] = field(default_factory=dict)  # those of --metric
     goal: Goal | None = "max"  # which way the metric of drops and gates is better
     baseline: Paired | None = None

@@ -5,11 +5,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, Unpack, overload
 
+from modeltool.api.generative import drive_generative
 from modeltool.api.quantize import graph_report
 from modeltool.api.run import checks, pictures
 from modeltool.api.run.changes import changed_samples
 from modeltool.api.run.files import publish_run
 from modeltool.api.run.gates import check_gates, read_baseline
+from modeltool.api.run.generative import generative_report
 from modeltool.backends.table import require
 from modeltool.core.cpu import this_cpu
 from modeltool.core.devices import torch_device
@@ -78,6 +80,18 @@ def _run(recipe: Recipe, folder: RunFolder, warnings: list[str]) -> RunReport:
     require("onnxruntime:cpu")
     baseline = read_baseline(recipe.gates.baseline) if recipe.gates.baseline else None
     logger.info("Loading %s", recipe.config.model)
+
+    def gated(report: RunReport, outcome: Outcome) -> RunReport:
+        gates = check_gates(recipe.gates, report, outcome.judgement.verdicts, recipe.required_backends, baseline)
+        return replace(report, gates=gates, passed=all(gate.passed for gate in gates), warnings=tuple(warnings))
+
+    if recipe.is_generative:
+        sources = (recipe.config.model, recipe.calib, recipe.data)
+        with drive_generative(*sources, settings, recipe.final_name, recipe.limits(), device) as outcome:
+            artifact = outcome.artifact
+            calib = keys.data_digest(artifact.samples.calibrate if artifact.samples else None)
+            facts = _provenance(recipe, artifact.original, data=keys.data_digest(artifact.data), calib=calib)
+            return publish_run(gated(generative_report(recipe, outcome), outcome), outcome, recipe, folder, facts)
     stages, recalibrates = recipe.stages(), recipe.config.is_enabled("recalibrate")
     job = open_job(recipe.config.model, settings, recipe.data, recipe.calib, recalibrates=recalibrates)
     require_float(job.model)
@@ -87,10 +101,9 @@ def _run(recipe: Recipe, folder: RunFolder, warnings: list[str]) -> RunReport:
     command = Command(stages, settings, recipe.final_name, recipe.limits(), device, cache=cache)
     with drive(start(job, settings, stages), command) as outcome:
         logger.info("Comparing and timing")
-        report = _report(recipe, job, outcome, cache)
-        gates = check_gates(recipe.gates, report, outcome.judgement.verdicts, recipe.required_backends, baseline)
-        report = replace(report, gates=gates, passed=all(gate.passed for gate in gates), warnings=tuple(warnings))
-        report = publish_run(report, outcome, recipe, folder, _provenance(recipe, job, cache))
+        report = gated(_report(recipe, job, outcome, cache), outcome)
+        facts = _provenance(recipe, job.model, code=code.digest(), data=cache.data_digest, calib=cache.calib_digest)
+        report = publish_run(report, outcome, recipe, folder, facts)
     if recipe.state_file:
         recipe.state_file.unlink(missing_ok=True)
     return report
@@ -190,19 +203,13 @@ def _stage_rows(
     return first, *rows
 
 
-def _provenance(recipe: Recipe, job: Job, cache: StageCache) -> dict[str, Any]:
-    path = job.model.path
+def _provenance(recipe: Recipe, model: Any, **digests: str | None) -> dict[str, Any]:
+    path = model.path
     source = {"name": Path(recipe.config.model).name, "sha256": path and sha256(path)}
     if recipe.config.model.startswith("hf:") and path:  # the hub client keeps each revision in a folder of that name
         source |= {"name": recipe.config.model, "revision": (path if path.is_dir() else path.parent).name}
     return {
-        "inputs": {
-            "model": source,
-            "config": sha256(recipe.config.file),
-            "code": cache.code.digest(),
-            "data": cache.data_digest,
-            "calib": cache.calib_digest,
-        },
+        "inputs": {"model": source, "config": sha256(recipe.config.file), **digests},
         "versions": keys.versions(),
         "cpu": str(this_cpu()),
         "device": recipe.device,
@@ -228,6 +235,8 @@ def _plan(recipe: Recipe) -> RunPlan:
         "compare": ", ".join(recipe.required_backends) or "torch and ONNX Runtime, on every device present",
         "cache": str(recipe.cache or "off"),
     }
+    if recipe.is_generative:
+        steps = {name: steps[name] for name in ("load", "quantize", "evaluate")} | {"compare": "genai:cpu"}
     given = config.options("gates")
     gates = [f"{field.name} = {given[field.name]}" for field in fields(Gates) if field.name in given]
     return RunPlan(

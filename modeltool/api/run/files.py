@@ -23,20 +23,23 @@ def publish_run(
 ) -> RunReport:
     """The models are moved in last, so whenever one has a deployable name, the reports beside it are its own."""
     draft, plan, passed = outcome.draft, outcome.artifact.plan, report.passed
-    floating, final = (draft.name_of(name, passed) for name in (recipe.float_name, recipe.final_name))
+    final = draft.name_of(recipe.final_name, passed)
     plan_file = draft.add_text(folder.path / "plan.json", plan) if plan else None
     if report.finetune:
         draft.add_text(folder.path / "training.csv", log_csv(report.finetune))
     report = replace(
         report,
         output=final,
-        export=report.export and replace(report.export, output=floating),
+        export=report.export and replace(report.export, output=draft.name_of(recipe.float_name, passed)),
         quantize=report.quantize and replace(report.quantize, output=final, plan=plan_file),
+        generation=report.generation and replace(report.generation, output=final),
     )
     draft.add_text(folder.path / "report.json", json.dumps(report.to_dict(), indent=2) + "\n")
     for name, render in (("report.html", run_html), ("report.md", run_markdown), ("junit.xml", run_junit)):
         draft.add_text(folder.path / name, render(report))
-    outputs = {name.name: sha256(file) for file, name in sorted(draft.files(passed).items(), key=lambda move: move[1])}
+    files = {name: file for file, name in draft.files(passed).items() if name.parent != final}
+    files.setdefault(final, draft.models[recipe.final_name][1])  # a folder has one digest
+    outputs = {name.name: sha256(file) for name, file in sorted(files.items())}
     draft.add_text(folder.path / "manifest.json", folder.manifest(passed, final.name, **facts, outputs=outputs))
     if plan and (saved := recipe.settings.quantize.save_plan):
         draft.add_text(Path(saved), plan)

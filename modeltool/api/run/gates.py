@@ -95,7 +95,7 @@ def _of_comparison(name: str, one: Comparison) -> Verdict:
 def _limits(gates: Gates, report: RunReport) -> Iterator[tuple[str, list[Verdict]]]:
     """Each gate that the config sets, with the advice for its failure."""
     metrics, quantized = report.eval.metrics if report.eval else {}, report.quantize
-    speed = quantized.speed if quantized else None
+    speed = made.speed if (made := quantized or report.generation) else None
     unquantized, share = None if quantized else "nothing was quantized", quantized.integer_share if quantized else None
     unlabelled = "it needs labelled classification data under [data]"
     yield _TOO_LOW, at_least("min_top1", metrics.get("top1"), gates.min_top1, unlabelled)

@@ -13,10 +13,13 @@ def bench_text(report: BenchReport) -> str:
             round(result.throughput) if result.throughput > 100 else result.throughput,
             *(None if count is None else size(count) for count in (result.peak_host_bytes, result.peak_gpu_bytes)),
             result.speedup_spread and "{:.2f}× ({:.2f} to {:.2f})".format(result.speedup or 0, *result.speedup_spread),
+            result.first_token_ms,
         ]
         for result in report.results
     ]
-    headers += ["GPU memory", "speed-up (middle half)"]
+    headers += ["GPU memory", "speed-up (middle half)", "first token ms"]
+    if report.results[0].tokens_per_second:
+        headers[headers.index("samples/s")] = "tokens/s"
     shown = [at for at in range(len(headers)) if any(row[at] is not None for row in rows)]
     body = table([headers[at] for at in shown], ([row[at] for at in shown] for row in rows))
     profiles = (

@@ -79,7 +79,12 @@ def usable_batch(model: TorchModel, wish: int) -> int | None:
             failure = error
         else:
             return batch
-    specs = some(model.inputs.tensors)
+    specs, config = some(model.inputs.tensors), getattr(model.module, "config", None)
+    if getattr(config, "is_encoder_decoder", False) and "_embeds" in str(failure):  # it misses the decoder's tokens
+        raise InputError(
+            f"'{model.label}' generates text with a decoder, which one graph cannot do. Whisper can become a folder: "
+            "pass --calib and -o FOLDER. For others, quantize --format pth writes an integer checkpoint."
+        ) from failure
     raise InputError(f"'{model.label}' does not run on {specs}: {brief(failure)}. Check --input-shape.") from failure
 
 

@@ -7,10 +7,19 @@ from typing import Any
 from modeltool.core.errors import InputError, brief
 
 # Configs, vocabularies, and the small weights of a sentence-transformers pipeline.
-SETTINGS_FILES = ("*.json", "vocab.txt", "merges.txt", "*.model", "*.codes", "[0-9]_*/*.safetensors", "[0-9]_*/*.bin")
+SETTINGS_FILES = (
+    "*.json",
+    "*.jinja",
+    "vocab.txt",
+    "merges.txt",
+    "*.model",
+    "*.codes",
+    "[0-9]_*/*.safetensors",
+    "[0-9]_*/*.bin",
+)
 
 
-def download(reference: str) -> Path:
+def download(reference: str, only: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
@@ -20,7 +29,7 @@ def download(reference: str) -> Path:
         disable_progress_bars()
     name, _, revision = reference.removeprefix("hf:").partition("@")
     try:
-        for patterns in ([*SETTINGS_FILES, "model*.safetensors"], ["pytorch_model*.bin"]):
+        for patterns in [[only]] if only else ([*SETTINGS_FILES, "model*.safetensors"], ["pytorch_model*.bin"]):
             folder = Path(snapshot_download(name, revision=revision or None, allow_patterns=patterns))
             if any(folder.glob("*.safetensors")):
                 break

@@ -88,6 +88,20 @@ def read_folder(
     return replace(from_module(module, manifest), path=folder, label=str(folder), format="transformers folder")
 
 
+def load_generative(folder: Path, settings: dict[str, Any]) -> Any:
+    """A model that generates text, in the type that it was saved in."""
+    name = settings["architectures"][0]
+    with offline_transformers() as library, user_code(f"Loading '{folder}' with transformers"):
+        model_class, config = _class_and_config(library, name, settings)
+        attention = "eager" if settings.get("attn_logit_softcapping") else None  # the default one drops the cap
+        module, account = model_class.from_pretrained(
+            folder, config=config, attn_implementation=attention, output_loading_info=True
+        )
+    if account["missing_keys"]:
+        raise InputError(f"'{folder}' lacks weights that {name} needs: {some(sorted(account['missing_keys']))}.")
+    return module.requires_grad_(False)
+
+
 def _runs_without(module: nn.Module, missing: list[str], inputs: InputSpec) -> bool:
     """Whether only training uses these tensors, as with wav2vec2's mask: then NaN in them reaches no output."""
     state, arrays = module.state_dict(), seeded_inputs(inputs.tensors, None, 0)

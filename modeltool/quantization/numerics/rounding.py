@@ -73,11 +73,34 @@ class _Columns:
         return torch.clamp(rounded, self.limits.lowest, self.limits.largest, out=self.integers[column])
 
 
+class _BlockColumns(_Columns):
+    """Columns whose scale changes from block to block. No unit suits them all, so `integers` holds real values."""
+
+    def __init__(self, weights: torch.Tensor, scales: torch.Tensor, block_size: int, half: int) -> None:
+        super().__init__(weights, WeightLimits(half - 1))
+        self.scales, self.block_size, self.half = scales.T.contiguous(), block_size, half
+
+    def set(self, column: int, wish: torch.Tensor) -> torch.Tensor:
+        scale = self.scales[column // self.block_size]
+        return torch.mul((wish / scale).round_().clamp_(-self.half, self.half - 1), scale, out=self.integers[column])
+
+
 def round_with_feedback(
     weights: torch.Tensor, covariances: list[torch.Tensor], limits: WeightLimits, descents: int
 ) -> torch.Tensor:
     """Round so that each column makes up for those before. `covariances` are the diagonal blocks of H."""
-    columns, start, blocks = _Columns(weights, limits), 0, []
+    return _round(_Columns(weights, limits), covariances, descents)
+
+
+def round_blocks_with_feedback(
+    weights: torch.Tensor, covariances: list[torch.Tensor], scales: torch.Tensor, block_size: int, half: int
+) -> torch.Tensor:
+    """The same for a matrix of real values, with `scales` of outputs × blocks. Gives scale · (−half..half − 1)."""
+    return _round(_BlockColumns(weights[None], scales, block_size, half), covariances, descents=0)[0]
+
+
+def _round(columns: _Columns, covariances: list[torch.Tensor], descents: int) -> torch.Tensor:
+    start, blocks = 0, []
     for covariance in covariances:
         # The columns with the most variance go first, while many others can still absorb their error.
         order = covariance.diagonal(dim1=1, dim2=2).mean(0).argsort(stable=True)

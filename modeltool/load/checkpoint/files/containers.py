@@ -63,6 +63,8 @@ def _weights_in(folder: Path) -> Path:
             return found[0]
         if found:
             raise InputError(f"'{folder}' holds several models: {some(p.name for p in found)}. Name one.")
+    if (folder / "genai_config.json").exists():
+        raise InputError(f"'{folder}' is for onnxruntime-genai. Only compare, eval, bench, predict and run take that.")
     raise InputError(f"The folder '{folder}' holds no safetensors or PyTorch weights. Name the model file.")
 
 

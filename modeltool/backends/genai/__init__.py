@@ -1,0 +1,1 @@
+"""onnxruntime-genai: its builder, its files and its generator."""

@@ -1,0 +1,129 @@
+"""Running a folder in onnxruntime-genai, as an application does."""
+
+import io
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+import numpy as np
+
+from modeltool.backends.base import Runtime
+from modeltool.core.errors import InputError, brief, missing_extra
+from modeltool.load.data.passages import WHISPER_RATE, Passage
+from modeltool.load.generative import GenaiModel, tokenizer_of
+
+_MULTILINGUAL_VOCABULARY = 51865  # Whisper's own test
+
+
+def library() -> Any:
+    try:
+        import onnxruntime_genai
+    except ImportError:
+        raise missing_extra("A generative model", "genai") from None
+    onnxruntime_genai.disable_telemetry_events()
+    return onnxruntime_genai
+
+
+class GenaiGenerator:
+    backend = "genai:cpu"
+
+    def __init__(self, model: GenaiModel, threads: int | None = None) -> None:
+        self.model, self._genai = model, library()
+        with self._blamed():
+            config = self._genai.Config(str(model.path))
+            config.clear_providers()
+            options = {"session_options": {"intra_op_num_threads": threads}}
+            if threads:
+                config.overlay(
+                    json.dumps({"model": {part: options for part in ("encoder", "decoder") if part in model.config}})
+                )
+            self._model = self._genai.Model(config)
+            self._tokenizer = self._genai.Tokenizer(self._model)
+        self.context_length = model.context_length
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise InputError(f"onnxruntime-genai cannot run '{self.model.label}': {brief(error)}") from error
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text).tolist()
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(np.array(tokens, np.int32))
+
+    def _start(self, tokens: Sequence[int], sound: np.ndarray | None, length: int, least: int = 0) -> Any:
+        """A greedy generator that has taken the prompt. Sound takes the place of the first token."""
+        settings = self._genai.GeneratorParams(self._model)
+        window = self.model.config["decoder"].get("sliding_window", {}).get("window_size", 0)  # a cache must hold it
+        length = min(max(length, window), self.context_length)
+        settings.set_search_options(do_sample=False, num_beams=1, max_length=length, min_length=min(least, length))
+        generator = self._genai.Generator(self._model, settings)
+        if sound is not None:
+            import soundfile
+
+            soundfile.write(file := io.BytesIO(), sound, WHISPER_RATE, "FLOAT", format="WAV")
+            audio, processor = self._genai.Audios.open_bytes(file.getvalue()), self._model.create_multimodal_processor()
+            generator.set_inputs(processor(["<|startoftranscript|>"], audios=audio))
+        else:
+            generator.append_tokens(np.array(tokens, np.int32))
+        return generator
+
+    def logits(self, passage: Passage, last: int | None = None) -> np.ndarray:
+        """The scores after each token. With `last`, only those of the last tokens, fed one by one through the cache."""
+        tokens = passage.tokens
+        prompt = 1 if passage.sound is not None else len(tokens) - (last or 1) + 1
+        with self._blamed():
+            generator = self._start(tokens[:prompt], passage.sound, len(tokens) + 1)
+            if last is None and passage.sound is None:
+                logits = generator.get_output("logits")[0].astype(np.float32, copy=False)
+                # Some graphs score only the last token.
+                return logits if len(logits) == len(tokens) else self.logits(passage, len(tokens))
+            steps = [generator.get_logits().ravel()]
+            for token in tokens[prompt:]:
+                generator.append_tokens(np.array([token], np.int32))
+                steps.append(generator.get_logits().ravel())
+        return np.stack(steps)
+
+    def steps(self, prompt: Passage, most: int, exactly: bool = False) -> Iterator[Any]:
+        """Append the likeliest token again and again, and give the generator. With `exactly`, it does not end early."""
+        is_multilingual = self.model.config["vocab_size"] >= _MULTILINGUAL_VOCABULARY
+        length = most + (len(prompt.tokens) if prompt.sound is None else 4 if is_multilingual else 2)
+        with self._blamed():
+            generator = self._start(prompt.tokens, prompt.sound, length, length * exactly)
+            if prompt.sound is not None:  # Whisper's prompt: the language that it finds likeliest, and the task
+                names = ("en", "translate", "transcribe", "notimestamps")
+                first, end, *task = (self._tokenizer.to_token_id(f"<|{name}|>") for name in names)
+                language = first + generator.get_logits().ravel()[first:end].argmax()
+                generator.append_tokens(np.array([language, *task] if is_multilingual else task[1:], np.int32))
+            while not generator.is_done() and generator.token_count() < length:
+                generator.generate_next_token()
+                yield generator
+
+    def _completed(self, prompt: Passage, most: int) -> tuple[int, ...]:
+        *_, generator = self.steps(prompt, most)
+        return tuple(generator.get_sequence(0).tolist())
+
+    def hear(self, clip: Passage) -> tuple[int, ...]:
+        """Whisper's tokens for a clip, from the start of the prompt."""
+        return self._completed(clip, self.context_length - 5)
+
+    def answer(self, text: str, most: int) -> str:
+        """The reply to a user's message, or from a model with no chat template, the text's continuation."""
+        if tokenizer_of(self.model).chat_template:
+            with self._blamed():
+                text = self._tokenizer.apply_chat_template(json.dumps([{"role": "user", "content": text}]))
+        if not 0 < len(tokens := tuple(self.encode(text))) < self.context_length:
+            raise InputError(f"The prompt has {len(tokens):,} tokens, and must have 1 to {self.context_length - 1:,}.")
+        return self.decode(self._completed(Passage(tokens), most)[len(tokens) :])
+
+
+GENAI = Runtime(
+    devices=("cpu",),
+    formats=("genai",),
+    start=lambda device: library(),
+    open=lambda model, device, tf32=False, threads=None: cast(Any, GenaiGenerator(model, threads)),
+)

@@ -1,0 +1,115 @@
+"""Models that generate text: a folder for onnxruntime-genai, and a transformers folder to make one from."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from modeltool.core.errors import InputError
+from modeltool.core.files import existing, note_inputs
+from modeltool.core.spec import InputSpec
+from modeltool.load.checkpoint import hub
+from modeltool.load.data import processors
+from modeltool.load.paths import is_file, is_named
+
+GENAI_CONFIG = "genai_config.json"
+_GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "WithLMHeadModel")
+
+
+@dataclass(frozen=True, eq=False)
+class GenaiModel:
+    path: Path
+    label: str
+    config: dict[str, Any]  # the `model` part of genai_config.json
+
+    runtime: ClassVar[str] = "genai"
+    model_format: ClassVar[str] = "genai"
+    target: ClassVar[None] = None
+
+    @property
+    def takes_sound(self) -> bool:
+        return self.config.get("type") == "whisper"
+
+    @property
+    def context_length(self) -> int:
+        return int(self.config["context_length"])
+
+    @property
+    def graphs(self) -> list[Path]:
+        return [self.path / self.config[part]["filename"] for part in ("encoder", "decoder") if part in self.config]
+
+    @property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.path.iterdir() if file.is_file())
+
+    def save(self, output: Path) -> None:
+        shutil.copytree(self.path, output, ignore=shutil.ignore_patterns(".*", "modeltool.json"))
+
+
+@dataclass(frozen=True, eq=False)
+class PretrainedModel:
+    """A transformers folder whose weights are not loaded yet."""
+
+    path: Path
+    label: str
+    config: dict[str, Any]
+
+    @property
+    def takes_sound(self) -> bool:
+        return self.config.get("model_type") == "whisper"
+
+    @property
+    def context_length(self) -> int:
+        return int(self.config.get("max_target_positions") or self.config.get("max_position_embeddings") or 1024)
+
+
+def is_genai(source: Any) -> bool:
+    return is_file(source) and Path(source, GENAI_CONFIG).expanduser().is_file()
+
+
+def read_genai(path: Path, label: str = "") -> GenaiModel:
+    config = hub.read_config(path, GENAI_CONFIG).get("model")
+    if (
+        not isinstance(config, dict)
+        or "filename" not in config.get("decoder", ())
+        or {"vision", "speech"} & set(config)
+    ):
+        raise InputError(f"'{path / GENAI_CONFIG}' describes neither a language model in one graph nor Whisper.")
+    return GenaiModel(path, label or path.name, config)
+
+
+def open_genai(source: Any) -> GenaiModel:
+    note_inputs((path := existing(source, "The model")).iterdir())
+    return read_genai(path, str(source))
+
+
+def transformers_config(source: Any) -> dict[str, Any]:
+    """The config.json of a hub model or a folder, or nothing. No weights are fetched."""
+    if is_file(source):
+        return hub.read_config(Path(source).expanduser())
+    return hub.read_config(hub.download(source, only="config.json")) if is_named(source) else {}
+
+
+def generates(config: dict[str, Any]) -> bool:
+    return any(str(name).endswith(_GENERATING) for name in config.get("architectures") or ())
+
+
+def becomes_folder(source: Any, kind: str | None) -> bool:
+    """Whether quantizing gives a folder for onnxruntime-genai. `kind` is the format that the user asked for."""
+    return kind == "genai" or (kind is None and generates(transformers_config(source)))
+
+
+def open_generative(source: Any) -> GenaiModel | PretrainedModel:
+    if is_genai(source):
+        return open_genai(source)
+    if not generates(config := transformers_config(source)):
+        raise InputError(
+            f"'{source}' does not generate text. Give hf:NAME, a transformers folder, or a folder with {GENAI_CONFIG}."
+        )
+    path = existing(source, "The model") if is_file(source) else hub.download(source)
+    note_inputs(path.iterdir())
+    return PretrainedModel(path, str(source), config)
+
+
+def tokenizer_of(model: GenaiModel | PretrainedModel) -> Any:
+    return processors.tokenizer(InputSpec(tokenizer_folder=str(model.path)))

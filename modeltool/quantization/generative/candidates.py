@@ -1,0 +1,102 @@
+"""Every matrix of a generative model in 4 and in 8 bits, and the order in which the extra bits pay."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from modeltool.backends.genai.nbits import BLOCK_SIZE, NBits, packed
+from modeltool.backends.torch.generator import TorchGenerator
+from modeltool.core.devices import float32_precision
+from modeltool.load.data.passages import Passage
+from modeltool.quantization.generative.statistics import curvatures, input_covariances
+from modeltool.quantization.numerics.blockwise import column_gains, noise_gains, round_blocks
+
+_WEIGHED_PASSAGES = 8
+_WEIGHTS_AT_ONCE = 2**24  # rounding holds about ten copies of them
+_SHARE_IN_8_BITS = 1 / 8  # of the weights beside the head, in a 4-bit model
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The rounded matrices wait on disk, in `folder`."""
+
+    folder: Path
+    sizes: dict[str, int]  # the weights of each layer
+    ranking: list[str]  # the layers, by the KL that 8 bits save for each weight
+    head: str
+
+    def load(self, layer: str, rows: slice, bits: int) -> NBits:
+        codes, scales, gains = torch.load(self.folder / f"{layer}.{bits}", weights_only=True)
+        return NBits(f"{layer}[{rows.start}:{rows.stop}]", bits, codes[rows], scales[rows], gains)
+
+    @property
+    def usual_share(self) -> float:
+        """Of the weights of a 4-bit model that get 8 bits: as many as the head has, and a part of the rest."""
+        head = self.sizes[self.head] / sum(self.sizes.values())
+        return head + _SHARE_IN_8_BITS * (1 - head)
+
+    def best(self, share: float) -> list[str]:
+        """The layers to give 8 bits, if this share of the weights may have them."""
+        left, chosen = share * sum(self.sizes.values()), []
+        for layer in self.ranking:
+            if self.sizes[layer] <= left:
+                chosen.append(layer)
+                left -= self.sizes[layer]
+        return chosen
+
+
+@torch.no_grad()
+def round_model(
+    original: TorchGenerator, passages: Sequence[Passage], widths: Sequence[int], folder: Path
+) -> Candidates:
+    """Round each layer to each of the `widths`. It sees the float model's inputs, so the results mix freely."""
+    names = {layer: name for name, layer in original.layers.items()}
+    losses: dict[Any, float] = {}
+    with float32_precision():
+        curvature = curvatures(original, passages[:_WEIGHED_PASSAGES])
+        for layers, covariance in input_covariances(original, passages, curvature):
+            weights = [layer.weight for layer in layers]
+            files = [folder / names[layer] for layer in layers]
+            by_row, by_column = _round_together(weights, covariance.damped(centred=False), widths, files)
+            for layer, variance in zip(layers, by_row, strict=True):
+                losses[layer] = float(variance @ curvature[layer].later)
+        # The head came last. A tied embedding reads the head's integers, so those answer for its error too.
+        table = original.head if original.embedding.weight is original.head.weight else original.embedding
+        if table is original.embedding:
+            _, by_column = _round_together([table.weight], [], widths, [folder / names[table]])
+        losses[table] = losses.get(table, 0) + float(by_column @ curvature[original.embedding].later)
+    sizes = {names[layer]: layer.weight.numel() for layer in losses}
+    ranking = sorted(sizes, key=lambda name: -losses[original.layers[name]] / sizes[name])
+    return Candidates(folder, sizes, ranking, names[original.head])
+
+
+def _round_together(
+    matrices: list[torch.Tensor], covariances: list[torch.Tensor], widths: Sequence[int], files: list[Path]
+) -> tuple[Sequence[torch.Tensor], torch.Tensor]:
+    """Round and save matrices that read one input.
+
+    For the fewest bits, gives the variance of the error of each matrix's outputs, and that of each column's weights.
+    """
+    weights = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
+    rows, chunks = [len(matrix) for matrix in matrices], -(-weights.numel() // _WEIGHTS_AT_ONCE)
+    noise = gains = torch.ones_like(weights[0])
+    if covariances:
+        noise = torch.cat([noise_gains(block[0]) for block in covariances])
+        gains = column_gains(weights[::chunks], noise)
+        for block, part in zip(covariances, gains.split([block.shape[-1] for block in covariances]), strict=False):
+            block.div_(part).div_(part[:, None])
+    noise = noise / gains**2
+    for bits in sorted(widths, reverse=True):
+        parts, by_row, by_column = [], [], torch.zeros_like(gains)
+        for chunk in weights.chunk(chunks):
+            codes, scales, errors = round_blocks(chunk * gains, covariances, noise, bits, BLOCK_SIZE)
+            parts.append((packed(codes, bits), scales.half()))
+            by_row.append(scales.square().repeat_interleave(BLOCK_SIZE, 1)[:, : len(noise)] @ noise / 12)
+            by_column += (errors / gains).square().sum(0) / len(weights)
+        columns = (torch.cat(column).cpu().split(rows) for column in zip(*parts, strict=True))
+        for file, *tensors in zip(files, *columns, strict=True):
+            torch.save([*(tensor.clone() for tensor in tensors), 1 / gains.cpu()], f"{file}.{bits}")
+    return torch.cat(by_row).cpu().split(rows), by_column.cpu()

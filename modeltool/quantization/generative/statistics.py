@@ -1,0 +1,119 @@
+"""What rounding needs to know of a transformers model's Linear layers: their inputs, and how much their outputs count.
+
+Nothing here knows an architecture. The model's own forward runs, with some of its blocks stood in for.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
+
+from modeltool.backends.torch.generator import TorchGenerator
+from modeltool.core.messages import progress
+from modeltool.load.data.passages import Passage
+from modeltool.quantization.numerics.covariance import Covariance
+
+_WIDEST = 4096  # columns in a block of a covariance
+
+
+@dataclass(frozen=True)
+class Curvature:
+    """The diagonal of the Fisher matrix of a layer's output: noise of variance v there costs a KL of ½ Σ v · curvature.
+
+    The first token stands apart: every other one attends to it, so its values may count hundreds of times more.
+    """
+
+    first: torch.Tensor
+    later: torch.Tensor
+
+
+def curvatures(original: TorchGenerator, passages: Sequence[Passage]) -> dict[nn.Module, Curvature]:
+    """From the gradients of tokens that are drawn from the model's own predictions."""
+    first: dict[nn.Module, Any] = defaultdict(float)
+    later: dict[nn.Module, Any] = defaultdict(float)
+    zero, seeded = torch.zeros((), device=original.device, requires_grad=True), torch.Generator().manual_seed(0)
+
+    def count(layer: nn.Module, gradient: torch.Tensor) -> None:
+        squares = gradient.flatten(0, -2).square()
+        first[layer] += squares[0].cpu() / len(passages)
+        later[layer] += squares[1:].mean(0).cpu() / len(passages)
+
+    def watch(layer: nn.Module, _: object, output: torch.Tensor) -> torch.Tensor:
+        output = output + zero  # the weights take no gradient, so this starts one
+        output.register_hook(partial(count, layer))
+        return output
+
+    with ExitStack() as hooks, torch.enable_grad():
+        for layer in original.layers.values():
+            hooks.enter_context(layer.register_forward_hook(watch))
+        for block in original.blocks:  # so that only one block's activations are held
+            hooks.enter_context(patch.object(block, "forward", partial(checkpoint, block.forward, use_reentrant=False)))
+        for passage in progress(passages, "Weighing layers"):
+            logits = original.forward(original.inputs(passage))
+            drawn = torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=seeded)[:, 0]
+            nn.functional.cross_entropy(logits, drawn.to(logits.device), reduction="sum").backward()
+    return {layer: Curvature(first[layer], later[layer]) for layer in first}
+
+
+class _ReachedError(Exception):
+    """Ends a forward pass once the block in hand has run."""
+
+
+def input_covariances(
+    original: TorchGenerator, passages: Sequence[Passage], curvature: dict[nn.Module, Curvature]
+) -> Iterator[tuple[list[nn.Linear], Covariance]]:
+    """For each block in turn, and then the head: the layers that read one input, and that input's covariance."""
+    inputs = [original.inputs(passage) for passage in passages]
+    # The latest output of each stack of blocks, for each passage. A block that is done gives that back at once.
+    outputs: list[dict[type, Any]] = [{} for _ in inputs]
+    latest: dict[type, Any] = {}  # those of the passage in hand
+    groups: dict[nn.Module, tuple[list[nn.Linear], Covariance]] = {}
+    seen: list[tuple[torch.Tensor, list[nn.Linear]]] = []
+
+    def note(layer: nn.Linear, arguments: tuple[torch.Tensor]) -> None:
+        if not any(tensor is arguments[0] for tensor, _ in seen):
+            seen.append((arguments[0], []))
+        next(layers for tensor, layers in seen if tensor is arguments[0]).append(layer)
+        if layer is original.head:
+            raise _ReachedError
+
+    def keep(block: nn.Module, _: object, output: Any) -> None:
+        latest[type(block)] = output
+        raise _ReachedError
+
+    def stand_in(kind: type, *_: object, **__: object) -> Any:
+        return latest[kind]
+
+    with ExitStack() as stand_ins:
+        for block in progress([*original.blocks, original.head], "Rounding"):
+            with ExitStack() as hooks, parametrize.cached():
+                hooks.enter_context(block.register_forward_hook(keep))
+                for layer in (module for module in block.modules() if isinstance(module, nn.Linear)):
+                    hooks.enter_context(layer.register_forward_pre_hook(note))
+                for given, kept in zip(inputs, outputs, strict=True):
+                    latest.update(kept)
+                    with suppress(_ReachedError):
+                        original.forward(given)
+                    kept.update(latest)
+                    for tensor, layers in seen:
+                        _, covariance = groups.setdefault(layers[0], (layers, Covariance(tensor.shape[-1], _WIDEST)))
+                        rows = tensor.reshape(1, -1, tensor.shape[-1]).clone()
+                        rows[0, 0] *= _first_token_weight([curvature[layer] for layer in layers]) ** 0.5
+                        covariance.add(rows)
+                    seen.clear()
+            while groups:
+                yield groups.popitem()[1]
+            stand_ins.enter_context(patch.object(block, "forward", partial(stand_in, type(block))))
+
+
+def _first_token_weight(found: list[Curvature]) -> float:
+    first, later = sum(float(part.first.sum()) for part in found), sum(float(part.later.sum()) for part in found)
+    return min(max(first / (later + 1e-30), 1), 1000)

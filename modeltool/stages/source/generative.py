@@ -1,0 +1,53 @@
+"""Opening a generative model with its text or sound."""
+
+from typing import Any
+
+import torch
+
+from modeltool.backends.genai.runner import GenaiGenerator
+from modeltool.backends.torch.generator import TorchGenerator
+from modeltool.core.errors import InputError
+from modeltool.core.spec import FREE, InputSpec, TensorSpec
+from modeltool.load.data.dataset import Data
+from modeltool.load.data.open import open_calibration, open_data, without_overlap
+from modeltool.load.data.passages import PASSAGE_TOKENS, WHISPER_RATE, open_text
+from modeltool.load.generative import GenaiModel, PretrainedModel, tokenizer_of
+from modeltool.options.groups import DataOptions
+from modeltool.stages.source.job import Job
+from modeltool.verify.generation import Generator
+
+_SOUND = InputSpec((TensorSpec("waveform", (1, FREE)),), sample_rate=WHISPER_RATE)
+_CALIBRATION_PASSAGES, _CALIBRATION_CLIPS, JUDGED_PASSAGES = 128, 48, 32
+
+
+def generative_job(
+    model: GenaiModel | PretrainedModel, options: DataOptions, data: Any, calib: Any, most: int | None = JUDGED_PASSAGES
+) -> Job:
+    """`most` passages of `data` are used, unless the options set a limit."""
+    scored: Data | None
+    if model.takes_sound:
+        calibration = open_calibration(calib, data, _SOUND, options)
+        calibration = calibration and calibration.at_most(options.calib_limit or _CALIBRATION_CLIPS)
+        scored = None if data is None else open_data(data, _SOUND, options)
+        for given in filter(None, (calibration, scored)):
+            if not getattr(given.source, "has_sound", False):
+                raise InputError(f"'{model.label}' takes sound, and '{given.label}' holds no sound files.")
+        scored = scored and scored.at_most(options.limit or most or scored.size)
+    else:
+        tokenizer, length = tokenizer_of(model), min(PASSAGE_TOKENS, model.context_length - 1)
+        calibration, scored = (
+            None if given is None else open_text(given, tokenizer, length, count, options)
+            for given, count in ((calib, options.calib_limit or _CALIBRATION_PASSAGES), (data, options.limit or most))
+        )
+    if calibration and scored and not options.holdout:
+        calibration, scored = without_overlap(calibration, scored)
+    return Job(model, scored, calibration)  # type: ignore[arg-type]
+
+
+def best_device(given: str | None) -> str:
+    return given or ("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def generator_for(model: Any, device: str) -> Generator:
+    """The device is for a transformers model. A folder runs on the CPU."""
+    return GenaiGenerator(model) if isinstance(model, GenaiModel) else TorchGenerator(model, device)
