@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from modeltool.backends.litert.operators import INT32, constant, emit
+from modeltool.backends.litert.operators import INT32, Tensor, constant, emit
 from modeltool.backends.litert.rules.call import Call, NoLiteRtForm, Rule
 from modeltool.backends.litert.views import View, constant_view, leading_order, viewed
 
@@ -54,10 +54,18 @@ def _gathered(x: View, axis: int, indices: View) -> View:
     return viewed(emit("GATHER", inputs, shape, axis=x.order.index(axis)), x.order).unflattened(axis, indices.shape)
 
 
+def zero_padded(source: Tensor, widths: np.ndarray) -> Tensor:
+    """`widths` has a row of two for each axis. XNNPACK fuses this into a convolution after it."""
+    return emit("PAD", [source, constant(widths, INT32)], source.shape + widths.sum(1)) if widths.any() else source
+
+
 def padded(x: View, before: Sequence[int], after: Sequence[int], mode: str = "constant", value: float = 0) -> View:
     if mode == "constant" and value == 0 and any((*before, *after)):
-        widths = np.array([before, after]).T[list(x.order)]
-        return viewed(emit("PAD", [x.laid(), constant(widths, INT32)], x.laid().shape + widths.sum(1)), x.order)
+        source, widths = x.laid(), np.array([before, after]).T[list(x.order)]
+        if x.rank > 1 and not widths[-1].any():  # the kernel starts anew for each row, so pixels join into lines
+            widths[-2] *= source.shape[-1]
+            source, widths = viewed(source).reshaped((*source.shape[:-2], prod(source.shape[-2:]))).laid(), widths[:-1]
+        return View(zero_padded(source, widths), tuple((np.add(before, after) + x.shape).tolist()), x.order)
     for axis, ends in enumerate(zip(before, after, strict=True)):
         if any(ends) and mode == "constant":
             fill = [np.full((*x.shape[:axis], width, *x.shape[axis + 1 :]), value, x.dtype) for width in ends]

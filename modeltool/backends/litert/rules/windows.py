@@ -9,7 +9,7 @@ import numpy as np
 
 from modeltool.backends.litert.operators import Tensor, emit
 from modeltool.backends.litert.rules.call import Call, NoLiteRtForm, Rule
-from modeltool.backends.litert.rules.moves import padded, taken
+from modeltool.backends.litert.rules.moves import padded, taken, zero_padded
 from modeltool.backends.litert.views import NHWC, View, viewed
 
 SAME, VALID = 0, 1
@@ -42,8 +42,8 @@ class Window:
         has_size = (self.size == -(-np.array(self.x.shape[2:]) // self.strides)).all()
         return bool(has_size and np.isin(self.after - self.before, (0, 1)).all())
 
-    def padded(self, mode: str = "constant") -> Tensor:
-        return padded(self.x, [0, 0, *self.before], [0, 0, *self.after], mode).laid(NHWC)
+    def padded(self) -> Tensor:
+        return zero_padded(self.x.laid(NHWC), np.array([[0, *self.before, 0], [0, *self.after, 0]]).T)
 
     def options(self, padding: int) -> dict[str, Any]:
         return {"padding": padding, "strideH": self.strides[0], "strideW": self.strides[1]}
@@ -89,7 +89,8 @@ def _max_pool(call: Call) -> View:
     while maker and maker.code in ("QUANTIZE", "DEQUANTIZE"):
         maker = maker.source.producer
     mode = "constant" if maker and maker.code in ("RELU", "RELU6") else "edge"
-    return _pooled("MAX_POOL_2D", window, window.padded(mode), VALID).reshaped(call.shape)
+    source = padded(window.x, [0, 0, *window.before], [0, 0, *window.after], mode)
+    return _pooled("MAX_POOL_2D", window, source.laid(NHWC), VALID).reshaped(call.shape)
 
 
 def _average_pool(call: Call) -> View:
