@@ -1,6 +1,7 @@
 """Hundreds of architectures through load, fold, export, quantize and compare. A second run resumes the first.
 
 Each result is also checked without modeltool: ONNX Runtime's outputs against the module that was saved, on new inputs.
+With --litert N, a seeded draw of N vision models is written for LiteRT instead, and checked in its interpreter.
 """
 
 import gc
@@ -12,6 +13,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from unittest.mock import patch
 
@@ -30,18 +32,42 @@ SURPRISE_DB = 10  # an int8 file this far below its own report, and below 15 dB,
 OUTCOMES = ("through", "refused", "WRONG", "CRASHED", "timed out", "not built")
 
 
-def departure(saved: catalogue.Saved, path: Path) -> tuple[float, float]:
-    """The largest relative error and the decibels of the file's first output, on samples that modeltool never saw."""
+def in_onnxruntime(path: Path) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session, pairs = onnxruntime.InferenceSession(path, options), []
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda inputs: session.run(
+        None, {port.name: x for port, x in zip(session.get_inputs(), inputs, strict=False)}
+    )
+
+
+def in_litert(path: Path) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(str(path))
+    interpreter.allocate_tensors()
+
+    def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
+        for port, image in zip(interpreter.get_input_details(), inputs, strict=True):
+            interpreter.set_tensor(port["index"], np.moveaxis(image, 1, -1))
+        interpreter.invoke()
+        return [interpreter.get_tensor(port["index"]) for port in interpreter.get_output_details()]
+
+    return run
+
+
+def departure(saved: catalogue.Saved, path: Path) -> tuple[float, float]:
+    """The largest relative error and the decibels of the file's first output, on samples that modeltool never saw."""
+    run, pairs = in_litert(path) if path.suffix == ".tflite" else in_onnxruntime(path), []
     for row in range(CALIBRATED, CALIBRATED + CHECKED):
         inputs = [array[row : row + 1] for array in saved.inputs.values()]
         with torch.no_grad():
             named = dict(zip(saved.inputs, map(torch.tensor, inputs), strict=True))
             result = saved.module(**named) if "input_ids" in named else saved.module(*named.values())
-        outputs = session.run(None, {one.name: array for one, array in zip(session.get_inputs(), inputs, strict=False)})
+        outputs = run(inputs)
         want, have = next(leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)).numpy(), outputs[0]
+        if path.suffix == ".tflite" and have.ndim == 4 and have.shape != want.shape:
+            have = np.moveaxis(have, 3, 1)
         if isinstance(result, list) and isinstance(result[0], dict):  # boxes come in any order and number
             scores = next(one for one in outputs if one.ndim == 1 and one.dtype.kind == "f")
             want, have = (np.sort(np.append(one, np.zeros(5)))[-5:] for one in (result[0]["scores"], scores))
@@ -67,21 +93,52 @@ def attempt(name: str, folder: Path, exporter: str) -> dict:
         quantized = modeltool.quantize(exported.output, calib, output=folder / "int8.onnx", effort="fast")
         stage = "check"
         error, decibels = departure(saved, exported.output)[0], departure(saved, quantized.output)[1]
-    except modeltool.ModeltoolError as refusal:
-        return {"outcome": "refused", "stage": stage, "detail": " ".join(str(refusal).split())[:600]}
-    except Exception:
-        outcome = "not built" if stage == "build" else "CRASHED"
-        return {"outcome": outcome, "stage": stage, "detail": traceback.format_exc()[-900:]}
+    except Exception as failure:
+        return _failure(failure, stage)
     detail = (
         f"{exported.exporter}; float error {error:.0e}; int8 {decibels:.1f} dB, reported {quantized.fidelity_db:.1f}"
     )
     if not compared.passed:
         return {"outcome": "refused", "stage": "compare", "detail": f"needs {compared.would_pass_with}; {detail}"}
-    is_wrong = error > FLOAT_TOLERANCE or (error > 0 and decibels < min(15, quantized.fidelity_db - SURPRISE_DB))
-    return {"outcome": "WRONG" if is_wrong else "through", "stage": "", "detail": detail}
+    return {"outcome": _outcome(error, decibels, quantized.fidelity_db), "stage": "", "detail": detail}
 
 
-def in_a_child(name: str, results: Path, exporter: str, seconds: int) -> None:
+def attempt_litert(name: str, folder: Path, exporter: str) -> dict:
+    stage = "build"
+    try:
+        saved = catalogue.save(name, folder, CALIBRATED + CHECKED)
+        stage, calib = "export", {key: array[:CALIBRATED] for key, array in saved.inputs.items()}
+        options = {"exporter": exporter, "static_batch": True, **saved.options}
+        source = modeltool.export(saved.path, output=folder / "float.onnx", data=calib, **options).output
+        stage = "convert"
+        floating = modeltool.export(source, target="litert")
+        stage = "quantize"
+        quantized = modeltool.quantize(source, calib, target="litert", effort="fast")
+        stage = "check"
+        error, decibels = departure(saved, floating.output)[0], departure(saved, quantized.output)[1]
+    except Exception as failure:
+        return _failure(failure, stage)
+    detail = (
+        f"float error {error:.0e}; int8 {decibels:.1f} dB, reported {quantized.fidelity_db:.1f}; {quantized.delegation}"
+    )
+    if not (floating.passed and quantized.passed):
+        return {"outcome": "refused", "stage": "int8 verdict" if floating.passed else "verdict", "detail": detail}
+    return {"outcome": _outcome(error, decibels, quantized.fidelity_db), "stage": "", "detail": detail}
+
+
+def _failure(error: Exception, stage: str) -> dict:
+    if isinstance(error, modeltool.ModeltoolError):
+        return {"outcome": "refused", "stage": stage, "detail": " ".join(str(error).split())[:600]}
+    outcome = "not built" if stage == "build" else "CRASHED"
+    return {"outcome": outcome, "stage": stage, "detail": traceback.format_exc()[-900:]}
+
+
+def _outcome(error: float, decibels: float, reported: float) -> str:
+    is_wrong = error > FLOAT_TOLERANCE or (error > 0 and decibels < min(15, reported - SURPRISE_DB))
+    return "WRONG" if is_wrong else "through"
+
+
+def in_a_child(name: str, results: Path, attempt: Callable[..., dict], exporter: str, seconds: int) -> None:
     """Forking keeps the imports, and gives each model's memory back."""
 
     def work(folder: Path) -> None:
@@ -101,7 +158,7 @@ def in_a_child(name: str, results: Path, exporter: str, seconds: int) -> None:
         print(json.dumps({"name": name, **found}), file=lines)
 
 
-def warm_up(exporter: str) -> None:
+def warm_up(attempt: Callable[..., dict], exporter: str) -> None:
     """Import everything once, for each model's process to inherit."""
     for library in ("segmentation_models_pytorch", "ultralytics.nn.tasks", "transformers.models.auto.modeling_auto"):
         importlib.import_module(library)
@@ -121,16 +178,21 @@ def main() -> None:
     arguments.add_argument("--models", nargs="*", help="run these again, instead of all that have no result yet")
     arguments.add_argument("--seconds", type=int, default=300, help="of CPU time for one model")
     arguments.add_argument("--exporter", default="torch.export", choices=("torch.export", "torchscript"))
+    arguments.add_argument("--litert", type=int, metavar="N", help="write this many vision models for LiteRT")
     options = arguments.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     # Timing plays no part here, and would take a tenth of the run.
     patch("modeltool.api.quantize.measure_speed", return_value=None).start()
-    warm_up(options.exporter)
+    work = attempt_litert if options.litert else attempt
+    warm_up(work, options.exporter)
     results, names = options.work / f"architectures-{options.exporter}.jsonl", catalogue.names(options.work)
+    if options.litert:
+        drawn = np.random.default_rng(0).permutation([name for name in names if catalogue.is_vision(name)])
+        results, names = results.with_name(f"litert-{results.name}"), drawn[: options.litert].tolist()
     for name in names if options.models is None else options.models:
         if options.models or name not in read(results):
-            in_a_child(name, results, options.exporter, options.seconds)
+            in_a_child(name, results, work, options.exporter, options.seconds)
     rows = read(results).values()
     print_machine("timm", "torchvision", "transformers", "ultralytics", "segmentation-models-pytorch")
     counts = Counter((row["name"].partition(":")[0], row["outcome"]) for row in rows)

@@ -74,6 +74,10 @@ def names(work: Path) -> list[str]:
     return [f"transformers:{name}" for name in f"{_TEXT} {_AUDIO}".split()] + [name for _, name in mixed]
 
 
+def is_vision(name: str) -> bool:
+    return name.removeprefix("transformers:") not in f"{_TEXT} {_AUDIO}".split()
+
+
 def _smallest_of_timm(cache: Path) -> list[str]:
     """A family is the models of one source file whose names start with the same word. Smallest first."""
     families: dict[tuple[str, str], list[str]] = {}
