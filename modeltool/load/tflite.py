@@ -5,8 +5,9 @@ Images lie in such a file as NHWC. The rest of modeltool sees them as the source
 
 import functools
 import struct
+import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,7 +20,10 @@ from modeltool.core.formats import cut_off
 from modeltool.core.manifest import MANIFEST_KEY, Manifest, parse_manifest
 from modeltool.core.spec import FREE, InputSpec, TensorSpec
 from modeltool.core.targets import TARGETS, Target
+from modeltool.core.yolo import yolo_task
 from modeltool.load.data.settings import is_channels_last
+from modeltool.load.onnxfile.ultralytics import read_metadata
+from modeltool.load.tflite_yolo import BOXED_TASKS, appended_metadata, keep_from_ultralytics, to_pixels
 
 WRITING_STEP = "litert"  # in the manifest; its setting `channels_last` names the inputs and outputs that were turned
 TO_CHANNELS_FIRST = (0, 3, 1, 2)
@@ -68,6 +72,7 @@ class LiteRtModel:
     path: Path | None = None
     samples: tuple[Arrays, ...] = ()
     kept_outputs: tuple[str, ...] = ()  # of --outputs; none stands for all
+    factors: dict[int, np.ndarray | None] = field(default_factory=dict)  # by tensor: to the source model's units
 
     runtime: ClassVar[str] = "litert"
     model_format: ClassVar[str] = "tflite"
@@ -161,6 +166,8 @@ class LiteRtModel:
         text = replace(self.manifest, edits=(), packed={}).to_json()
         with staged(output) as scratch:
             scratch.write_bytes(serialized(root, [*kept, text.encode()]))
+            if any(yolo_task(found.name) in BOXED_TASKS for found in self.manifest.architectures):
+                keep_from_ultralytics(scratch)
 
 
 def _port(tensor: Any, index: int, name: bytes | None) -> Port:
@@ -183,8 +190,21 @@ def read_tflite(path: Path) -> LiteRtModel:
         notes = {entry.name: model.root.buffers[entry.buffer].data for entry in model.root.metadata or ()}
         if (text := notes.get(MANIFEST_KEY.encode())) is not None:
             model = replace(model, manifest=parse_manifest(text.tobytes().decode(), path))
+        elif theirs := appended_metadata(path):
+            names = {int(index): name for index, name in theirs.get("names", {}).items()}
+            stated = {key: str(value) for key, value in (theirs | {"names": names}).items()}
+            is_turned, outputs = model.ports[0][0].is_turned, model.ports[1]
+            factors = {port.index: to_pixels(theirs, port.stored.shape, is_turned) for port in outputs}
+            model = replace(model, manifest=read_metadata(stated, str(path)), factors=factors)
         specs, _ = model.input_specs, model.layer_types
-    except (struct.error, TypeError, ValueError, LookupError) as error:  # an offset that leads nowhere
+    except (
+        struct.error,
+        zipfile.BadZipFile,
+        AttributeError,
+        TypeError,
+        ValueError,
+        LookupError,
+    ) as error:  # an offset that leads nowhere
         raise cut_off(path) from error
     for spec in (spec for spec in specs if spec.dtype not in np.sctypeDict):
         raise InputError(f"'{path}' takes {spec}, and only numbers can be given to it.")

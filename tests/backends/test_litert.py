@@ -1,5 +1,7 @@
 """LiteRT files from the commands, held to torch through LiteRT's own interpreter."""
 
+import json
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,7 @@ import modeltool
 from modeltool.backends.litert.flatbuffer import pack
 from modeltool.backends.litert.operators import FLOAT, INT32, Grid, Tensor, constant, emit
 from modeltool.backends.litert.runner import LiteRtRunner
-from modeltool.load.tflite import read_tflite
+from modeltool.load.tflite import LiteRtModel, read_tflite
 from modeltool.quantization import engine
 from modeltool.stages import litert as litert_stage
 
@@ -141,3 +143,22 @@ def test_a_stored_file_still_opens_with_its_layout():
     )
     assert model.manifest.steps[-1].name == "litert"
     np.testing.assert_array_equal(LiteRtRunner(model)({"image": x})["doubled"], 2 * x)
+
+
+def test_ultralytics_shares_become_pixels_and_its_loader_refuses_ours():
+    from ultralytics.nn.backends.litert import LiteRTBackend
+
+    image = Tensor((1, 2, 5, 3), FLOAT)
+    content = pack({"image": image}, {"table": emit("RESHAPE", [image, constant([1, 10, 3], INT32)], (1, 10, 3))})
+    Path("theirs.tflite").write_bytes(content)
+    metadata = {"task": "pose", "names": {"0": "a", "1": "b"}, "imgsz": [2, 5], "kpt_shape": [2, 2], "stride": 1}
+    with zipfile.ZipFile("theirs.tflite", "a") as archive:
+        archive.writestr("metadata.json", json.dumps(metadata))
+    model, x = read_tflite(Path("theirs.tflite")), torch.rand(1, 3, 2, 5)
+    (expected,) = LiteRTBackend("theirs.tflite", torch.device("cpu")).forward(x)
+    assert model.inputs.classes == ("a", "b")
+    np.testing.assert_allclose(LiteRtRunner(model)({"image": x.numpy()})["table"], expected)
+    LiteRtModel(content, model.manifest.after("litert", channels_last=["image"]), "ours").save(Path("ours.tflite"))
+    assert LiteRtRunner(read_tflite(Path("ours.tflite")))({"image": x.numpy()})["table"].max() < 1
+    with pytest.raises(ValueError, match="boxes are in pixels"):
+        LiteRTBackend("ours.tflite", torch.device("cpu"))

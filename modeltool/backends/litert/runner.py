@@ -3,7 +3,6 @@
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -65,10 +64,13 @@ class LiteRtRunner(GraphRunner):
         for port, array in zip(self._inputs, arrays, strict=True):
             self._interpreter.set_tensor(port.index, array)
         self._interpreter.invoke()
-        return {
-            port.stored.name: _from_file(self._interpreter.get_tensor(port.index), port, turns)
-            for port in self._outputs
-        }
+        return {port.stored.name: self._output(port, turns) for port in self._outputs}
+
+    def _output(self, port: Port, turns: bool) -> np.ndarray:
+        array, factors = self._interpreter.get_tensor(port.index), self._model.factors.get(port.index)
+        array = (array.astype(np.float32) - port.zero_point) * np.float32(port.scale) if port.scale else array
+        array = array if factors is None else array * factors
+        return array.transpose(TO_CHANNELS_FIRST) if port.is_turned and turns else array
 
     def kernels(self) -> dict[str, int]:
         """The operators, each with the type of its weights or else of its result, as in 'CONV_2D int8'."""
@@ -105,11 +107,6 @@ def _for_file(array: np.ndarray, port: Port, turns: bool) -> np.ndarray:
     if port.is_turned and turns:  # by planes, which is several times as fast as one copy in rows of three
         return np.stack(list(array.swapaxes(0, 1)), -1).astype(port.stored.dtype, copy=False)
     return np.asarray(array, port.stored.dtype)
-
-
-def _from_file(array: Any, port: Port, turns: bool) -> np.ndarray:
-    array = (array.astype(np.float32) - port.zero_point) * np.float32(port.scale) if port.scale else array
-    return array.transpose(TO_CHANNELS_FIRST) if port.is_turned and turns else array
 
 
 LITERT = Runtime(
