@@ -78,7 +78,9 @@ def main() -> None:
         np.save(inputs := work / f"{name}-test.npy", test)
         if not (source := work / f"{name}.onnx").exists():
             model = MODELS[name] or options.data / "checkpoints/shapes-yolov8.pt"
-            modeltool.export(model, output=source, input_shape=(1, *test.shape[1:]), static_batch=True)
+            modeltool.export(
+                model, output=source, input_shape=(1, *test.shape[1:]), static_batch=True, exporter="torchscript"
+            )
         expected = subjects.outputs(source, inputs)[0].ravel()
         for target in options.targets:
             file = work / f"{name}.{target}.{'tflite' if target == 'litert' else 'onnx'}"

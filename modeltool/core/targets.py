@@ -65,8 +65,9 @@ TARGETS = {
     ),
     # XNNPACK widens to 16 bits before it multiplies, so nothing saturates.
     "litert": Target("litert", "tflite", signed=True, respells=True, scales_rows=True, fixes_sigmoid=True),
-    # ±64 is safe in whichever order a reader's kernels pair the weights. OpenCV 4 misreads a Gemm's integer bias.
-    "generic": Target("any", weight_limit=64, signed=True, integer_bias=False, standard_operators=True),
+    # ±64 is safe in whichever order a reader's kernels pair the weights. OpenCV 4 misreads a Gemm's integer bias,
+    # and OpenVINO misreads signed activations with a zero point.
+    "generic": Target("any", weight_limit=64, integer_bias=False, standard_operators=True),
     "fp16": Target(processor="gpu", float_bits=16),
 }
 USUAL_TARGET = "portable"
