@@ -13,6 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import deployed
 import numpy as np
 import subjects
 from common import parser, print_machine, print_table
@@ -20,7 +21,7 @@ from PIL import Image
 
 import modeltool
 
-MODELS = {"resnet18": "hf:timm/resnet18.a1_in1k", "efficientnet_b0": "hf:timm/efficientnet_b0.ra_in1k", "yolov8n": None}
+MODELS = ("resnet18", "efficientnet_b0", "yolov8n")  # the second has random weights
 TARGETS = ("portable", "generic", "litert")
 READERS = {  # the reader's name in read_with.py, and the option that names its folder
     "ONNX Runtime": ("onnxruntime", None),
@@ -77,7 +78,9 @@ def main() -> None:
         calib, test = images(name, options.data, options.shapes)
         np.save(inputs := work / f"{name}-test.npy", test)
         if not (source := work / f"{name}.onnx").exists():
-            model = MODELS[name] or options.data / "checkpoints/shapes-yolov8.pt"
+            trained = {"resnet18": "hf:timm/resnet18.a1_in1k", "yolov8n": options.data / "checkpoints/shapes-yolov8.pt"}
+            np.save(fitted := work / f"{name}-calib.npy", calib)
+            model = trained.get(name) or deployed.untrained(name, fitted)
             modeltool.export(
                 model, output=source, input_shape=(1, *test.shape[1:]), static_batch=True, exporter="torchscript"
             )
