@@ -1,7 +1,6 @@
 """Decoding images, and the geometry and normalisation of `Preprocess`."""
 
 import io
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,10 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import ExifTags, Image, ImageOps
 
-from modeltool.core.errors import InputError
 from modeltool.core.spec import Preprocess
-
-LETTERBOX_GREY = 114
+from modeltool.load.data import image_steps
 
 
 @dataclass(frozen=True)
@@ -69,78 +66,30 @@ def from_pixels(pixels: np.ndarray) -> Image.Image:
 
 
 def fit(image: Image.Image, settings: Preprocess, channels: int | None) -> tuple[np.ndarray, Framing]:
-    """Resize and crop to height × width × channels pixels. Sizes round as in torchvision's Resize and CenterCrop."""
+    """Resize and crop to height × width × channels pixels."""
     if is_deep(image):  # floats on the scale of bytes keep all 16 bits
         image, channels = (
             Image.fromarray(np.asarray(image, np.float32) / 257),
             channels or (1 if settings.color == "grey" else 3),
         )
     is_grey = settings.color == "grey" or channels == 1 or image.mode == "F"
-    mode = "F" if image.mode == "F" else "L" if is_grey else "RGBA" if channels == 4 else "RGB"
-    image = image if image.mode == mode else image.convert(mode)
-    original = height, width = image.height, image.width
-    if settings.resize:
-        if settings.letterbox:
-            ratio = min(settings.resize[0] / height, settings.resize[-1] / width)
-            whole = math.ceil if settings.rounds_up else round
-            height = min(max(1, whole(height * ratio)), settings.resize[0])
-            width = min(max(1, whole(width * ratio)), settings.resize[-1])
-        elif len(settings.resize) == 2:
-            height, width = settings.resize
-        else:
-            short, long = settings.resize[0], int(settings.resize[0] * max(original) / min(original))
-            height, width = (short, long) if height <= width else (long, short)
-        if (height, width) != original and settings.interpolation == "linear":
-            image = resize_linear(image, height, width)
-        elif (height, width) != original:
-            image = image.resize((width, height), Image.Resampling[settings.interpolation.upper()])
-    rows, columns = settings.size or (height, width)
-    top, left = (
-        -round((have - want) / 2) if have >= want else (want - have) // 2
-        for have, want in ((height, rows), (width, columns))
-    )
-    if (rows, columns) != (height, width):
-        fill = (LETTERBOX_GREY if settings.letterbox else 0,) * len(mode)
-        canvas = Image.new(mode, (columns, rows), fill[0] if is_grey else fill)
-        canvas.paste(image, (left, top))
-        image = canvas
-    pixels = np.asarray(image).reshape(rows, columns, -1)
-    if is_grey and channels:
-        pixels = pixels.repeat(channels, axis=2)
-    scale = (height / original[0], width / original[1])
-    framing = Framing(original, (rows, columns), scale, (top, left))
-    return pixels[..., ::-1] if settings.color == "bgr" else pixels, framing
-
-
-def resize_linear(image: Image.Image, height: int, width: int) -> Image.Image:
-    """Resize from the four nearest pixels. Bytes round as with OpenCV's INTER_LINEAR, whose weights have 11 bits."""
-    if image.mode == "F":
-        steps = (image.width / width, 0, 0, 0, image.height / height, 0)
-        return image.transform((width, height), Image.Transform.AFFINE, steps, Image.Resampling.BILINEAR)
-
-    def taps(have: int, want: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        first, share = np.divmod(((np.arange(want) + 0.5) * (have / want) - 0.5).astype(np.float32), 1)
-        sides = ((first, 1 - share), (first + 1, share))
-        return [(at.astype(int).clip(0, have - 1), np.rint(part * 2**11).astype(np.int32)) for at, part in sides]
-
-    pixels, total = np.asarray(image).reshape(image.height, image.width, -1), 2
-    for rows, weight in taps(image.height, height):
-        across = sum(pixels[rows][:, columns] * part[:, None] for columns, part in taps(image.width, width))
-        total += (across >> 4) * weight[:, None, None] >> 16
-    return from_pixels(np.asarray(total >> 2, np.uint8))
+    mode = "RGBA" if channels == 4 else "RGB"
+    image = image_steps.Grey().run(image) if is_grey else image if image.mode == mode else image.convert(mode)
+    original, resize, frame = (image.height, image.width), image_steps.resizing(settings), image_steps.framing(settings)
+    image = resize.run(image) if resize else image
+    scale = (image.height / original[0], image.width / original[1])
+    offset = frame.offset_for(image.height, image.width) if frame else (0, 0)
+    image = frame.run(image) if frame else image
+    pixels = np.asarray(image).reshape(image.height, image.width, -1)
+    if (is_grey and channels) or settings.color == "bgr":
+        order = (0,) * (channels or 1) if is_grey else tuple(range(pixels.shape[2]))[::-1]
+        pixels = image_steps.Channels(order).run(pixels)
+    return pixels, Framing(original, (image.height, image.width), scale, offset)
 
 
 def normalise(pixels: np.ndarray, settings: Preprocess) -> np.ndarray:
     """Scale and normalise channels × height × width bytes."""
-    values = pixels.astype(np.float32, order="C")
-    if settings.pixel_max != 255:
-        values /= np.float32(255 / settings.pixel_max)
-    for flag, numbers, apply in (("--mean", settings.mean, np.subtract), ("--std", settings.std, np.divide)):
-        if numbers and len(numbers) not in (1, len(values)):
-            raise InputError(f"{flag} has {len(numbers)} values, and the images have {len(values)} channel(s).")
-        if numbers:
-            apply(values, np.array(numbers, np.float32)[:, None, None], out=values)
-    return values
+    return image_steps.normalising(settings).run(pixels)
 
 
 def augment(image: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from modeltool.load.data.images import Framing, resize_linear
+from modeltool.load.data.image_steps import Resize
+from modeltool.load.data.images import Framing
 from modeltool.verify.objects import Objects, within
 
 LEAST_ORIENTED_SCORE = 0.01
@@ -34,7 +35,7 @@ def labelled_masks(outlines: Sequence[np.ndarray], framing: Framing, grid: tuple
         points = np.column_stack([np.interp(steps, np.arange(len(closed)), axis) for axis in closed.T])
         image = Image.new("L", framing.size[::-1])
         ImageDraw.Draw(image).polygon(points.astype(np.float32).astype(int).ravel().tolist(), 1)
-        masks.append(np.asarray(resize_linear(image, grid[0], grid[1])) > 0)
+        masks.append(np.asarray(Resize("stretch", tuple(grid), "bilinear", antialias=False).run(image)) > 0)
     owners = np.full(grid, -1)
     for at in np.argsort([-mask.sum() for mask in masks], kind="stable"):
         owners[masks[at]] = at
