@@ -17,11 +17,11 @@ __version__ = VERSION
 __all__ = [
     "AbsorbReport", "AnalyzeReport", "BenchReport", "CompareReport", "DataSource", "DataStatsReport",
     "DequantizeReport", "DeviceError", "DoctorReport", "EvalReport", "ExportReport", "FinetuneReport", "FolderReport",
-    "GraphReport", "InitReport", "InputError",
-    "InspectReport", "ModelSource", "ModeltoolError", "ParamsReport", "RecalibrateReport",
-    "Report", "RunPlan", "RunReport", "VerificationError", "WeightsReport", "absorb_bn", "analyze", "bench",
-    "compare", "data_stats", "dequantize", "doctor", "evaluate", "export", "finetune", "frozen_bn", "init", "inspect",
-    "load", "param_groups", "params", "quantize", "recalibrate_bn", "recalibrating_bn", "run",
+    "GraphReport", "InitReport", "InputError", "InspectReport", "ModelSource", "ModeltoolError", "ParamsReport",
+    "PredictReport", "RecalibrateReport", "Report", "RunPlan", "RunReport", "VerificationError", "WeightsReport",
+    "absorb_bn", "analyze", "bench", "compare", "data_stats", "dequantize", "doctor", "evaluate", "export", "finetune",
+    "frozen_bn", "init", "inspect", "load", "param_groups", "params", "predict", "quantize", "recalibrate_bn",
+    "recalibrating_bn", "run",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from modeltool.api.inspect import InspectReport, inspect
     from modeltool.api.load import load, param_groups
     from modeltool.api.params import ParamsReport, params
+    from modeltool.api.predict import PredictReport, predict
     from modeltool.api.quantize import quantize
     from modeltool.api.recalibrate import recalibrate_bn
     from modeltool.api.run.command import run
@@ -72,6 +73,7 @@ else:  # a type checker that saw `__getattr__` would accept any name
         "api.inspect": "InspectReport inspect",
         "api.load": "load param_groups",
         "api.params": "ParamsReport params",
+        "api.predict": "PredictReport predict",
         "api.quantize": "quantize",
         "api.recalibrate": "recalibrate_bn",
         "api.run.command": "run",

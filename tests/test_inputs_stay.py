@@ -104,7 +104,7 @@ def test_every_input_as_every_output(project, command):
 
 def test_every_command_that_writes_is_tried():
     writers = {name for name, one in main.commands.items() for option in one.params if OUTPUT_FLAGS & {*option.opts}}
-    assert writers - {command.split()[0] for command in COMMANDS} == {"run"}
+    assert writers - {command.split()[0] for command in COMMANDS} == {"run", "predict"}  # these write folders
 
 
 @pytest.mark.parametrize(

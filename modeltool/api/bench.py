@@ -74,6 +74,7 @@ def bench(model: ModelSource, other: ModelSource | None = None, **options: Unpac
             cpu=str(this_cpu()), tf32=False, results=_of_folders([model, other][: 1 + bool(other)], chosen)
         )
     models = [open_model(source, settings) for source in (model, other) if source is not None]
+    models = [getattr(opened, "whole", None) or opened for opened in models]
     entrants = []
     for entrant in models:
         fitting = [backend for backend in named if runs(backend, entrant)]
@@ -92,6 +93,7 @@ def bench(model: ModelSource, other: ModelSource | None = None, **options: Unpac
         ),
         None,
     )
+    fixed = 1 if any(opened.manifest.inner for opened in models) else fixed
     if fixed and set(chosen.batch_size) - {fixed}:
         raise InputError(f"The model's batch size is fixed at {fixed}. Export it without --static-batch.")
     cases = list(product(chosen.batch_size or [fixed or 1], chosen.threads or [this_cpu().cores]))
@@ -139,10 +141,10 @@ def _of_folders(sources: list[Any], options: BenchOptions) -> tuple[Timing, ...]
 
 
 def _inputs(model: Any, entrants: list[tuple[Any, str]], size: int) -> Arrays:
-    specs = model.inputs.tensors or next((one.inputs.tensors for one, _ in entrants if one.inputs.tensors), ())
+    specs = model.inputs.tensors or next((other.inputs.tensors for other, _ in entrants if other.inputs.tensors), ())
     if not specs:
         raise InputError(f"The input shape of '{model.label}' is not known. Pass it, as in --input-shape 1x3x224x224.")
-    return seeded_inputs(specs, size, 0)
+    return seeded_inputs(specs, None if model.manifest.inner else size, 0)
 
 
 def _case(entrants: list[tuple[Any, str]], size: int, threads: int, options: BenchOptions) -> list[Timing]:

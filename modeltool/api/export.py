@@ -11,11 +11,13 @@ from modeltool.driver.drive import Command, drive, start
 from modeltool.driver.floors import Limits
 from modeltool.driver.publish import output_path, require_output
 from modeltool.exporter.export import TOLERANCE
+from modeltool.load.onnxfile.describe import summarise
 from modeltool.load.paths import format_of, is_onnx, is_program
 from modeltool.options.groups import QuantizeOptions
 from modeltool.options.keywords import ExportKeywords
 from modeltool.options.settings import Settings, parse_settings
 from modeltool.options.sources import DataSource, ModelSource
+from modeltool.stages.end_to_end import end_to_end
 from modeltool.stages.export import ExportReport, require_float
 from modeltool.stages.export import export as export_stage
 from modeltool.stages.litert import write_litert
@@ -42,17 +44,26 @@ def export(
         raise InputError(f"export has no target '{target}'. Leave it out for ONNX, or pass litert.")
     if target or format_of(output) == "tflite":
         return _to_litert(model, output, data, replace(settings, quantize=QuantizeOptions(target="litert")))
-    if is_onnx(model) and not is_program(model):
+    if is_onnx(model) and not is_program(model) and not settings.export.end_to_end:
         raise InputError(f"'{model}' is an ONNX file already. To check it, run: modeltool compare")
-    path = require_output(output_path(model, output, ".onnx", [data]))
-    job, stages = open_job(model, settings, data, converts=False), [export_stage(settings.export)]
+    path = require_output(
+        output_path(model, output, ".end-to-end.onnx" if is_onnx(model) and not is_program(model) else ".onnx", [data])
+    )
+    stages = [export_stage(settings.export), *end_to_end(settings)]
+    job = open_job(model, settings, data, converts=False)
     with drive(start(job, settings, stages), Command(stages, settings, path, Limits(tolerance=TOLERANCE))) as outcome:
-        return outcome.publish(outcome.report("export").saved_as(outcome.artifact.model.path))
+        written = outcome.artifact.model.whole or outcome.artifact.model
+        ends = summarise(written.ir_model)
+        report = outcome.report("export") or ExportReport(
+            exporter="the ONNX file", opset=ends.opset, inputs=(), outputs=(), preprocessing=None, max_relative_error=0
+        )
+        return outcome.publish(replace(report, inputs=ends.inputs, outputs=ends.outputs).saved_as(written.path))
 
 
 def _to_litert(
     model: ModelSource, output: PathLike | None, data: DataSource | None, settings: Settings
 ) -> ExportReport:
+    end_to_end(settings)  # which refuses
     require("litert:cpu")
     path = require_output(output_path(model, output, ".tflite", [data]))
     job, stages = open_job(model, settings, data, converts=False), [export_stage(settings.export), write_litert()]

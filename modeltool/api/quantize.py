@@ -28,6 +28,7 @@ from modeltool.quantization.options import (
     with_target_of,
 )
 from modeltool.stages.artifact import Artifact, Stage, Weights
+from modeltool.stages.end_to_end import end_to_end
 from modeltool.stages.export import export, require_float
 from modeltool.stages.fold import fold
 from modeltool.stages.hub import FLOAT_FILE, QUANTIZED_FILE, as_hub_folder, hub_source
@@ -133,6 +134,8 @@ def quantize(
     if is_genai(model):
         raise InputError(f"'{model}' is a folder for onnxruntime-genai already. Quantize its transformers model.")
     if becomes_folder(model, chosen.format or format_of(output) or (None if has_calib or output else "pth")):
+        if settings.export.end_to_end:
+            raise InputError("--end-to-end is for models that take a picture, and this one generates text.")
         path: Path | None = output_folder(output or _folder_beside(model, chosen), [GENAI_CONFIG, "tokenizer.json"])
         with drive_generative(
             model, calib, data, settings, require_output(path), limits_of(settings), device
@@ -140,6 +143,7 @@ def quantize(
             return outcome.publish(folder_report(outcome))
     device = device or "cpu"
     needs_graph = chosen.weights_only or chosen.dynamic or chosen.plan or chosen.target != USUAL_TARGET
+    needs_graph = needs_graph or settings.export.end_to_end
     kind = chosen.format or format_of(output) or ("onnx" if has_calib or needs_graph or is_onnx(model) else "pth")
     if chosen.max_drop is not None and data is None:
         raise InputError("--max-drop needs labelled data to measure the drop on. Pass --data.")
@@ -153,7 +157,7 @@ def quantize(
     if kind == "pth":
         return _to_checkpoint(model, data, settings, path, device)
     path = claim_graph_outputs(chosen, has_calib, path)
-    job, stages = open_job(model, settings, data, calib), graph_stages(settings, device)
+    stages, job = graph_stages(settings, device), open_job(model, settings, data, calib)
     require_float(job.model)
     if kind == "hub":
         stages = as_hub_folder(stages, hub_source(job.model, settings))
@@ -170,6 +174,8 @@ def _to_checkpoint(
 ) -> WeightsReport:
     if is_onnx(source):
         raise InputError(f"'{source}' is an ONNX file, so the result must be one too. Leave out --format pth.")
+    if settings.export.end_to_end:
+        raise InputError("--end-to-end gives an ONNX file. Leave out --format pth, and pass --calib.")
     check_checkpoint_options(settings.quantize, data is not None)
     structure = open_structure(source, settings)
     is_runnable = structure.is_certain and structure.checkpoint.nbytes < _MOST_BYTES_TO_RUN
@@ -192,6 +198,7 @@ def graph_stages(settings: Settings, device: str, *training: Stage) -> list[Stag
         *training,
         package(settings),
         *[write_litert()] * (settings.quantize.deployment.model_format == "tflite"),
+        *end_to_end(settings),
     ]
 
 
@@ -216,6 +223,7 @@ def graph_report(outcome: Outcome, device: str, seconds: float = TIMING_SECONDS)
     return replace(
         verify_quantized(written, floating, made, artifact.samples, runner, expected, found),
         judged_on=judgement.judged_on,
+        size_bytes=outcome.size_bytes(),
         evaluation=judgement.evaluation,
         clipped=find_clipping(outcome.steps["package"].model, artifact.data, artifact.samples),
         speed=measure_speed(floating, written, expected.smallest_batch(floating), device, seconds),

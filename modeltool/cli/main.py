@@ -148,6 +148,7 @@ def dequantize(model: str | None, **flags: Any) -> None:
     OUTPUT,
     choice("--target", "litert", "Write a float .tflite file. Default: ONNX."),
     groups.ExportOptions,
+    groups.OutputOptions,
     DATA,
     *SAMPLES,
     groups.ModelOptions,
@@ -156,7 +157,23 @@ def export(model: str | None, **flags: Any) -> None:
     """Export to ONNX or LiteRT, and check the file against torch."""
     from modeltool.reports.transforms import export_text
 
-    on_model(modeltool.export, export_text, model, flags, "data", "export")
+    on_model(modeltool.export, export_text, model, flags, "data", "eval", "export")
+
+
+@main.command()
+@click.argument("model", type=click.Path(readable=False))
+@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...", type=click.Path(readable=False))
+@using(
+    value("-o --output", "FOLDER", "Draw each picture's answer into this folder."),
+    *(groups.OutputOptions, groups.Preprocessing, groups.ModelOptions, DEVICE),
+)
+def predict(model: str, inputs: tuple[str, ...], **flags: Any) -> None:
+    """Run a model on pictures, sounds, texts or folders, and print its answers."""
+    from modeltool.cli.text.predictions import predict_text
+
+    on_model(
+        lambda source, **given: modeltool.predict(source, *inputs, **given), predict_text, model, flags, "data", "eval"
+    )
 
 
 @main.command("eval")
@@ -229,6 +246,7 @@ def data_stats(data: str, as_json: bool, **flags: Any) -> None:
 @click.argument("config", required=False, type=click.Path(readable=False))
 @using(
     groups.RunOptions,
+    switch("--end-to-end", "As end_to_end under [export]."),
     groups.FloorOptions,
     click.option("--dry-run", is_flag=True, help="Check the config, show the plan, and do nothing."),
     click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),

@@ -8,10 +8,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from modeltool.core.errors import InputError
 from modeltool.core.output_spec import OutputSpec
-from modeltool.core.report import plain
-from modeltool.core.spec import InputSpec
+from modeltool.core.report import NOT_IN_JSON, plain
+from modeltool.core.spec import InputSpec, TensorSpec
 
-MANIFEST_KEY = "modeltool"
+MANIFEST_KEY, DESCRIPTION_KEY = "modeltool", "modeltool.model"
 MANIFEST_VERSION = 1
 
 
@@ -46,6 +46,15 @@ class PackedLayout:
 
 
 @dataclass(frozen=True)
+class Inner:
+    """The model inside an end-to-end graph: its inputs as they were recorded, and its ends as the graph had them."""
+
+    recorded: tuple[TensorSpec, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+
+@dataclass(frozen=True)
 class Manifest:
     # Several entries: the weights fit each of these architectures, and no step had to tell them apart.
     architectures: tuple[Architecture, ...] = ()
@@ -55,6 +64,9 @@ class Manifest:
     packed: dict[str, PackedLayout] = field(default_factory=dict)
     origins: tuple[str, ...] = ()  # digests of the files, or hub names, that this model was made from
     outputs: tuple[OutputSpec, ...] = ()
+    inner: Inner | None = None
+    # What STEM.model.json holds. It is made anew for each file, and is stored under a key of its own.
+    description: dict[str, Any] | None = field(default=None, metadata=NOT_IN_JSON)
 
     def after(self, step: str, origin: str | None = None, **settings: Any) -> "Manifest":
         origins = (*self.origins, origin) if origin and origin not in self.origins else self.origins
@@ -68,6 +80,11 @@ class Manifest:
 
     def to_json(self) -> str:
         return json.dumps({"version": MANIFEST_VERSION, **plain(self)}, separators=(",", ":"))
+
+    def metadata(self) -> dict[str, str]:
+        """The entries of a graph's metadata."""
+        described = {DESCRIPTION_KEY: json.dumps(self.description, separators=(",", ":"))} if self.description else {}
+        return {MANIFEST_KEY: replace(self, edits=(), packed={}).to_json(), **described}
 
 
 _READER = TypeAdapter(Manifest)

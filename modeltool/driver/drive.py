@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from modeltool.core.errors import VerificationError
+from modeltool.core.errors import InputError, VerificationError
 from modeltool.core.messages import warn
 from modeltool.core.ranks import ALONE, Ranks
 from modeltool.driver.cache import StageCache
@@ -16,11 +16,13 @@ from modeltool.driver.judge import Judgement, Setup, Step, judge
 from modeltool.driver.publish import Draft, drafting
 from modeltool.load.data.roles import Samples, split_by_role
 from modeltool.load.generative import read_genai
+from modeltool.load.onnxfile.inner import inner_model
 from modeltool.load.onnxfile.read import read_onnx
 from modeltool.load.tflite import read_tflite
 from modeltool.options.settings import Settings
 from modeltool.quantization.plan import read_plan
 from modeltool.stages.artifact import Artifact, Judged, Stage
+from modeltool.stages.end_to_end import described, require_pictures
 from modeltool.stages.hub import read_hub_folder
 from modeltool.stages.source.job import Job
 from modeltool.stages.source.saving import size_of
@@ -114,6 +116,18 @@ def _made(artifact: Artifact, command: Command) -> tuple[Artifact, dict[str, Ste
     return artifact, steps
 
 
+def drafted(model: Any, name: Path, artifact: Artifact, draft: Draft, settings: Settings) -> Any:
+    """Write a model and its description into the draft, and read it back. Of an end-to-end file, give the inner one."""
+    file = draft.add_model(name, described(model, artifact, settings.score))
+    if (read := READERS.get(model.model_format)) is None:
+        return model
+    written = replace(read(file), label=name.name)
+    if written.manifest.inner is None:
+        return written
+    inner_model(written).save(inner := draft.scratch / f"inner-{name.name}")
+    return replace(read_onnx(inner), label=name.name, whole=written)
+
+
 @contextlib.contextmanager
 def drive(artifact: Artifact, command: Command) -> Iterator[Outcome]:
     """Make and judge a model. Nothing is visible until the caller publishes the outcome, and an error leaves nothing.
@@ -121,15 +135,19 @@ def drive(artifact: Artifact, command: Command) -> Iterator[Outcome]:
     A stage that proves its own result wrong raises a VerificationError, which is a rejection like any other.
     """
     output = command.output
+    if getattr(artifact.original, "whole", None):
+        raise InputError(
+            f"'{artifact.original.label}' is an end-to-end file. Start from the model that it was made from."
+        )
+    if command.settings.export.end_to_end and artifact.original.inputs.tensors:
+        require_pictures(artifact.original)
     with drafting(output, command.ranks.writes) as draft:
         if command.cache:
             command.cache.work = draft.scratch
         try:
             artifact, steps = _made(artifact, command)
             if output is not None:
-                file = draft.add_model(output, artifact.model)
-                if read := READERS.get(artifact.model.model_format):
-                    artifact = replace(artifact, model=replace(read(file), label=output.name))
+                artifact = replace(artifact, model=drafted(artifact.model, output, artifact, draft, command.settings))
             setup = Setup(command.settings, command.device, command.ranks, command.cache)
             yield Outcome(artifact, steps, judge(artifact, list(steps.values()), command.limits, setup), draft, output)
         except VerificationError as error:

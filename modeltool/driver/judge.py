@@ -27,6 +27,7 @@ from modeltool.driver.floors import (
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.passages import passages_of
 from modeltool.options.settings import Settings
+from modeltool.stages.answers import compare_answers
 from modeltool.stages.artifact import Artifact, Stage, can_run
 from modeltool.stages.reference_outputs import DEFAULT_SAMPLES, ReferenceOutputs, run_reference
 from modeltool.stages.score import EvalReport, eval_report
@@ -42,6 +43,7 @@ from modeltool.verify.paired import floor_on_metrics, pair
 from modeltool.verify.parity import Comparison, ParityLimits, usual_limits
 from modeltool.verify.verdict import Verdict, at_most
 
+_ABOUT_STEPS = "Its steps differ from its library's. State them with --resize, --crop and --interpolation."
 _FEW_SAMPLES = 32  # for a result that must compute the same
 
 
@@ -111,6 +113,19 @@ class Setup:
 
 
 def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setup) -> Judgement:
+    """Judge the artifact's model. An end-to-end file must then also give the right answers from pictures."""
+    judgement = _of_model(artifact, steps, limits, setup)
+    if not judgement.passed or not getattr(artifact.model, "whole", None):
+        return judgement
+    checkpoints = (step.model for step in steps if step.stage.changes and not step.stage.approximates)
+    found = compare_answers(
+        (artifact.original, *checkpoints)[-1], artifact.model, artifact.judged, limits.min_agreement
+    )
+    verdicts = advised(*of_outputs(found, limits), limits, _ABOUT_STEPS)
+    return replace(judgement, verdicts=(*judgement.verdicts, *verdicts))
+
+
+def _of_model(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setup) -> Judgement:
     """Hold the artifact's model to the limits that were given, and to the floors.
 
     Where a stage changed the model on purpose, labels decide on that change. The floors then hold the result to the
@@ -123,7 +138,7 @@ def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setu
         any(getattr(step.stage, effect) for step in steps) for effect in ("approximates", "changes")
     )
     advice = next((step.stage.advice for step in steps[::-1] if step.stage.advice), "See modeltool compare --layers.")
-    size = at_most("max_size", _megabytes(result), limits.max_size)
+    size = at_most("max_size", _megabytes(getattr(result, "whole", None) or result), limits.max_size)
     if approximates and artifact.judged is None and not can_run(original):
         floors = of_weights(original.checkpoint, result.checkpoint)
         return Judgement(advised(size, floors, limits, advice), "the weights alone, since the model cannot be run")
@@ -153,7 +168,8 @@ def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setu
     elif changed is not None:
         floors = on_statistics(original, changed, artifact.judged, floors)
     elif not approximates or (paired and excused_by_labels(paired, learns)):
-        floors = [floor for floor in floors if (floor.passed or floor.value is None) and approximates]
+        # A floor without a value is a fault in some use of the file, which no score excuses.
+        floors = [floor for floor in floors if approximates and (floor.passed or floor.value is None)]
     if approximates and "changed" in models:
         intended = outputs_of(changed, artifact, setup)
         later = _compared(intended, result.label, runner, intended.outputs_of(runner), Limits(), approximates)

@@ -13,16 +13,18 @@ from modeltool.load.onnxfile.read import external_files, read_onnx
 
 LISTING, LISTING_VERSION = "modeltool.json", 1  # in a model that is a folder, it names the files that belong to it
 _HEAD_BYTES = 2**16
-# How each of our text files starts, by the end of its name. A spreadsheet may have saved the history again.
+# How each of our other files starts, by the end of its name. A spreadsheet may have saved the history again.
 _SIGNATURES = {
     "plan.json": r'\{\s*"version": \d+,\s*"bits":',
     "report.json": r'\{\s*"report_version": \d+,',
     "manifest.json": r'\{\s*"version": \d+,\s*"passed": \w+,\s*"model":',
+    ".model.json": r'\{\s*"version": \d+,\s*"format": "(onnx|tflite)",\s*"inputs":',
     "report.md": r"## modeltool [✅❌] ",
     "report.html": r"<!doctype html>.*<title>(Passed|Failed): .*<h1>(PASSED|FAILED): ",
     "junit.xml": r'<\?xml.*<testcase classname="modeltool"',
     "training.csv": r"version,step,epoch,phase,",
     "history.csv": r"(?=.*\bfailed_gates\b)(?=.*\bfidelity_db\b)|\s*$",
+    ".png": r".?PNG.{,40}tEXtSoftwaremodeltool",
     LISTING: r'\{\s*"version": \d+,\s*"files":',
 }
 
@@ -52,6 +54,12 @@ def _is_ours(path: Path) -> bool:
     if sniff(path) == "onnx":  # another tool that edits our file keeps its metadata, and signs as the producer
         return read_onnx(path).ir_model.producer_name == "modeltool"
     return own_manifest(path) is not None
+
+
+def described_format(path: Path) -> str | None:
+    """The format of the model that a STEM.model.json of ours describes."""
+    with keeping_inputs(apart=True):
+        return ("tflite" if b'"tflite"' in path.read_bytes()[:64] else "onnx") if is_ours(path) else None
 
 
 def listed_in(folder: Path) -> list[str]:

@@ -22,9 +22,10 @@ from modeltool.core.files import (
     move_into_place,
     scratch_folder,
 )
-from modeltool.driver.ownership import LISTING, LISTING_VERSION, is_ours, listed_in, require_ours
+from modeltool.driver.ownership import LISTING, LISTING_VERSION, described_format, is_ours, listed_in, require_ours
 from modeltool.load.paths import format_of, is_file, is_named, stem
 
+DESCRIPTION = ".model.json"
 _FORMATS = {"onnx": "an ONNX file", "tflite": "a LiteRT file", "pth": "a checkpoint"}
 
 
@@ -41,6 +42,8 @@ def output_path(source: Any, output: PathLike | None, ending: str, other_inputs:
     inside = list(Path(source).iterdir()) if is_file(source) and Path(source).is_dir() else []
     check_output(path, [source, *inside, *other_inputs])
     check_output(beside(path, f".rejected{path.suffix}"))
+    if kind != "pth":
+        companion(path, DESCRIPTION)
     return require_ours(path) if output is None else path
 
 
@@ -83,6 +86,9 @@ def set_aside(path: Path) -> None:
             _remove_empty_folders(path)
         else:
             path.replace(previous)
+            for description in _descriptions(path):
+                if not (kept := previous.with_suffix(DESCRIPTION)).exists() or is_ours(kept):
+                    description.replace(kept)
 
 
 def _remove(path: Path, keeps_data: bool = False) -> None:
@@ -95,7 +101,26 @@ def _remove(path: Path, keeps_data: bool = False) -> None:
         return
     if not keeps_data and is_ours(data := path.with_name(f"{path.name}.data")):
         data.unlink()
-    path.unlink()
+    for file in (path, *_descriptions(path)):
+        file.unlink()
+
+
+def _descriptions(model: Path) -> list[Path]:
+    """The files that describe this model, and not one of another format that has its stem."""
+    own = "tflite" if model.suffix == ".tflite" else "pth" if format_of(model) == "pth" else "onnx"
+    names = model.with_suffix(DESCRIPTION), model.with_name(model.name + DESCRIPTION)
+    return [name for name in dict.fromkeys(names) if described_format(name) == own]
+
+
+def _make_way_for_description(model: Path) -> None:
+    """Of two formats with one stem, the later has STEM.model.json, and the earlier STEM.SUFFIX.model.json."""
+    for stale in _descriptions(model):
+        stale.unlink()
+    usual = model.with_suffix(DESCRIPTION)
+    if (other := described_format(usual)) and (twin := model.with_suffix(f".{other}")).exists():
+        moved = twin.with_name(twin.name + DESCRIPTION)
+        if not moved.exists() or is_ours(moved):
+            usual.replace(moved)
 
 
 def _remove_empty_folders(folder: Path) -> None:
@@ -134,6 +159,7 @@ class Draft:
     writes: bool  # under torchrun, only the first rank does
     models: dict[Path, tuple[Any, Path]] = field(default_factory=dict)  # by deployable name: the model, and its file
     texts: dict[Path, Path] = field(default_factory=dict)
+    descriptions: dict[Path, Path] = field(default_factory=dict)  # by their model's name; only a pass publishes them
 
     def add_model(self, name: Path, model: Any) -> Path:
         file = Path(tempfile.mkdtemp(dir=self.scratch), name.absolute().name)
@@ -141,12 +167,17 @@ class Draft:
         if file.is_dir():
             names = sorted(path.relative_to(file).as_posix() for path in file.rglob("*") if path.is_file())
             (file / LISTING).write_text(json.dumps({"version": LISTING_VERSION, "files": names}, indent=2) + "\n")
+        if (description := getattr(getattr(model, "manifest", None), "description", None)) and not is_stream(name):
+            self.descriptions[name] = self._written(json.dumps(description, indent=2) + "\n", name.stem + DESCRIPTION)
         self.models[name] = model, file
         return file
 
+    def _written(self, text: str, name: str) -> Path:
+        (file := Path(tempfile.mkdtemp(dir=self.scratch), name)).write_text(text, encoding="utf-8", newline="")
+        return file
+
     def add_text(self, name: Path, text: str) -> Path:
-        self.texts[name] = Path(tempfile.mkdtemp(dir=self.scratch), name.name)
-        self.texts[name].write_text(text, encoding="utf-8", newline="")
+        self.texts[name] = self._written(text, name.name)
         return name
 
     def name_of(self, name: Path, passed: bool) -> Path:
@@ -157,6 +188,7 @@ class Draft:
     def files(self, passed: bool) -> dict[Path, Path]:
         """Where each file goes, in order. A model comes after all that belongs to it, and the first model last."""
         moves = {file: name for name, file in self.texts.items()}
+        moves |= {file: name.with_suffix(DESCRIPTION) for name, file in self.descriptions.items() if passed}
         for name, (model, file) in reversed(list(self.models.items())):
             final = self.name_of(name, passed)
             if file.is_dir():
@@ -186,6 +218,8 @@ class Draft:
             for name, (_, file) in self.models.items():
                 if not passed:
                     set_aside(name)
+                elif name in self.descriptions:
+                    _make_way_for_description(name)
                 if file.is_dir():
                     _remove(self.name_of(name, passed))
             _move_files(moves)

@@ -13,7 +13,7 @@ from modeltool.core.usercode import names_python_file
 from modeltool.driver.config import Config, Gates, find_config, is_path, read_config
 from modeltool.driver.floors import Limits, limits_of
 from modeltool.driver.ownership import require_ours
-from modeltool.driver.publish import output_folder
+from modeltool.driver.publish import DESCRIPTION, companion, output_folder
 from modeltool.driver.run_folder import RECORDS, REPORTS, RunFolder
 from modeltool.exporter.opsets import chosen_opset
 from modeltool.load.generative import GENAI_CONFIG, becomes_folder, is_genai
@@ -22,6 +22,7 @@ from modeltool.options.declare import pick
 from modeltool.options.settings import GROUPS, Settings
 from modeltool.quantization.options import check_graph_options, ending, with_plan_settings
 from modeltool.stages.artifact import Stage
+from modeltool.stages.end_to_end import end_to_end
 from modeltool.stages.export import export
 from modeltool.stages.fold import fold
 from modeltool.stages.litert import write_litert
@@ -114,6 +115,7 @@ class Recipe:
             context and quantizes and train_graph(settings, context),
             quantizes and package(settings),
             quantizes and settings.quantize.deployment.model_format == "tflite" and write_litert(),
+            *end_to_end(settings),
         ]
         return [stage for stage in stages if isinstance(stage, Stage)]
 
@@ -150,10 +152,13 @@ def read_recipe(config: Config, folder: Path, use_cache: bool, **flags: Any) -> 
         parse_device(name)
     parse_backends(gates.backends)
     chosen_opset(settings.export)
+    end_to_end(settings)
     has_calib = bool(recipe.calib or settings.data.holdout or settings.data.calib_split)
     quantizes = config.is_enabled("quantize")
     if is_genai(config.model) or (quantizes and has_calib and becomes_folder(config.model, settings.quantize.format)):
         unfit = [f"[{stage}]" for stage in ("recalibrate", "finetune") if config.is_enabled(stage)]
+        unfit += ["end_to_end"] * settings.export.end_to_end
+        unfit += ["A baseline that is no report.json"] * bool(gates.baseline and not gates.baseline.endswith(".json"))
         if unfit := unfit + [gate for gate in ("backends", "devices", "max_parity_error") if getattr(gates, gate)]:
             raise InputError(
                 f"{unfit[0]} does not apply to a model in onnxruntime-genai. Remove it from '{config.file}'."
@@ -193,6 +198,7 @@ def _claim_outputs(recipe: Recipe) -> None:
     for path in (*models, *(recipe.folder / name for name in (*REPORTS, *RECORDS) if not unused.get(name))):
         require_ours(check_output(path))
     for model in models:
+        companion(model, DESCRIPTION)
         check_output(model.with_suffix(f".rejected{model.suffix}"))
     if saved and Path(saved).resolve() != (recipe.folder / "plan.json").resolve():
         check_output(Path(saved))

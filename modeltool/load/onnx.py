@@ -10,6 +10,7 @@ from modeltool.core.manifest import Manifest
 from modeltool.core.spec import FREE, InputSpec, TensorSpec, parse_input_shapes, shape_text
 from modeltool.load.data.settings import resolve_inputs
 from modeltool.load.onnxfile.graph import tidy
+from modeltool.load.onnxfile.inner import inner_model
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.onnxfile.read import read_onnx
 from modeltool.load.paths import is_file, is_onnx, is_program, is_tflite
@@ -21,7 +22,7 @@ from modeltool.options.settings import Settings
 def open_onnx(source: Any, settings: Settings) -> OnnxModel:
     if is_program(source):
         raise InputError(f"'{source}' is a TorchScript or torch.export archive, and this needs an ONNX file.")
-    model = with_outputs(read_onnx(existing(source, "The model")), settings.model.outputs)
+    model = with_outputs(inner_model(read_onnx(existing(source, "The model"))), settings.model.outputs)
     return model.with_inputs(_resolved_inputs(model, settings))
 
 

@@ -17,7 +17,7 @@ from modeltool.core.errors import InputError, missing_extra
 from modeltool.core.examples import Arrays
 from modeltool.core.files import sha256, staged
 from modeltool.core.formats import cut_off
-from modeltool.core.manifest import MANIFEST_KEY, Manifest, parse_manifest
+from modeltool.core.manifest import DESCRIPTION_KEY, MANIFEST_KEY, Manifest, parse_manifest
 from modeltool.core.spec import FREE, InputSpec, TensorSpec
 from modeltool.core.targets import TARGETS, Target
 from modeltool.core.yolo import yolo_task
@@ -160,12 +160,12 @@ class LiteRtModel:
     def save(self, output: Path) -> None:
         root = schema().ModelT.InitFromPackedBuf(self.content)
         buffers = [b"" if buffer.data is None else buffer.data.tobytes() for buffer in root.buffers]
-        others = [entry for entry in root.metadata or () if entry.name != MANIFEST_KEY.encode()]
-        kept = buffers[:-1] if len(others) < len(root.metadata or ()) else buffers  # the manifest is the last
-        root.metadata = [*others, schema().MetadataT(MANIFEST_KEY, len(kept))]
-        text = replace(self.manifest, edits=(), packed={}).to_json()
+        ours, texts = (MANIFEST_KEY.encode(), DESCRIPTION_KEY.encode()), self.manifest.metadata()
+        others = [entry for entry in root.metadata or () if entry.name not in ours]
+        kept = buffers[: len(buffers) + len(others) - len(root.metadata or ())]  # ours are the last
+        root.metadata = [*others, *(schema().MetadataT(key, at) for at, key in enumerate(texts, len(kept)))]
         with staged(output) as scratch:
-            scratch.write_bytes(serialized(root, [*kept, text.encode()]))
+            scratch.write_bytes(serialized(root, [*kept, *(text.encode() for text in texts.values())]))
             if any(yolo_task(found.name) in BOXED_TASKS for found in self.manifest.architectures):
                 keep_from_ultralytics(scratch)
 

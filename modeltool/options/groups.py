@@ -184,6 +184,7 @@ class ExportOptions:
     freeze_branches: bool = option("Export the one path that the samples take, where code tests values.", default=False)
     dynamic_axis: Names = repeatable("Leave another axis of an input free.", "[NAME:]AXIS")
     output_name: Names = repeatable("Name the outputs, in order.", "NAME")
+    end_to_end: bool = option("The graph takes a picture of any size, and returns the answer.", default=False)
 
 
 @dataclass(frozen=True)

@@ -159,6 +159,8 @@ class _Export(TypedDict, total=False):
     """Leave another axis of an input free."""
     output_name: str | Sequence[str] | None
     """Name the outputs, in order."""
+    end_to_end: bool | None
+    """The graph takes a picture of any size, and returns the answer."""
 
 class _Quantize(TypedDict, total=False):
     bits: int | None
@@ -304,7 +306,9 @@ class DequantizeKeywords(_Model, _Data, _Verdict, _ArchOption): ...
 
 class EvaluateKeywords(_Model, _Data, _Score, _ArchOption): ...
 
-class ExportKeywords(_Model, _Data, _Export, _ArchOption): ...
+class ExportKeywords(_Model, _Data, _Score, _Export, _ArchOption): ...
+
+class PredictKeywords(_Model, _Data, _Score, _ArchOption): ...
 
 class RecalibrateKeywords(_Model, _Data, _Score, _Filter, _Recalibrate, _Verdict, _ArchOption): ...
 

@@ -13,9 +13,11 @@ from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
 from modeltool.exporter.export import export_model
+from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.paths import is_onnx, is_tflite
 from modeltool.load.tflite import LiteRtModel
 from modeltool.options.settings import Settings
+from modeltool.stages.answers import compare_answers
 from modeltool.stages.candidates import Candidates, choose_backends
 from modeltool.stages.litert import for_backend
 from modeltool.stages.reference_outputs import DEFAULT_SAMPLES, run_reference
@@ -75,6 +77,8 @@ def compare_models(
         found.append(with_layers(result, first.model, candidate, sample) if layers else result)
         if layers and not found[-1].layers:
             warn("The two models have no layer names in common, so their layers cannot be compared.")
+    if isinstance(inner := second.model, OnnxModel) and inner.whole:
+        found.append(compare_answers(first.model, inner, first.data, candidates.options.min_agreement))
     if other is not None and not has_run:
         raise InputError(f"'{second.model.label}' runs on none of {', '.join(backends)}. Change --backends.")
     if not found and not records:

@@ -1,6 +1,5 @@
 """The samples that quantizing changed most, each as the float model and as the quantized one sees it."""
 
-import colorsys
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from PIL import Image, ImageDraw
 from modeltool.core.examples import Arrays
 from modeltool.core.output_spec import OutputSpec
 from modeltool.load.data.dataset import Data
+from modeltool.reports.drawing import colour
 from modeltool.reports.run_report import ChangedSample, View
 from modeltool.stages.reference_outputs import ReferenceOutputs
 from modeltool.verify.decisions.base import Seen, channels_last
@@ -91,10 +91,6 @@ def _jpeg(image: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def _colour(label: float) -> tuple[int, ...]:
-    return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb((0.3 + 0.618 * label) % 1, 0.9, 1))
-
-
 def _listed(items: Sequence[object], separator: str = ", ") -> str:
     return separator.join([*map(str, items[:_ITEMS]), *["…"] * (len(items) > _ITEMS)]) or "nothing"
 
@@ -105,7 +101,7 @@ def _boxes(item: np.ndarray, scene: _Scene) -> Drawn:
     if image is not None and scene.spec.boxes != "anchors":
         for *box, _, label in rows.tolist():
             corners = np.reshape(box, (2, 2)) * (image.size if max(box) <= 1.5 else scene.scale)
-            ImageDraw.Draw(image).rectangle(np.sort(corners, 0).ravel().tolist(), outline=_colour(label), width=2)
+            ImageDraw.Draw(image).rectangle(np.sort(corners, 0).ravel().tolist(), outline=colour(label), width=2)
     return _listed([f"{scene.name(label)} {score:.2f}" for score, label in rows[:, 4:6]]), image
 
 
@@ -120,7 +116,7 @@ def _masks(item: np.ndarray, scene: _Scene) -> Drawn:
     text = _listed([f"{scene.name(present[at])} {100 * counts[at] / labels.size:.1f} %" for at in np.argsort(-counts)])
     if scene.image is None or labels.ndim != 2:
         return text, None
-    palette = np.array([(*_colour(label), 0 if label == background else 130) for label in present], np.uint8)
+    palette = np.array([(*colour(label), 0 if label == background else 130) for label in present], np.uint8)
     overlay = Image.fromarray(palette[places.reshape(labels.shape)]).resize(scene.image.size, Image.Resampling.NEAREST)
     return text, Image.alpha_composite(scene.image.convert("RGBA"), overlay).convert("RGB")
 

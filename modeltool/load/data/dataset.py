@@ -25,7 +25,7 @@ from modeltool.load.data.source import Source
 from modeltool.options.groups import DataOptions
 
 DEFAULT_BATCH_SIZE = 32
-_UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
 _Sample = tuple[int, dict[str, np.ndarray], Framing | None, Any]  # its number, inputs, framing and target
 
@@ -108,7 +108,7 @@ class Data:
                 target = images.decode_mask(target) if isinstance(target, bytes) else target
                 target = target if self.source.labels is None else self.source.labels[number]
                 samples.append((number, *prepare(self.source.inputs(number), self.spec, self.function), target))
-            except _UNREADABLE as error:
+            except UNREADABLE as error:
                 if not self.options.skip_unreadable:
                     cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else brief(error)
                     raise InputError(
@@ -138,7 +138,7 @@ class Data:
         if isinstance(self.source, Source):
             if self.source.preparation:
                 return False
-            with suppress(*_UNREADABLE):  # reading the data reports or skips it
+            with suppress(*UNREADABLE):  # reading the data reports or skips it
                 value = next(iter(self.source.inputs(int(self.indices[0])).values()))
                 return is_image(value, next(iter(self.spec.tensors or self.spec.guessed), None))
         return self.first().framings[0] is not None
@@ -160,7 +160,7 @@ class Data:
 
         if isinstance(self.source, Source):
             for number in self.indices.tolist():
-                with suppress(*_UNREADABLE):
+                with suppress(*UNREADABLE):
                     yield number, digest(self.source.inputs(number).values())
             return
         for batch in self.batches():

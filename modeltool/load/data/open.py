@@ -62,6 +62,8 @@ def _open(given: Any, spec: InputSpec, options: DataOptions, role: str, held_out
 
 
 def _source(given: Any, label: str, request: ReadRequest, limit: int | None) -> Source | Loader:
+    if isinstance(given, Source):
+        return given
     if isinstance(given, str | os.PathLike):
         if not (names_python_file(label) or (names_module(label) and not os.path.exists(label))):
             return read_source(label, request)

@@ -35,6 +35,7 @@ class OnnxModel:
     label: str
     path: Path | None = None  # set while `ir_model` is exactly what this file holds
     samples: tuple[Arrays, ...] = ()  # a few batches of the user's data, for every check that runs the model
+    whole: "OnnxModel | None" = None  # the end-to-end file that this graph was cut from
 
     runtime: ClassVar[str] = "onnxruntime"
     model_format: ClassVar[str] = "onnx"

@@ -1,11 +1,10 @@
 """Writing an ONNX model with its manifest."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 
-from modeltool.core.manifest import MANIFEST_KEY, Manifest
+from modeltool.core.manifest import DESCRIPTION_KEY, Manifest
 from modeltool.core.version import VERSION
 from modeltool.load.onnxfile import zipmap
 from modeltool.load.onnxfile.graph import stored_tensors
@@ -29,9 +28,10 @@ def write_ir(ir_model: ir.Model, path: Path) -> str | None:
 
 
 def write_onnx(ir_model: ir.Model, manifest: Manifest, path: Path) -> str | None:
-    ir_model.metadata_props[MANIFEST_KEY] = replace(manifest, edits=(), packed={}).to_json()
+    ir_model.metadata_props.pop(DESCRIPTION_KEY, None)
+    ir_model.metadata_props.update(manifest.metadata())
     ir_model.producer_name, ir_model.producer_version = "modeltool", VERSION
-    data_file = write_ir(for_ultralytics(ir_model, manifest), path)
+    data_file = write_ir(ir_model if manifest.inner else for_ultralytics(ir_model, manifest), path)
     if zipmap.ZIPMAP_KEY in ir_model.metadata_props:
         zipmap.reattach(path)
     return data_file

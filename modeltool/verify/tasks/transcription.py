@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from modeltool.core.errors import InputError, missing_extra
+from modeltool.core.spec import InputSpec
 from modeltool.load.data import processors
 from modeltool.load.data.dataset import Batch
 from modeltool.verify.tasks.base import Columns, Context, Records, Scores
@@ -13,15 +14,19 @@ SCORE = None
 
 
 def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) -> Records:
-    """Decode CTC frames greedily, with the model's own tokenizer."""
-    frames, transcripts = context.output(outputs, batch), getattr(context.data.source, "class_names", None)
-    if frames.ndim != 3 or transcripts is None:
+    frames, texts = context.output(outputs, batch), getattr(context.data.source, "class_names", None)
+    if frames.ndim != 3 or texts is None:
         raise InputError("A word error rate needs CTC scores for each frame, and a table of sounds with their `text`.")
-    tokenizer = processors.tokenizer(context.data.spec)
+    said = transcripts(frames, context.data.spec)
+    return Records({"id": batch.ids} | edits([texts[at] for at in batch.targets or ()], said))
+
+
+def transcripts(frames: np.ndarray, spec: InputSpec) -> list[str]:
+    """Decode CTC frames greedily, with the model's own tokenizer."""
+    tokenizer = processors.tokenizer(spec)
     if not hasattr(tokenizer, "word_delimiter_token") and "CTC" not in type(tokenizer).__name__:
         raise InputError(f"The model's {type(tokenizer).__name__} does not decode CTC frames. Pass --metric.")
-    said = tokenizer.batch_decode(frames.argmax(-1))
-    return Records({"id": batch.ids} | edits([transcripts[at] for at in batch.targets or ()], said))
+    return list(tokenizer.batch_decode(frames.argmax(-1)))
 
 
 def edits(references: Sequence[str], hypotheses: Sequence[str]) -> Columns:

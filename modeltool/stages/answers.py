@@ -1,0 +1,100 @@
+"""Holding an end-to-end file to a model and its own library, from the pictures to the answers."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from modeltool.backends.deployed import runner_as_deployed
+from modeltool.backends.onnxruntime.runner import OnnxRunner
+from modeltool.core.examples import Arrays
+from modeltool.core.messages import progress
+from modeltool.core.output_spec import OutputSpec
+from modeltool.core.spec import FREE, InputSpec, TensorSpec
+from modeltool.load.data.dataset import Data
+from modeltool.load.data.prepare import prepare
+from modeltool.load.onnxfile.inner import INNER_PREFIX
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.processing.plan import answer, for_answers, steps_after
+from modeltool.stages.source.job import runner_for
+from modeltool.verify.decisions.base import Seen
+from modeltool.verify.decisions.recognise import DECODERS
+from modeltool.verify.difference import decibels, named_like
+from modeltool.verify.judging.meaning import Meaning
+from modeltool.verify.judging.reference import Reference
+from modeltool.verify.parity import Comparison, ParityLimits, judge
+from modeltool.verify.verdict import at_least
+
+_PICTURES, _MASK_SIDE = 64, 128
+_INVENTED_SIZES = ((480, 640), (333, 200), (37, 91))
+_PIXELS_DB = 30.0  # rounding to bytes alone leaves 59 dB, and another filter or a shifted crop under 30
+_NEAR_THE_THRESHOLD = 0.05  # such a box may be in one answer alone
+_RAW = InputSpec((TensorSpec("image", (1, FREE, FREE, 3), "uint8"),))
+
+
+def pictures_of(data: Data | None) -> Iterator[np.ndarray]:
+    """RGB pictures at their own size: some of the data's, or else smooth seeded ones."""
+    if data is not None:
+        raw = replace(data.at_most(_PICTURES), spec=_RAW).in_batches_of(1)
+        yield from (batch.inputs["image"][0] for batch in progress(raw.batches(), "Pictures", raw.size))
+    for height, width in () if data else _INVENTED_SIZES:
+        coarse = np.random.default_rng(height).integers(0, 256, (6, 6, 3), np.uint8)
+        yield np.asarray(Image.fromarray(coarse).resize((width, height)))
+
+
+def compare_answers(original: Any, inner: OnnxModel, data: Data | None, min_agreement: float | None) -> Comparison:
+    """The answers of the file around `inner` against those of the original, whose pictures its library prepares."""
+    whole, spec, data = inner.whole, inner.manifest.outputs[0], data if data and data.is_preprocessed() else None
+    assert whole is not None
+    inputs = for_answers(original.inputs if original.inputs.preprocess else inner.inputs, spec)
+    reference, runner = runner_for(original, "cpu"), runner_as_deployed(whole)
+    preparing = OnnxRunner(whole, inner=[INNER_PREFIX + inner.inputs.tensors[0].name])
+    outputs_of, wanted, found, errors = {value.name or "": value for value in inner.graph.outputs}, [], [], []
+    for picture in pictures_of(data):
+        arrays, framing = prepare({"image": picture}, replace(inputs, tensors=inner.inputs.tensors), None)
+        batch = {name: array[None] for name, array in arrays.items()}
+        seen = Seen(batch, dict(named_like(outputs_of, reference(batch))))  # type: ignore[arg-type]
+        steps = steps_after(spec, seen, inputs.preprocess) or ()
+        wanted.append(_comparable(answer(steps, seen.outputs, framing), spec))
+        found.append(_comparable(runner({"image": picture}), spec))
+        (ours,), (theirs,) = preparing({"image": picture}).values(), batch.values()
+        errors.append(np.square(ours - theirs).mean() if ours.shape == theirs.shape else np.inf)
+    meaning = _meaning(wanted[0], spec, data is not None)
+    batches = [Seen({"image": np.zeros((1, 1))}, outputs) for outputs in wanted]
+    title, limits = f"{original.label}, from {len(wanted)} pictures", ParityLimits(None, None, min_agreement, 0)
+    result = judge(title, f"{whole.label}, end to end", runner.backend, Reference(batches, meaning), found, limits)
+    settings = inputs.preprocess
+    span = settings.pixel_max / float(np.mean(settings.std or 1)) if settings else 1.0
+    (pixels,) = at_least("pixels", decibels(span**2, float(np.mean(errors))), _PIXELS_DB)
+    verdicts = (
+        replace(pixels, note="the floor on the PSNR of the file's own preprocessing"),
+        *(replace(verdict, note=f"from the pictures; {verdict.note or 'the answers'}") for verdict in result.verdicts),
+    )
+    return replace(result, passed=result.passed and pixels.passed, verdicts=verdicts)
+
+
+def _comparable(found: Arrays, spec: OutputSpec) -> Arrays:
+    """An answer as outputs of a kind that the verdict knows."""
+    if "mask" in found:
+        rows, columns = (np.linspace(0, side - 1, _MASK_SIDE).astype(int) for side in found["mask"].shape)
+        return {"mask": found["mask"][None, rows][..., columns].astype(np.int64)}
+    if "boxes" in found:
+        return {
+            name: found[name].astype(np.int64 if name == "labels" else np.float32)
+            for name in ("boxes", "scores", "labels")
+        }
+    chances = np.zeros((1, max(2, spec.classes or 0)), np.float32)
+    chances[0, found["labels"]] = found["scores"]
+    return {"scores": chances}
+
+
+def _meaning(outputs: Arrays, spec: OutputSpec, has_real_inputs: bool) -> Meaning:
+    decoder = DECODERS["masks" if "mask" in outputs else "boxes" if "boxes" in outputs else "classes"]
+    read = OutputSpec(
+        decoder.kind, decoder.name, tuple(outputs), "the answer", scores=None if "mask" in outputs else "probabilities"
+    )
+    if "boxes" in outputs:
+        read = replace(read, boxes="corners", threshold=(spec.threshold or 0) + _NEAR_THE_THRESHOLD)
+    return Meaning(((read, decoder),), frozenset(outputs if "boxes" in outputs else ()), has_real_inputs, True)
