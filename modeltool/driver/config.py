@@ -46,6 +46,7 @@ class Gates(FloorOptions):
     devices: Names = ()
     baseline: str | None = None
     max_accuracy_regression: Finite = 0.5
+    max_class_regression: Finite | None = None
     max_fidelity_regression: Finite = 1.0
     max_size_regression: Finite = 5.0
 

@@ -9,11 +9,12 @@ import jinja2
 from modeltool.core.text import printable
 from modeltool.core.version import VERSION
 from modeltool.reports.pipeline import headline, summary
+from modeltool.reports.retrain import retrain_tables
 from modeltool.reports.run_report import Distribution, RunReport
 from modeltool.reports.tables import figure, size
 from modeltool.reports.training import curves
 
-_FLIPS_SHOWN = 48
+_FLIPS_SHOWN, _RETRAIN_ROWS = 48, 1000
 
 
 def run_html(report: RunReport) -> str:
@@ -32,6 +33,7 @@ def run_html(report: RunReport) -> str:
         headline=headline(report),
         summary=summary(report),
         paired=paired,
+        retrain=retrain_tables(report.retrain, _RETRAIN_ROWS),
         curves=curves(report.finetune),
         flips=paired.flipped[:_FLIPS_SHOWN] if paired else (),
         layers=comparisons[0].layers or () if comparisons else (),

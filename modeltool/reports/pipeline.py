@@ -1,13 +1,16 @@
 """The report of a whole run, for the terminal and as Markdown."""
 
-from modeltool.core.text import markdown_cell
+from modeltool.core.text import markdown_cell, printable
 from modeltool.reports.figures import figure_facts, interval_text, verdicts_table
 from modeltool.reports.generation import generation_facts
 from modeltool.reports.measurements import change_text
+from modeltool.reports.retrain import retrain_tables
 from modeltool.reports.run_report import RunPlan, RunReport
 from modeltool.reports.tables import blocks, facts, size, table
 from modeltool.reports.training import training_facts
 from modeltool.reports.transforms import absorb_summary, speed_text
+
+_ROWS = 12
 
 
 def headline(report: RunReport) -> str:
@@ -51,6 +54,14 @@ def _stages(report: RunReport, style: str) -> str:
     return table(("stage", report.metric or "accuracy", "size", "latency ms"), rows, style)
 
 
+def _retrain(report: RunReport, style: str) -> list[str]:
+    title = (lambda text: f"**{markdown_cell(text)}**\n") if style == "markdown" else printable
+    return [
+        f"{title(part.title)}\n{table(part.headers, part.rows, style)}"
+        for part in retrain_tables(report.retrain, _ROWS)
+    ]
+
+
 def _advice(report: RunReport) -> list[tuple[str, str]]:
     names: dict[str, list[str]] = {}
     for gate in report.gates:
@@ -70,7 +81,15 @@ def run_text(report: RunReport | RunPlan) -> str:
     advice = "\n".join(facts(pair) for pair in _advice(report))
     ending = facts(("model", report.output), ("report", report.folder / "report.html"))
     gates = verdicts_table("gate", report.gates)
-    return blocks(facts(*summary(report)), _stages(report, "table"), gates, advice, ending, headline(report))
+    return blocks(
+        facts(*summary(report)),
+        _stages(report, "table"),
+        *_retrain(report, "table"),
+        gates,
+        advice,
+        ending,
+        headline(report),
+    )
 
 
 def run_markdown(report: RunReport) -> str:
@@ -82,6 +101,7 @@ def run_markdown(report: RunReport) -> str:
             f"## modeltool {'✅' if report.passed else '❌'} {markdown_cell(headline(report))}",
             bullets([("model", report.output.name), *_advice(report)]),
             verdicts_table("gate", report.gates, "markdown"),
+            *_retrain(report, "markdown"),
             _stages(report, "markdown"),
             bullets([*summary(report), *(("warning", text) for text in report.warnings)]),
         )

@@ -15,6 +15,7 @@ from modeltool.stages.verify_quantized import GraphReport
 from modeltool.training.loop import Training
 from modeltool.verify.judging.reference import Figures
 from modeltool.verify.parity import CompareReport
+from modeltool.verify.retrain import Hits, Retrain
 from modeltool.verify.verdict import Verdict
 
 
@@ -87,6 +88,8 @@ class RunReport(Figures, Report):
     eval: EvalReport | None
     compare: CompareReport  # the float model across backends
     quantized_compare: CompareReport | None = None  # the quantized one against the checkpoint
+    retrain: Retrain | None = None  # against the baseline
+    hits: Hits | None = field(default=None, repr=False)
     pictures: Pictures = field(default_factory=Pictures, metadata=NOT_IN_JSON, repr=False)
 
     @property

@@ -7,10 +7,11 @@ from typing import Any, Literal, Unpack, overload
 
 from modeltool.api.generative import drive_generative
 from modeltool.api.quantize import graph_report
+from modeltool.api.run import baseline as baselines
 from modeltool.api.run import checks, pictures
 from modeltool.api.run.changes import changed_samples
 from modeltool.api.run.files import publish_run
-from modeltool.api.run.gates import check_gates, read_baseline
+from modeltool.api.run.gates import check_gates
 from modeltool.api.run.generative import generative_report
 from modeltool.backends.table import require
 from modeltool.core.cpu import this_cpu
@@ -21,12 +22,13 @@ from modeltool.core.report import as_command
 from modeltool.driver import keys
 from modeltool.driver.cache import StageCache
 from modeltool.driver.config import Gates, read_config
-from modeltool.driver.drive import Command, Outcome, drive, start
+from modeltool.driver.drive import Command, Outcome, drafted, drive, start
 from modeltool.driver.judge import Setup, outputs_of, runner_of, score
 from modeltool.driver.recipe import Recipe, folder_of, read_recipe
 from modeltool.driver.run_folder import RunFolder, occupied
+from modeltool.load.data.dataset import Data
+from modeltool.load.data.source import Source
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.onnxfile.read import read_onnx
 from modeltool.options.keywords import RunKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.reports.run_report import Pictures, RunPlan, RunReport, StageRow
@@ -37,6 +39,7 @@ from modeltool.stages.source.job import Job, open_job
 from modeltool.stages.source.saving import size_of
 from modeltool.stages.verify_quantized import TIMING_SECONDS
 from modeltool.verify.difference import worst_fidelity
+from modeltool.verify.evaluate import Evaluation
 from modeltool.verify.timing import SpeedUp
 
 _GATED_TIMING_SECONDS = 3
@@ -47,19 +50,35 @@ def run(
     config: PathLike | None = None,
     *,
     cache: bool = True,
+    end_to_end: bool | None = None,
     dry_run: Literal[False] = False,
     **options: Unpack[RunKeywords],
 ) -> RunReport: ...
 @overload
 def run(
-    config: PathLike | None = None, *, cache: bool = True, dry_run: Literal[True], **options: Unpack[RunKeywords]
+    config: PathLike | None = None,
+    *,
+    cache: bool = True,
+    end_to_end: bool | None = None,
+    dry_run: Literal[True],
+    **options: Unpack[RunKeywords],
 ) -> RunPlan: ...
 @overload
 def run(
-    config: PathLike | None = None, *, cache: bool = True, dry_run: bool, **options: Unpack[RunKeywords]
+    config: PathLike | None = None,
+    *,
+    cache: bool = True,
+    end_to_end: bool | None = None,
+    dry_run: bool,
+    **options: Unpack[RunKeywords],
 ) -> RunReport | RunPlan: ...
 def run(
-    config: PathLike | None = None, *, cache: bool = True, dry_run: bool = False, **options: Unpack[RunKeywords]
+    config: PathLike | None = None,
+    *,
+    cache: bool = True,
+    end_to_end: bool | None = None,
+    dry_run: bool = False,
+    **options: Unpack[RunKeywords],
 ) -> RunReport | RunPlan:
     """Load, recalibrate, absorb, export, quantize, evaluate, compare and gate, as the config says.
 
@@ -69,16 +88,19 @@ def run(
     with as_command() as warnings:
         folder = folder_of(config, parse_settings(options, RunKeywords).run.output)
         if dry_run:
-            return _plan(read_recipe(read_config(config), folder.path, cache, **options))
+            return _plan(read_recipe(read_config(config), folder.path, cache, end_to_end=end_to_end, **options))
         with occupied(folder, unfinished_reports):
-            return _run(read_recipe(read_config(config), folder.path, cache, **options), folder, warnings)
+            return _run(
+                read_recipe(read_config(config), folder.path, cache, end_to_end=end_to_end, **options), folder, warnings
+            )
 
 
 def _run(recipe: Recipe, folder: RunFolder, warnings: list[str]) -> RunReport:
     settings, device = recipe.settings, recipe.device
     torch_device(device)
     require("onnxruntime:cpu")
-    baseline = read_baseline(recipe.gates.baseline) if recipe.gates.baseline else None
+    shipped = recipe.gates.baseline
+    baseline = baselines.read_baseline(shipped) if shipped and baselines.is_report(shipped) else None
     logger.info("Loading %s", recipe.config.model)
 
     def gated(report: RunReport, outcome: Outcome) -> RunReport:
@@ -95,13 +117,20 @@ def _run(recipe: Recipe, folder: RunFolder, warnings: list[str]) -> RunReport:
     stages, recalibrates = recipe.stages(), recipe.config.is_enabled("recalibrate")
     job = open_job(recipe.config.model, settings, recipe.data, recipe.calib, recalibrates=recalibrates)
     require_float(job.model)
+    if job.data and _has_a_metric_for_each_class(job.data):
+        settings = replace(settings, score=replace(settings.score, per_class=True))
+        recipe = replace(recipe, settings=settings)
     near = recipe.config.file.parent.resolve()
     code = keys.user_code(job.model, settings, (recipe.data, recipe.calib), near)
     cache = StageCache(recipe.cache, job, settings, code, near, device)
     command = Command(stages, settings, recipe.final_name, recipe.limits(), device, cache=cache)
     with drive(start(job, settings, stages), command) as outcome:
         logger.info("Comparing and timing")
-        report = gated(_report(recipe, job, outcome, cache), outcome)
+        report, scores = _report(recipe, job, outcome, cache)
+        if shipped and baseline is None:
+            final = outcome.artifact.model
+            baseline = baselines.measured_baseline(shipped, scores.get("result"), final, settings, report.data_digest)
+        report = gated(baselines.with_retrain(report, baseline, scores), outcome)
         facts = _provenance(recipe, job.model, code=code.digest(), data=cache.data_digest, calib=cache.calib_digest)
         report = publish_run(report, outcome, recipe, folder, facts)
     if recipe.state_file:
@@ -109,7 +138,7 @@ def _run(recipe: Recipe, folder: RunFolder, warnings: list[str]) -> RunReport:
     return report
 
 
-def _report(recipe: Recipe, job: Job, outcome: Outcome, cache: StageCache) -> RunReport:
+def _report(recipe: Recipe, job: Job, outcome: Outcome, cache: StageCache) -> tuple[RunReport, dict[str, Evaluation]]:
     judgement, final, floating = outcome.judgement, outcome.artifact.model, outcome.artifact.model
     expected, shipped, evaluation = judgement.expected, judgement.comparison, judgement.evaluation
     assert expected and shipped
@@ -119,8 +148,9 @@ def _report(recipe: Recipe, job: Job, outcome: Outcome, cache: StageCache) -> Ru
     intended = expected if exported is job.model else outputs_of(exported, outcome.artifact, setup)
     backends, quantized, quantized_compared = checks.backends_of(recipe), None, None
     if "quantize" in outcome.steps:
-        file = outcome.draft.add_model(recipe.float_name, outcome.steps["export"].model)
-        floating = replace(read_onnx(file), label=file.name)
+        floating = drafted(
+            outcome.steps["export"].model, recipe.float_name, outcome.artifact, outcome.draft, recipe.settings
+        )
         quantized_compared = checks.quantized_parity(recipe, backends, judgement, intended, floating, final)
         seconds = TIMING_SECONDS if recipe.gates.min_speedup is None else _GATED_TIMING_SECONDS
         quantized = graph_report(outcome, recipe.device, seconds)
@@ -132,7 +162,7 @@ def _report(recipe: Recipe, job: Job, outcome: Outcome, cache: StageCache) -> Ru
     before, after = (judgement.scores.get(role) for role in ("original", "result"))
     shows, classes = recipe.settings.run.thumbnails, final.inputs.classes or ()
     flips = evaluation.baseline.flipped if evaluation and evaluation.baseline and shows else ()
-    return RunReport(
+    report = RunReport(
         model=recipe.config.model,
         finished=datetime.now(UTC).isoformat(timespec="seconds"),
         folder=recipe.folder,
@@ -141,7 +171,7 @@ def _report(recipe: Recipe, job: Job, outcome: Outcome, cache: StageCache) -> Ru
         accuracy=after.value if after else None,
         fidelity_db=worst_fidelity(shipped.outputs),
         **shipped.figures(),
-        size_bytes=size_of(final.path),
+        size_bytes=outcome.size_bytes(),
         data_digest=cache.data_digest or cache.calib_digest,
         cpu=str(this_cpu()),
         stages=stages,
@@ -165,6 +195,13 @@ def _report(recipe: Recipe, job: Job, outcome: Outcome, cache: StageCache) -> Ru
             else (),
         ),
     )
+    return report, judgement.scores
+
+
+def _has_a_metric_for_each_class(data: Data) -> bool:
+    """Boxes and masks have no hit for each sample, so a later run can only compare their classes' metrics."""
+    source = data.source
+    return isinstance(source, Source) and not source.has_pictures and (source.coco or source.target) is not None
 
 
 def _stage_rows(
@@ -176,11 +213,10 @@ def _stage_rows(
     assert expected and floating.path and judgement.runner
 
     def accuracy(role: str, model: Any) -> float | None:
-        if not scores or role in scores:
-            return scores[role].value if scores else None
-        return score(
-            role, model, runner_of(model, setup.device), scores["original"].context.data, original, setup
-        ).value
+        if scores and role not in scores:
+            data = scores["original"].context.data
+            scores[role] = score(role, model, runner_of(model, setup.device), data, original, setup)
+        return scores[role].value if scores else None
 
     latency = speed.reference_ms if speed else checks.latency(floating, expected, floating)
     role = "result" if floating is final else "float"

@@ -1,19 +1,18 @@
 """Gates: pure functions of reports. A gate that could not be measured fails."""
 
 import functools
-import json
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
-from modeltool.core.errors import brief, some
-from modeltool.core.report import REPORT_VERSION
+from modeltool.api.run.baseline import Baseline
+from modeltool.core.errors import some
 from modeltool.driver.config import Gates
 from modeltool.reports.run_report import RunReport
 from modeltool.verify.difference import describe_worst, worst_error, worst_fidelity
 from modeltool.verify.metrics import loss as metric_loss
 from modeltool.verify.parity import Comparison
+from modeltool.verify.retrain import worst_class
 from modeltool.verify.verdict import Verdict, at_least, at_most
 
 _QUALITY = (
@@ -29,27 +28,6 @@ _NO_DEVICE = "Run modeltool doctor --device cuda, or use a machine that has the 
 _REGRESSED = "If the change is intended, replace the baseline with this run's report.json."
 _UNMEASURED = "Give the run what this gate needs, or remove the gate."
 _NO_DATA = "it needs labelled data under [data]"
-
-
-@dataclass(frozen=True)
-class Baseline:
-    """The figures of an earlier run, or why there are none."""
-
-    document: dict[str, object]
-    obstacle: str | None = None
-
-
-def read_baseline(path: str) -> Baseline:
-    try:
-        document = json.loads(Path(path).read_bytes())
-        figures = {
-            key: document[key] for key in ("passed", "metric", "accuracy", "fidelity_db", "size_bytes", "data_digest")
-        }
-        if document["report_version"] > REPORT_VERSION:
-            return Baseline({}, f"'{path}' is from a newer modeltool")
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        return Baseline({}, f"'{path}' is not the report.json of a run ({brief(error, 80)})")
-    return Baseline(figures, None if figures["passed"] else f"'{path}' is from a run that failed")
 
 
 def check_gates(
@@ -112,16 +90,29 @@ def _limits(gates: Gates, report: RunReport) -> Iterator[tuple[str, list[Verdict
 
 def _regressions(gates: Gates, report: RunReport, baseline: Baseline) -> Iterator[Verdict]:
     def gate(name: str, key: str, limit: float, obstacle: str | None, loss: Callable[..., float]) -> list[Verdict]:
-        before, now = baseline.document.get(key), getattr(report, key)
+        before, now = baseline.figures.get(key), getattr(report, key)
         value = loss(before, now) if not obstacle and isinstance(before, int | float) and now is not None else None
         return at_most(f"regression in {name}", value, limit, obstacle or f"one of the two runs has no {name}")
 
-    is_comparable = all(baseline.document.get(key) == getattr(report, key) for key in ("data_digest", "metric"))
-    obstacle = baseline.obstacle or (None if is_comparable else "the baseline was measured on other data")
-    if report.accuracy is not None or baseline.document.get("accuracy") is not None:
+    is_comparable = all(baseline.figures.get(key) == getattr(report, key) for key in ("data_digest", "metric"))
+    retrain, hits = report.retrain, baseline.hits
+    has_every_sample = retrain is not None and hits is not None and retrain.samples >= len(hits.of_shipped)
+    obstacle = baseline.obstacle or (
+        None if is_comparable or has_every_sample else "the baseline was measured on other data"
+    )
+    if retrain and has_every_sample and not obstacle:  # new samples, such as those of a new class, are left out
+        yield from at_most(
+            "regression in accuracy", retrain.old_shipped - retrain.new_shipped, gates.max_accuracy_regression
+        )
+    elif report.accuracy is not None or baseline.figures.get("accuracy") is not None:
         worse = functools.partial(metric_loss, report.metric, report.eval.goal if report.eval else "max")
         yield from gate("accuracy", "accuracy", gates.max_accuracy_regression, obstacle, worse)
-    if report.quantize:
+    if retrain and retrain.classes and not baseline.obstacle:
+        yield worst_class(retrain, gates.max_class_regression)
+    else:
+        lack = obstacle or "the baseline has no result for each class; name its model file instead"
+        yield from at_most("regression in a class", None, gates.max_class_regression, lack)
+    if report.quantize and (baseline.obstacle or "fidelity_db" in baseline.figures):
         yield from gate("fidelity", "fidelity_db", gates.max_fidelity_regression, obstacle, operator.sub)
     limit = gates.max_size_regression
     yield from gate("size", "size_bytes", limit, baseline.obstacle, lambda old, new: 100 * (new / max(old, 1) - 1))
