@@ -172,9 +172,11 @@ def _files(name: str, case: Case, work: Path) -> dict[tuple[str, bool], Path]:
     for kind, is_whole in (("float", False), ("float", True), ("int8", False), ("int8", True)):
         files[kind, is_whole] = path = work / f"{name.partition('-')[0]}-{kind}{'-whole' * is_whole}.onnx"
         if not path.exists() and kind == "float":
-            modeltool.export(case.source, path, end_to_end=is_whole, **case.options)
+            modeltool.export(case.source, output=path, end_to_end=is_whole, **case.options)
         elif not path.exists():
-            report = modeltool.quantize(case.source, path, calib=case.calibration, end_to_end=is_whole, **case.options)
+            report = modeltool.quantize(
+                case.source, output=path, calib=case.calibration, end_to_end=is_whole, **case.options
+            )
             assert report.passed, report.budgets
     return files
 
