@@ -36,7 +36,7 @@ def main() -> None:
     arguments = parser(__doc__, needs_data=False)
     arguments.add_argument("tasks", nargs="*", default=list(SUFFIXES))
     arguments.add_argument("--start", type=Path, help="a YOLO11n detector of such shapes, whose backbone is kept")
-    arguments.add_argument("--epochs", type=int, default=16, help="without --start, about 100 are needed")
+    arguments.add_argument("--epochs", type=int, default=6, help="without --start, about 100 are needed")
     options = arguments.parse_args()
     os.environ["YOLO_OFFLINE"] = "1"
     import ultralytics.data.utils
@@ -50,7 +50,7 @@ def main() -> None:
         checkpoint = trained(folder, task, options.start, options.epochs)
         files = {
             "Ultralytics' export": YOLO(checkpoint).export(format="onnx", simplify=False),
-            "int8": modeltool.quantize(checkpoint, data, calib_limit=250, floors=False).output,
+            "int8": modeltool.quantize(checkpoint, data, calib_limit=128, effort="fast", floors=False).output,
         }
         for title, path in files.items():
             theirs = YOLO(path).val(data=data, project=folder, name="val", **QUIET).results_dict
