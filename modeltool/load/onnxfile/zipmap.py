@@ -19,8 +19,6 @@ def detach(proto: onnx.ModelProto) -> None:
     makers = {name: node for node in graph.node for name in node.output}
     for output in (output for output in graph.output if _holds_maps(output.type)):
         node = makers.get(output.name)
-        while node is not None and node.op_type == "Identity":
-            node = makers.get(node.input[0])
         if node is not None and node.op_type == "ZipMap":
             given = next(filter(None, map(helper.get_attribute_value, node.attribute)))
             labels[output.name] = [label.decode() if isinstance(label, bytes) else label for label in given]
