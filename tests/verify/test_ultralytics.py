@@ -121,7 +121,7 @@ def test_a_file_that_ultralytics_exported_is_scored_without_ultralytics(flags, m
         monkeypatch.setitem(sys.modules, name, None)
     report = cli_json("eval", path, "--data", data, "--per-class")
     assert report["metrics"]["map"] == pytest.approx(100 * theirs.box.map, abs=0.1)
-    assert report["metrics"]["keypoint_map"] == pytest.approx(100 * theirs.pose.map, abs=0.2)
+    assert report["metrics"]["keypoint_map"] == pytest.approx(100 * theirs.pose.map, abs=0.1)
     assert [row["name"] for row in report["per_class"] if "keypoint_map" in row] == ["cat", "dog"]
     assert "pip install ultralytics" in refused("eval", "best.pt", "--data", data, status=3)
 

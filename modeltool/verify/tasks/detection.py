@@ -137,6 +137,10 @@ def _shapes(objects: Objects, truths: list[Annotation], detector: Detector, name
         if wrong and len(objects.keypoints):
             raise InputError(f"The model finds {count} key points an object, and '{name}' has {wrong.pop()}.")
         points = np.dstack([objects.keypoints[..., :2], np.ones(objects.keypoints.shape[:2])])
+        if detector.has_yolo_rules:
+            points *= (stretch := np.array([*objects.framing.scale[::-1], 1]))
+            for truth in (truth for truth in truths if "keypoints" in truth):
+                truth["pose"] = yolo_rules.labelled_pose(truth, stretch)
         return {"keypoints": points.reshape(-1, 3 * count)}
     if objects.mask_logits is None:
         return {}
@@ -218,7 +222,7 @@ def _precisions(
 
     is_pose = kind == "keypoints"
     with contextlib.redirect_stdout(io.StringIO()):
-        truths = list(map(yolo_rules.labelled_pose, truths)) if is_pose and detector.has_yolo_rules else truths
+        truths = [truth | truth.get("pose", {}) for truth in truths] if is_pose else truths
         evaluation = evaluation_class(indexed(truths), indexed(found), kind)
         settings, most = evaluation.params, max(Counter(truth["image_id"] for truth in truths).values())
         is_capped = most <= settings.maxDets[-1] and not detector.has_yolo_rules

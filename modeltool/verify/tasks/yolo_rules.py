@@ -42,7 +42,11 @@ def labelled_masks(outlines: Sequence[np.ndarray], framing: Framing, grid: tuple
     return [owners == at for at in range(len(masks))]
 
 
-def labelled_pose(annotation: dict[str, Any]) -> dict[str, Any]:
-    """COCO passes over an object with no visible point. Here it counts as missed, so it gets points out of reach."""
-    keypoints = annotation["keypoints"] if annotation["num_keypoints"] else np.full(len(annotation["keypoints"]), 1e9)
-    return annotation | {"area": _FILLED_SHARE * annotation["area"], "keypoints": keypoints, "num_keypoints": 1}
+def labelled_pose(annotation: dict[str, Any], stretch: np.ndarray) -> dict[str, Any]:
+    """Key points are compared at the input's scale: `stretch` multiplies their x, y and visibility.
+
+    COCO passes over an object with no visible point. Here it counts as missed, so it gets points out of reach.
+    """
+    points = (np.reshape(annotation["keypoints"], (-1, 3)) * stretch).ravel()
+    points = points if annotation["num_keypoints"] else np.full_like(points, 1e9)
+    return {"area": _FILLED_SHARE * annotation["area"] * stretch.prod(), "keypoints": points, "num_keypoints": 1}
