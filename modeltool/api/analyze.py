@@ -101,7 +101,7 @@ def analyze(
     runner = runner_as_deployed(calibrated.build(calibrated.plan), settings.quantize.deployment)
     found = expected.judge(runner, job.model.label, ParityLimits())
     weights = sum(noise[0] for noise in sensitivity.weights.values())
-    activations = sum(one[0] for one in (*sensitivity.tensors.values(), *sensitivity.rows.values()))
+    activations = sum(noise[0] for noise in (*sensitivity.tensors.values(), *sensitivity.rows.values()))
     return AnalyzeReport(
         source=job.model.label,
         preprocessing=job.calib.preprocessing(),

@@ -84,7 +84,11 @@ def _resolved(folder: str) -> Path:
 
 def user_code(model: Model, settings: Settings, references: Iterable[Any], near: Path) -> UserCode:
     given = [settings.model.arch, settings.data.preprocess, settings.score.metric, settings.score.decode, *references]
-    named = [one for one in given if isinstance(one, str) and not one.startswith("hf:") and not is_library(one)]
+    named = [
+        source
+        for source in given
+        if isinstance(source, str) and not source.startswith("hf:") and not is_library(source)
+    ]
     things: list[Any] = [import_callable(name, "the code") for name in named if ":" in name and not Path(name).exists()]
     roots = {near.resolve(), *(_root(path) for thing in things if (path := _file(thing)))} if things else set()
     things += {type(part) for part in model.module.modules()} if isinstance(model, TorchModel) else ()

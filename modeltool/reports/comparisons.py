@@ -16,17 +16,17 @@ def differences_table(outputs: Iterable[Difference]) -> str:
     listed = list(outputs)
     rows = (
         (
-            one.name,
-            one.max_absolute_error,
-            one.max_relative_error,
-            f"{one.cosine:.6f}",
-            round(one.fidelity_db, 1),
-            one.top1_agreement,
+            output.name,
+            output.max_absolute_error,
+            output.max_relative_error,
+            f"{output.cosine:.6f}",
+            round(output.fidelity_db, 1),
+            output.top1_agreement,
         )
-        for one in listed
-        if not one.fault and not math.isnan(one.fidelity_db)
+        for output in listed
+        if not output.fault and not math.isnan(output.fidelity_db)
     )
-    faults = facts(*((one.name or "outputs", one.fault) for one in listed))
+    faults = facts(*((output.name or "outputs", output.fault) for output in listed))
     return blocks(table(("output", "max error", "relative", "cosine", "dB", "same top-1 %"), rows), faults)
 
 

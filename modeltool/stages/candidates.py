@@ -42,8 +42,8 @@ class Candidates:
         return usual_limits(precisions + ["tf32"] * is_rounded, tolerance, has_real_inputs)
 
     def report(self, found: Sequence[Comparison], inputs: str, absent: Sequence[Absent]) -> CompareReport:
-        for one in (one for one in found if one.tolerance is None):
-            warn_about_doubt(one, one.all_verdicts)
+        for comparison in (comparison for comparison in found if comparison.tolerance is None):
+            warn_about_doubt(comparison, comparison.all_verdicts)
         return compare_report(found, inputs, absent, self.options.tf32)
 
 

@@ -52,7 +52,10 @@ def changed_samples(
     found = []
     for at in reference.most_changed(outputs, _SAMPLES):
         pair = [side[at] for side in sides]
-        items = [next(iter(decoder.decode(one, spec) if decoder.decode else one.rows(spec.outputs[0]))) for one in pair]
+        items = [
+            next(iter(decoder.decode(sample, spec) if decoder.decode else sample.rows(spec.outputs[0])))
+            for sample in pair
+        ]
         pixels = next(iter(pair[0].inputs.values()))[0]
         image = as_image(pixels, pixels)
         if image is not None and data.spec.preprocess and data.spec.preprocess.color == "bgr":
@@ -70,7 +73,9 @@ def _samples(seen: Seen) -> list[Seen]:
     if seen.count == 1:
         return [seen]
     outputs = {name: seen.rows(name) for name in seen.outputs}
-    return [Seen(one, {n: a[at : at + 1] for n, a in outputs.items()}) for at, one in enumerate(singly(seen.inputs))]
+    return [
+        Seen(sample, {n: a[at : at + 1] for n, a in outputs.items()}) for at, sample in enumerate(singly(seen.inputs))
+    ]
 
 
 def as_image(array: np.ndarray, like: np.ndarray, side: int = _SIDE) -> Image.Image | None:

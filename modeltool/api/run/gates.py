@@ -60,14 +60,14 @@ def _parity(report: RunReport) -> Iterator[Verdict]:
         yield _of_comparison(f"parity {comparison.backend}, quantized", comparison)
 
 
-def _of_comparison(name: str, one: Comparison) -> Verdict:
-    if any(output.fault for output in one.outputs):
-        return Verdict(name, False, None, one.tolerance, describe_worst(one.outputs))
-    if failed := [verdict for verdict in one.verdicts if not verdict.passed]:
+def _of_comparison(name: str, found: Comparison) -> Verdict:
+    if any(output.fault for output in found.outputs):
+        return Verdict(name, False, None, found.tolerance, describe_worst(found.outputs))
+    if failed := [verdict for verdict in found.verdicts if not verdict.passed]:
         return replace(failed[0], name=name, note=f"{failed[0].name}: {failed[0].note or 'too low'}")
-    if one.tolerance is None:
-        return Verdict(name, one.passed, worst_fidelity(one.outputs), one.min_fidelity)
-    return Verdict(name, one.passed, worst_error(one.outputs), one.tolerance)
+    if found.tolerance is None:
+        return Verdict(name, found.passed, worst_fidelity(found.outputs), found.min_fidelity)
+    return Verdict(name, found.passed, worst_error(found.outputs), found.tolerance)
 
 
 def _limits(gates: Gates, report: RunReport) -> Iterator[tuple[str, list[Verdict]]]:

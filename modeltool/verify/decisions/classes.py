@@ -11,6 +11,7 @@ from modeltool.verify.decisions.scores import choices, competition, form_of, is_
 from modeltool.verify.judging.agreement import SAME_CLASS, Detail, Kept, Tally, tally_of_choices
 
 _WIDEST_IN_DOUBT = 63  # a wider vector with no sign of classes is more often an embedding
+_IMAGENET_CLASSES = 1000
 _FEWEST_TO_RANK, _RUNNERS_UP = 20, Detail("the best five classes", 40)
 
 
@@ -24,14 +25,17 @@ def recognise(clues: Clues, name: str) -> Guess | None:
     )
     fit, evidence = competition(clues, name, rows) if width > 1 else (is_yes_or_no(clues, name, rows), "a sigmoid")
     is_sigmoid = form_of(rows) == "probabilities" and not sums_to_one(rows)
+    is_from_a_zoo = clues.architecture.startswith(("timm:", "torchvision:"))
     if width > 1 and not is_sigmoid:
         if width == clues.class_count:
             fit, evidence = Fit.CERTAIN, "the model's class names"
         elif "logits" in name.lower():
             fit, evidence = Fit.CERTAIN, "its name"
+        elif is_from_a_zoo and width == _IMAGENET_CLASSES:
+            fit, evidence = Fit.CERTAIN, "the architecture"
         elif fit == Fit.LIKELY and width > _WIDEST_IN_DOUBT:
             fit = Fit.POSSIBLE
-        elif fit == Fit.LIKELY and clues.architecture.startswith(("timm:", "torchvision:")) and width > 4:
+        elif fit == Fit.LIKELY and is_from_a_zoo and width > 4:
             fit, evidence = Fit.CERTAIN, "the architecture"
     return Guess(fit, (name,), evidence, {"scores": form_of(rows), "classes": width})
 
