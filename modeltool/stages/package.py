@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from modeltool.exporter.opsets import fit_to_runtime
 from modeltool.options.settings import Settings
-from modeltool.quantization.rewrites.uint8_input import with_uint8_input
+from modeltool.quantization.uint8_input import with_uint8_input
 from modeltool.stages.artifact import Artifact, Stage
 
 

@@ -111,6 +111,14 @@ def test_faint_channels_before_a_norm_stay_off_the_grid(faintest):
     assert fidelity > 25 and ("0" in reasons(report)) == (faintest < 0.1) and not report["repairs"]
 
 
+@pytest.mark.parametrize("opset", [17, 20])
+def test_no_range_is_spent_on_values_that_a_gelu_shuts_off(opset):
+    model, x = nn.Sequential(conv(), nn.GELU(), conv(), nn.ReLU(), conv()), torch.randn(64, 8, 12, 12)
+    model[0].bias.data[0] = -500
+    report = modeltool.quantize(plain_export(model, x[:2], opset_version=opset), x[8:], floors=False)
+    assert len(report.integer_layers) == 2 and decibels(model(x[:8]).detach(), run_onnx(report.output, x[:8])[0]) > 30
+
+
 def offset(size):
     """One tensor in the middle holds its signal on top of a large number, which the next layer takes off."""
     torch.manual_seed(0)

@@ -146,7 +146,8 @@ def relevant_range(value: ir.Value) -> tuple[ir.Value | None, float | np.ndarray
         return None, (floor - terms[1]) / terms[0] if (terms[0] > 0).all() else -np.inf, np.inf
     if after is not None and is_op(after, "Sigmoid", "HardSigmoid"):
         return None, *gate_bounds(after)
-    return None, -3 if is_op(after, "HardSwish") else -np.inf, np.inf
+    is_gelu = is_op(after, "Gelu") or (after is None and activation_end(value) is not None)  # GELU(−4) is −0.0001
+    return None, -4 if is_gelu else -3 if is_op(after, "HardSwish") else -np.inf, np.inf
 
 
 def gate_bounds(gate: ir.Node) -> tuple[float, float]:

@@ -58,6 +58,16 @@ class Histogram:
         totals = counts[order].cumsum()
         return max(-self.low, self.high) / abs(values[order[totals.searchsorted(0.999 * totals[-1])]])
 
+    def spread(self) -> float:
+        """The distance between the quartiles of the values other than zero."""
+        values, counts = self._bins()
+        kept = np.abs(values) > 1e-30
+        return (
+            float(np.ptp(np.quantile(values[kept], [0.25, 0.75], weights=counts[kept], method="inverted_cdf")))
+            if kept.any()
+            else np.inf
+        )
+
     def best_grid(
         self, bits: int = 8, symmetric: bool = False, is_bounded: bool = False, through: Curve | None = None
     ) -> ActivationGrid:

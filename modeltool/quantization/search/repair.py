@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from math import inf, log10
 
 from modeltool.core.errors import some
 from modeltool.load.onnxfile.model import OnnxModel
@@ -12,13 +13,15 @@ from modeltool.quantization.qdq.cost import estimated_time
 from modeltool.quantization.search.goals import Trial, Trials
 from modeltool.quantization.search.ladder import climb
 from modeltool.quantization.search.sensitivity import measure_sensitivity
+from modeltool.verify.judging.floors import PART_FLOOR_DB
 
 # The floors must hold with the errors this many times as large: for a model to need no repair, since other samples
 # will judge it; and for a repair to stop early, since a floor is far below what users want.
 _SAFE, _AMPLE = 1.2, 4.0
 _MOST_METRIC_LOSS = 3.0  # percent of what the float model scores above chance
 _SPARE_TIME = 0.3  # for the few layers that go to float
-_WORK = 2e12  # multiply-accumulates, for finding them
+_WORK, _FEWEST_SAMPLES, _FEWEST_TENSORS = 5e11, 2, 10  # for finding them; the work is by the cost model
+_LEAST_GAIN_DB = 2  # for a model that was not ruined
 _REASON = "on integers it ruins the outputs"
 
 
@@ -35,9 +38,11 @@ def repair(first: OnnxModel, plan: Plan, trials: Trials, pinned: Collection[str]
     before = trials.measure(first)
     if (fault := _fault(trials, before, _SAFE)) is None:
         return None
-    # A model that only comes near a floor is worth a few layers, and not all of its speed.
-    for better in _ladder(plan, trials, pinned, is_ruined=_fault(trials, before, 1) is not None):
-        if better.layers != plan.layers and _fault(trials, after := trials.run(better), 1) is None:
+    is_ruined = _fault(trials, before, 1) is not None
+    for better in (other for other in _ladder(plan, trials, pinned, is_ruined) if other.layers != plan.layers):
+        after = trials.run(better)
+        gained = (after.figures.part_fidelity_db or 0) - (before.figures.part_fidelity_db or 0)
+        if (is_ruined or gained > _LEAST_GAIN_DB) and _fault(trials, after, 1) is None:
             cost = f"{_quality(after)}, for {_price(trials.calibrated, plan, better)}"
             action = f"the first plan {fault} ({_quality(before)}), so {_changes(plan, better)}"
             return replace(better, searched_for=REPAIR), Repair(action, cost)
@@ -47,6 +52,9 @@ def repair(first: OnnxModel, plan: Plan, trials: Trials, pinned: Collection[str]
 def _fault(trials: Trials, trial: Trial, gain: float) -> str | None:
     if not trials.holds_floors(trial, gain):
         return "came near a floor" if gain > 1 and trials.holds_floors(trial, 1) else "fell through a floor"
+    # Surviving decisions let the verdict overlook a noisy part, but a few samples show few of the decisions.
+    if gain > 1 and (trial.figures.part_fidelity_db or inf) < PART_FLOOR_DB + 20 * log10(gain / _SAFE):
+        return "came near a floor"
     lost = trials.metric_loss(trial)
     if lost is not None and lost.is_clear and lost.percent > _MOST_METRIC_LOSS:
         return f"took {lost.metric} from {lost.before:.4g} to {lost.after:.4g}"
@@ -61,9 +69,10 @@ def _ladder(plan: Plan, trials: Trials, pinned: Collection[str], is_ruined: bool
     weights_suffice = _fault(trials, trials.run(weights_only), 1) is None
     if not weights_suffice and (options.weight_bits < 8 or not is_ruined):  # the user chose the cause
         return
-    work = len(plan.layers) * _time(calibrated, plan)
-    data = trials.data.at_most(max(2, int(_WORK / (1 + work))))
-    sensitivity = measure_sensitivity(calibrated, data, trials.reference.meaning, of_weights=not weights_suffice)
+    runs = int(_WORK / (1 + _time(calibrated, plan)))
+    data = trials.data.at_most(max(_FEWEST_SAMPLES, runs // len(plan.layers)))
+    most = max(_FEWEST_TENSORS, 2 * runs // data.size)
+    sensitivity = measure_sensitivity(calibrated, data, trials.reference.meaning, (), not weights_suffice, most)
 
     def first_ample(start: Plan, kinds: list[str], spare_time: float) -> Plan:
         plans = [rung.plan for rung in climb(calibrated, sensitivity, start, pinned, kinds, spare_time, _REASON)]
@@ -73,7 +82,7 @@ def _ladder(plan: Plan, trials: Trials, pinned: Collection[str], is_ruined: bool
 
     kinds = ["unrounded"] if weights_suffice else ["unrounded", "float"]
     yield (few := first_ample(plan, kinds, _SPARE_TIME))
-    if not is_ruined:
+    if not is_ruined:  # it is worth a few layers, and not all of its speed
         return
     if options.dynamic is None and options.activation_bits == 8 and options.deployment.has_dynamic_layers:
         dense = [layer.name for layer in calibrated.place(few).layers if layer.is_dense and layer.name in free]

@@ -53,8 +53,14 @@ class Sensitivity:
 
 
 def measure_sensitivity(
-    calibrated: Calibrated, data: Data, meaning: Meaning, other_bits: Collection[int] = (), of_weights: bool = True
+    calibrated: Calibrated,
+    data: Data,
+    meaning: Meaning,
+    other_bits: Collection[int] = (),
+    of_weights: bool = True,
+    most_tensors: int | None = None,
 ) -> Sensitivity:
+    """Given `most_tensors`, only those with the coarsest grids for their values are tried. The rest count as exact."""
     plan, placement = calibrated.plan, calibrated.place(calibrated.plan)
     batches = list(_batches(calibrated, data.at_most(_SAMPLES), meaning))
     specs, label = graph_inputs(calibrated.model.ir_model), calibrated.model.label
@@ -72,13 +78,18 @@ def measure_sensitivity(
             found.weights[layer.node, bits] = noise(changed if of_weights else [], edit)
     static = {owner: placement.rounded_uses(owner) for owner in placement.grids.values()}
     dynamic = {layer.input: layer for layer in placement.dynamic}
+    histograms = calibrated.statistics.histograms
+    steps = {
+        value: histograms[value.name or ""].spread() / calibrated.grids[value.name or ""].scale for value in static
+    }
+    tried = {*[*sorted(static, key=steps.__getitem__), *dynamic][:most_tensors]}
     for value, uses in progress(static.items(), "Rounding each tensor alone", len(static)):
         edit = functools.partial(_round_tensor, calibrated, value.name or "")
-        found.tensors[value] = noise([use.node for use in uses], edit)
+        found.tensors[value] = noise([use.node for use in uses if value in tried], edit)
     for value in progress(dynamic, "Scaling each tensor alone"):
         readers = [layer.node for layer in placement.dynamic if layer.input is value]
         edit = functools.partial(_round_rows, list(map(key, readers)), calibrated.zero_point(dynamic[value]))
-        found.rows[value] = noise(readers, edit)
+        found.rows[value] = noise(readers if value in tried else [], edit)
     return found
 
 
