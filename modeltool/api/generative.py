@@ -44,7 +44,7 @@ class GenerativeCompareReport(Generation, CompareReport):
     budgets: tuple[Verdict, ...]  # and the floors
 
 
-def _refuse_other_options(settings: Settings, takes_sound: bool) -> None:
+def refuse_other_options(settings: Settings, takes_sound: bool) -> None:
     allowed = _TEXT_OPTIONS | _OTHER_OPTIONS | (_SOUND_OPTIONS if takes_sound else set())
     for group, usual in zip(vars(settings).values(), vars(Settings()).values(), strict=True):
         for name in sorted(vars(group).keys() - allowed):
@@ -68,7 +68,7 @@ def drive_generative(
                 "A folder for onnxruntime-genai needs --calib: text, or for Whisper sound. Or pass --format pth."
             )
     model = open_generative(source)
-    _refuse_other_options(settings, model.takes_sound)
+    refuse_other_options(settings, model.takes_sound)
     job = generative_job(model, settings.data, data, calib)
     with scratch_folder(next(parent for parent in output.absolute().parents if parent.exists())) as scratch:
         stages = [] if is_made else [build_folder(scratch), round_folder(options, device, scratch)]
@@ -105,7 +105,7 @@ def compare_folder(model: Any, other: Any, data: Any, settings: Settings) -> Gen
     if other is None:
         raise InputError(f"Name the original too, as in: modeltool compare hf:owner/name {model}")
     reference, folder = _pair(*((model, other) if is_genai(other) else (other, model)))
-    _refuse_other_options(settings, folder.takes_sound)
+    refuse_other_options(settings, folder.takes_sound)
     if set(settings.compare.backends) - {"genai:cpu"}:
         raise InputError(f"'{folder.label}' runs only on genai:cpu. Leave out --backends.")
     if data is None and folder.takes_sound:
@@ -132,7 +132,7 @@ def evaluate_folder(
     source: Any, data: Any, baseline: Any, max_drop: float | None, settings: Settings, device: str
 ) -> EvalReport:
     reference, model = (None, open_generative(source)) if baseline is None else _pair(baseline, source)
-    _refuse_other_options(settings, model.takes_sound)
+    refuse_other_options(settings, model.takes_sound)
     scored = generative_job(reference or model, settings.data, data, None, most=None).data
     assert scored
     generator, passages = generator_for(model, device), passages_of(scored)

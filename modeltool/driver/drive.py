@@ -122,7 +122,7 @@ def drafted(model: Any, name: Path, artifact: Artifact, draft: Draft, settings: 
     if (read := READERS.get(model.model_format)) is None:
         return model
     written = replace(read(file), label=name.name)
-    if written.manifest.inner is None:
+    if model.model_format == "genai" or written.manifest.inner is None:
         return written
     inner_model(written).save(inner := draft.scratch / f"inner-{name.name}")
     return replace(read_onnx(inner), label=name.name, whole=written)

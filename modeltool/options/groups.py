@@ -74,7 +74,7 @@ class Preprocessing:
     std: Annotated[tuple[Positive, ...], ReadBy(numbers)] | None = option("Divides each channel.", "A,B,C")
     preprocess: Code | None = option("Your own function, in place of the steps above.", "FILE.py:NAME")
     tokenizer: PathText | None = option("For text or sound: hf:NAME or a folder. Default: the model's own.", "SOURCE")
-    max_tokens: Count | None = option("Cut longer texts. Default: the longest that the model takes.", "N")
+    max_tokens: Count | None = option("Cut longer texts, or generated ones. Default: the model's limit, or 256.", "N")
     sample_rate: Annotated[int, Interval(ge=1000, le=384_000)] | None = option("The rate that the model takes.", "HZ")
     classes: PathText | None = option("Class names, in the order of the model's outputs.", "FILE")
 

@@ -48,7 +48,7 @@ class _Data(TypedDict, total=False):
     tokenizer: PathLike | None
     """For text or sound: hf:NAME or a folder. Default: the model's own."""
     max_tokens: int | None
-    """Cut longer texts. Default: the longest that the model takes."""
+    """Cut longer texts, or generated ones. Default: the model's limit, or 256."""
     sample_rate: int | None
     """The rate that the model takes."""
     classes: PathLike | None

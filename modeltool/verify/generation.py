@@ -157,7 +157,10 @@ def floors(found: Generation, max_kl: float | None) -> list[Verdict]:
         verdicts += at_most("cached_kl_divergence", found.cached_kl_divergence, limit)
         verdicts += at_least("tokenizer_agreement", found.tokenizer_agreement, _LEAST_TOKENIZER_AGREEMENT)
     if "wer" in found.metrics:
-        verdicts += at_most("wer", found.metrics["wer"], found.reference_metrics["wer"] + _MOST_WORDS_LOST)
+        chance = 100 / np.sqrt(found.tokens)  # on a few clips, one near tie changes several words
+        verdicts += at_most(
+            "wer", found.metrics["wer"], float(found.reference_metrics["wer"] + _MOST_WORDS_LOST + chance)
+        )
     if found.wrong_scales:
         verdicts.append(Verdict("scales", False, None, None, f"wrong in {some(found.wrong_scales)}"))
     return verdicts

@@ -45,6 +45,17 @@ def test_the_figures_are_those_of_the_two_libraries(llama, texts, made):
     assert paired["metrics"]["kl_divergence"] == pytest.approx(kl, rel=1e-3)
 
 
+def test_predict_answers_as_transformers_does(llama, made):
+    tokenizer, chat = tokenizer_of(open_generative(llama)), [{"role": "user", "content": "hello"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    original = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32)
+    tokens = original.generate(**prompt, max_new_tokens=3, do_sample=False)[0, -3:]
+    Path("prompt.txt").write_text("hello")
+    found = cli_json("predict", made[8].output, "hello", "prompt.txt", "a" * 700, "--max-tokens", 3, status=2)
+    expected = genai.Tokenizer(genai.Model(str(made[8].output))).decode(tokens.int().numpy())
+    assert [answer.get("text") for answer in found["predictions"]] == [expected, expected, None]
+
+
 def test_a_tied_embedding_is_stored_once(llama, made):
     weights = transformers.AutoModelForCausalLM.from_pretrained(llama).num_parameters()
     stored = ir.load(made[8].output / "model.onnx").graph.initializers.values()
@@ -134,6 +145,12 @@ def test_whisper(whisper, quick_builder):
     assert b"qkv_proj.weight.2.codes" in Path("out/encoder.onnx").read_bytes()
     Path("test.csv").write_text("path,text\nclips/0.wav,nobody says this\n")
     assert cli_json("eval", "out", "--data", "test.csv")["metrics"]["wer"] >= 100
+    soundfile.write("long.wav", np.tile(np.random.default_rng(0).normal(0, 0.1, 30 * 16000), 2), 16000)
+    soundfile.write("half.wav", *soundfile.read("long.wav", 30 * 16000))
+    long, half = (answer["text"] for answer in cli_json("predict", "out", "long.wav", "half.wav")["predictions"])
+    assert half and long == f"{half} {half}"
+    Path("long.csv").write_text("path,text\nlong.wav,words\n")
+    assert "30 s" in refused("eval", "out", "--data", "long.csv")
     assert "transcripts" in refused("eval", "out", "--data", "clips")
     assert "--data" in refused("compare", whisper, "out")
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from modeltool.backends.base import Runtime
 from modeltool.core.errors import InputError, brief, missing_extra
-from modeltool.load.data.passages import WHISPER_RATE, Passage
+from modeltool.load.data.passages import WHISPER_RATE, WHISPER_SAMPLES, Passage
 from modeltool.load.generative import GenaiModel, tokenizer_of
 
 _MULTILINGUAL_VOCABULARY = 51865  # Whisper's own test
@@ -110,6 +110,10 @@ class GenaiGenerator:
     def hear(self, clip: Passage) -> tuple[int, ...]:
         """Whisper's tokens for a clip, from the start of the prompt."""
         return self._completed(clip, self.context_length - 5)
+
+    def transcribe(self, sound: np.ndarray) -> str:
+        clips = np.split(sound, range(WHISPER_SAMPLES, len(sound), WHISPER_SAMPLES))
+        return " ".join(self.decode(self.hear(Passage(sound=clip))).strip() for clip in clips)
 
     def answer(self, text: str, most: int) -> str:
         """The reply to a user's message, or from a model with no chat template, the text's continuation."""

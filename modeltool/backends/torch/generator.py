@@ -61,7 +61,7 @@ class TorchGenerator:
         return self.tokenizer(text, verbose=False)["input_ids"]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(tokens), skip_special_tokens=True)
+        return self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def _features(self, clip: Passage) -> torch.Tensor:
         return self._extractor(clip.sound, sampling_rate=WHISPER_RATE, return_tensors="pt").input_features.to(

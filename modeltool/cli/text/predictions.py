@@ -15,7 +15,7 @@ def predict_text(report: PredictReport) -> str:
 
 def _answer(found: Prediction) -> list[str]:
     if found.error or found.text is not None:
-        return [f"FAILED: {found.error}" if found.error else found.text or "no speech"]
+        return [f"FAILED: {found.error}"] if found.error else (found.text or "no words").split("\n")
     if found.outputs is not None:
         return [f"{name}: {_values(values)}" for name, values in found.outputs.items()]
     names, places = found.names or (), [f"  at {' '.join(f'{x:.0f}' for x in box)}" for box in found.boxes or ()]

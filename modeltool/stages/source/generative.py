@@ -16,19 +16,23 @@ from modeltool.options.groups import DataOptions
 from modeltool.stages.source.job import Job
 from modeltool.verify.generation import Generator
 
-_SOUND = InputSpec((TensorSpec("waveform", (1, FREE)),), sample_rate=WHISPER_RATE)
-_CALIBRATION_PASSAGES, _CALIBRATION_CLIPS, JUDGED_PASSAGES = 128, 48, 32
+SOUND = InputSpec((TensorSpec("waveform", (1, FREE)),), sample_rate=WHISPER_RATE)
+_CALIBRATION_PASSAGES, _CALIBRATION_CLIPS, _JUDGED_PASSAGES = 128, 48, 32
 
 
 def generative_job(
-    model: GenaiModel | PretrainedModel, options: DataOptions, data: Any, calib: Any, most: int | None = JUDGED_PASSAGES
+    model: GenaiModel | PretrainedModel,
+    options: DataOptions,
+    data: Any,
+    calib: Any,
+    most: int | None = _JUDGED_PASSAGES,
 ) -> Job:
     """`most` passages of `data` are used, unless the options set a limit."""
     scored: Data | None
     if model.takes_sound:
-        calibration = open_calibration(calib, data, _SOUND, options)
+        calibration = open_calibration(calib, data, SOUND, options)
         calibration = calibration and calibration.at_most(options.calib_limit or _CALIBRATION_CLIPS)
-        scored = None if data is None else open_data(data, _SOUND, options)
+        scored = None if data is None else open_data(data, SOUND, options)
         for given in filter(None, (calibration, scored)):
             if not getattr(given.source, "has_sound", False):
                 raise InputError(f"'{model.label}' takes sound, and '{given.label}' holds no sound files.")
