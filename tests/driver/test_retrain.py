@@ -104,3 +104,10 @@ def test_the_default_gate_seldom_fails_a_model_that_is_as_good():
     retrains = [of_samples("old", hits(), hits(), cases) for _ in range(60)]
     assert sum(not worst_class(retrain, None).passed for retrain in retrains) <= 3
     assert not any(worst_class(retrain, 10).passed for retrain in retrains)
+
+
+def test_the_runs_own_model_cannot_be_its_baseline():
+    configure(np.eye(10, 11))
+    cli("run")
+    configure(np.eye(10, 11), 'baseline = "modeltool-out/m.int8.onnx"')
+    assert "also an input" in cli("run", status=2).stderr and Path("modeltool-out/m.int8.onnx").exists()

@@ -20,7 +20,7 @@ from PIL import Image
 from shipped import MODELS, NAMES, classifying, run_whole, segmenting
 from support import ROOT, cli, cli_json, plain_export, refused
 from torchvision.transforms import v2
-from yolo import lively_yolo, pictures, save, ultralytics
+from yolo import label_nearly, lively_yolo, pictures, save, ultralytics
 
 from modeltool.load.data import image_steps
 
@@ -204,3 +204,20 @@ def test_the_example_page_in_a_browser(name):
             process.terminate()
         server.shutdown()
     assert_says(answers[0].splitlines(), cli_json("predict", "model.onnx", file)["predictions"][0])
+
+
+def test_a_run_ships_an_end_to_end_file_that_the_next_run_takes_for_its_baseline():
+    files = pictures(count=8)
+    pictures("calib", 6)
+    model = lively_yolo("Detect")
+    data = label_nearly(ultralytics().YOLO(save(model)).predict(files, rect=False, verbose=False))
+    config = f'model.path = "best.pt"\n[data]\ndata = "{data}"\ncalib = "calib"\n[gates]\nfloors = false\n'
+    Path("modeltool.toml").write_text(config)
+    first = cli_json("run", "--end-to-end", "-o", "shipped")
+    assert len(run_whole("shipped/best.int8.onnx", files[0])["boxes"]) and description_of("shipped/best.int8.onnx")
+    model.model[-1].cv3[0][2].bias.data[1] = -20
+    save(model)
+    Path("modeltool.toml").write_text(config + 'baseline = "shipped/best.int8.onnx"')
+    retrain = cli_json("run", "--end-to-end", status=1)["retrain"]
+    assert retrain["old_shipped"] == pytest.approx(first["accuracy"]) and retrain["old_float"] > retrain["new_float"]
+    assert (retrain["classes"][0]["name"], retrain["classes"][0]["after"]) == ("dog", 0)
