@@ -95,7 +95,9 @@ def bench(model: ModelSource, other: ModelSource | None = None, **options: Unpac
     )
     fixed = 1 if any(opened.manifest.inner for opened in models) else fixed
     if fixed and set(chosen.batch_size) - {fixed}:
-        raise InputError(f"The model's batch size is fixed at {fixed}. Export it without --static-batch.")
+        is_litert = any(isinstance(model, LiteRtModel) for model in models)
+        remedy = "Leave out --batch-size" if is_litert else "Export it without --static-batch"
+        raise InputError(f"The model's batch size is fixed at {fixed}. {remedy}.")
     cases = list(product(chosen.batch_size or [fixed or 1], chosen.threads or [this_cpu().cores]))
     results = [row for size, threads in progress(cases, "Timing") for row in _case(entrants, size, threads, chosen)]
     return BenchReport(cpu=str(this_cpu()), tf32=chosen.tf32, results=tuple(results))
