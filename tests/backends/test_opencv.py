@@ -2,6 +2,7 @@
 
 import cv2
 import numpy as np
+import onnx
 import pytest
 import torch
 from blocks import BLOCKS, block
@@ -43,3 +44,10 @@ def test_the_backend_runs_and_times_a_file():
 def test_a_file_that_opencv_cannot_load_is_named():
     plain_export(Wired(lambda m, x: torch.bernoulli(x.sigmoid())), torch.randn(1, 4))
     assert "cannot load 'plain.onnx'" in refused("bench", "plain.onnx", "--backends", "opencv:cpu")
+
+
+def test_a_tiled_gate_leaves_no_stale_shape_for_a_strict_reader():
+    source = plain_export(block("sigmoid gate"), torch.randn(1, 8, 20, 20), free_batch=False)
+    written = onnx.load(modeltool.quantize(source, torch.randn(24, 8, 20, 20), effort="fast", floors=False).output)
+    assert "Tile" in [node.op_type for node in written.graph.node]
+    onnx.checker.check_model(written, full_check=True)

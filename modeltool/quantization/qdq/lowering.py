@@ -142,6 +142,7 @@ def _tile_gate(node: ir.Node, builder: Builder) -> None:
             assert restoring is not None
             repeats = builder.constant(f"{name}.repeats", np.array([1, 1, 1, sizes[1]], np.int64))
             set_operand(restoring, 0, builder.node("Tile", [source_of(restoring), repeats], name))
+            restoring.outputs[0].shape = None  # onnxruntime-web refuses a file that declares the old one
 
 
 def _absorb_normalisation(rounding: ir.Node, builder: Builder) -> None:
