@@ -49,7 +49,7 @@ def in_litert(path: Path) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
 
     def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
         for port, image in zip(interpreter.get_input_details(), inputs, strict=True):
-            interpreter.set_tensor(port["index"], np.moveaxis(image, 1, -1))
+            interpreter.set_tensor(port["index"], np.moveaxis(image, 1, -1) if image.ndim == 4 else image)
         interpreter.invoke()
         return [interpreter.get_tensor(port["index"]) for port in interpreter.get_output_details()]
 

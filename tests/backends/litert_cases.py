@@ -87,6 +87,7 @@ def maps(r, channels, rank):
 
 def conv(r, is_transposed=False):
     rank, groups, inputs, outputs = pick(r, 1, 2, 2), pick(r, 1, 1, 3), pick(r, 1, 2), pick(r, 1, 4)
+    rank = 3 if groups == 1 and not is_transposed and r.random() < 0.4 else rank
     attributes = window(r, rank) | {"group": groups}
     shape = (groups * inputs, outputs) if is_transposed else (groups * outputs, inputs)
     if is_transposed and "pads" in attributes:

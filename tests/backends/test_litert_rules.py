@@ -132,7 +132,7 @@ def test_what_xnnpack_leaves_is_counted():
     [
         ("NonZero", Case([Data(np.ones(3, np.float32))]), r"NonZero \(node 'tested'\)"),
         ("Reshape", Case([np.ones(4, np.float32), Data(ints(2, 2))]), "Reshape .* depends on the data"),
-        ("Conv", Case([Data(np.ones((1,) * 5, np.float32)), np.ones((1,) * 5, np.float32)]), "Conv .* 3 axes"),
+        ("MaxPool", Case([Data(np.ones((1,) * 5, np.float32))], {"kernel_shape": [1] * 3}), "MaxPool .* 3 axes"),
     ],
 )
 def test_an_operator_with_no_form_is_refused_by_name(op_type, case, message):

@@ -42,20 +42,32 @@ def _bias(call: Call) -> Tensor:
 
 def _conv(call: Call) -> View:
     outputs, width, *kernel = call.constant(1).shape
-    window = window_of(call, kernel)
-    is_depthwise, planar = width == 1 and call.x.shape[1] > 1, (outputs, width, *window.kernel)
+    window, depth = window_of(call, kernel), prod(kernel[:-2])
+    if depth > 1 and width < call.x.shape[1]:
+        raise NoLiteRtForm("it has groups and slides over 3 axes")
+    window = window.over_frames() if len(kernel) == 3 else window
+    (batch, channels), planar = window.x.shape[:2], (outputs, depth * width, *window.kernel)
+    is_depthwise = depth * width == 1 and channels > 1
     layout = (1, 2, 3, 0) if is_depthwise else NHWC
-    weights = _weights(call, 0, lambda array: array.reshape(planar).transpose(layout), layout.index(0))
+
+    def arrange(array: np.ndarray) -> np.ndarray:
+        return array.reshape(outputs, width, depth, -1).swapaxes(1, 2).reshape(planar).transpose(layout)
+
+    weights = _weights(call, 0, arrange, layout.index(0))
     # A pointwise convolution does not mind whether height comes before width.
-    is_pointwise = window.is_same and prod(kernel) == window.strides.prod() == 1
+    is_pointwise = window.is_same and window.kernel.prod() == window.strides.prod() == 1
     order = (0, *(axis for axis in window.x.order if axis > 1), 1) if is_pointwise else NHWC
     source = window.x.laid(order) if window.is_same else window.padded()
     options = window.options(SAME if window.is_same else VALID) | {"fusedActivationFunction": 0}
     options |= {"dilationHFactor": window.dilations[0], "dilationWFactor": window.dilations[1]}
-    options |= {"depthMultiplier": outputs // call.x.shape[1]} if is_depthwise else {}
-    shape = [(call.shape[0], outputs, *window.size)[axis] for axis in order]
+    options |= {"depthMultiplier": outputs // channels} if is_depthwise else {}
+    shape = [(batch, outputs, *window.size)[axis] for axis in order]
     code = "DEPTHWISE_CONV_2D" if is_depthwise else "CONV_2D"
-    return viewed(emit(code, [source, weights, _bias(call)], shape, **options), order).reshaped(call.shape)
+    result = viewed(emit(code, [source, weights, _bias(call)], shape, **options), order)
+    by_frame = result.unflattened(0, (call.shape[0], batch // call.shape[0]))
+    return (
+        by_frame.transposed((0, 2, 1, 3, 4)).reshaped(call.shape) if len(kernel) == 3 else result.reshaped(call.shape)
+    )
 
 
 def _conv_transpose(call: Call) -> View:

@@ -9,7 +9,7 @@ import numpy as np
 
 from modeltool.backends.litert.operators import Tensor, emit
 from modeltool.backends.litert.rules.call import Call, NoLiteRtForm, Rule
-from modeltool.backends.litert.rules.moves import padded, taken, zero_padded
+from modeltool.backends.litert.rules.moves import joined, padded, taken, zero_padded
 from modeltool.backends.litert.views import NHWC, View, viewed
 
 SAME, VALID = 0, 1
@@ -45,13 +45,21 @@ class Window:
     def padded(self) -> Tensor:
         return zero_padded(self.x.laid(NHWC), np.array([[0, *self.before, 0], [0, *self.after, 0]]).T)
 
+    def over_frames(self) -> "Window":
+        """A window over three axes as one over two: frames join the batch, and their taps the channels."""
+        x = padded(self.x, [0, 0, self.before[0], 0, 0], [0, 0, self.after[0], 0, 0])
+        starts = np.arange(self.size[0]) * self.strides[0]
+        taps = joined([taken(x, 2, starts + tap * self.dilations[0]) for tap in range(self.kernel[0])], 1)
+        frames = taps.transposed((0, 2, 1, 3, 4)).unflattened(0, [x.shape[0] * len(starts)], 2)
+        return Window(frames, *(numbers[1:] for name, numbers in vars(self).items() if name != "x"))
+
     def options(self, padding: int) -> dict[str, Any]:
         return {"padding": padding, "strideH": self.strides[0], "strideW": self.strides[1]}
 
 
 def window_of(call: Call, kernel: Sequence[int], is_transposed: bool = False) -> Window:
     rank = len(kernel)
-    if rank > 2:
+    if rank > (3 if call.node.op_type == "Conv" else 2):
         raise NoLiteRtForm(f"it slides over {rank} axes")
 
     def planar(numbers: Sequence[int], filler: int = 1) -> np.ndarray:
