@@ -19,7 +19,7 @@ from modeltool.verify.verdict import Verdict
 
 _SAMPLES, _STEPS = 48, 256
 _SIZES, _SMALL_BATCH_BYTES = (1, 2, 3), 2**20  # small batches are also tried at twice their size
-_SAME = 1e-3  # of the largest output
+_SAME, _MOST_NOISE = 1e-3, 0.3  # of the largest output
 _WORSE_DB, _WORSE_POINTS = 6, 20  # than in the verdict's own batches; a few samples may fall under a floor by luck
 _NUDGE = 1e-3
 _STATE_NAMES = re.compile(r"state|cache|hidden|mem|past|prev|^[hc][\d_]*(in)?$", re.IGNORECASE)
@@ -66,6 +66,9 @@ def _suspicious_sizes(trial: Trial) -> Iterator[int]:
     first, found = trial.reference.batches[0], trial.outputs[0]
     if trial.reference.varying or any(np.shape(array)[:1] != (first.count,) for array in found.values()):
         return
+    # Run-time ranges move the outputs by about the model's own error. Coordinates could hide a wreck within that.
+    is_one_scale = all(spec.kind not in ("detections", "plain numbers") for spec in trial.reference.meaning.specs)
+    allowed = max(_SAME, is_one_scale * min(_MOST_NOISE, 1.5 * worst_error(differences([(first.outputs, found)]))))
     samples, is_small = singly(trial.inputs[0][1]), sum(a.nbytes for a in first.inputs.values()) < _SMALL_BATCH_BYTES
     for size in (size for size in (*_SIZES, *[2 * first.count + 1] * is_small) if size != first.count):
         rows = np.arange(size) % first.count
@@ -73,7 +76,7 @@ def _suspicious_sizes(trial: Trial) -> Iterator[int]:
             again = trial.runners[1](_joined([samples[row] for row in rows]))
         except InputError:
             again = {}
-        if worst_error(differences([({name: array[rows] for name, array in found.items()}, again)])) > _SAME:
+        if worst_error(differences([({name: array[rows] for name, array in found.items()}, again)])) > allowed:
             yield size
 
 
