@@ -8,6 +8,7 @@ import numpy as np
 
 from modeltool.backends.base import Runner
 from modeltool.backends.deployed import runner_as_deployed
+from modeltool.backends.litert.convert import to_litert
 from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.errors import ModeltoolError
 from modeltool.core.examples import Arrays
@@ -63,7 +64,8 @@ class Trials:
         return self.measure(self.calibrated.build(plan))
 
     def measure(self, model: OnnxModel) -> Trial:
-        runner = runner_as_deployed(model, self.calibrated.options.deployment)
+        target = self.calibrated.options.deployment  # LiteRT rounds the rows of a dense layer, which the graph omits
+        runner = runner_as_deployed(to_litert(model) if target.model_format == "tflite" else model, target)
         outputs = [runner(seen.inputs) for seen in self.reference.batches]
         trial = Trial(runner, outputs, *self.reference.measure(outputs))
         logger.info("Trying a plan: %.1f dB", worst_fidelity(trial.differences))
