@@ -50,6 +50,12 @@ def megabytes(folder: Path) -> str:
     return f"{open_genai(folder).size / 1e6:.1f}"
 
 
+def opened(folder: Path) -> genai.Model:
+    config, options = genai.Config(str(folder)), {"intra_op_num_threads": torch.get_num_threads()}
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": options}}}))
+    return genai.Model(config)
+
+
 @torch.no_grad()
 def score(data: Path, folders: list[Path]) -> None:
     with (data / "text/stsb-test.csv").open(encoding="utf-8") as file:
@@ -61,7 +67,7 @@ def score(data: Path, folders: list[Path]) -> None:
     }
     source = open_generative(LANGUAGE).path
     original = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    tokenizer, models = transformers.AutoTokenizer.from_pretrained(source), [genai.Model(str(f)) for f in folders]
+    tokenizer, models = transformers.AutoTokenizer.from_pretrained(source), list(map(opened, folders))
     columns = []
     for passages in texts.values():
         kls = [[] for _ in models]

@@ -1,6 +1,7 @@
 """What quantize, compare and eval do with a generative model."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -88,6 +89,7 @@ def folder_report(outcome: Outcome) -> FolderReport:
     model, found, speed = outcome.artifact.model, outcome.judgement.generation, None
     assert found
     if "export" in outcome.steps and outcome.steps["export"].model.size < _MOST_BYTES_TO_TIME:
+        gc.collect()  # the transformers model
         times = token_times([GenaiGenerator(outcome.steps["export"].model), GenaiGenerator(model)], 0)
         speed = speed_up(*np.median(times[..., 1:], axis=2).T)
     made, source = outcome.report("quantize") or FolderReport(), outcome.artifact.original.label

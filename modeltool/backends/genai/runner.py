@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from modeltool.backends.base import Runtime
+from modeltool.core.cpu import this_cpu
 from modeltool.core.errors import InputError, brief, missing_extra
 from modeltool.load.data.passages import WHISPER_RATE, WHISPER_SAMPLES, Passage
 from modeltool.load.generative import GenaiModel, tokenizer_of
@@ -33,11 +34,10 @@ class GenaiGenerator:
         with self._blamed():
             config = self._genai.Config(str(model.path))
             config.clear_providers()
-            options = {"session_options": {"intra_op_num_threads": threads}}
-            if threads:
-                config.overlay(
-                    json.dumps({"model": {part: options for part in ("encoder", "decoder") if part in model.config}})
-                )
+            # Left alone, the runtime starts a thread for each core of the machine, also where the process has fewer.
+            options = {"session_options": {"intra_op_num_threads": threads or this_cpu().cores}}
+            parts = {part: options for part in ("encoder", "decoder") if part in model.config}
+            config.overlay(json.dumps({"model": parts}))
             self._model = self._genai.Model(config)
             self._tokenizer = self._genai.Tokenizer(self._model)
         self.context_length = model.context_length

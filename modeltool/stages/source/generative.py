@@ -1,5 +1,6 @@
 """Opening a generative model with its text or sound."""
 
+import gc
 from typing import Any
 
 import torch
@@ -54,4 +55,5 @@ def best_device(given: str | None) -> str:
 
 def generator_for(model: Any, device: str) -> Generator:
     """The device is for a transformers model. A folder runs on the CPU."""
+    gc.collect()  # a transformers model that is done with lies in reference cycles
     return GenaiGenerator(model) if isinstance(model, GenaiModel) else TorchGenerator(model, device)
