@@ -22,7 +22,7 @@ Generator = GenaiGenerator | TorchGenerator
 
 _LONG_TEXT, _DECODED = 4 * PASSAGE_TOKENS, 192  # tokens, and how many at each end come one by one
 _COMPARED_ROWS = 4096
-# docs/benchmarks.md has the good and the ruined files that these floors lie between.
+# On SmolLM2-135M, the builder's plain int4 has a KL of 0.33, a ruined file over 1, and its int8 0.005.
 _MOST_KL = {4: 0.5, 8: 0.05}  # by the fewest bits in the file
 _CACHED_OVER_PLAIN, _CACHED_SLACK = 2.5, 0.005
 _LEAST_TOKENIZER_AGREEMENT = 95.0
