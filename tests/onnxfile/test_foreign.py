@@ -223,6 +223,9 @@ def test_maps_sequences_and_text_stay_outputs(kind, labels):
         assert wanted[0].tolist() == found[0].tolist() and decibels(wanted[2][1], found[2][1]) > 20
         assert found[1] == [pytest.approx(row, abs=0.05) for row in wanted[1]]
     assert modeltool.compare("m.onnx", report.output, data=x[:64] + 0.1).passed
+    labels = np.array([np.argmax(list(row.values())) for row in run_onnx("m.onnx", x)[1]])
+    labels[:18] = (labels[:18] + 1) % 3
+    assert modeltool.evaluate("m.onnx", (x, labels)).metrics["top1"] == 75
 
 
 @pytest.mark.parametrize("wrap", [lambda clips: clips, torch.utils.data.DataLoader], ids=["Dataset", "DataLoader"])

@@ -52,9 +52,10 @@ class Context:
             raise InputError("The model returns no tensors, so there is nothing to score.")
         if key is not None and key not in outputs:
             raise InputError(f"The model has no output '{key}'.{nearest(key, outputs)} It has: {some(outputs)}.")
-        key = key or next(
-            (name for name in ("sentence_embedding", "logits", "out") if name in outputs), next(iter(outputs))
-        )
+        usual = [name for name in ("sentence_embedding", "logits", "out") if name in outputs]
+        # A converted classifier gives its chosen label first, and then the scores that the metrics need.
+        scores = [name for name, array in outputs.items() if array.dtype.kind == "f" or array.ndim > 1]
+        key = key or (*usual, *scores, *outputs)[0]
         values = (
             outputs[key][None]
             if outputs[key].size and len(batch.ids) == 1 and outputs[key].shape[:1] != (1,)
