@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_WARM_UP = 3
-_RUNS_A_TURN = 3
+_RUNS_A_TURN = 3  # and as many to warm up
+_LONG_MS = 200
 
 
 @dataclass(frozen=True)
@@ -22,18 +22,21 @@ class SpeedUp:
 
 def interleaved(calls: Sequence[Callable[[], object]], seconds: float, least_rounds: int = 5) -> np.ndarray:
     """Time the calls in turns. Gives median milliseconds, as rounds × calls."""
-    return np.median(every_run(calls, seconds, least_rounds), axis=2)
+    is_long = min(map(_timed, calls)) > _LONG_MS  # cold caches then make no difference, and every run is dear
+    return np.median(every_run(calls, seconds, least_rounds, 1 if is_long else _RUNS_A_TURN), axis=2)
 
 
-def every_run(calls: Sequence[Callable[[], object]], seconds: float, least_rounds: int = 5) -> np.ndarray:
+def every_run(
+    calls: Sequence[Callable[[], object]], seconds: float, least_rounds: int = 5, runs: int = _RUNS_A_TURN
+) -> np.ndarray:
     """Time the calls in turns: milliseconds, as rounds × calls × runs. A turn's first run finds cold caches."""
     for call in calls:
-        for _ in range(_WARM_UP):
+        for _ in range(runs):
             call()
     rounds: list[list[list[float]]] = []
     deadline = time.perf_counter() + seconds
     while len(rounds) < least_rounds or time.perf_counter() < deadline:
-        rounds.append([[_timed(call) for _ in range(_RUNS_A_TURN)] for call in calls])
+        rounds.append([[_timed(call) for _ in range(runs)] for call in calls])
     return np.array(rounds)
 
 
