@@ -84,6 +84,11 @@ def test_a_clear_slowdown_counts_and_noise_does_not(monkeypatch):
     for ratios, expected in (([0.9] * 9, 0.9), ([0.995] * 9, None), ([0.5, 0.9, 1.5] * 3, None), ([2] * 9, None)):
         monkeypatch.setattr(tuning, "interleaved", lambda *_, found=ratios: np.c_[found, np.ones(9)])
         assert tuning.slowdown(None, None) == expected
+    for ours, expected in ((1.25, 0.8), (0.9, None)):  # on a busy machine, most rounds wait for other work
+        waits = np.random.default_rng(0).exponential(4, (40, 2)) * (np.arange(40) % 8 > 0)[:, None]
+        times = np.add(waits, [1, ours])
+        monkeypatch.setattr(tuning, "interleaved", lambda *_, found=times: found)
+        assert tuning.slowdown(None, None) == expected
 
 
 def test_a_clear_gain_counts_and_noise_does_not(monkeypatch):

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from modeltool.backends.deployed import runner_to_time
@@ -27,7 +28,7 @@ from modeltool.verify.timing import interleaved, speed_up
 _SAMPLES = 6
 _SECONDS, _ROUNDS = 1.0, 9
 _LEAST_GAIN = 1.02  # less is within the noise of a timing
-_SLOWER, _SURELY_FASTER = 0.99, 1.2
+_SLOWER, _SLOWER_AT_BEST, _SURELY_FASTER = 0.99, 0.95, 1.2
 _SHORTEST_TIMED = 5e7  # by the cost model: about half a millisecond, below which calls and noise decide a timing
 
 Call = Callable[[], object]
@@ -124,12 +125,16 @@ def fall_back(
 
 def slowdown(call: Call, rival: Call) -> float | None:
     """The call's speed over its rival's, if it is lower beyond the noise of the timing."""
-    if speed_up(*interleaved([rival, call], _SECONDS / 10, 3).T).spread[0] > _SURELY_FASTER:
+    if speed_up(*interleaved([rival, call], _SECONDS / 5, 5).T).spread[0] > _SURELY_FASTER:
         return None
     times = interleaved([rival, call], 2 * _SECONDS, _ROUNDS)
     speed = speed_up(*times.T)
     doubt = 1.58 * (speed.spread[1] - speed.spread[0]) / len(times) ** 0.5  # the 95 % interval of a median
-    return speed.ratio if speed.ratio < _SLOWER and speed.ratio + doubt < 1 else None
+    if speed.ratio < _SLOWER and speed.ratio + doubt < 1:
+        return speed.ratio
+    # Other work on the machine blurs the medians, but it only ever adds time, so the best rounds still tell.
+    theirs, ours = np.sort(times, axis=0)[1]
+    return float(theirs / ours) if len(times) >= 2 * _ROUNDS and theirs / ours < _SLOWER_AT_BEST else None
 
 
 def _ends(layers: list[str]) -> Iterator[list[str]]:
