@@ -71,7 +71,7 @@ def onnx2tf(file: str) -> Call:
         "calibration_image_sample_data_20x128x128x3_float32.npy",
         np.random.default_rng(0).random((20, 128, 128, 3), "f"),
     )
-    onnx2tf.convert(file, "converted", batch_size=1, non_verbose=True)
+    onnx2tf.convert(file, output_folder_path="converted", batch_size=1, non_verbose=True)
     return litert(str(next(Path("converted").glob("*_float32.tflite"))))
 
 
