@@ -145,12 +145,15 @@ class Normalise(Step):
         return values
 
     def emit(self, op: Emit, values: Values) -> Values:
-        image, shape = values["image"], (-1,)
-        if self.layout == "NCHW":  # bytes move faster than floats
-            image, shape = op("Transpose", image, perm=[0, 3, 1, 2]), (-1, 1, 1)  # type: ignore[assignment]
-        mean, std = np.reshape(self.mean, shape), np.reshape(self.std, shape)
-        scaled = op("Mul", op("Cast", image, to=_FLOAT), np.float32(1 / self.divisor / std))
-        return {"image": op("Add", scaled, np.float32(-mean / std)) if mean.any() else scaled}
+        image, mean, std = values["image"], np.array(self.mean), np.array(self.std)
+        if self.layout == "NCHW":
+            # Bytes move faster than floats. The planes are flattened, or else ONNX Runtime would push the Transpose
+            # past the arithmetic and the quantizing, which are a hundred times slower along an axis of three.
+            planes = op("Transpose", image, perm=[0, 3, 1, 2])
+            image, mean, std = op("Reshape", planes, [0, 0, -1]), mean[:, None], std[:, None]
+        image = op("Mul", op("Cast", image, to=_FLOAT), np.float32(1 / self.divisor / std))
+        image = op("Add", image, np.float32(-mean / std)) if mean.any() else image
+        return {"image": op("Reshape", image, op("Shape", planes)) if self.layout == "NCHW" else image}
 
 
 def resizing(settings: Preprocess) -> Resize | None:
