@@ -22,7 +22,8 @@ def with_simulated_float16(model: OnnxModel) -> OnnxModel:
     for value in [output for node in graph for output in node.outputs if output.dtype == _HALF]:
         half = value
         if not is_op(value.producer(), "Cast"):
-            value.dtype, half = _FLOAT, builder.node("Cast", [value], f"{value.name}_rounded", to=int(_HALF))
+            value.type = ir.TensorType(_FLOAT)  # a new one, since the copy shares its types with the model
+            half = builder.node("Cast", [value], f"{value.name}_rounded", to=int(_HALF))
         rounded = builder.node("Cast", [half], f"{value.name}_float32", to=int(_FLOAT))
         redirect(value, rounded, builder, spare=(rounded if half is value else half).producer())
     tidy(ir_model)
