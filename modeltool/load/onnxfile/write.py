@@ -31,6 +31,10 @@ def write_onnx(ir_model: ir.Model, manifest: Manifest, path: Path) -> str | None
     ir_model.metadata_props.pop(DESCRIPTION_KEY, None)
     ir_model.metadata_props.update(manifest.metadata())
     ir_model.producer_name, ir_model.producer_version = "modeltool", VERSION
+    # Copies of a graph share their tensors, and one that makes an initializer of a Constant names it for them all.
+    for node in ir_model.graph.all_nodes():
+        if node.op_type == "Constant" and "value" in node.attributes:
+            node.attributes["value"].as_tensor().name = None
     data_file = write_ir(ir_model if manifest.inner else for_ultralytics(ir_model, manifest), path)
     if zipmap.ZIPMAP_KEY in ir_model.metadata_props:
         zipmap.reattach(path)
