@@ -246,7 +246,7 @@ def data_stats(data: str, as_json: bool, **flags: Any) -> None:
 @click.argument("config", required=False, type=click.Path(readable=False))
 @using(
     groups.RunOptions,
-    switch("--end-to-end", "As end_to_end under [export]."),
+    click.option("--end-to-end/--no-end-to-end", default=None, help="As end_to_end under [export]."),
     groups.FloorOptions,
     click.option("--dry-run", is_flag=True, help="Check the config, show the plan, and do nothing."),
     click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),

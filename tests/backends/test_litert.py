@@ -12,6 +12,7 @@ from blocks import BLOCKS, block
 from graphs import SHAPE, conv, initializers
 from support import NET, ROOT, Wired, cli, cli_json, decibels, plain_export, refused
 from torch import nn
+from yolo import ultralytics
 
 import modeltool
 from modeltool.backends.litert.flatbuffer import pack
@@ -146,7 +147,7 @@ def test_a_stored_file_still_opens_with_its_layout():
 
 
 def test_ultralytics_shares_become_pixels_and_its_loader_refuses_ours():
-    from ultralytics.nn.backends.litert import LiteRTBackend
+    LiteRTBackend = ultralytics(".nn.backends.litert").LiteRTBackend
 
     image = Tensor((1, 2, 5, 3), FLOAT)
     content = pack({"image": image}, {"table": emit("RESHAPE", [image, constant([1, 10, 3], INT32)], (1, 10, 3))})

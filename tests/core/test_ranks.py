@@ -28,7 +28,7 @@ def test_eval(arrays):
 
 
 def test_exact_recalibration(arrays):
-    command = ("recalibrate-bn", "net.pth", "--arch", NET, "--calib", "data.npz", "--exact")
+    command = ("recalibrate-bn", "net.pth", "--arch", NET, "--calib", "data.npz", "--exact", "--no-floors")
     assert on_two_ranks(*command, "--batch-size", "8", "-o", "shared.pth")["samples"] == 101
     cli_json(*command, "-o", "alone.pth")
     torch.testing.assert_close(torch.load("shared.pth"), torch.load("alone.pth"))

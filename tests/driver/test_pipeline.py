@@ -107,7 +107,7 @@ def test_regression_from_an_earlier_report():
     shutil.copy(OUT / "report.json", "base.json")
     gate = '[gates]\nbaseline = "base.json"\n'
     configure(gate)
-    assert [one["value"] for name, one in gates().items() if "regression" in name] == [0, 0, 0]
+    assert [one["value"] for name, one in gates().items() if "regression" in name] == [0, 0, 0, 0]
     configure(gate + '[quantize]\noverride = "*=int2"\n')
     assert gates(status=1)["regression in fidelity"]["value"] > 5
     configure(gate)

@@ -1,7 +1,5 @@
 """Exports are traced and checked on the user's own samples, and programs become ONNX."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
@@ -12,10 +10,6 @@ from torch import nn
 
 import modeltool
 from modeltool.exporter import export as exporting
-from modeltool.options.groups import ExportOptions, Filter, ModelOptions
-from modeltool.options.settings import Settings
-from modeltool.stages.export import to_float_graph
-from modeltool.stages.source.job import open_job
 
 
 @pytest.fixture
@@ -51,8 +45,8 @@ def test_a_fold_is_checked_on_real_samples(traced):
 
 
 def test_a_float16_checkpoint_is_exported_from_the_unrounded_fold(net, traced):
-    model, x = open_job(net.half(), Settings(ModelOptions(input_shape=("1x3x8x8",)))).model, torch.randn(4, 3, 8, 8)
-    to_float_graph(model, Filter(), ExportOptions())[0].model.save(Path("m.onnx"))
+    x = torch.randn(4, 3, 8, 8)
+    modeltool.export(net.half(), output="m.onnx", input_shape="1x3x8x8")
     assert decibels(net.float()(x).detach(), run_onnx("m.onnx", x)[0]) > 110  # float16 would give about 70
 
 
