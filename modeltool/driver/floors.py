@@ -60,7 +60,7 @@ def advised(asked: Iterable[Verdict], floors: Iterable[Verdict], limits: Limits,
 
     def advice(verdict: Verdict) -> str:
         is_unmeasured = verdict.value is None and verdict.name not in _TRY
-        return _UNMEASURED if is_unmeasured else _TRY.get(verdict.name, usual)
+        return _UNMEASURED if is_unmeasured else verdict.advice or _TRY.get(verdict.name, usual)
 
     asked = [verdict if verdict.passed else replace(verdict, advice=advice(verdict)) for verdict in asked]
     floors = [floor if floor.passed else replace(floor, advice=f"{advice(floor)} {_WAY_OUT}") for floor in floors]

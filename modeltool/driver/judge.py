@@ -165,6 +165,8 @@ def _of_model(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: 
 
     if changed is not None and scores:
         floors = on_labels(pair(scores["original"], scores.get("changed", scores["result"])), limits)
+        cause = next(step.stage for step in steps if step.model is changed)
+        floors = [floor if floor.passed else replace(floor, advice=cause.advice) for floor in floors]
     elif changed is not None:
         floors = on_statistics(original, changed, artifact.judged, floors)
     elif not approximates or (paired and excused_by_labels(paired, learns)):
