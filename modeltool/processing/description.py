@@ -12,15 +12,15 @@ from modeltool.load.data.settings import image_shape, is_channels_last
 from modeltool.processing.after import MapsToPicture
 from modeltool.processing.plan import for_answers, has_more_than_boxes, steps_after, steps_before
 from modeltool.verify.decisions.base import Seen
+from modeltool.verify.decisions.classes import IMAGENET_CLASSES
 
 DESCRIPTION_VERSION = 1
-_IMAGENET_CLASSES = 1000
 
 
 def class_names(manifest: Manifest, count: int | None, label: str = "") -> tuple[str, ...] | None:
     """The names that the model records. timm's ImageNet weights record none, and timm knows them."""
     sources = (label, *manifest.origins)
-    if manifest.inputs.classes or count != _IMAGENET_CLASSES:
+    if manifest.inputs.classes or count != IMAGENET_CLASSES:
         return manifest.inputs.classes
     if not any(source.startswith("hf:timm/") and source.partition("@")[0].endswith("in1k") for source in sources):
         return None

@@ -20,6 +20,7 @@ from modeltool.processing.graph import OPSET, with_steps
 from modeltool.processing.plan import for_answers, has_more_than_boxes, steps_after, steps_before
 from modeltool.quantization.rewrites.simplify import at_opset
 from modeltool.stages.artifact import Artifact, Stage
+from modeltool.stages.source.job import as_taken_by
 from modeltool.verify.decisions.base import Seen
 from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.judging.meaning import Meaning, meaning_of, observe
@@ -111,7 +112,7 @@ def described(model: Any, artifact: Artifact, options: ScoreOptions) -> Any:
     else:
         inner, stored = model, tuple([port.stored for port in side] for side in model.ports)  # type: ignore[assignment]
     data, manifest = _some_data(artifact), inner.manifest
-    data = data and replace(data, spec=replace(data.spec, tensors=inner.inputs.tensors)) if _is_raw(inner) else data
+    data = data and as_taken_by(data, inner)
     batches = _observed(inner, data, 1 if manifest.outputs else _SAMPLES)
     if not manifest.outputs:
         meaning = meaning_of(batches, facts_of(inner), options, has_real_inputs=data is not None)
@@ -121,7 +122,3 @@ def described(model: Any, artifact: Artifact, options: ScoreOptions) -> Any:
         manifest = replace(manifest, inputs=replace(manifest.inputs, preprocess=None))
     description = describe(manifest, model.model_format, stored, batches[0], inner is not model)
     return replace(model, manifest=replace(model.manifest, description=description))
-
-
-def _is_raw(model: Any) -> bool:
-    return model.inputs.tensors[0].dtype == "uint8"

@@ -11,7 +11,7 @@ from modeltool.verify.decisions.scores import choices, competition, form_of, is_
 from modeltool.verify.judging.agreement import SAME_CLASS, Detail, Kept, Tally, tally_of_choices
 
 _WIDEST_IN_DOUBT = 63  # a wider vector with no sign of classes is more often an embedding
-_IMAGENET_CLASSES = 1000
+IMAGENET_CLASSES = 1000
 _FEWEST_TO_RANK, _RUNNERS_UP = 20, Detail("the best five classes", 40)
 
 
@@ -31,7 +31,7 @@ def recognise(clues: Clues, name: str) -> Guess | None:
             fit, evidence = Fit.CERTAIN, "the model's class names"
         elif "logits" in name.lower():
             fit, evidence = Fit.CERTAIN, "its name"
-        elif is_from_a_zoo and width == _IMAGENET_CLASSES:
+        elif is_from_a_zoo and width == IMAGENET_CLASSES:
             fit, evidence = Fit.CERTAIN, "the architecture"
         elif fit == Fit.LIKELY and width > _WIDEST_IN_DOUBT:
             fit = Fit.POSSIBLE
