@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from graphs import SHAPE, initializers, kernels
+from interrupting import killed_at_step
 from support import NET, ROOT, Wired, cli_json, decibels, plain_export, refused, run_onnx
 from test_precision import deep
 from test_ranks import on_two_ranks
@@ -102,16 +103,7 @@ REGIME = {
 @pytest.mark.parametrize("killed_after", [3, 17])
 def test_a_resumed_run_matches_an_unbroken_one(arrays, monkeypatch, killed_after):
     whole = modeltool.finetune("net.pth", "calib.npy", arch=NET, output="whole.pth", **REGIME)
-    step = loop._Run._step
-
-    def step_until_killed(run, lessons):
-        if run.state.step == killed_after:
-            raise KeyboardInterrupt
-        return step(run, lessons)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop._Run, "_step", step_until_killed)
-        patch.setattr(loop, "_SECONDS_BETWEEN_SAVES", 0)
+    with killed_at_step(monkeypatch, killed_after):
         modeltool.finetune("net.pth", "calib.npy", arch=NET, **REGIME)
     assert not Path("net.finetuned.pth").exists()
     resumed = modeltool.finetune("net.pth", "calib.npy", arch=NET, **REGIME)

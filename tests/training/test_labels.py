@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from interrupting import killed_at_step
 from outputs import noise, sigmoid, softmax
 from PIL import Image
 from support import NET
@@ -13,7 +14,6 @@ from torch import nn
 import modeltool
 from modeltool.core.errors import InputError
 from modeltool.load.data.images import Framing
-from modeltool.training import loop
 from modeltool.training.targets import _as_framed
 
 ROWS, PICTURES, SEQUENCES = noise(120, 4), noise(60, 3, 8, 8), noise(60, 6, 4)
@@ -109,16 +109,7 @@ def finetuned(**options):
 
 
 def kill(monkeypatch, after=4):
-    step = loop._Run._step
-
-    def step_until_killed(run, group):
-        if run.state.step == after:
-            raise KeyboardInterrupt
-        return step(run, group)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop._Run, "_step", step_until_killed)
-        patch.setattr(loop, "_SECONDS_BETWEEN_SAVES", 0)
+    with killed_at_step(monkeypatch, after):
         finetuned()
 
 
