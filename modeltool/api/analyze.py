@@ -24,8 +24,8 @@ from modeltool.quantization.layers import Layer
 from modeltool.quantization.options import check_graph_options
 from modeltool.quantization.plan import FLOAT
 from modeltool.quantization.qdq.placement import Placement
-from modeltool.quantization.rewrites.branches import with_taken_branches
 from modeltool.quantization.search.sensitivity import Sensitivity, measure_sensitivity
+from modeltool.quantization.simplification.branches import with_taken_branches
 from modeltool.stages.artifact import Artifact
 from modeltool.stages.export import export, require_float
 from modeltool.stages.fold import fold

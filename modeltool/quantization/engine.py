@@ -19,13 +19,13 @@ from modeltool.quantization.policy import Choices, first_plan, replayed, require
 from modeltool.quantization.qdq import recurrent
 from modeltool.quantization.qdq.cost import integer_share
 from modeltool.quantization.qdq.recentre import recentre
-from modeltool.quantization.rewrites.gemm import make_gemms_plain
 from modeltool.quantization.rewrites.rewrite import RewriteRecord
-from modeltool.quantization.rewrites.simplify import at_opset, simplified
 from modeltool.quantization.search.budget import within_budget, within_spare_time
 from modeltool.quantization.search.goals import Trials
 from modeltool.quantization.search.repair import Repair, repair
 from modeltool.quantization.search.tuning import Stopwatch, all_in_float, fall_back, tune
+from modeltool.quantization.simplification.gemm import make_gemms_plain
+from modeltool.quantization.simplification.simplify import at_opset, simplified
 from modeltool.verify.judging.meaning import Meaning
 
 

@@ -15,8 +15,8 @@ from modeltool.core.messages import warn
 from modeltool.load.onnxfile.graph import Builder, copy_of, tidy
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.quantization.engine import Quantized, QuantizeRequest, quantize_graph
-from modeltool.quantization.rewrites.branches import find_switch, with_branch
-from modeltool.quantization.rewrites.simplify import at_opset
+from modeltool.quantization.simplification.branches import find_switch, with_branch
+from modeltool.quantization.simplification.simplify import at_opset
 
 
 def quantize_merged(model: OnnxModel, request: QuantizeRequest) -> Quantized:

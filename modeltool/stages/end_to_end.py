@@ -18,7 +18,7 @@ from modeltool.options.settings import Settings
 from modeltool.processing.description import describe
 from modeltool.processing.graph import OPSET, with_steps
 from modeltool.processing.plan import for_answers, has_more_than_boxes, steps_after, steps_before
-from modeltool.quantization.rewrites.simplify import at_opset
+from modeltool.quantization.simplification.simplify import at_opset
 from modeltool.stages.artifact import Artifact, Stage
 from modeltool.stages.source.job import as_taken_by
 from modeltool.verify.decisions.base import Seen

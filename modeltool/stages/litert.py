@@ -9,7 +9,7 @@ from modeltool.load.onnxfile.graph import copy_of
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.tflite import LiteRtModel
 from modeltool.quantization.efforts import PER_CHANNEL_OPSET
-from modeltool.quantization.rewrites.simplify import at_opset, simplified
+from modeltool.quantization.simplification.simplify import at_opset, simplified
 from modeltool.stages.artifact import Stage
 
 

@@ -20,11 +20,11 @@ from modeltool.quantization.engine import FloatLayer, Quantized, QuantizeRequest
 from modeltool.quantization.fp16 import halve
 from modeltool.quantization.merged import quantize_merged
 from modeltool.quantization.plan import plan_text, read_plan
-from modeltool.quantization.rewrites.branches import find_switch, with_taken_branches
 from modeltool.quantization.rewrites.rewrite import RewriteRecord
-from modeltool.quantization.rewrites.simplify import simplified
 from modeltool.quantization.samples import finite_inputs
 from modeltool.quantization.search.repair import Repair
+from modeltool.quantization.simplification.branches import find_switch, with_taken_branches
+from modeltool.quantization.simplification.simplify import simplified
 from modeltool.quantization.uint8_input import require_image_input
 from modeltool.stages.artifact import Artifact, Stage
 from modeltool.stages.inspect_calibration import inspect_calibration, with_output_spec

@@ -14,7 +14,7 @@ from torch import nn
 
 import modeltool
 from modeltool.load.onnxfile.read import read_onnx
-from modeltool.quantization.rewrites.simplify import simplified
+from modeltool.quantization.simplification.simplify import simplified
 
 DOMAINS = ', "com.microsoft": 1, "ai.onnx.ml": 2'
 

@@ -26,7 +26,7 @@ from modeltool.quantization.qdq.dequantize import dequantize_graph
 from modeltool.quantization.rewrites import equalization
 from modeltool.quantization.rewrites.prepare import REWRITES, run_rewrite
 from modeltool.quantization.rewrites.rewrite import Draft
-from modeltool.quantization.rewrites.simplify import simplified
+from modeltool.quantization.simplification.simplify import simplified
 from modeltool.stages.source.job import open_job
 
 INTEGER_KERNELS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat", "DynamicQuantizeMatMul")

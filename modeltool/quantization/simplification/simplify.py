@@ -25,9 +25,9 @@ from modeltool.load.onnxfile.graph import (
 )
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.onnxfile.widen import widen
-from modeltool.quantization.declared_shapes import declare_outputs, forget_shapes, probe
 from modeltool.quantization.efforts import PER_CHANNEL_OPSET
-from modeltool.quantization.rewrites.unfuse import fused_nodes, least_opset, unfuse
+from modeltool.quantization.simplification.declared_shapes import declare_outputs, forget_shapes, probe
+from modeltool.quantization.simplification.unfuse import fused_nodes, least_opset, unfuse
 from modeltool.verify.difference import describe_worst
 
 _HAS_ALLOWZERO = 14
