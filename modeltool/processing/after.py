@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from onnx_ir import DataType
 
 from modeltool.core.steps import Emit, Step, Values
 from modeltool.verify.decisions.detections import Cut, suppressed
 from modeltool.verify.decisions.scores import sigmoid, softmax
 
 Activation = Literal["none", "softmax", "sigmoid"]
-_FLOAT, _INT32, _INT64 = 1, 6, 7  # ONNX's numbers for types
 _ACTIVATIONS: dict[str, Any] = {"none": np.asarray, "softmax": softmax, "sigmoid": sigmoid}
 
 
@@ -37,7 +37,7 @@ class Columns:
         return (array.swapaxes(-1, -2) if self.transposed else array).reshape(-1, self.width)[:, self.start : self.stop]
 
     def emit(self, op: Emit, values: Values) -> Any:
-        array = op("Cast", values["outputs"][self.output], to=_FLOAT)
+        array = op("Cast", values["outputs"][self.output], to=DataType.FLOAT)
         if not self.transposed:
             return op("Slice", op("Reshape", array, [-1, self.width]), [self.start], [self.stop], [1])
         return op("Transpose", op("Slice", op("Reshape", array, [self.width, -1]), [self.start], [self.stop], [0]))
@@ -104,9 +104,9 @@ class ScoreBoxes(Step):
         chances = _activated(op, self.activation, self.scores.emit(op, values))
         chances = chances if self.background is None else op("Mul", chances, self._counted())
         if self.labels:
-            scores, labels = chances, op("Cast", self.labels.emit(op, values), to=_INT64)
+            scores, labels = chances, op("Cast", self.labels.emit(op, values), to=DataType.INT64)
         elif self.scores.stop - self.scores.start == 1:
-            scores, labels = chances, op("Mul", op("Cast", chances, to=_INT64), [0])
+            scores, labels = chances, op("Mul", op("Cast", chances, to=DataType.INT64), [0])
         else:
             scores, labels = op("ReduceMax", chances, [1]), op("ArgMax", chances, axis=1)
         scores = op("Mul", scores, self.objectness.emit(op, values)) if self.objectness else scores
@@ -131,7 +131,9 @@ class SelectBoxes(Step):
     def emit(self, op: Emit, values: Values) -> Values:
         # Each class is moved to a place of its own, so that one pass suppresses within all of them.
         reach = op("Add", op("ReduceMax", op("Abs", op("Pad", values["boxes"], [0, 0, 1, 0])), keepdims=0), 1.0)
-        shift = op("Mul", op("Cast", op("Unsqueeze", values["labels"], [1]), to=_FLOAT), op("Add", reach, reach))
+        shift = op(
+            "Mul", op("Cast", op("Unsqueeze", values["labels"], [1]), to=DataType.FLOAT), op("Add", reach, reach)
+        )
         boxes, scores = (
             op("Unsqueeze", op("Add", values["boxes"], shift), [0]),
             op("Unsqueeze", values["scores"], [0, 1]),
@@ -151,7 +153,7 @@ class BoxesToPicture(Step):
 
     def emit(self, op: Emit, values: Values) -> Values:
         original, resized, offset = (
-            op("Cast", op("Gather", values[name], [1, 0, 1, 0]), to=_FLOAT)
+            op("Cast", op("Gather", values[name], [1, 0, 1, 0]), to=DataType.FLOAT)
             for name in ("original", "resized", "offset")
         )
         boxes = op("Mul", op("Sub", values["boxes"], offset), op("Div", original, resized))
@@ -183,7 +185,7 @@ class MapsToPicture(Step):
         def resized(maps: Any, size: Any) -> Any:
             return op("Resize", maps, None, None, op("Concat", op("Shape", maps, end=2), size, axis=0), mode="linear")
 
-        maps = op("Cast", values["outputs"][self.output], to=_FLOAT)
+        maps = op("Cast", values["outputs"][self.output], to=DataType.FLOAT)
         maps = op("Transpose", maps, perm=[0, 3, 1, 2]) if self.layout == "NHWC" else maps
         if self.frame:
             ends = op("Add", values["offset"], values["resized"])
@@ -204,4 +206,4 @@ class ChooseMask(Step):
     def emit(self, op: Emit, values: Values) -> Values:
         maps = values["maps"]
         chosen = op("ArgMax", maps) if self.threshold is None else op("Greater", maps, self.threshold)
-        return {"mask": op("Cast", op("Squeeze", chosen, [0]), to=_INT32)}
+        return {"mask": op("Cast", op("Squeeze", chosen, [0]), to=DataType.INT32)}

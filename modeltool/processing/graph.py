@@ -16,7 +16,6 @@ from modeltool.load.onnxfile.model import OnnxModel
 
 OPSET = 18  # the first whose Resize has antialiasing
 _TYPICAL = TensorSpec("image", (480, 640, 3), "uint8")  # for timing
-_FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 
 
 def emitter(graph: ir.Graph) -> Emit:
@@ -55,7 +54,7 @@ def with_steps(model: OnnxModel, before: Sequence[Step], after: Sequence[Step]) 
     values: Values = {"image": op("Unsqueeze", image, [0]), "original": size, "resized": size, "offset": [0, 0]}
     for step in before:
         values |= step.emit(op, values)
-    prepared = op("Cast", values.pop("image"), to=int(old.dtype or _FLOAT))
+    prepared = op("Cast", values.pop("image"), to=int(old.dtype or ir.DataType.FLOAT))
     old.replace_all_uses_with(prepared)
     prepared.name, prepared.type, prepared.shape, graph.inputs[0] = old.name, old.type, old.shape, image
     values["outputs"] = outputs
@@ -64,7 +63,11 @@ def with_steps(model: OnnxModel, before: Sequence[Step], after: Sequence[Step]) 
 
     graph.outputs.clear()
     count = "boxes_found" if "boxes" in values else getattr(after[-1], "count", None)
-    answers = {"boxes": (_FLOAT, [count, 4]), "scores": (_FLOAT, [count]), "labels": (_INT64, [count])}
+    answers = {
+        "boxes": (ir.DataType.FLOAT, [count, 4]),
+        "scores": (ir.DataType.FLOAT, [count]),
+        "labels": (ir.DataType.INT64, [count]),
+    }
     answers = {"mask": (ir.DataType.INT32, ["height", "width"])} if "mask" in values else answers
     for name in [name for name in answers if name in values][:: 1 if "boxes" in values else -1]:
         value, (dtype, shape) = values[name], answers[name]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+from onnx_ir import DataType
 from PIL import Image
 
 from modeltool.core.errors import InputError
@@ -13,7 +14,6 @@ from modeltool.core.spec import Preprocess
 from modeltool.core.steps import Emit, Step, Values
 
 LETTERBOX_GREY = 114
-_FLOAT, _UINT8, _INT64, _DOUBLE = 1, 2, 7, 11  # ONNX's numbers for types
 _LUMA = np.array([[19595], [38470], [7471]], np.float32) / 2**16  # Pillow's weights for grey
 _FILTERS: dict[str, Values] = {
     "nearest": {"mode": "nearest", "nearest_mode": "round_prefer_ceil"},
@@ -28,8 +28,8 @@ class Grey(Step):
         return image if image.mode == "F" else image.convert("L")
 
     def emit(self, op: Emit, values: Values) -> Values:
-        grey = op("MatMul", op("Cast", values["image"], to=_FLOAT), _LUMA)
-        return {"image": op("Cast", op("Round", grey), to=_UINT8)}
+        grey = op("MatMul", op("Cast", values["image"], to=DataType.FLOAT), _LUMA)
+        return {"image": op("Cast", op("Round", grey), to=DataType.UINT8)}
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,9 @@ class Resize(Step):
         if self.rule == "shorter_side":
             size = op("Div", op("Mul", own, size), op("ReduceMin", own))
         elif self.rule == "fit":
-            exact = op("Cast", own, to=_DOUBLE)
+            exact = op("Cast", own, to=DataType.DOUBLE)
             fitted = op("Round", op("Mul", exact, op("ReduceMin", op("Div", np.array(self.size, float), exact))))
-            size = op("Max", op("Cast", fitted, to=_INT64), [1])
+            size = op("Max", op("Cast", fitted, to=DataType.INT64), [1])
         sizes = op("Concat", [1], size, op("Shape", values["image"], start=3), axis=0)
         settings = _FILTERS[self.interpolation] | {"antialias": int(self.antialias)}
         return {"image": op("Resize", values["image"], None, None, sizes, **settings), "resized": size}
@@ -100,9 +100,9 @@ class Frame(Step):
 
     def emit(self, op: Emit, values: Values) -> Values:
         missing = op("Sub", list(self.size), values["resized"])
-        half = op("Mul", op("Cast", missing, to=_FLOAT), 0.5)
+        half = op("Mul", op("Cast", missing, to=DataType.FLOAT), 0.5)
         cut = op("Round" if self.crop_rounding == "half_to_even" else "Ceil", half)
-        offset = op("Cast", op("Where", op("Less", half, 0.0), cut, op("Floor", half)), to=_INT64)
+        offset = op("Cast", op("Where", op("Less", half, 0.0), cut, op("Floor", half)), to=DataType.INT64)
         pads = op("Concat", [0], offset, [0, 0], op("Sub", missing, offset), [0], axis=0)  # negative ones cut
         return {"image": op("Pad", values["image"], pads, np.uint8(self.fill)), "offset": offset}
 
@@ -151,7 +151,7 @@ class Normalise(Step):
             # past the arithmetic and the quantizing, which are a hundred times slower along an axis of three.
             planes = op("Transpose", image, perm=[0, 3, 1, 2])
             image, mean, std = op("Reshape", planes, [0, 0, -1]), mean[:, None], std[:, None]
-        image = op("Mul", op("Cast", image, to=_FLOAT), np.float32(1 / self.divisor / std))
+        image = op("Mul", op("Cast", image, to=DataType.FLOAT), np.float32(1 / self.divisor / std))
         image = op("Add", image, np.float32(-mean / std)) if mean.any() else image
         return {"image": op("Reshape", image, op("Shape", planes)) if self.layout == "NCHW" else image}
 
