@@ -37,6 +37,10 @@ class InputError(ModeltoolError):
     exit_code = 2
 
 
+class OutputIsInput(InputError):
+    """Writing an output would replace a file that the command reads."""
+
+
 class DeviceError(ModeltoolError):
     """A requested device or runtime is missing."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from modeltool.core.errors import InputError, brief
+from modeltool.core.errors import InputError, OutputIsInput, brief
 from modeltool.core.files import existing, read_text
 from modeltool.core.report import REPORT_VERSION
 from modeltool.core.spec import InputSpec
@@ -59,9 +59,9 @@ def read_baseline(path: str) -> Baseline:
             raise ValueError("its hits are cut off")
         floating = next((stage["accuracy"] for stage in document["stages"] if stage["name"] == "float ONNX"), None)
         per_class = (document["eval"] or {}).get("per_class", ())
+    except OutputIsInput:
+        raise
     except (InputError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        if "also an input" in str(error):
-            raise
         return Baseline(path, {}, f"'{path}' is not the report.json of a run ({brief(error, 80)})")
     obstacle = None if figures["passed"] else f"'{path}' is from a run that failed"
     return Baseline(path, figures, obstacle, hits, floating, per_class)

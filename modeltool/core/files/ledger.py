@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from modeltool.core.errors import InputError
+from modeltool.core.errors import InputError, OutputIsInput
 
 _Identity = tuple[int, int]  # device and inode: the same through any link or spelling
 
@@ -70,7 +70,7 @@ def is_input(path: os.PathLike[str]) -> bool:
 
 def require_no_input(output: os.PathLike[str]) -> None:
     if is_input(output):
-        raise InputError(f"The output '{output}' is also an input. Choose another name for it.")
+        raise OutputIsInput(f"The output '{output}' is also an input. Choose another name for it.")
 
 
 def _identity(path: Any) -> _Identity | None:
