@@ -61,6 +61,23 @@ def test_dynamic_needs_no_data_and_no_sample_depends_on_its_batch(shape):
     assert not {"Gemm", "MatMul", "FusedGemm"} & set(kernels(output))
 
 
+@pytest.mark.parametrize(
+    ("activation", "minima"),
+    [
+        (nn.functional.relu, 1),
+        (nn.functional.gelu, 1),
+        (lambda x: 0.5 * x * (1 + torch.erf(x / 2**0.5)), 1),
+        (lambda x: 0.5 * x * (1 + torch.erf(x / 9)), 2),  # no GELU: it goes below −1
+    ],
+)
+def test_a_row_after_a_bounded_activation_needs_no_minimum(activation, minima):
+    model = Wired(lambda m, x: m.b(activation(m.a(x))), a=nn.Linear(32, 64), b=nn.Linear(64, 8))
+    x = 8 * torch.randn(6, 10, 32)
+    output = modeltool.quantize(plain_export(model, x), dynamic=True).output
+    assert kernels(output)["ReduceMin"] == minima
+    assert decibels(model(x).detach(), run_onnx(output, x)[0]) > 30
+
+
 def test_attention_runs_on_integers_when_asked():
     counts = []
     for attention in (False, True):

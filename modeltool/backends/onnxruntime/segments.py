@@ -14,7 +14,7 @@ import onnx_ir as ir
 from modeltool.backends.onnxruntime.runner import as_arrays
 from modeltool.backends.onnxruntime.session import open_session
 from modeltool.core.examples import Arrays
-from modeltool.load.onnxfile.graph import copy_of, tidy
+from modeltool.load.onnxfile.graph import tidy
 from modeltool.load.onnxfile.model import OnnxModel
 
 _SEGMENTS = 16
@@ -34,7 +34,7 @@ class Segments:
             for at, value in made
         }
         self._cuts = self._choose_cuts(len(graph))
-        self._sessions = [self._open(model.ir_model, *bounds) for bounds in pairwise(self._cuts)]
+        self._sessions = [self._open(self._extract(*bounds)) for bounds in pairwise(self._cuts)]
         self._tensors = [_run(self._sessions, batch) for batch in batches]
         self.outputs = self._outputs(self._tensors)
 
@@ -48,27 +48,30 @@ class Segments:
         cuts = [int(stretch[crossing[stretch].argmin()]) for stretch in stretches]
         return [0, *(at for at in cuts if np.isfinite(crossing[at])), count]
 
-    def _open(self, ir_model: ir.Model, start: int, end: int) -> Any:
+    def _extract(self, start: int, end: int) -> ir.Model:
         inputs, outputs = [], []
         for value, (made, reads) in self._spans.items():
             if made < start and any(start <= at < end for at in reads):
                 inputs.append(value.name or "")
             elif start <= made < end and any(at >= end for at in reads):
                 outputs.append(value.name or "")
-        graph = ir.convenience.extract(ir_model.graph, inputs, outputs)
-        return open_session(ir.Model(graph, ir_version=ir_model.ir_version), self._model.label, arena=False)
+        graph = ir.convenience.extract(self._model.graph, inputs, outputs)
+        return ir.Model(graph, ir_version=self._model.ir_model.ir_version)
+
+    def _open(self, segment: ir.Model) -> Any:
+        return open_session(segment, self._model.label, arena=False)
 
     def _outputs(self, tensors: list[Arrays]) -> list[Arrays]:
         names = [value.name or "" for value in self._model.graph.outputs]
         return [as_arrays((name, found[name]) for name in names if name in found) for found in tensors]
 
     def variant(self, changed: Iterable[ir.Node], edit: Callable[[ir.Graph], None]) -> list[Arrays]:
-        """The outputs after `edit` has given the `changed` nodes other inputs, in a copy of the graph."""
+        """The outputs after `edit` has given the `changed` nodes other inputs, in a copy of their segments."""
         segments = [int(np.searchsorted(self._cuts, self._position[node], "right")) for node in changed]
-        ir_model = copy_of(self._model.ir_model)
-        edit(ir_model.graph)
-        tidy(ir_model)
-        session = self._open(ir_model, self._cuts[min(segments) - 1], self._cuts[max(segments)])
+        edited = self._extract(self._cuts[min(segments) - 1], self._cuts[max(segments)])
+        edit(edited.graph)
+        tidy(edited)
+        session = self._open(edited)
         return self._outputs([_run([session, *self._sessions[max(segments) :]], known) for known in self._tensors])
 
 

@@ -13,6 +13,12 @@ def source_of(node: ir.Node) -> ir.Value:
     return next(value for value in node.inputs if value is not None and not is_constant(value))
 
 
+def only_reader(value: ir.Value) -> ir.Node | None:
+    """The one node that reads the tensor's values. Others may read its shape."""
+    readers = [use.node for use in value.uses() if not is_op(use.node, "Shape")]
+    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
+
+
 def constant_operand(node: ir.Node | None, *types: str) -> np.ndarray | None:
     """The float32 constant of a binary operator of these types, whose other operand is computed."""
     if node is None or not is_op(node, *types) or sum(map(is_constant, node.inputs)) != 1:
@@ -131,6 +137,28 @@ def gelu_nodes(graph: ir.Graph) -> set[ir.Node]:
                 steps = [node for node in before if is_op(node, "Add", "Mul", "Div")]
                 found.update(steps)
     return {node for node in found if node and scalar_operand(node, "Add", "Mul", "Div") is not None}
+
+
+def is_gelu_output(value: ir.Value) -> bool:
+    """Whether the tensor is x · (1 + erf(x / √2)) / 2, as one node or with the half taken at any point."""
+    if is_op(value.producer(), "Gelu"):
+        return True
+    factors = _factors(value, 2)
+    halves = [factor for factor in factors if is_constant(factor) and np.all(constant(factor) == 0.5)]
+    sums = [node for factor in factors if (node := factor.producer()) and scalar_operand(node, "Add") == 1]
+    if len(factors) != 3 or len(halves) != 1 or len(sums) != 1:
+        return False
+    erf = source_of(sums[0]).producer()
+    scaled = source_of(erf).producer() if erf and is_op(erf, "Erf") else None
+    slope = scalar_operand(scaled, "Mul") or 1 / (scalar_operand(scaled, "Div") or np.inf)
+    return scaled is not None and abs(slope - 0.5**0.5) < 1e-3 and source_of(scaled) in factors
+
+
+def _factors(value: ir.Value, depth: int) -> list[ir.Value]:
+    node = value.producer()
+    if node is None or not depth or not is_op(node, "Mul"):
+        return [value]
+    return [factor for operand in node.inputs if operand for factor in _factors(operand, depth - 1)]
 
 
 def relevant_range(value: ir.Value) -> tuple[ir.Value | None, float | np.ndarray, float]:

@@ -8,15 +8,22 @@ import numpy as np
 import onnx_ir as ir
 
 from modeltool.load.onnxfile.graph import Builder, is_op, operand, redirect
+from modeltool.load.onnxfile.patterns import is_gelu_output
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.numerics.ranges import LEVELS
 
 _AXES_AS_INPUT_OPSET = 18
+_LOWEST_GELU = -0.171
 
 
 def usual_zero_point(value: ir.Value) -> int:
     """A zero point chosen without data: low where the operator before gives no negative values."""
     return 1 if is_op(value.producer(), "Relu", "Softmax", "Sigmoid") else 128
+
+
+def lowest_value(value: ir.Value) -> float | None:
+    """The lower bound of a ReLU or a GELU. Nearly every row reaches it, so no pass has to find the row's minimum."""
+    return 0.0 if is_op(value.producer(), "Relu") else _LOWEST_GELU if is_gelu_output(value) else None
 
 
 def reduced(op_type: str, value: ir.Value, axis: int, name: str, builder: Builder) -> ir.Value:
@@ -26,12 +33,13 @@ def reduced(op_type: str, value: ir.Value, axis: int, name: str, builder: Builde
     return builder.node(op_type, [value], name, axes=[axis])
 
 
-def row_steps(value: ir.Value, zero_point: int, builder: Builder) -> ir.Value:
+def row_steps(value: ir.Value, zero_point: int, low: float | None, builder: Builder) -> ir.Value:
     name, needs = f"{value.name}_step", []
-    for op_type, room in (("ReduceMax", LEVELS - zero_point), ("ReduceMin", -zero_point)):
+    for op_type, room in (("ReduceMax", LEVELS - zero_point), ("ReduceMin", -zero_point))[: 1 + (low is None)]:
         extreme = reduced(op_type, value, -1, name, builder)
         needs.append(builder.node("Mul", [extreme, builder.constant(f"{name}.share", np.float32(1 / room))], name))
-    return builder.node("Max", [*needs, builder.constant(f"{name}.least", np.float32(1e-20))], name)
+    least = np.float32(max(1e-20, -(low or 0) / zero_point))
+    return builder.node("Max", [*needs, builder.constant(f"{name}.least", least)], name)
 
 
 def scale_result(layer: Layer, steps: ir.Value, builder: Builder) -> None:

@@ -13,7 +13,7 @@ from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.efforts import INT2_OPSET
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.numerics.ranges import LEVELS, ActivationGrid
-from modeltool.quantization.qdq.dynamic import row_steps, scale_result
+from modeltool.quantization.qdq.dynamic import lowest_value, row_steps, scale_result
 from modeltool.quantization.qdq.lowering import lower, spell_out_hard_gates
 from modeltool.quantization.qdq.placement import Placement, has_int8_kernels
 from modeltool.quantization.qdq.solve import Solution
@@ -95,7 +95,7 @@ def write_qdq(
     for layer in () if target.scales_rows else placement.dynamic:
         value, grid = layer.input, ActivationGrid(1.0, zero_points[layer.node], LEVELS)
         if value not in scaled:
-            steps = row_steps(value, grid.zero_point, builder)
+            steps = row_steps(value, grid.zero_point, lowest_value(value), builder)
             inverse = builder.node("Reciprocal", [steps], f"{value.name}_inverse")  # a product is twice as fast as Div
             units = builder.node("Mul", [value, inverse], f"{value.name}_units")
             scaled[value] = steps, builder.node("QuantizeLinear", [units, *operands(value, grid)], f"{value.name}_q")

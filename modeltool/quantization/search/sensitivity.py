@@ -19,7 +19,7 @@ from modeltool.load.onnxfile.graph import Builder, graph_inputs, key, set_operan
 from modeltool.quantization.calibrated import Calibrated
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.plan import Plan
-from modeltool.quantization.qdq.dynamic import row_steps
+from modeltool.quantization.qdq.dynamic import lowest_value, row_steps
 from modeltool.quantization.qdq.emit import float_bias
 from modeltool.quantization.qdq.placement import Placement
 from modeltool.quantization.samples import finite_inputs
@@ -74,7 +74,7 @@ def measure_sensitivity(
     for layer in progress(placement.layers, "Rounding each layer alone"):
         changed, on_integers = [layer.node, *(layer.bias_slot or ())[:1]], layer.node in placement.on_integers
         for bits in {plan.layers[layer.name].bits or 8, *other_bits}:
-            edit = functools.partial(_round_weights, calibrated, key(layer.node), bits, on_integers)
+            edit = functools.partial(_round_weights, calibrated, layer, bits, on_integers)
             found.weights[layer.node, bits] = noise(changed if of_weights else [], edit)
     static = {owner: placement.rounded_uses(owner) for owner in placement.grids.values()}
     dynamic = {layer.input: layer for layer in placement.dynamic}
@@ -84,11 +84,12 @@ def measure_sensitivity(
     }
     tried = {*[*sorted(static, key=steps.__getitem__), *dynamic][:most_tensors]}
     for value, uses in progress(static.items(), "Rounding each tensor alone", len(static)):
-        edit = functools.partial(_round_tensor, calibrated, value.name or "")
+        edit = functools.partial(_round_tensor, calibrated, value.name or "", {(key(node), at) for node, at in uses})
         found.tensors[value] = noise([use.node for use in uses if value in tried], edit)
     for value in progress(dynamic, "Scaling each tensor alone"):
         readers = [layer.node for layer in placement.dynamic if layer.input is value]
-        edit = functools.partial(_round_rows, list(map(key, readers)), calibrated.zero_point(dynamic[value]))
+        zero_point = calibrated.zero_point(dynamic[value])
+        edit = functools.partial(_round_rows, list(map(key, readers)), zero_point, lowest_value(value))
         found.rows[value] = noise(readers if value in tried else [], edit)
     return found
 
@@ -103,17 +104,17 @@ def _node(graph: ir.Graph, wanted: str) -> ir.Node:
     return next(node for node in graph if key(node) == wanted)
 
 
-def _round_weights(calibrated: Calibrated, layer_key: str, bits: int, on_integers: bool, graph: ir.Graph) -> None:
-    layer, builder = Layer(_node(graph, layer_key)), Builder(graph)
-    solution = calibrated.solution(layer, bits, on_integers)
+def _round_weights(calibrated: Calibrated, original: Layer, bits: int, on_integers: bool, graph: ir.Graph) -> None:
+    layer, builder = Layer(_node(graph, key(original.node))), Builder(graph)
+    solution = calibrated.solution(original, bits, on_integers)  # it depends on nodes before the segment
     float_bias(layer, solution, builder)
     set_operand(layer.node, 1, builder.constant("rounded", solution.integers * solution.broadcast_scale(layer)))
 
 
-def _round_tensor(calibrated: Calibrated, name: str, graph: ir.Graph) -> None:
+def _round_tensor(calibrated: Calibrated, name: str, readers: set[tuple[str, int]], graph: ir.Graph) -> None:
     """In float operators, since the runtime would make integer kernels of Q/DQ."""
     value, grid, builder = ir.convenience.create_value_mapping(graph)[name], calibrated.grids[name], Builder(graph)
-    uses = calibrated.place(calibrated.plan, graph).rounded_uses(value)
+    uses = [use for use in value.uses() if (key(use.node), use.idx) in readers]
     numbers = grid.scale, -grid.zero_point, grid.levels - grid.zero_point
     step, low, high = (builder.constant("grid", np.float32(number)) for number in numbers)
     codes = builder.node("Round", [builder.node("Div", [value, step], "units")], "codes")
@@ -122,9 +123,9 @@ def _round_tensor(calibrated: Calibrated, name: str, graph: ir.Graph) -> None:
         use.node.replace_input_with(use.idx, rounded)
 
 
-def _round_rows(readers: list[str], zero_point: int, graph: ir.Graph) -> None:
+def _round_rows(readers: list[str], zero_point: int, low: float | None, graph: ir.Graph) -> None:
     layers, builder = [Layer(_node(graph, reader)) for reader in readers], Builder(graph)
-    steps = row_steps(layers[0].input, zero_point, builder)
+    steps = row_steps(layers[0].input, zero_point, low, builder)
     codes = builder.node("Round", [builder.node("Div", [layers[0].input, steps], "units")], "codes")
     rounded = builder.node("Mul", [codes, steps], "rounded")
     for layer in layers:

@@ -48,9 +48,10 @@ class RoundedTensor(nn.Module):
         return replace(self.first, scale=float(np.float32(self.first.scale * float(self.log_gain.detach().exp()))))
 
 
-def rounded_by_row(x: Tensor, zero_point: int) -> Tensor:
+def rounded_by_row(x: Tensor, zero_point: int, lowest: float | None) -> Tensor:
     """Each row on a grid of its own, as run-time scaling does."""
     low, high = x.detach().float().aminmax(dim=-1, keepdim=True)
+    low = low if lowest is None else torch.full_like(low, lowest)
     step = torch.maximum(high / (LEVELS - zero_point), -low / zero_point).clamp(min=1e-20)
     return x + ((x / step).round() * step - x).detach()
 

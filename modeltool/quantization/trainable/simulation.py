@@ -22,6 +22,7 @@ from modeltool.quantization.layers import Layer
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.qdq import embeddings
 from modeltool.quantization.qdq.drift import is_linear_resize, truncated
+from modeltool.quantization.qdq.dynamic import lowest_value
 from modeltool.quantization.qdq.placement import has_int8_kernels
 from modeltool.quantization.trainable.operators import OPERATORS
 from modeltool.quantization.trainable.rounding import RoundedLayer, RoundedTensor, rounded_by_row
@@ -51,7 +52,9 @@ class Simulation(nn.Module):
         self.trained = nn.ModuleList([*layers.values(), *rounders.values()]).to(device)
         self.layers, self.rounders = layers, {value: rounders[grid] for value, grid in grids.items()}
         self.rounded_uses = {tuple(use) for value in grids for use in placement.rounded_uses(value)}
-        self.zero_points = {layer.node: calibrated.zero_point(layer) for layer in placement.dynamic}
+        self.row_grids = {
+            layer.node: (calibrated.zero_point(layer), lowest_value(layer.input)) for layer in placement.dynamic
+        }
         arrays = {value: constant(value) for value in graph.initializers.values()}
         self.constants = {value: torch.tensor(array, device=device) for value, array in arrays.items()}
         self.tables = {
@@ -92,8 +95,8 @@ class Simulation(nn.Module):
             found = values[value]
             if self.rounds and (node, position) in self.rounded_uses:
                 found = rounded[value] = rounded[value] if value in rounded else self.rounders[value](found)
-            if self.rounds and position == 0 and node in self.zero_points:
-                found = rounded_by_row(found, self.zero_points[node])
+            if self.rounds and position == 0 and node in self.row_grids:
+                found = rounded_by_row(found, *self.row_grids[node])
             readers_left[value] = readers_left.get(value, -1) - 1
             if not readers_left[value] and not value.is_graph_output():  # or every tensor would stay to the end
                 del values[value]
