@@ -168,6 +168,50 @@ def patches():
     return around(wiring, fc=nn.Linear(8, 8))
 
 
+def attention(mask=False, outliers=False, bias=True, axis=-1):
+    """Four heads. With `outliers`, some channels of the values need a gain and one needs a shift."""
+
+    def wiring(m, x):
+        q, k, v = (layer(x).unflatten(-1, (4, 8)).transpose(1, 2) for layer in (m.q, m.k, m.v))
+        scores = q @ k.transpose(2, 3) / 3 + (torch.full((10, 10), -1e4).triu(1) if mask else 0)
+        return m.out((scores.softmax(axis) @ v).transpose(1, 2).flatten(2))
+
+    model = Wired(wiring, **{name: nn.Linear(32, 32) for name in "qkv"}, out=nn.Linear(32, 32, bias=bias))
+    model.k.bias.data.normal_()
+    model.v.bias.data.normal_()
+    if outliers:
+        model.v.weight.data[:2] *= 60
+        model.v.bias.data[2] = 300
+        model.out.weight.data[:, :3] /= 60
+    return model, noise(10, 32)
+
+
+def old_softmax():
+    """As ONNX converts it from opset 12, after an operator that hides the rank."""
+
+    class Flattened(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            return x.softmax(-1)
+
+        @staticmethod
+        def symbolic(g, x):
+            sizes = g.op("Shape", x)
+            x = g.op("Reshape", x, g.op("Compress", sizes, g.op("Equal", sizes, sizes), axis_i=0))
+            rows = g.op("Softmax", g.op("Flatten", x, axis_i=2), axis_i=-1)
+            return g.op("Reshape", rows, g.op("Shape", x))
+
+    return Wired(lambda m, x: m.b(Flattened.apply(m.a(x))), a=nn.Linear(32, 32), b=nn.Linear(32, 32)), noise(10, 32)
+
+
+def guarded(mask):
+    def wiring(m, x):
+        weights = (m.a(x) @ x.transpose(1, 2) + mask(x[..., :1].transpose(1, 2))).softmax(-1)
+        return m.b(torch.where(weights.isnan(), 0.0, weights) @ x)
+
+    return Wired(wiring, a=nn.Linear(32, 32), b=nn.Linear(32, 32)), noise(10, 32)
+
+
 CASES = {
     "small values": [lambda: around(lambda m, x: (m.a(x.relu()) ** 2 + 1e-4).log(), a=conv())],
     "transposed convolution": [lambda: upsampling(4, 2, 1), lambda: upsampling(3, 2, 1, output_padding=1)],
@@ -202,7 +246,17 @@ CASES = {
     "short Softmax": [lambda: head(lambda x: x.softmax(1))],
     "merged moves": [patches],
     "upsampling by copies": [lambda: around(lambda m, x: functional.interpolate(x, scale_factor=(2, 3)))],
+    "flattened Softmax": [old_softmax],
+    "idle masks": [
+        lambda: guarded(lambda x: torch.where(x > 0, 0.0, torch.finfo().min)),
+        lambda: guarded(lambda x: torch.where(torch.tensor([True]).expand_as(x), 0.0, -torch.inf)),
+    ],
     "smoothing and scaling": [outliers],
+    "attention biases": [
+        attention,
+        lambda: attention(mask=True, bias=False),
+        lambda: attention(outliers=True),
+    ],
 }
 EVERY_CASE = [
     pytest.param(rewrite, seed, id=f"{rewrite.name}-{seed}")
@@ -264,6 +318,28 @@ def test_a_rewrite_says_why_it_skips():
     record, _ = rewritten(*upsampling(2, 2, groups=2), rewrite)
     (skipped,) = record.skipped
     assert not record.applied and "up" in skipped.layer and "one group" in skipped.reason
+
+
+def test_attention_loses_two_passes_and_its_layers_still_compare():
+    model, x = attention()
+    report = modeltool.quantize(model, x[:32], output="q.onnx", input_shape=(1, 10, 32))
+    assert report.kernels["Add"] == 2  # the biases of the queries and of the output
+    (found,) = modeltool.compare(model, report.output, data=x[32:], layers=True, device="cpu").comparisons
+    assert len(found.layers) >= 4 and min(layer.fidelity_db for layer in found.layers) > 30
+
+
+def test_a_softmax_over_the_queries_keeps_its_biases():
+    rewrite = next(one for one in REWRITES if one.name == "attention biases")
+    model, x = attention(axis=-2)
+    record, found = rewritten(model, x, rewrite)
+    assert not record.applied and decibels(model(x[32:]).detach(), found) > 90
+
+
+def test_the_guard_of_a_softmax_stays_where_a_row_can_be_all_minus_infinity():
+    rewrite = next(one for one in REWRITES if one.name == "idle masks")
+    model, x = guarded(lambda x: torch.where(x > 1.5, 0.0, -torch.inf))
+    record, found = rewritten(model, x, rewrite)
+    assert not record.applied and decibels(model(x[32:]).detach(), found) > 90
 
 
 def test_shuffles_that_must_run_anyway_get_no_slices_on_top():

@@ -10,11 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 _GAINS, _AFFINE, _PLACES = "modeltool.gains", "modeltool.affine", "modeltool.places"
+_AFFINE_OF_ROWS = "modeltool.affine_of_rows"
 _STEPS_AN_OCTAVE, _FIRST = 8, ord("0")
 
 
-def note_affine(node: ir.Node, scale: np.ndarray, shift: np.ndarray) -> None:
-    node.metadata_props[_AFFINE] = json.dumps([[float(f"{x:.6g}") for x in value.flat] for value in (scale, shift)])
+def note_affine(node: ir.Node, scale: np.ndarray, shift: np.ndarray, along_last_axis: bool = False) -> None:
+    numbers = [[float(f"{x:.6g}") for x in value.flat] for value in (scale, shift)]
+    node.metadata_props[_AFFINE_OF_ROWS if along_last_axis else _AFFINE] = json.dumps(numbers)
 
 
 def note_places(node: ir.Node, places: np.ndarray) -> None:
@@ -48,7 +50,8 @@ def without_gains(node: ir.Node, output: np.ndarray) -> np.ndarray:
         output = output / gains.reshape(by_channel)
     if places is not None:
         output = output[:, places]
-    if _AFFINE in node.metadata_props:
-        scale, shift = (np.reshape(numbers, by_channel) for numbers in json.loads(node.metadata_props[_AFFINE]))
-        output = (output - shift) / scale
+    for note, layout in ((_AFFINE, by_channel), (_AFFINE_OF_ROWS, (-1,))):
+        if note in node.metadata_props:
+            scale, shift = (np.reshape(numbers, layout) for numbers in json.loads(node.metadata_props[note]))
+            output = (output - shift) / scale
     return output

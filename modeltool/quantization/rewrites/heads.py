@@ -1,24 +1,22 @@
 """The last layers of a model, whose output must stay float, in forms that cost less."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from modeltool.backends.onnxruntime import cost
-from modeltool.load.onnxfile.graph import LAYER_KEY, attribute, is_op
-from modeltool.load.onnxfile.patterns import source_of
+from modeltool.load.onnxfile.graph import LAYER_KEY, attribute
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.plan import DYNAMIC, Precision
 from modeltool.quantization.policy import POOLED_FEATURES
-from modeltool.quantization.qdq.dynamic import reduced
 from modeltool.quantization.qdq.placement import has_float_products, reaching_outputs
 from modeltool.quantization.rewrites.moves import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped
 
 _LEAST_SHARE = 0.02  # of the time, for a classifier to run on integers
-_SHORT_AXIS = 32
+# XNNPACK scales each row before an integer product. That costs as much as a float product with this many outputs.
+_NARROW_OUTPUTS = 48
 
 
 def find_classifier(draft: Draft) -> Iterator[Layer | Skipped]:
@@ -35,7 +33,7 @@ def apply_classifier(layer: Layer, draft: Draft) -> None:
     draft.plan = draft.plan.changed({layer.name: Precision(draft.plan.layers[layer.name].bits, DYNAMIC)})
 
 
-def find_pointwise(draft: Draft) -> Iterator[Layer]:
+def find_pointwise(draft: Draft) -> Iterator[Layer | Skipped]:
     heads = reaching_outputs(draft.graph, draft.plan)
     last = [node for node in draft.graph if node.outputs[0] in heads and draft.is_static(node)]
     for node in last if has_float_products(draft.options) else ():
@@ -43,7 +41,8 @@ def find_pointwise(draft: Draft) -> Iterator[Layer]:
         if layer is None or layer.stored.shape[2:] != (1, 1) or layer.groups > 1 or layer.is_padded:
             continue
         if set(attribute(node, "strides", [1])) == {1} and layer.input not in heads:
-            yield layer
+            is_narrow = draft.options.deployment.scales_rows and len(layer.stored) <= _NARROW_OUTPUTS
+            yield Skipped(layer.name, "with so few outputs it is as fast in float") if is_narrow else layer
 
 
 def apply_pointwise(layer: Layer, draft: Draft) -> None:
@@ -60,20 +59,3 @@ def apply_pointwise(layer: Layer, draft: Draft) -> None:
         value.shape = ir.Shape([shape[axis] for axis in TO_CHANNELS_LAST])
     draft.unsmoothed.add(layer.name)
     draft.replace(node.outputs[0], result)
-
-
-def find_softmax(draft: Draft) -> Iterator[ir.Node]:
-    """A Softmax over a short axis that is not the last, for which the runtime transposes twice and runs tiny rows."""
-    for node in [node for node in draft.graph if is_op(node, "Softmax") and attribute(node, "axis", -1) != -1]:
-        shape, axis = draft.shape(node.outputs[0]), attribute(node, "axis")
-        if shape and shape[axis] <= _SHORT_AXIS < math.prod(shape[axis % len(shape) + 1 :]):
-            yield node
-
-
-def apply_softmax(node: ir.Node, draft: Draft) -> None:
-    builder, source, name = draft.builder, source_of(node), f"{node.outputs[0].name}_softmax"
-    axis = attribute(node, "axis") % len(draft.shape(source))
-    peak = reduced("ReduceMax", source, axis, f"{name}_peak", builder)
-    powers = builder.node("Exp", [builder.node("Sub", [source, peak], f"{name}_lowered")], f"{name}_powers")
-    total = reduced("ReduceSum", powers, axis, f"{name}_total", builder)
-    draft.replace(node.outputs[0], builder.node("Div", [powers, total], name, node))

@@ -4,6 +4,7 @@ from modeltool.load.onnxfile.graph import tidy
 from modeltool.quantization.qdq.placement import has_int8_kernels, respells
 from modeltool.quantization.rewrites import (
     affine,
+    attention,
     blocks,
     equalization,
     gates,
@@ -15,6 +16,7 @@ from modeltool.quantization.rewrites import (
     shuffles,
     small_values,
     smoothing,
+    softmax,
     stem,
     transposed,
 )
@@ -37,10 +39,13 @@ REWRITES = (
     Rewrite("shift into padding", affine.find_shifts, affine.apply_shift, has_int8_kernels),
     Rewrite("integer classifier", heads.find_classifier, heads.apply_classifier, respells),
     Rewrite("pointwise head", heads.find_pointwise, heads.apply_pointwise, respells, is_tunable=True),
-    Rewrite("short Softmax", heads.find_softmax, heads.apply_softmax, has_int8_kernels, is_tunable=True),
+    Rewrite("short Softmax", softmax.find_short, softmax.apply_short, has_int8_kernels, is_tunable=True),
     Rewrite("merged moves", moves.find_chains, moves.apply_chain, has_int8_kernels, is_tunable=True),
     Rewrite("upsampling by copies", moves.find_upsampling, moves.apply_upsampling, has_int8_kernels, is_tunable=True),
+    Rewrite("flattened Softmax", softmax.find_flattened, softmax.apply_flattened),
+    Rewrite("idle masks", softmax.find_idle, softmax.apply_idle),
     Rewrite("smoothing and scaling", smoothing.find, smoothing.apply),
+    Rewrite("attention biases", attention.find_biases, attention.apply_biases, has_int8_kernels),
 )
 _FORMER_NAMES = {"even channels": "cross-layer equalization"}  # as stored plans have them
 

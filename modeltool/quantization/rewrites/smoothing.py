@@ -20,12 +20,14 @@ from modeltool.load.onnxfile.graph import constant, is_constant, is_op, key, ope
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.numerics.ranges import LEVELS
 from modeltool.quantization.plan import DYNAMIC, STATIC
+from modeltool.quantization.qdq.placement import has_int8_kernels
+from modeltool.quantization.rewrites.attention import values_layer
 from modeltool.quantization.rewrites.rewrite import Draft, Tensors
 
 _POWERS = ((0.25, 0.25), (0.5, 0.5), (0.75, 0.25))  # of the input's spread, and of the weights' peak
 _ZERO_POINTS = torch.tensor([1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224])
-_EXCHANGES = (4, 14)  # 1 % more time must buy this many percent less noise: at first, and at most
-_MOST_ADDED = 0.1  # the share of the time that passes may add before their price rises
+_EXCHANGES = (4, 20)  # 1 % more time must buy this many percent less noise: at first, and at most
+_MOST_ADDED = 0.08  # the share of the time that passes may add before their price rises
 _MOST_FOR_TIME = 8  # no saving in time is worth more than this many times the noise
 _CHANGE_PRICE = 1.03  # the estimate rests on few samples
 _WEIGHT_LEVELS = 100  # between ±64 and ±127, with some gain from error feedback
@@ -54,6 +56,7 @@ class SharedInput:
     layers: list[Layer]
     modes: tuple[str, ...]
     may_change_weights: bool
+    is_attention: bool = False  # the layer that makes its values can take the gain over
 
     def rows(self, tensors: Tensors) -> torch.Tensor:
         values = tensors[self.value.name or ""]
@@ -80,7 +83,8 @@ def find(draft: Draft) -> Iterator[tuple[SharedInput, Choice]]:
         is_open = all(layer.name in draft.open_modes for layer in layers)
         modes = (STATIC, DYNAMIC) if is_open else (draft.plan.layers[layers[0].name].mode,)
         may_change_weights = all(layer.name not in draft.stored_integers for layer in layers)
-        inputs.append(SharedInput(value, layers, modes, may_change_weights))
+        is_attention = has_int8_kernels(draft.options) and values_layer(value, draft) is not None
+        inputs.append(SharedInput(value, layers, modes, may_change_weights, is_attention))
     moments: list[list[torch.Tensor]] = [[] for _ in inputs]
     for tensors in first:
         for shared, found in zip(inputs, moments, strict=True):
@@ -158,7 +162,8 @@ class _Trial:
             changes = (form.gain is not None) + (form.shift is not None)
             for mode, square in ((STATIC, static_step**2), (DYNAMIC, steps.min() / self.weight)):
                 noise = float(square * (energy * gain**2).sum() + of_weights) * _CHANGE_PRICE**changes / signal
-                passes = changes * cost.row_pass_time(inputs) * (self.shared.norm() is None)
+                paid = changes - (self.shared.is_attention and form.gain is not None)
+                passes = paid * cost.row_pass_time(inputs) * (self.shared.norm() is None)
                 time = self.count * (passes + (mode == DYNAMIC) * cost.row_scaling_time(inputs, outputs))
                 found.append(Choice(form, mode, int(_ZERO_POINTS[steps.argmin()]), noise, time))
         return found
