@@ -24,6 +24,7 @@ from modeltool.quantization.search.budget import within_budget, within_spare_tim
 from modeltool.quantization.search.goals import Trials
 from modeltool.quantization.search.repair import Repair, repair
 from modeltool.quantization.search.tuning import Stopwatch, all_in_float, fall_back, tune
+from modeltool.quantization.simplification.computed_weights import store_computed_weights
 from modeltool.quantization.simplification.gemm import make_gemms_plain
 from modeltool.quantization.simplification.simplify import at_opset, simplified
 from modeltool.verify.judging.meaning import Meaning
@@ -72,7 +73,8 @@ def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeR
     options, ir_model, has_data = request.options, simplified(model), samples is not None
     if options.deployment.model_format == "tflite":  # what it cannot take is refused before the long work
         LiteRtRunner(to_litert(model, ir_model))
-    optional = make_gemms_plain(ir_model) | set(map(layer_name, recurrent.cells(ir_model.graph)))
+    optional = store_computed_weights(ir_model, model.label) | make_gemms_plain(ir_model)
+    optional |= set(map(layer_name, recurrent.cells(ir_model.graph)))
     usual = first_plan(ir_model.graph, options, request.chosen, request.stored_integers, has_data)
     usual = tuned(usual, request.saved.tuning if request.saved else request.tuning)
     wanted = usual if request.saved is None else replayed(request.saved, usual, optional)

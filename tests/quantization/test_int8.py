@@ -1,10 +1,12 @@
 """QDQ models in the real runtime, against the float module."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+import timm.layers
 import torch
 from graphs import SHAPE, between, conv, initializers, kernels, quantized
 from nets import Net
@@ -311,3 +313,17 @@ def test_evened_out_layers_can_still_be_compared():
     report, _ = quantized(model)
     (found,) = modeltool.compare("plain.onnx", report.output, layers=True, device="cpu").comparisons
     assert report.smoothed_tensors and len(found.layers) == 5 and min(one.fidelity_db for one in found.layers) > 25
+
+
+@pytest.mark.parametrize("standardised", [timm.layers.StdConv2d, timm.layers.ScaledStdConv2d])
+def test_weights_that_the_graph_computes_are_quantized_and_older_plans_leave_them(standardised):
+    model, x = between(lambda m, x: m.b(x.relu()).relu(), b=standardised(8, 8, 3)), torch.randn(64, *SHAPE)
+    report, fidelity = quantized(model, save_plan="plan.json")
+    assert "BatchNormalization" in {node.op_type for node in onnx.load("plain.onnx").graph.node}
+    assert kernels(report.output)["QLinearConv"] == 3 and fidelity > 30
+
+    older = json.loads(Path("plan.json").read_text())
+    del older["layers"]["/b/Conv"]
+    Path("plan.json").write_text(json.dumps(older))
+    again = modeltool.quantize("plain.onnx", x, plan="plan.json", output="again.onnx")
+    assert "/b/Conv" in {*report.integer_layers} - {*again.integer_layers}
