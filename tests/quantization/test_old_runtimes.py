@@ -38,10 +38,11 @@ def test_a_file_is_refused_or_gives_the_same_values_in_the_runtime_that_was_name
         with chdir(str(at)):
             source, calib, x = build()
             try:
-                modeltool.quantize(source, calib, min_runtime=release.name, output="q.onnx", **options)
+                report = modeltool.quantize(source, calib, min_runtime=release.name, output="made.onnx", **options)
             except modeltool.InputError:
                 refusals.add(subject)
                 continue
+            report.output.rename("q.onnx")  # a file that the floors reject must run too
             np.save("x.npy", x)
             expected[at, subject] = run_onnx(source, x)[0], run_onnx("q.onnx", x)[0]
     subprocess.run([sys.executable, "-S", "-c", IN_OLD_RUNTIME, release.name], env={"PYTHONPATH": release}, check=True)

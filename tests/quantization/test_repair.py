@@ -119,12 +119,12 @@ def test_no_range_is_spent_on_values_that_a_gelu_shuts_off(opset):
     assert len(report.integer_layers) == 2 and decibels(model(x[:8]).detach(), run_onnx(report.output, x[:8])[0]) > 30
 
 
-def offset(size):
+def offset(size, outputs=1):
     """One tensor in the middle holds its signal on top of a large number, which the next layer takes off."""
     torch.manual_seed(0)
 
     def wiring(m, x):
-        return m.last(m.d(m.c(m.b(m.a(m.first(x).relu()))).relu()).relu()).flatten(1)[:, :1]
+        return m.last(m.d(m.c(m.b(m.a(m.first(x).relu()))).relu()).relu()).flatten(1)[:, :outputs]
 
     names = ("first", "a", "b", "c", "d", "last")
     model = Wired(wiring, **{name: conv(size=1 if name in "ab" else 3) for name in names})
@@ -161,6 +161,14 @@ def test_labels_show_a_loss_that_the_floors_let_pass():
     unlabelled, before = quantized(model, x)
     labelled, after = quantized(model, x, y=model(x).detach())
     assert not unlabelled["repairs"] and " from " in labelled["repairs"][0]["action"] and after > before + 3
+
+
+def test_fewer_samples_need_a_wider_margin():
+    """The first plan has 11 dB, which two samples cannot tell from a ruin."""
+    model, x = offset(200, outputs=288)
+    source = plain_export(model, x[:2])
+    many, few = (modeltool.quantize(source, x[:count], output=f"{count}.onnx") for count in (160, 8))
+    assert not many.repairs and few.repairs and few.passed
 
 
 def test_a_precision_that_the_user_chose_is_not_repaired():

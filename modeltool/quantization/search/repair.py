@@ -18,6 +18,8 @@ from modeltool.verify.judging.floors import PART_FLOOR_DB
 # The floors must hold with the errors this many times as large: for a model to need no repair, since other samples
 # will judge it; and for a repair to stop early, since a floor is far below what users want.
 _SAFE, _AMPLE = 1.2, 4.0
+_LUCK = 3  # over the number of samples, it adds to the margin: on two, a part's fidelity is off by 8 dB either way
+_NEAR = "came near a floor"
 _MOST_METRIC_LOSS = 3.0  # percent of what the float model scores above chance
 _SPARE_TIME = 0.3  # for the few layers that go to float
 _WORK, _FEWEST_SAMPLES, _FEWEST_TENSORS = 5e11, 2, 10  # for finding them; the work is by the cost model
@@ -35,30 +37,34 @@ class Repair:
 
 def repair(first: OnnxModel, plan: Plan, trials: Trials, pinned: Collection[str]) -> tuple[Plan, Repair] | None:
     """A better plan than the one that built `first`. None if that is sound, or if no plan is."""
-    before = trials.measure(first)
-    if (fault := _fault(trials, before, _SAFE)) is None:
+    before, safe = trials.measure(first), max(_SAFE, 1 + _LUCK / trials.data.size)
+    if (fault := _fault(trials, before, safe) or _noisy_part(before, safe)) is None:
         return None
-    is_ruined = _fault(trials, before, 1) is not None
+    is_ruined, found = _fault(trials, before, safe / _SAFE) is not None, None
     for better in (other for other in _ladder(plan, trials, pinned, is_ruined) if other.layers != plan.layers):
         after = trials.run(better)
         gained = (after.figures.part_fidelity_db or 0) - (before.figures.part_fidelity_db or 0)
         if (is_ruined or gained > _LEAST_GAIN_DB) and _fault(trials, after, 1) is None:
             cost = f"{_quality(after)}, for {_price(trials.calibrated, plan, better)}"
             action = f"the first plan {fault} ({_quality(before)}), so {_changes(plan, better)}"
-            return replace(better, searched_for=REPAIR), Repair(action, cost)
-    return None
+            found = replace(better, searched_for=REPAIR), Repair(action, cost)
+            if trials.holds_floors(after, safe):  # one that only just holds would fail every other verdict
+                break
+    return found
 
 
 def _fault(trials: Trials, trial: Trial, gain: float) -> str | None:
     if not trials.holds_floors(trial, gain):
-        return "came near a floor" if gain > 1 and trials.holds_floors(trial, 1) else "fell through a floor"
-    # Surviving decisions let the verdict overlook a noisy part, but a few samples show few of the decisions.
-    if gain > 1 and (trial.figures.part_fidelity_db or inf) < PART_FLOOR_DB + 20 * log10(gain / _SAFE):
-        return "came near a floor"
+        return _NEAR if gain > 1 and trials.holds_floors(trial, 1) else "fell through a floor"
     lost = trials.metric_loss(trial)
     if lost is not None and lost.is_clear and lost.percent > _MOST_METRIC_LOSS:
         return f"took {lost.metric} from {lost.before:.4g} to {lost.after:.4g}"
     return None
+
+
+def _noisy_part(trial: Trial, gain: float) -> str | None:
+    """Surviving decisions let the verdict overlook a noisy part, but a few samples show few of the decisions."""
+    return _NEAR if (trial.figures.part_fidelity_db or inf) < PART_FLOOR_DB + 20 * log10(gain / _SAFE) else None
 
 
 def _ladder(plan: Plan, trials: Trials, pinned: Collection[str], is_ruined: bool) -> Iterator[Plan]:
@@ -74,11 +80,13 @@ def _ladder(plan: Plan, trials: Trials, pinned: Collection[str], is_ruined: bool
     most = max(_FEWEST_TENSORS, 2 * runs // data.size)
     sensitivity = measure_sensitivity(calibrated, data, trials.reference.meaning, (), not weights_suffice, most)
 
+    def is_ample(plan: Plan) -> bool:
+        return not (_noisy_part(trial := trials.run(plan), _AMPLE) or _fault(trials, trial, _AMPLE))
+
     def first_ample(start: Plan, kinds: list[str], spare_time: float) -> Plan:
         plans = [rung.plan for rung in climb(calibrated, sensitivity, start, pinned, kinds, spare_time, _REASON)]
         plans = [plan for plan in plans if set(plan.layers.values()) != {FLOAT}]
-        at = bisect_left(plans[:-1], True, key=lambda plan: _fault(trials, trials.run(plan), _AMPLE) is None)
-        return plans[at]
+        return plans[bisect_left(plans[:-1], True, key=is_ample)]
 
     kinds = ["unrounded"] if weights_suffice else ["unrounded", "float"]
     yield (few := first_ample(plan, kinds, _SPARE_TIME))
