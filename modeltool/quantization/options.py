@@ -71,6 +71,6 @@ def check_graph_options(options: QuantizeOptions, has_calib: bool) -> None:
         )
     if not (options.weights_only or options.dynamic or options.plan or not options.deployment.is_integer):
         raise InputError(
-            "An int8 ONNX model needs data to calibrate its activations. Pass --calib, which needs no labels, "
+            "An int8 model needs data to calibrate its activations. Pass --calib, which needs no labels, "
             "or do without it through --weights-only or --dynamic."
         )

@@ -58,7 +58,7 @@ BLOCKS = {
     "transposed": lambda: chain(nn.ConvTranspose2d(8, 8, 4, 2, 1), nn.ReLU()),
     "groups": lambda: chain(conv(groups=2, dilation=2), nn.ReLU(), nn.ZeroPad2d((0, 1, 0, 1)), conv(stride=2)),
     "attention": lambda: between(attention, block=nn.TransformerEncoderLayer(8, 2, 32, 0, "gelu", batch_first=True)),
-    "maps": lambda: Wired(lambda m, x: m.all(x), all=Sequential(conv(), nn.ReLU(), conv(8, 8, 1), nn.PixelShuffle(2))),
+    "maps": lambda: Wired(lambda m, x: m.all(x), all=Sequential(conv(), nn.ReLU(), conv(8, 64, 1), nn.PixelShuffle(2))),
 }
 
 

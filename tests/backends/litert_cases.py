@@ -115,6 +115,23 @@ def resize(r):
     return Case([x, None, *target], attributes)
 
 
+def grid_sample(r):
+    x = Data(floats(r, *sizes(r, 4)))
+    grid = floats(r, len(x.array), *sizes(r, 2), 2)
+    attributes = {"mode": pick(r, "linear", "linear", "nearest"), "padding_mode": pick(r, "zeros", "border")}
+    return Case([x, pick(r, Data, Data, np.asarray)(grid)], attributes | {"align_corners": pick(r, 0, 1)})
+
+
+def col2im(r):
+    block, strides, dilations, counts = r.integers(1, 4, (4, 2))
+    strides, dilations = pick(r, (strides, dilations), (block, block * 0 + 1))
+    reach = (counts - 1) * strides + (block - 1) * dilations + 1
+    pads = r.integers(0, 2, (2, 2)) * (reach > 2)
+    attributes = {"strides": strides.tolist(), "dilations": dilations.tolist(), "pads": pads.ravel().tolist()}
+    x = Data(floats(r, pick(r, 1, 2), 3 * block.prod(), counts.prod()))
+    return Case([x, reach - pads.sum(0) + r.integers(strides), block], attributes)
+
+
 def matmul(r):
     batch, (rows, shared, columns) = sizes(r, 2)[: r.integers(3)], sizes(r, 3)
     right = pick(r, (shared, columns), (*batch, shared, columns), (shared,))
@@ -229,7 +246,7 @@ CASES = {
     **dict.fromkeys(("Add", "Sub", "Mul"), lambda r: binary(pick(r, np.asarray, np.asarray, whole))(r)),
     **dict.fromkeys(("Sum", "Max", "Min"), binary(count=3)),
     **dict.fromkeys(("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"), binary(whole)),
-    **dict.fromkeys(("And", "Or"), binary(lambda array: array > 0)),
+    **dict.fromkeys(("And", "Or", "Xor"), binary(lambda array: array > 0)),
     **dict.fromkeys((f"Reduce{name}" for name in REDUCTIONS), reduce),
     **dict.fromkeys(("Softmax", "LogSoftmax", "Flatten"), along()),
     **dict.fromkeys(("ArgMax", "ArgMin"), lambda r: along(keepdims=pick(r, 0, 1))(r)),
@@ -253,6 +270,8 @@ CASES = {
     "MaxPool": pool,
     "AveragePool": lambda r: pool(r, count_include_pad=pick(r, 0, 1)),
     "Resize": resize,
+    "GridSample": grid_sample,
+    "Col2Im": col2im,
     "MatMul": matmul,
     "Gemm": gemm,
     "Einsum": einsum,

@@ -45,9 +45,18 @@ def test_a_block_runs_on_integers_in_one_partition(name):
     assert (report.delegation.partitions, report.delegation.outside) == (1, {})
     assert report.kernels["CONV_2D int8"] and "CONV_2D float32" not in report.kernels
     expected = model(x).detach().numpy()
-    expected = np.moveaxis(expected, 1, -1) if expected.ndim == 4 and name != "maps" else expected
+    expected = np.moveaxis(expected, 1, -1) if expected.ndim == 4 else expected
     for kernels in (OpResolverType.AUTO, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES):
         assert decibels(expected, run_tflite(report.output, x, experimental_op_resolver_type=kernels)) > 30
+
+
+@pytest.mark.parametrize(("classes", "scales_rows"), [(21, False), (80, True)])
+def test_only_a_wide_head_is_worth_scaling_its_rows(classes, scales_rows):
+    model, x = nn.Sequential(conv(8, 16), nn.ReLU(), conv(16, classes, 1)), torch.randn(8, *SHAPE)
+    report = modeltool.quantize(plain_export(model, x[:1]), torch.randn(48, *SHAPE), target="litert", floors=False)
+    assert any(kernel.startswith("FULLY_CONNECTED") for kernel in report.kernels) == scales_rows
+    assert (report.delegation.partitions, report.delegation.outside) == (1, {})
+    assert decibels(model(x).detach().permute(0, 2, 3, 1).numpy(), run_tflite(report.output, x)) > 30
 
 
 def test_the_file_holds_the_integers_that_the_quantizer_chose(monkeypatch):
@@ -71,6 +80,18 @@ def test_a_feature_map_comes_out_with_its_channels_last():
     report = modeltool.export(plain_export(model, x), target="litert")
     assert (report.output.name, report.outputs[0].shape) == ("plain.tflite", (1, 6, 6, 5))
     np.testing.assert_allclose(run_tflite(report.output, x), model(x).detach().permute(0, 2, 3, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize("classes", [5, 80])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_the_int8_file_has_the_layout_of_the_float_file(classes, order):
+    layers = nn.Sequential(conv(8, 16), nn.ReLU(), conv(16, classes, 1))
+    source = plain_export(
+        Wired(lambda m, x: m.layers(x).sigmoid().permute(order), layers=layers), torch.randn(1, *SHAPE)
+    )
+    files = [modeltool.export(source, target="litert").output]
+    files.append(modeltool.quantize(source, torch.randn(48, *SHAPE), target="litert", floors=False).output)
+    assert [run_tflite(file, torch.randn(1, *SHAPE)).shape for file in files] == [(1, *SHAPE[1:], classes)] * 2
 
 
 def test_every_command_that_runs_a_model_takes_the_file(arrays):

@@ -16,7 +16,8 @@ from modeltool.load.onnxfile.graph import Builder
 from modeltool.load.onnxfile.model import OnnxModel
 
 SEEDS = int(os.environ.get("MODELTOOL_SEEDS", 3))
-VARIED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "Resize", "Reshape", "Pad", "Slice", "Gather", "MatMul")
+VARIED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "Resize", "Reshape", "Pad", "Slice", "Gather", "MatMul",
+          "GridSample", "Col2Im")  # fmt: skip
 ON_INTEGERS = ("Conv", "Gemm", "MatMul", "Add", "Sub", "Mul", "Concat", "MaxPool", "AveragePool", "GlobalAveragePool",
                "BatchNormalization", "Resize", "Pad", "Slice", "Split", "Transpose", "DepthToSpace", "LeakyRelu",
                "Sigmoid", "HardSigmoid", "HardSwish", "Gelu", "Relu", "Clip", "ConvTranspose")  # fmt: skip
@@ -118,6 +119,19 @@ def test_xnnpack_takes_the_whole_of_a_rounded_operator(op_type):
         graph.both()
         found = graph.runner.delegation()
         assert (found.partitions, found.outside) == (1, {})
+
+
+@pytest.mark.parametrize("pads", [[0, 0, 0, 0], [1, 0, 2, 1]])
+@pytest.mark.parametrize("kernel", [[2560, 2560], [2560, 3], [7, 8]])
+@pytest.mark.parametrize(
+    ("op_type", "more"), [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})]
+)
+def test_a_pool_may_be_larger_than_its_map(op_type, more, kernel, pads):
+    random = np.random.default_rng(0)
+    attributes = {"kernel_shape": kernel, "strides": kernel, "pads": pads, "ceil_mode": 1, **more}
+    graph = Graph(random).add(op_type, Case([Data(floats(random, 1, 640, 5, 6))], attributes))
+    for expected, found in graph.both():
+        np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_what_xnnpack_leaves_is_counted():

@@ -14,7 +14,7 @@ from modeltool.backends.graph_runner import fixed_batch, graph_feeds
 from modeltool.backends.litert.flatbuffer import pack
 from modeltool.backends.litert.fusion import fused
 from modeltool.backends.litert.operators import FLOAT, INT32, Tensor, constant, emit
-from modeltool.backends.litert.rules import arithmetic, layers, moves, recurrent, reductions, resize, windows
+from modeltool.backends.litert.rules import arithmetic, layers, moves, recurrent, reductions, resize, sampling, windows
 from modeltool.backends.litert.rules.call import Call, NoLiteRtForm
 from modeltool.backends.litert.views import NHWC, View, constant_view, viewed, working_type
 from modeltool.backends.onnxruntime.session import open_session
@@ -22,14 +22,14 @@ from modeltool.core.errors import InputError, brief, some
 from modeltool.core.examples import Arrays, seeded_inputs
 from modeltool.core.spec import FREE, TensorSpec
 from modeltool.load.data.settings import is_channels_last
+from modeltool.load.onnxfile.graph import attribute, copy_of, is_op, layer_name, normalise
 from modeltool.load.onnxfile.graph import constant as initializer
-from modeltool.load.onnxfile.graph import copy_of, is_op, layer_name, normalise
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.tflite import WRITING_STEP, LiteRtModel
+from modeltool.load.tflite import TO_CHANNELS_FIRST, WRITING_STEP, LiteRtModel
 
 RULES = {
     name: rule
-    for part in (arithmetic, layers, moves, recurrent, reductions, resize, windows)
+    for part in (arithmetic, layers, moves, recurrent, reductions, resize, sampling, windows)
     for name, rule in part.RULES.items()
 }
 _READ_ONLY_SHAPES = ("Shape", "Size")
@@ -187,12 +187,13 @@ def _is_image(value: ir.Value, array: np.ndarray) -> bool:
 
 
 def _is_feature_map(value: ir.Value) -> bool:
-    """Whether a 4-D output has the axes of a convolution's."""
+    """Whether a 4-D output has the axes of a convolution's, which a rewrite may have spelled as a MatMul."""
     pending = [value.producer()]
     for node in pending:
         if node and not is_op(node, "Transpose", "Reshape", "Unsqueeze", "Shape"):
             pending += [before for before in node.predecessors() if before not in pending]
-    return any(is_op(node, "Conv", "ConvTranspose", "Resize") for node in pending)
+    turns = [tuple(attribute(node, "perm", ())) for node in pending if node and is_op(node, "Transpose")]
+    return TO_CHANNELS_FIRST in turns or any(is_op(node, "Conv", "ConvTranspose", "Resize") for node in pending)
 
 
 def _distinct(outputs: dict[str, Tensor], inputs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -20,6 +20,7 @@ _SAME = {
 _FOLDS = {"Sum": "ADD", "Max": "MAXIMUM", "Min": "MINIMUM"}
 _COMPARISONS = {
     "Equal": "EQUAL",
+    "Xor": "NOT_EQUAL",
     "Less": "LESS",
     "Greater": "GREATER",
     "LessOrEqual": "LESS_EQUAL",

@@ -44,10 +44,10 @@ def taken(x: View, axis: int, indices: np.ndarray) -> View:
     runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
     if len(runs) <= _MOST_PIECES:
         return joined([sliced(x, axis, run[0], len(run)) for run in runs], axis)
-    return _gathered(x, axis, constant_view(indices))
+    return gathered(x, axis, constant_view(indices))
 
 
-def _gathered(x: View, axis: int, indices: View) -> View:
+def gathered(x: View, axis: int, indices: View) -> View:
     count = prod(indices.shape)
     shape = [count if at == axis else x.shape[at] for at in x.order]
     inputs = [x.laid(), indices.cast(INT32).reshaped([count]).laid()]
@@ -100,7 +100,7 @@ def _split(call: Call) -> list[View]:
 
 def _gather(call: Call) -> View:
     if not call.is_constant(1):
-        return _gathered(call.x, call.axis(), call.operands[1])
+        return gathered(call.x, call.axis(), call.operands[1])
     indices = call.constant(1).ravel() % call.x.shape[call.axis()]
     return taken(call.x, call.axis(), indices).reshaped(call.shape)
 
@@ -117,7 +117,7 @@ def _gather_elements(call: Call) -> View:
     x, axis = call.x, call.axis()
     firsts = _places(x)[tuple(slice(1 if at == axis else size) for at, size in enumerate(call.shape))]
     indices = constant_view(call.constant(1) % x.shape[axis]) if call.is_constant(1) else call.operands[1]
-    return _gathered(_flat(x), 0, indices * prod(x.shape[axis + 1 :]) + firsts)
+    return gathered(_flat(x), 0, indices * prod(x.shape[axis + 1 :]) + firsts)
 
 
 def _addressed(call: Call) -> np.ndarray:

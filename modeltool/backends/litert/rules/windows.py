@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,12 @@ class Window:
 
     def padded(self) -> Tensor:
         return zero_padded(self.x.laid(NHWC), np.array([[0, *self.before, 0], [0, *self.after, 0]]).T)
+
+    def without_overhang(self) -> "Window":
+        """A pool's only window, ended at the map's edge. Some networks pool globally with a huge one."""
+        room = self.before + self.x.shape[2:]
+        is_cut = (self.size == 1) & (self.kernel > room)
+        return replace(self, kernel=np.where(is_cut, room, self.kernel), strides=np.where(is_cut, 1, self.strides))
 
     def over_frames(self) -> "Window":
         """A window over three axes as one over two: frames join the batch, and their taps the channels."""
@@ -90,7 +96,7 @@ def _pooled(code: str, window: Window, source: Tensor, padding: int) -> View:
 
 def _max_pool(call: Call) -> View:
     """Repeating the edge changes no maximum. After a ReLU, zeros do not either, and they cost less."""
-    window = window_of(call, call.attribute("kernel_shape"))
+    window = window_of(call, call.attribute("kernel_shape")).without_overhang()
     if window.is_same:
         return _pooled("MAX_POOL_2D", window, window.x.laid(NHWC), SAME).reshaped(call.shape)
     maker = call.x.tensor.producer
@@ -103,12 +109,13 @@ def _max_pool(call: Call) -> View:
 
 def _average_pool(call: Call) -> View:
     """Pool over zeros, and then correct the windows that ONNX divides by fewer pixels."""
-    window, shares = window_of(call, call.attribute("kernel_shape")), []
+    stated = window_of(call, call.attribute("kernel_shape"))
+    window, shares = stated.without_overhang(), []
     for axis, length in enumerate(window.x.shape[2:]):
         starts = np.arange(window.size[axis]) * window.strides[axis] - window.before[axis]
         counted = (-window.before[axis], length + window.stated_after[axis])
         low, high = counted if call.attribute("count_include_pad") else (0, length)
-        shares.append(window.kernel[axis] / ((starts + window.kernel[axis]).clip(max=high) - starts.clip(min=low)))
+        shares.append(window.kernel[axis] / ((starts + stated.kernel[axis]).clip(max=high) - starts.clip(min=low)))
     factors, result = functools.reduce(np.outer, shares), _pooled("AVERAGE_POOL_2D", window, window.padded(), VALID)
     return (result if (factors == 1).all() else result * factors).reshaped(call.shape)
 
