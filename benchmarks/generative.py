@@ -21,7 +21,7 @@ import modeltool
 from modeltool.backends.genai.builder import build
 from modeltool.backends.genai.runner import GenaiGenerator
 from modeltool.load.generative import open_genai, open_generative
-from modeltool.verify.generation_speed import token_times
+from modeltool.verify.generation.speed import token_times
 
 LANGUAGE, WHISPER = "hf:HuggingFaceTB/SmolLM2-135M-Instruct", "hf:openai/whisper-tiny"
 THEIRS = {

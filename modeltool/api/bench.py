@@ -25,7 +25,7 @@ from modeltool.options.keywords import BenchKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.options.sources import ModelSource
 from modeltool.stages.source.opening import open_model
-from modeltool.verify.generation_speed import times_of, token_times
+from modeltool.verify.generation.speed import times_of, token_times
 from modeltool.verify.memory import peak_memory
 from modeltool.verify.timing import every_run, speed_up
 

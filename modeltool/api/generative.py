@@ -24,8 +24,8 @@ from modeltool.options.settings import Settings
 from modeltool.stages.quantize_generative import FolderReport, build_folder, round_folder
 from modeltool.stages.score import EvalReport
 from modeltool.stages.source.generative import best_device, generative_job, generator_for
-from modeltool.verify.generation import Generation, compare_generation, score_generation
-from modeltool.verify.generation_speed import token_times
+from modeltool.verify.generation.compare import Generation, compare_generation, score_generation
+from modeltool.verify.generation.speed import token_times
 from modeltool.verify.parity import CompareReport
 from modeltool.verify.timing import speed_up
 from modeltool.verify.verdict import Verdict

@@ -11,8 +11,9 @@ from modeltool.load.checkpoint.packed import Packed
 from modeltool.load.checkpoint.read import Checkpoint
 from modeltool.load.data.dataset import Data
 from modeltool.options.settings import Settings
-from modeltool.verify import bn_fit, generation
+from modeltool.verify import bn_fit
 from modeltool.verify.difference import decibels, describe_worst, worst_error
+from modeltool.verify.generation import compare as generation
 from modeltool.verify.paired import Paired
 from modeltool.verify.parity import Comparison
 from modeltool.verify.tensors import change

@@ -36,7 +36,7 @@ from modeltool.stages.source.job import Job, as_taken_by, runner_for
 from modeltool.stages.source.saving import size_of
 from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.evaluate import Evaluation, evaluate, has_metric
-from modeltool.verify.generation import Generation, compare_generation, score_generation
+from modeltool.verify.generation.compare import Generation, compare_generation, score_generation
 from modeltool.verify.judging.floors import warn_about_doubt
 from modeltool.verify.judging.reference import Figures
 from modeltool.verify.paired import floor_on_metrics, pair

@@ -15,7 +15,7 @@ from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.generative.candidates import round_model
 from modeltool.quantization.generative.folder import write_folder
 from modeltool.stages.artifact import Artifact, Judged, Stage
-from modeltool.verify.generation import Generation, divergence, heard_by
+from modeltool.verify.generation.compare import Generation, divergence, heard_by
 from modeltool.verify.timing import SpeedUp
 
 _HALVINGS = 6

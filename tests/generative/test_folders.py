@@ -79,11 +79,51 @@ def test_it_beats_the_builders_rounding_and_takes_that_folder_too(llama, texts, 
 
 @pytest.mark.parametrize(
     ("fault", "limit"),
-    list(zip(FAULTS, ["scales", "kl_divergence", "cached_kl_divergence", "cached_kl_divergence"], strict=True)),
+    list(zip(FAULTS, ["scales", "rotary_error", "cached_kl_divergence", "cached_kl_divergence"], strict=True)),
 )
 def test_a_planted_fault_fails_compare(llama, texts, made, fault, limit):
     report = cli_json("compare", llama, planted(made[8].output, fault, Path("bad")), "--data", texts[1], status=1)
     assert limit in [verdict["name"] for verdict in report["budgets"] if not verdict["passed"]]
+
+
+ROTARY = {
+    "yarn": (
+        "Qwen2",
+        {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "beta_fast": 8.0,
+            "beta_slow": 1.0,
+            "original_max_position_embeddings": 160,
+        },
+    ),
+    "llama3": (
+        "Llama",
+        {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 80}
+        | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    ),
+    "longrope": (
+        "Phi3",
+        {"type": "longrope", "short_factor": [1.0, 1.1] * 4, "long_factor": [2.0, 3.0] * 4}
+        | {"original_max_position_embeddings": 320},
+    ),
+}
+
+
+@pytest.mark.parametrize(("family", "rope"), ROTARY.values(), ids=ROTARY)
+def test_a_slightly_wrong_rotary_base_fails_and_the_right_one_passes(
+    language_model, texts, quick_builder, family, rope
+):
+    """No floor on KL would see a base that is a fifth too large. The builder's own YaRN tables are 6 % off."""
+    lengths = {name: value for name, value in rope.items() if name.startswith("original")}
+    right, wrong = (
+        language_model(f"base-{base}", family, rope_parameters=rope | {"rope_theta": base}, **lengths)
+        for base in (10_000.0, 12_000.0)
+    )
+    ours = modeltool.quantize(right, texts[0], calib_limit=2, data=texts[1], limit=1)
+    assert ours.rotary_error < 0.01 and independent_kl(right, ours.output, texts[1].read_text())[0] < 0.003
+    report = modeltool.compare(wrong, ours.output, data=texts[1], limit=1, max_kl=9)
+    assert report.rotary_error > 10 and "rotary_error" in [found.name for found in report.budgets if not found.passed]
 
 
 def test_another_tokenizer_fails_compare(llama, made):

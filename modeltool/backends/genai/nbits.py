@@ -111,9 +111,8 @@ def _gains_before(data: ir.Value) -> np.ndarray | int:
     return _read(gain) if gain and gain.is_initializer() else 1
 
 
-def write_integers(source: Path, target: Path, integers: Callable[[np.ndarray], NBits | None]) -> None:
-    """Copy a graph, with each matrix and embedding table for which `integers` has an answer in that form."""
-    model = ir.load(source)
+def write_integers(model: ir.Model, target: Path, integers: Callable[[np.ndarray], NBits | None]) -> None:
+    """Save a graph, with each matrix and embedding table for which `integers` has an answer in that form."""
     graph = model.graph
     _unfuse_attention(graph)
     stored: dict[str, list[ir.Value]] = {}

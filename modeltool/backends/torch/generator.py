@@ -89,6 +89,10 @@ class TorchGenerator:
             found = self.module.generate(self._features(clip), return_dict_in_generate=True, use_cache=True)
         return tuple(found["sequences"][0].tolist()[: self.context_length - 1])
 
+    def rotary_frequencies(self) -> list[np.ndarray]:
+        buffers = self.module.named_buffers()
+        return [buffer.cpu().double().numpy() for name, buffer in buffers if name.endswith("inv_freq")]
+
     @cached_property
     def _signatures(self) -> dict[str, torch.Tensor]:
         is_tied = self.embedding.weight is self.head.weight

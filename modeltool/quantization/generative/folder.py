@@ -5,8 +5,10 @@ from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from modeltool.backends.genai.nbits import NBits, write_integers
+from modeltool.backends.genai.rotary import match_frequencies
 from modeltool.backends.torch.generator import TorchGenerator
 from modeltool.load.generative import GenaiModel, read_genai
 from modeltool.quantization.generative.candidates import Candidates
@@ -25,5 +27,7 @@ def write_folder(
 
     shutil.copytree(built.path, folder, ignore=shutil.ignore_patterns("*.onnx", "*.data", "cache"), dirs_exist_ok=True)
     for graph in built.graphs:
-        write_integers(graph, folder / graph.name, integers)
+        model = ir.load(graph)
+        match_frequencies(model.graph, original.rotary_frequencies())
+        write_integers(model, folder / graph.name, integers)
     return read_genai(folder, built.label)

@@ -15,7 +15,7 @@ from modeltool.load.data.passages import PASSAGE_TOKENS, WHISPER_RATE, open_text
 from modeltool.load.generative import GenaiModel, PretrainedModel, tokenizer_of
 from modeltool.options.groups import DataOptions
 from modeltool.stages.source.job import Job
-from modeltool.verify.generation import Generator
+from modeltool.verify.generation.constants import Generator
 
 SOUND = InputSpec((TensorSpec("waveform", (1, FREE)),), sample_rate=WHISPER_RATE)
 _CALIBRATION_PASSAGES, _CALIBRATION_CLIPS, _JUDGED_PASSAGES = 128, 48, 32

@@ -1,6 +1,5 @@
 """How far a generative model is from its original, and the floors on that."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
@@ -9,25 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from modeltool.backends.genai.nbits import integer_matrices
-from modeltool.backends.genai.runner import GenaiGenerator
-from modeltool.backends.torch.generator import TorchGenerator
 from modeltool.core.errors import InputError, some
 from modeltool.core.messages import progress
 from modeltool.load.data.passages import PASSAGE_TOKENS, Passage
+from modeltool.verify.generation.constants import Generator, inspect_integers, rotary_error
 from modeltool.verify.tasks.transcription import edits
 from modeltool.verify.verdict import Verdict, at_least, at_most
 
-Generator = GenaiGenerator | TorchGenerator
-
 _LONG_TEXT, _DECODED = 4 * PASSAGE_TOKENS, 192  # tokens, and how many at each end come one by one
-_COMPARED_ROWS = 4096
 # On SmolLM2-135M, the builder's plain int4 has a KL of 0.33, a ruined file over 1, and its int8 0.005.
 _MOST_KL = {4: 0.5, 8: 0.05}  # by the fewest bits in the file
 _CACHED_OVER_PLAIN, _CACHED_SLACK = 2.5, 0.005
 _LEAST_TOKENIZER_AGREEMENT = 95.0
 _MOST_WORDS_LOST = 5.0  # points of WER
-_USUAL_GAINS = (0.8, 1.25)
+_MOST_ROTARY_ERROR = 2.0  # percent; a table in bfloat16 is off by up to 0.8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +39,7 @@ class Generation:
     tokenizer_agreement: float | None = None
     bits: int = 32  # the fewest that any matrix has
     wrong_scales: tuple[str, ...] = ()  # layers whose integers stand for a multiple of the original's weights
+    rotary_error: float | None = None  # of the worst rotary frequency, in percent
 
     @property
     def drop(self) -> float | None:
@@ -112,8 +107,9 @@ def score_generation(model: Generator, passages: Sequence[Passage]) -> Generatio
 
 def compare_generation(reference: Generator, other: Generator, passages: Sequence[Passage]) -> Generation:
     passages = heard_by(reference, passages)
-    bits, wrong_scales = _inspect_integers(reference, other) if isinstance(other, GenaiGenerator) else (32, ())
-    found = replace(divergence(reference, other, passages), bits=bits, wrong_scales=wrong_scales)
+    bits, wrong_scales = inspect_integers(reference, other)
+    constants: dict[str, Any] = {"wrong_scales": wrong_scales, "rotary_error": rotary_error(reference, other)}
+    found = replace(divergence(reference, other, passages), bits=bits, **constants)
     if other.model.takes_sound:  # all its tokens went through the cache
         rates = _error_rates(reference, passages, heard_by(other, passages))
         return replace(found, metrics=rates, reference_metrics=_error_rates(reference, passages, passages))
@@ -127,23 +123,6 @@ def compare_generation(reference: Generator, other: Generator, passages: Sequenc
     return replace(
         found, cached_kl_divergence=cached, cached_length=length, tokenizer_agreement=100 * float(np.mean(alike))
     )
-
-
-def _inspect_integers(reference: Generator, other: GenaiGenerator) -> tuple[int, tuple[str, ...]]:
-    """The fewest bits, and the layers whose scales are wrong. One such layer can cost less KL than plain rounding."""
-    widths, wrong = {32}, []
-    for bits, matrix in (found for graph in other.model.graphs for found in integer_matrices(graph, _COMPARED_ROWS)):
-        widths.add(bits)
-        if isinstance(reference, TorchGenerator):
-            name, _, weights = reference.source(matrix)
-            stored = matrix[: len(weights)]
-            product = np.vdot(stored, weights) if stored.shape == weights.shape else 0
-            is_alike = product > 0.95 * np.linalg.norm(stored) * np.linalg.norm(weights)
-            if is_alike and not _USUAL_GAINS[0] < product / np.vdot(weights, weights) < _USUAL_GAINS[1]:
-                wrong.append(name)
-    # Tools such as AWQ move gains between layers on purpose, and then do so in block after block.
-    is_on_purpose = len({re.sub(r"\D+$", "", name) for name in wrong}) > 2
-    return min(widths), () if is_on_purpose else tuple(wrong)
 
 
 def floors(found: Generation, max_kl: float | None) -> list[Verdict]:
@@ -163,4 +142,7 @@ def floors(found: Generation, max_kl: float | None) -> list[Verdict]:
         )
     if found.wrong_scales:
         verdicts.append(Verdict("scales", False, None, None, f"wrong in {some(found.wrong_scales)}"))
+    if (found.rotary_error or 0) > _MOST_ROTARY_ERROR:
+        note = "positions turn at other rates than in the original; check rope_theta and the RoPE scaling"
+        verdicts.append(Verdict("rotary_error", False, found.rotary_error, _MOST_ROTARY_ERROR, note))
     return verdicts

@@ -1,0 +1,1 @@
+"""Measuring models that generate text."""
