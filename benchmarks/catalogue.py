@@ -186,8 +186,11 @@ def _smp(name: str, folder: Path, count: int) -> Saved:
     import segmentation_models_pytorch as smp
 
     decoder, encoder = name.split("/")
-    module = smp.create_model(decoder, encoder, encoder_weights=None, classes=3)
-    options = {"arch": f"smp:{decoder}", "arch_args": {"encoder_name": encoder, "classes": 3}}
+    args = {"encoder_name": encoder, "classes": 3}
+    if stride := inspect.signature(getattr(smp, decoder)).parameters.get("encoder_output_stride"):
+        args[stride.name] = stride.default  # the weights do not show it
+    module = smp.create_model(decoder, encoder_weights=None, **args)
+    options = {"arch": f"smp:{decoder}", "arch_args": args}
     return _state_dict(module, _small_shape(module, (3, 128, 128)), folder, count, **options)
 
 

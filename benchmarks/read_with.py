@@ -4,6 +4,7 @@ python benchmarks/read_with.py READER FILE INPUTS.npy OUTPUT.npy
 """
 
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -71,7 +72,8 @@ def onnx2tf(file: str) -> Call:
         "calibration_image_sample_data_20x128x128x3_float32.npy",
         np.random.default_rng(0).random((20, 128, 128, 3), "f"),
     )
-    onnx2tf.convert(file, output_folder_path="converted", batch_size=1, non_verbose=True)
+    copy = shutil.copy(file, "model.onnx")  # it simplifies its input in place
+    onnx2tf.convert(copy, output_folder_path="converted", batch_size=1, non_verbose=True)
     return litert(str(next(Path("converted").glob("*_float32.tflite"))))
 
 

@@ -2,7 +2,7 @@
 
     python benchmarks/readers.py DATA --shapes DATA.yaml [--opencv4 FOLDER] [--onnx2tf FOLDER] [--web FOLDER]
 
-The first two folders are made by `pip install --target`, and the third by `npm install onnxruntime-web`. A reader
+The folders are made by `pip install --target`, by `python -m venv`, and by `npm install onnxruntime-web`. A reader
 whose folder is not given is not run. Results are kept in the work folder, so a second run fills in the rest.
 """
 
@@ -13,7 +13,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import deployed
 import numpy as np
 import subjects
 from common import parser, print_machine, print_table
@@ -21,7 +20,11 @@ from PIL import Image
 
 import modeltool
 
-MODELS = ("resnet18", "efficientnet_b0", "yolov8n")  # the second has random weights
+MODELS = {  # a file is under DATA
+    "resnet18": "hf:timm/resnet18.a1_in1k",
+    "efficientnet_b0": "hf:timm/efficientnet_b0.ra_in1k",
+    "yolov8n": "checkpoints/shapes-yolov8.pt",
+}
 TARGETS = ("portable", "generic", "litert")
 READERS = {  # the reader's name in read_with.py, and the option that names its folder
     "ONNX Runtime": ("onnxruntime", None),
@@ -50,6 +53,10 @@ def images(name: str, data: Path, shapes: Path) -> list[np.ndarray]:
     return found
 
 
+def takes(reader: str, target: str) -> bool:
+    return reader == "opencv" or (reader == "litert") == (target == "litert")
+
+
 def read(reader: str, folder: Path | None, file: Path, inputs: Path) -> np.ndarray | None:
     paths = {
         "PYTHONPATH": f"{folder}",
@@ -57,7 +64,8 @@ def read(reader: str, folder: Path | None, file: Path, inputs: Path) -> np.ndarr
         "PATH": f"{folder}/bin:{os.environ['PATH']}",
     }
     with tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, Path(__file__).resolve().with_name("read_with.py"), reader, file, inputs, "out.npy"]
+        python = folder / "bin/python" if folder and (folder / "bin/python").exists() else sys.executable
+        command = [python, Path(__file__).resolve().with_name("read_with.py"), reader, file, inputs, "out.npy"]
         done = subprocess.run(command, cwd=scratch, env=os.environ | (paths if folder else {}), capture_output=True)
         if done.returncode:
             print(f"{reader} fails on {file.name}: {done.stderr.decode().strip()[-300:]}", flush=True)
@@ -78,9 +86,7 @@ def main() -> None:
         calib, test = images(name, options.data, options.shapes)
         np.save(inputs := work / f"{name}-test.npy", test)
         if not (source := work / f"{name}.onnx").exists():
-            trained = {"resnet18": "hf:timm/resnet18.a1_in1k", "yolov8n": options.data / "checkpoints/shapes-yolov8.pt"}
-            np.save(fitted := work / f"{name}-calib.npy", calib)
-            model = trained.get(name) or deployed.untrained(name, fitted)
+            model = MODELS[name] if MODELS[name].startswith("hf:") else options.data / MODELS[name]
             modeltool.export(
                 model, output=source, input_shape=(1, *test.shape[1:]), static_batch=True, exporter="torchscript"
             )
@@ -88,18 +94,19 @@ def main() -> None:
         for target in options.targets:
             file = work / f"{name}.{target}.{'tflite' if target == 'litert' else 'onnx'}"
             if not file.exists():
-                modeltool.quantize(source, calib, output=file, target=target, floors=False)
+                modeltool.quantize(source, calib, output=file, target=target)
             for title, (reader, option) in READERS.items():
                 folder, key = option and getattr(options, option), f"{title}/{target}/{name}"
-                if key not in cells and (folder or not option) and (reader == "litert") == (target == "litert"):
+                if key not in cells and (folder or not option) and takes(reader, target):
                     found = read(reader, folder, file, inputs)
                     cells[key] = "fails" if found is None else f"{subjects.fidelity(expected, found):.1f}"
                     saved.write_text(json.dumps(cells))
 
     def cell(title: str, target: str) -> str:
         found = [cells.get(f"{title}/{target}/{name}", "not run") for name in MODELS]
-        is_other_format = (title == "LiteRT") != (target == "litert") and not title.startswith("OpenCV")
-        return "" if is_other_format else "not run" if set(found) == {"not run"} else ", ".join(found)
+        if not takes(READERS[title][0], target):
+            return ""
+        return "not run" if set(found) == {"not run"} else ", ".join(found)
 
     print_machine("openvino", "opencv-python", "ai-edge-litert")
     print_table(["reader", *TARGETS], ([title, *(cell(title, target) for target in TARGETS)] for title in READERS))
