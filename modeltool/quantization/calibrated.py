@@ -21,7 +21,7 @@ from modeltool.quantization.numerics.rounding import WeightLimits
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.policy import Choices
 from modeltool.quantization.qdq import embeddings, recurrent
-from modeltool.quantization.qdq.drift import bias_shifts, drifting_tensors, measure_drift
+from modeltool.quantization.qdq.drift import bias_shifts, drifting_tensors, measure_drift, sources_of
 from modeltool.quantization.qdq.dynamic import usual_zero_point
 from modeltool.quantization.qdq.emit import write_qdq
 from modeltool.quantization.qdq.placement import Placement, place, respells
@@ -144,9 +144,10 @@ def calibrate(
     grids = choose_grids(placement, statistics, draft.grids, options)
     drift, widths = {}, {}
     if effort.centring_samples and respells(options) and (watched := drifting_tensors(placement, options.deployment)):
-        runner = OnnxRunner(model, inner=[value.name or "" for value in watched])
+        sources = {source.name or "": None for value in watched for source in sources_of(value, placement)}
+        runner = OnnxRunner(model, inner=sources)
         runs = in_small_runs(runner, finite_inputs(data.at_most(effort.centring_samples)))
-        drift = measure_drift((arrays for _, arrays in runs), watched, grids, options.deployment.signed)
+        drift = measure_drift((arrays for _, arrays in runs), watched, placement, grids, options.deployment.signed)
         joined = (value for node in placement.integer if joins_channels(node, draft) for value in node.inputs if value)
         widths = {value.name or "": draft.shape(value)[1] for value in joined}
     found = statistics, grids, draft.zero_points, draft.smoothed, records, drift, widths

@@ -1,8 +1,8 @@
 """The mean error that rounding leaves in each channel of an activation, taken out by the layers that read it.
 
 SiLU and hard-swish put most values into a narrow lobe below zero, and a coarse grid rounds all of those the same way.
-ONNX Runtime's linear Resize on bytes rounds toward zero. The layers behind average random noise away, but pass such a
-mean on whole.
+A squeeze-and-excite gate passes that error on, and shrinks many values until they round to zero. ONNX Runtime's linear
+Resize on bytes rounds toward zero. The layers behind average random noise away, but pass such a mean on whole.
 """
 
 from collections.abc import Iterable, Mapping
@@ -24,29 +24,74 @@ _PIXELS_A_SAMPLE = 2048
 
 
 def drifting_tensors(placement: Placement, target: Target) -> list[ir.Value]:
-    """The rounded outputs of convolutions that go into x · gate(x) on integers, and those of linear Resizes."""
-    gates = {value: self_gate(value) for value in placement.grids if is_op(value.producer(), "Conv")}
-    gated = [value for value, found in gates.items() if found and found.product in placement.integer]
-    return gated + [node.outputs[0] for node in placement.integer if is_linear_resize(node) and target.is_onnxruntime]
+    """The outputs, on integers, of x · gate(x), of a product that a convolution reads, and of a linear Resize."""
+    return [
+        node.outputs[0]
+        for node in placement.integer
+        if _gated_input(node.outputs[0], placement)
+        or (is_op(node, "Mul") and len(activations(node)) == 2 and _feeds_convolution(node, placement))
+        or (is_linear_resize(node) and target.is_onnxruntime)
+    ]
+
+
+def sources_of(value: ir.Value, placement: Placement) -> list[ir.Value]:
+    """The tensors from which the rounding of a drifting one is worked out."""
+    if is_linear_resize(node := value.producer()) or node is None:
+        return [value]
+    if before := _gated_input(value, placement):
+        return [before]
+    return [_gated_input(factor, placement) or factor for factor in activations(node)]
 
 
 def measure_drift(
-    runs: Iterable[Arrays], watched: list[ir.Value], grids: Mapping[str, ActivationGrid], is_signed: bool
+    runs: Iterable[Arrays],
+    watched: list[ir.Value],
+    placement: Placement,
+    grids: Mapping[str, ActivationGrid],
+    is_signed: bool,
 ) -> dict[str, np.ndarray]:
-    """The mean error by channel of each Resize, and of each gated activation from rounding its input and itself."""
+    """The mean error by channel of each watched tensor, from rounding its sources and itself."""
+
+    def exact_and_rounded(value: ir.Value, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """From the values of the tensor's source."""
+        grid = grids[value.name or ""]
+        if (before := _gated_input(value, placement)) is None or (gated := self_gate(before)) is None:
+            return x, _rounded(x, grid)
+        coarse = _rounded(x, grids[before.name or ""])
+        gate = _rounded(_gate(coarse, gated), grids[gated.gate.outputs[0].name or ""])
+        return x * _gate(x, gated), _rounded(coarse * gate, grid)
+
+    def error(value: ir.Value, sources: list[torch.Tensor]) -> torch.Tensor:
+        node, grid = value.producer(), grids[value.name or ""]
+        if node is None or is_linear_resize(node):
+            return truncated(sources[0], grid, is_signed) - sources[0].clamp(*grid.ends)
+        if len(sources) == 1:
+            exact, rounded = exact_and_rounded(value, sources[0])
+            return rounded - exact
+        (x, rounded_x), (y, rounded_y) = map(exact_and_rounded, activations(node), sources)
+        return _rounded(rounded_x * rounded_y, grid) - x * y
+
     found: dict[ir.Value, list[torch.Tensor]] = {}
     for arrays in runs:
         for value in watched:
-            x, grid = torch.from_numpy(arrays[value.name or ""]).flatten(2), grids[value.name or ""]
-            x = x[..., :: x.shape[2] // _PIXELS_A_SAMPLE | 1]
-            if is_linear_resize(value.producer()) or (gated := self_gate(value)) is None:
-                output, error = value, truncated(x, grid, is_signed) - x.clamp(*grid.ends)
-            else:
-                output, coarse = gated.product.outputs[0], _rounded(x, grid)
-                gate = _rounded(_gate(coarse, gated), grids[gated.gate.outputs[0].name or ""])
-                error = _rounded(coarse * gate, grids[output.name or ""]) - x * _gate(x, gated)
-            found.setdefault(output, []).append(error.mean(2))
+            whole = [torch.from_numpy(arrays[source.name or ""]) for source in sources_of(value, placement)]
+            rows = [x.flatten(2) for x in torch.broadcast_tensors(*whole)]
+            some = [x[..., :: x.shape[2] // _PIXELS_A_SAMPLE | 1] for x in rows]
+            found.setdefault(value, []).append(error(value, some).mean(2))
     return {value.name or "": _trusted_mean(torch.cat(rows)) for value, rows in found.items()}
+
+
+def _gated_input(value: ir.Value, placement: Placement) -> ir.Value | None:
+    """If the tensor is x · gate(x) on integers, and a convolution made x: that x."""
+    node = value.producer()
+    for x in activations(node) if node and node in placement.integer and is_op(node, "Mul") else ():
+        if is_op(x.producer(), "Conv") and (gated := self_gate(x)) and gated.product is node:
+            return x
+    return None
+
+
+def _feeds_convolution(node: ir.Node, placement: Placement) -> bool:
+    return any(is_op(reader, "Conv") and reader in placement.integer for reader in node.successors())
 
 
 def is_linear_resize(node: ir.Node | None) -> bool:
