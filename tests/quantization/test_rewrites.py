@@ -63,6 +63,19 @@ def joined():
     return model, x
 
 
+def residual(wiring=lambda m, x: (x + m.c(m.gate(x).relu())).relu(), activation=functional.relu):
+    """As `uneven`, and `c` writes to the same two large channels."""
+    model, x = uneven(lambda m, x: wiring(m, activation(x)))
+    model.c = conv(16, 16)
+    model.c.weight.data[:2] *= 60
+    model.c.weight.data[:, :2] /= 60
+    return model, x
+
+
+def excited(m, x):
+    return x * m.gate(x.mean((2, 3), keepdim=True)).sigmoid()
+
+
 def outliers():
     linears = {name: nn.Linear(32, 32) for name in "ab"}
     model = Wired(lambda m, x: m.b(m.a(m.norm(x)).exp()), norm=nn.LayerNorm(32), **linears)
@@ -237,8 +250,11 @@ CASES = {
         uneven,
         lambda: uneven(lambda m, x: functional.silu(x)),
         lambda: uneven(lambda m, x: functional.hardswish(x) + 0.3),
-        lambda: uneven(lambda m, x: (y := x.relu()) * m.gate(y.mean((2, 3), keepdim=True)).sigmoid()),
+        lambda: uneven(lambda m, x: excited(m, x.relu())),
         joined,
+        residual,
+        lambda: residual(lambda m, x: x + x.relu() + m.c(x), functional.hardswish),
+        lambda: residual(lambda m, x: (x + excited(m, m.c(x))).relu()),
     ],
     "shift into padding": [lambda: scaled_and_shifted("scalar", conv(stride=2, dilation=2))],
     "integer classifier": [classifier],
@@ -360,9 +376,69 @@ def test_padding_with_minus_infinity_before_a_pool():
     assert quantized(model)[1] > 30
 
 
-@pytest.mark.parametrize("activation", [functional.silu, functional.hardswish])
-def test_gains_through_a_gate_pay_and_stay_on_integers(activation, monkeypatch):
-    model, x = uneven(lambda m, x: activation(x))
+@pytest.mark.parametrize(
+    "wiring",
+    [
+        lambda m, x: x + m.c(x).tanh(),
+        lambda m, x: x + m.c(x).mean(1, keepdim=True),
+        lambda m, x: (x + m.c(x)) * x,
+        lambda m, x: (y := m.c(x)) + x + y.tanh(),
+    ],
+)
+def test_a_sum_gets_no_gains_unless_every_term_can_take_them(wiring):
+    rewrite = next(one for one in REWRITES if one.name == "cross-layer equalization")
+    model, x = residual(wiring)
+    assert decibels(model(x[32:]).detach(), rewritten(model, x, rewrite)[1]) > 90
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_gains_keep_the_function_of_any_wiring(seed):
+    torch.manual_seed(seed)
+    random = np.random.default_rng(seed)
+    steps = [
+        lambda layer, x, y: x + y,
+        lambda layer, x, y: (x + layer(y)).relu(),
+        lambda layer, x, y: functional.hardswish(layer(x)) + y,
+        lambda layer, x, y: x * layer(y.mean((2, 3), keepdim=True)).sigmoid(),
+        lambda layer, x, y: functional.max_pool2d(x, 3, 1, 1) + 0.3,
+        lambda layer, x, y: layer(x).relu(),
+    ]
+    chosen = [(steps[random.integers(len(steps))], random.integers(count + 1)) for count in range(6)]
+
+    def wiring(m, x):
+        values = [x]
+        for layer, (step, earlier) in zip(m.layers, chosen, strict=True):
+            values.append(step(layer, values[-1], values[earlier]))
+        return values[-1]
+
+    model, x = around(wiring, layers=nn.ModuleList(conv() for _ in chosen))
+    for layer in (model.first, *model.layers):
+        layer.weight.data[:2] *= 60
+    for layer in (*model.layers, model.tail[0]):
+        layer.weight.data[:, :2] /= 60
+    record, found = rewritten(model, x, next(one for one in REWRITES if one.name == "cross-layer equalization"))
+    assert record.applied and decibels(model(x[32:]).detach(), found) > 90
+
+
+def shut_gates():
+    """The channels are even before the gate. Behind it two take the whole range, and `b` needs the others."""
+    model = between(lambda m, x: m.b(excited(m, m.a(x).relu())), a=conv(8, 16), b=conv(16), gate=conv(16, 16, 1))
+    model.gate.weight.data[:], model.gate.bias.data[:], model.gate.bias.data[:2] = 0, -3.05, 8
+    model.b.weight.data[:, 2:] *= 20
+    return model, noise()
+
+
+@pytest.mark.parametrize(
+    ("build", "least_db"),
+    [
+        (lambda: uneven(lambda m, x: functional.silu(x)), 6),
+        (lambda: uneven(lambda m, x: functional.hardswish(x)), 6),
+        (residual, 6),
+        (shut_gates, 3),  # the tensor before the gate loses part of what the one behind it gains
+    ],
+)
+def test_gains_through_a_gate_or_a_sum_pay_and_stay_on_integers(build, least_db, monkeypatch):
+    model, x = build()
 
     def fidelity():
         report = modeltool.quantize(plain_export(model, x[:2]), x[:32], floors=False)
@@ -372,7 +448,7 @@ def test_gains_through_a_gate_pay_and_stay_on_integers(activation, monkeypatch):
 
     with_gains = fidelity()
     monkeypatch.setattr(equalization, "links", lambda *_: ())
-    assert with_gains > fidelity() + 6
+    assert with_gains > fidelity() + least_db
 
 
 def test_the_mean_error_of_a_resize_on_bytes_is_taken_out(monkeypatch):
@@ -387,9 +463,11 @@ def test_the_mean_error_of_a_resize_on_bytes_is_taken_out(monkeypatch):
     assert corrected > quantized(model)[1] + 4
 
 
-def test_the_mean_error_of_a_coarse_gate_is_taken_out(monkeypatch):
+@pytest.mark.parametrize("after", [lambda m, x: x, excited])
+def test_the_mean_error_of_a_coarse_gate_is_taken_out(after, monkeypatch):
     """Most values lie in SiLU's negative lobe, between two levels. Pooling removes all error but its mean."""
-    model = between(lambda m, x: m.b(functional.silu(m.a(x))), a=conv(), b=conv(size=1))
+    model = between(lambda m, x: m.b(after(m, functional.silu(m.a(x)))), a=conv(), b=conv(size=1), gate=conv(size=1))
+    model.gate.weight.data[:, 0] = 0
     model.a.bias.data[:], model.a.bias.data[0], model.b.weight.data[:, 0] = -1.5, 60, 0
     model.a.weight.data[1:] *= 0.3
     monkeypatch.setattr(equalization, "links", lambda *_: ())
@@ -397,6 +475,13 @@ def test_the_mean_error_of_a_coarse_gate_is_taken_out(monkeypatch):
     corrected = quantized(model, floors=False)[1]
     monkeypatch.setattr(calibrated, "bias_shifts", lambda *_: {})
     assert corrected > quantized(model, floors=False)[1] + 6
+
+
+def test_layers_that_share_gains_can_still_be_compared():
+    model, x = residual()
+    report = modeltool.quantize(model, x[:32], output="q.onnx", input_shape=(1, *SHAPE))
+    (found,) = modeltool.compare(model, report.output, data=x[32:], layers=True, device="cpu").comparisons
+    assert report.smoothed_tensors and len(found.layers) >= 6 and min(layer.fidelity_db for layer in found.layers) > 25
 
 
 def test_a_tensor_that_is_clamped_twice_is_simplified():

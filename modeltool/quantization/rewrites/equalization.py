@@ -3,7 +3,8 @@
 One scale serves the whole tensor, so a channel with a small range gets few levels. ReLU and pooling commute with
 a positive gain, so the layer before can multiply each channel by one, and the layers after divide by it. That
 costs their weights some precision. Some samples give the candidates for the gains, and others score them.
-ReLU6 commutes only below its bound, so it is crossed only where the values stay well clear of that.
+Layers whose outputs meet in a residual Add share their gains. ReLU6 commutes only below its bound, so it is crossed
+only where the values stay well clear of that.
 
 SiLU and hard-swish do not commute, but  g · x · gate(x) = (g x) · gate((g x) / g). The division is one more pass
 over the tensor, so it is spent only where it removes a large part of the model's noise.
@@ -25,17 +26,19 @@ from modeltool.quantization.layers import layers_of
 from modeltool.quantization.numerics.ranges import LEVELS
 from modeltool.quantization.plan import STATIC, Precision
 from modeltool.quantization.rewrites.affine import as_norm
-from modeltool.quantization.rewrites.links import Link, Reader, links
+from modeltool.quantization.rewrites.links import Link, Maker, Reader, links
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped, Tensors
 
 _POWERS = (0.25, 0.5, 0.75, 1.0)  # how much of the way to equal ranges
-_LARGEST_GAIN = 16
+_LARGEST_GAINS = (16, 64)
 _LEAST_BENEFIT, _LEAST_PAID_BENEFIT = 1.2, 2.0  # the estimate rests on few samples
 _HEADROOM = 1.25  # below the bound of a Clip
 _WEIGHT_LEVELS = 200  # rounding with error feedback is about as good as plain rounding with these
 _EXCHANGE = 3  # 1 % more time must buy this many percent less noise
 _MOST_ADDED = 0.015  # the share of the time for passes that a SiLU would not need otherwise
 _MAIN_SHARE = 0.1  # a tensor with this much of all the noise gets its pass even beyond that
+
+Summaries = dict[ir.Value, torch.Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,17 +61,18 @@ def find(draft: Draft) -> Iterator[Offer | Skipped]:
         return
     values = list(dict.fromkeys(value for link in found for value in _rounded(link)))
     first, second = (_summaries(values, part) for part in draft.two_parts(values))
-    offers = [_best(link, *([part[value] for value in _rounded(link)] for part in (first, second))) for link in found]
+    offers = [_best(link, first, second) for link in found]
     costs = [_cost(offer.link, draft) for offer in offers]
     whole = sum(layer_time(layer.node, draft.shape, True) for layer in layers_of(draft.graph)) if any(costs) else 1
     total = sum(offer.before for offer in offers)
     rate, spare = _EXCHANGE * total / whole, _MOST_ADDED * whole
     for offer, cost in sorted(zip(offers, costs, strict=True), key=lambda pair: _price(*pair)):
-        added = cost if _adds_a_pass(offer.link) and offer.before - offer.after < _MAIN_SHARE * total else 0
+        is_minor = offer.before - offer.after < _MAIN_SHARE * total
+        added = cost if is_minor and any(map(_adds_a_pass, offer.link.makers)) else 0
         if offer.obstacle or offer.before <= (_LEAST_PAID_BENEFIT if cost else _LEAST_BENEFIT) * offer.after:
-            yield Skipped(offer.link.maker.name, offer.obstacle or "it would remove too little noise")
+            yield Skipped(offer.link.name, offer.obstacle or "it would remove too little noise")
         elif offer.before - offer.after < rate * cost or added > spare:
-            yield Skipped(offer.link.maker.name, "it would take more time than its noise is worth")
+            yield Skipped(offer.link.name, "it would take more time than its noise is worth")
         else:
             spare -= added
             yield offer
@@ -78,22 +82,27 @@ def _price(offer: Offer, cost: float) -> float:
     return cost / max(offer.before - offer.after, 1e-30)
 
 
-def _adds_a_pass(link: Link) -> bool:
-    return link.gated is not None and is_op(link.gated.gate, "Sigmoid")
+def _adds_a_pass(maker: Maker) -> bool:
+    return maker.gated is not None and is_op(maker.gated.gate, "Sigmoid")
 
 
-def _rounded(link: Link) -> list[ir.Value]:
-    return [link.value, *[link.maker.node.outputs[0]] * (link.gated is not None)]
+def _rounded(link: Link) -> dict[ir.Value, tuple[float, float]]:
+    """Each rounded tensor, with how many times its noise counts, and the lowest value that its grid must hold."""
+    found = dict.fromkeys([*link.sums.values(), *link.products], (1.0, -np.inf))
+    for maker in link.makers:
+        found[maker.value] = 1.0, -np.inf
+        if maker.gated:  # before a gate, the slope lets about half of the rounding noise through
+            found[maker.layer.node.outputs[0]] = 0.5, gate_bounds(maker.gated.gate)[0]
+    return found
 
 
 def _cost(link: Link, draft: Draft) -> float:
     """The time that the gains add. A hard gate and a shift each take half a pass even without them."""
-    of_gate = 0 if link.gated is None else 1 if _adds_a_pass(link) else 0.5
-    passes = of_gate + len(link.shifts) / 2
-    return passes * channel_pass_time(draft.shape(link.value)) if passes else 0
+    passes = sum(1 if _adds_a_pass(maker) else 0.5 for maker in link.makers if maker.gated) + len(link.shifts) / 2
+    return passes * channel_pass_time(draft.shape(link.makers[0].value)) if passes else 0
 
 
-def _summaries(values: list[ir.Value], batches: Iterable[Tensors]) -> dict[ir.Value, torch.Tensor]:
+def _summaries(values: list[ir.Value], batches: Iterable[Tensors]) -> Summaries:
     """For each tensor, as batches × 4 × channels: the lowest and highest value, the variance, and the share not 0."""
     parts: dict[ir.Value, list[torch.Tensor]] = {value: [] for value in values}
     for tensors in batches:
@@ -106,37 +115,62 @@ def _summaries(values: list[ir.Value], batches: Iterable[Tensors]) -> dict[ir.Va
     return {value: torch.stack(part) for value, part in parts.items()}
 
 
-def _best(link: Link, first: list[torch.Tensor], second: list[torch.Tensor]) -> Offer:
-    """`first` and `second` hold the summaries of the link's rounded tensors, on two sets of samples."""
-    floor = gate_bounds(link.gated.gate)[0] if link.gated else -np.inf
-    both = [torch.cat(pair) for pair in zip(first, second, strict=True)]
-    ends = [(ranges[:, 0].amin(0).clamp(min=floor), ranges[:, 1].amax(0)) for ranges in both]
-    variance, active = both[0][:, 2:].mean(0)
+def _best(link: Link, first: Summaries, second: Summaries) -> Offer:
+    """`first` and `second` summarise two sets of samples."""
+    rounded = _rounded(link)
+    both = {value: torch.cat([first[value], second[value]]) for value in rounded}
+    ends = {value: _ends(both[value], floor) for value, (_, floor) in rounded.items()}
+    variances, active = ({value: found[:, row].mean(0) for value, found in both.items()} for row in (2, 3))
+    # A squeeze-and-excite gate shrinks the noise that came before it, as it does the signal.
+    passed = {
+        product: (variances[product] / variances[source].clamp(min=1e-30)).clamp(max=1)
+        for product, source in link.products.items()
+    }
     readers = [(reader, *_sizes(reader)) for reader in link.readers if not reader.is_pooled]
 
-    def noise(gain: torch.Tensor, roundings: int) -> float:
-        """Before a gate, the slope lets about half of the rounding noise through."""
-        steps = [((high * gain).max().clamp(min=0) - (low * gain).min().clamp(max=0)) / LEVELS for low, high in ends]
-        square, total = roundings * steps[0] ** 2 + sum(step**2 / 2 for step in steps[1:]), 0.0
+    def noise(gain: torch.Tensor, shifts: int) -> float:
+        steps = {
+            value: ((high * gain).max().clamp(min=0) - (low * gain).min().clamp(max=0)) / LEVELS
+            for value, (low, high) in ends.items()
+        }
+        whole, total = sum(rounded[value][0] * step**2 for value, step in steps.items()), 0.0
         for reader, energy, peak, taps in readers:
-            own = slice(reader.offset, reader.offset + len(gain))
-            total += float(square * (energy[own] * active / gain**2).sum())
+            own, last = slice(reader.offset, reader.offset + len(gain)), steps[reader.source] ** 2
+            square = (1 + shifts) * last + (whole - last) * passed.get(reader.source, 1)
+            total += float((square * energy[own] * active[reader.source] / gain**2).sum())
             if not reader.layer.is_depthwise:  # whose scale for each channel takes up the gain
                 rounding = ((peak / _among_inputs(gain, reader)).amax(1) / _WEIGHT_LEVELS).square().sum()
-                total += float(rounding * taps * (variance * gain**2).sum())
+                total += float(rounding * taps * (variances[reader.source] * gain**2).sum())
         return total
 
-    low, high = first[-1][:, 0].amin(0).clamp(min=floor), first[-1][:, 1].amax(0)
-    signal = 12 * sum(float((energy[reader.offset :][: len(low)] * variance).sum()) for reader, energy, _, _ in readers)
-    if not signal > 0 or not torch.maximum(high, -low).max() > 0:
-        return Offer(link, np.ones(len(low)), 0, 0, "its output is constant")
-    # Under a gate, the small channels are the ones that reach as far below zero as above it.
-    peaks = [torch.maximum(high, -weight * low).abs() for weight in ((1, 3) if link.gated else (1,))]
-    gains = [(peak.max() / peak).clamp(max=_LARGEST_GAIN) ** power for peak in peaks for power in _POWERS]
-    after, gain = min(((noise(gain, 1 + len(link.shifts)), gain) for gain in gains), key=lambda pair: pair[0])
-    is_near_bound = _HEADROOM * (ends[0][1] * gain).max() > link.bound
+    gains, width = list(_candidates(link, first)), len(link.makers[0].layer.stored)
+    signal = 12 * sum(
+        float((energy[reader.offset :][:width] * variances[reader.source]).sum()) for reader, energy, _, _ in readers
+    )
+    if not signal > 0 or not gains:
+        return Offer(link, np.ones(width), 0, 0, "its output is constant")
+    after, gain = min(((noise(gain, len(link.shifts)), gain) for gain in gains), key=lambda pair: pair[0])
+    is_near_bound = _HEADROOM * max((high * gain).max() for _, high in ends.values()) > link.bound
     obstacle = "its values come near the bound of a Clip" if is_near_bound else None
-    return Offer(link, gain.numpy(), noise(torch.ones_like(gain), 1) / signal, after / signal, obstacle)
+    return Offer(link, gain.numpy(), noise(torch.ones_like(gain), 0) / signal, after / signal, obstacle)
+
+
+def _ends(summary: torch.Tensor, floor: float) -> tuple[torch.Tensor, torch.Tensor]:
+    return summary[:, 0].amin(0).clamp(min=floor), summary[:, 1].amax(0)
+
+
+def _candidates(link: Link, summaries: Summaries) -> Iterator[torch.Tensor]:
+    """Gains that go some of the way to equal ranges: in the link's tensors, in its products, or in both."""
+    ends = {value: _ends(summaries[value], floor) for value, (_, floor) in _rounded(link).items()}
+    # Under a gate, the small channels are the ones that reach as far below zero as above it.
+    for weight in (1, 3) if any(maker.gated for maker in link.makers) else (1,):
+        peaks = {value: torch.maximum(high, -weight * low).abs() for value, (low, high) in ends.items()}
+        options = [torch.stack([peak for value, peak in peaks.items() if value not in link.products]).amax(0)]
+        if link.products:
+            after = torch.stack([peaks[product] for product in link.products]).amax(0)
+            options += [after, torch.maximum(options[0] / options[0].max(), after / after.max())]
+        for peak in (peak for peak in options if peak.max() > 0):
+            yield from ((peak.max() / peak).clamp(max=most) ** power for most in _LARGEST_GAINS for power in _POWERS)
 
 
 def _sizes(reader: Reader) -> tuple[torch.Tensor, torch.Tensor, int]:
@@ -151,15 +185,17 @@ def _among_inputs(gain: torch.Tensor, reader: Reader) -> torch.Tensor:
 
 
 def apply(offer: Offer, draft: Draft) -> None:
-    link, maker = offer.link, offer.link.maker
+    link = offer.link
     draft.smoothed += 1
-    gain, bias = note_gains(maker.node, offer.gain), maker.bias()
-    draft.set_weights(maker, maker.stored * maker.by_output(gain), None if bias is None else bias * gain)
+    for maker in link.makers:
+        layer = maker.layer
+        gain, bias = note_gains(layer.node, offer.gain), layer.bias()
+        draft.set_weights(layer, layer.stored * layer.by_output(gain), None if bias is None else bias * gain)
+        if maker.gated is not None:
+            _feed_gate(maker.gated, gain, draft)
     for reader in link.readers:
         factors = _among_inputs(torch.from_numpy(1 / gain), reader).numpy()
         draft.set_weights(reader.layer, reader.layer.stored * reader.layer.by_input(factors))
-    if link.gated is not None:
-        _feed_gate(link.gated, gain, draft)
     for node in link.shifts:
         shift = gain * (scalar_operand(node, "Add") or 0)
         draft.replace(node.outputs[0], as_norm(source_of(node), np.ones(1), shift, draft))
