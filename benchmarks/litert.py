@@ -23,7 +23,7 @@ from modeltool.verify.timing import interleaved
 
 TIMED = ("mobilenetv2_100", "efficientnet_b0", "ghostnet_100", "yolo11n", "deeplabv3plus", "mobilenetv3_large_100",
          "mobilenetv3_small_100", "lraspp")  # fmt: skip
-TRAINED = ("resnet18", "lite0")
+TRAINED = ("resnet18", "lite0", "mobilenetv3-small", "mobilenetv3-large", "efficientnet-b0")
 ENDINGS = {"ONNX": "int8.onnx", "LiteRT": "int8.tflite", "peer": "peer.tflite"}
 THREADS = 2
 
@@ -71,10 +71,17 @@ def speed_ups(subject: subjects.Subject, files: dict[str, Path], seconds: float)
     return {"float ms": np.median(times[:, 0])} | found | ratios
 
 
-def fidelity(subject: subjects.Subject, file: Path, every: int) -> str:
-    images = np.load(subject.test, mmap_mode="r")[::every]
-    outputs = [np.concatenate([run(lay(x[None])) for x in images]) for lay, run in map(opened, (subject.model, file))]
-    return f"{subjects.fidelity(*outputs):.1f} dB"
+def scores(subject: subjects.Subject, files: dict[str, Path], every: int, seconds: float) -> list[str]:
+    """The float model's top-1, and each file's fidelity, top-1 and speed."""
+    images, labels = np.load(subject.test, mmap_mode="r")[::every], subject.labels[::every]
+    runners = map(opened, (subject.model, *files.values()))
+    outputs = [np.concatenate([run(lay(x[None])) for x in images]) for lay, run in runners]
+    cells = [f"{100 * np.mean(found.argmax(1) == labels):.1f} %" for found in outputs]
+    speeds = speed_ups(subject, files, seconds) if seconds else {}
+    for at, column in enumerate(files, 1):
+        speed = f", {speeds[column]:.2f}" if speeds else ""
+        cells[at] = f"{subjects.fidelity(outputs[0], outputs[at]):.1f} dB, {cells[at]}{speed}"
+    return cells
 
 
 def main() -> None:
@@ -82,7 +89,7 @@ def main() -> None:
     arguments.add_argument("--peer", type=Path)
     arguments.add_argument("--models", nargs="+", choices=TIMED + TRAINED, default=TIMED + TRAINED)
     arguments.add_argument("--seconds", type=float, default=5, help="of timing for each model; 0 only makes the files")
-    arguments.add_argument("--every", type=int, default=5, help="measure fidelity on every n-th validation image")
+    arguments.add_argument("--every", type=int, default=1, help="score on every n-th validation image")
     options = arguments.parse_args()
     (work := options.work / "litert").mkdir(parents=True, exist_ok=True)
     speeds, fidelities = {}, []
@@ -93,7 +100,7 @@ def main() -> None:
             subject, columns = deployed.prepare(name, options.data, options.work / "deployed"), tuple(ENDINGS)
         files = {column: file for column in columns if (file := made(name, subject, column, work, options.peer))}
         if name in TRAINED:
-            fidelities.append([name, *(fidelity(subject, file, options.every) for file in files.values())])
+            fidelities.append([name, *scores(subject, files, options.every, options.seconds)])
         elif options.seconds:
             speeds[name] = speed_ups(subject, files, options.seconds)
     print_machine("ai-edge-litert")
@@ -104,7 +111,7 @@ def main() -> None:
         [name, *(f"{row[column]:.2f}" if column in row else "" for column in columns)] for name, row in speeds.items()
     )
     print_table(["network", *columns], rows)
-    print_table(["network", "LiteRT", "peer"], fidelities)
+    print_table(["network", "float", "LiteRT", "peer"], fidelities)
 
 
 if __name__ == "__main__":

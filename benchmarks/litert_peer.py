@@ -12,6 +12,7 @@ import deployed
 import litert_torch
 import networks
 import numpy as np
+import subjects
 import timm
 import torch
 from ai_edge_quantizer import Quantizer, recipe
@@ -29,8 +30,8 @@ class ChannelsLast(torch.nn.Module):
 
 
 def module_for(name: str, calib: Path) -> torch.nn.Module:
-    if name == "resnet18":
-        return timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True)
+    if name in subjects.TIMM:
+        return timm.create_model(f"hf-hub:{subjects.TIMM[name]}", pretrained=True)
     if name == "lite0":
         return networks.efficientnet_lite0()
     return deployed.untrained(name, calib)
@@ -38,7 +39,7 @@ def module_for(name: str, calib: Path) -> torch.nn.Module:
 
 def convert(name: str, calib: Path, output: Path) -> None:
     images = np.ascontiguousarray(np.load(calib).transpose(0, 2, 3, 1))
-    images = images if name in ("resnet18", "lite0") else images[:4]  # with random weights, only the speed counts
+    images = images if name in (*subjects.TIMM, "lite0") else images[:4]  # with random weights, only the speed counts
     converted = litert_torch.convert(ChannelsLast(module_for(name, calib)).eval(), (torch.from_numpy(images[:1]),))
     converted.export(str(float_file := output.with_suffix(".float.tflite")))
     quantizer = Quantizer(str(float_file), recipe.static_wi8_ai8())

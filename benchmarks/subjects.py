@@ -13,6 +13,13 @@ from PIL import Image
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 IMAGENET_224 = {"resize": 235, "crop": 224, "interpolation": "bicubic", **IMAGENET}
 RESNET20 = {"arch": f"{ROOT / 'benchmarks/networks.py'}:ResNet20", "input_shape": "1x3x32x32", **IMAGENET}
+TIMM = {
+    "resnet18": "timm/resnet18.a1_in1k",
+    "resnet50": "timm/resnet50.a1_in1k",
+    "mobilenetv3-small": "timm/mobilenetv3_small_100.lamb_in1k",
+    "mobilenetv3-large": "timm/mobilenetv3_large_100.ra_in1k",
+    "efficientnet-b0": "timm/efficientnet_b0.ra_in1k",
+}
 CONVOLUTIONAL = ("resnet18", "resnet50", "lite0", "resnet20", "sample", "detr")
 TRANSFORMERS = ("vit", "dinov2", "distilbert")
 _DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -39,9 +46,9 @@ def _recipe(name: str, data: Path) -> Recipe:
 
     if name == "lite0":
         return Recipe(networks.efficientnet_lite0(), "imagenet", {"input_shape": "1x3x224x224"} | IMAGENET_224)
+    if name in TIMM:
+        return Recipe(f"hf:{TIMM[name]}", "imagenet", IMAGENET_224)
     return {
-        "resnet18": Recipe("hf:timm/resnet18.a1_in1k", "imagenet", IMAGENET_224),
-        "resnet50": Recipe("hf:timm/resnet50.a1_in1k", "imagenet", IMAGENET_224),
         "resnet20": Recipe(data / "checkpoints/resnet20-12fca82f.th", "cifar10", RESNET20),
         "sample": Recipe(ROOT / "sample_models/fashion.pth", "fashion"),
         "detr": Recipe("hf:facebook/detr-resnet-50", "detr", {"resize": "320x320"}),
