@@ -171,6 +171,18 @@ def test_fewer_samples_need_a_wider_margin():
     assert not many.repairs and few.repairs and few.passed
 
 
+@pytest.mark.parametrize(("size", "depth", "is_repaired"), [(170, 24, True), (170, 0, False), (60, 24, False)])
+def test_a_noisy_model_is_repaired_above_its_floor_only_where_that_is_cheap(size, depth, is_repaired):
+    """An offset of 170 leaves about 12 dB, and 60 about 19. Layers that only copy make the cause a small part."""
+    model, x = offset(size, outputs=288)
+    model.last = nn.Sequential(*(conv(bias=False) for _ in range(depth)), model.last)
+    for layer in model.last[:-1]:
+        nn.init.dirac_(layer.weight).data += 0.005 * torch.randn_like(layer.weight)
+    (_, first), (report, last) = quantized(model, x, "--no-floors"), quantized(model, x)
+    assert ["was noisy" in repair["action"] for repair in report["repairs"]] == [True] * is_repaired
+    assert (last > first + 5) == is_repaired
+
+
 def test_a_precision_that_the_user_chose_is_not_repaired():
     model, x = offset(1000)
     np.save("x.npy", x)

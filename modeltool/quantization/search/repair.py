@@ -21,9 +21,8 @@ _SAFE, _AMPLE = 1.2, 4.0
 _LUCK = 3  # over the number of samples, it adds to the margin: on two, a part's fidelity is off by 8 dB either way
 _NEAR = "came near a floor"
 _MOST_METRIC_LOSS = 3.0  # percent of what the float model scores above chance
-_SPARE_TIME = 0.3  # for the few layers that go to float
 _WORK, _FEWEST_SAMPLES, _FEWEST_TENSORS = 5e11, 2, 10  # for finding them; the work is by the cost model
-_LEAST_GAIN_DB = 2  # for a model that was not ruined
+_NOISY_DB = 15  # of the worst part: well above its floor, and still worth a look for a few layers at fault
 _REASON = "on integers it ruins the outputs"
 
 
@@ -35,16 +34,29 @@ class Repair:
     cost: str
 
 
+@dataclass(frozen=True)
+class Urgency:
+    spare_time: float  # the share of the time that the few layers in float may add
+    least_gain_db: float  # in the worst part
+
+
+_RUINED, _NEAR_A_FLOOR, _NOISY = Urgency(0.3, -inf), Urgency(0.3, 2), Urgency(0.15, 5)
+
+
 def repair(first: OnnxModel, plan: Plan, trials: Trials, pinned: Collection[str]) -> tuple[Plan, Repair] | None:
     """A better plan than the one that built `first`. None if that is sound, or if no plan is."""
     before, safe = trials.measure(first), max(_SAFE, 1 + _LUCK / trials.data.size)
-    if (fault := _fault(trials, before, safe) or _noisy_part(before, safe)) is None:
+    if fault := _fault(trials, before, safe) or _noisy_part(before, safe):
+        urgency = _RUINED if _fault(trials, before, safe / _SAFE) else _NEAR_A_FLOOR
+    elif (before.figures.part_fidelity_db or inf) < _NOISY_DB and trials.calibrated.options.weight_bits == 8:
+        fault, urgency = "was noisy", _NOISY
+    else:
         return None
-    is_ruined, found = _fault(trials, before, safe / _SAFE) is not None, None
-    for better in (other for other in _ladder(plan, trials, pinned, is_ruined) if other.layers != plan.layers):
+    found = None
+    for better in (other for other in _ladder(plan, trials, pinned, urgency) if other.layers != plan.layers):
         after = trials.run(better)
         gained = (after.figures.part_fidelity_db or 0) - (before.figures.part_fidelity_db or 0)
-        if (is_ruined or gained > _LEAST_GAIN_DB) and _fault(trials, after, 1) is None:
+        if (urgency is _RUINED or gained > urgency.least_gain_db) and _fault(trials, after, 1) is None:
             cost = f"{_quality(after)}, for {_price(trials.calibrated, plan, better)}"
             action = f"the first plan {fault} ({_quality(before)}), so {_changes(plan, better)}"
             found = replace(better, searched_for=REPAIR), Repair(action, cost)
@@ -67,9 +79,9 @@ def _noisy_part(trial: Trial, gain: float) -> str | None:
     return _NEAR if (trial.figures.part_fidelity_db or inf) < PART_FLOOR_DB + 20 * log10(gain / _SAFE) else None
 
 
-def _ladder(plan: Plan, trials: Trials, pinned: Collection[str], is_ruined: bool) -> Iterator[Plan]:
+def _ladder(plan: Plan, trials: Trials, pinned: Collection[str], urgency: Urgency) -> Iterator[Plan]:
     """The cheapest first: a few layers in float, then run-time ranges, then weights only, then some float weights."""
-    calibrated, options = trials.calibrated, trials.calibrated.options
+    calibrated, options, is_ruined = trials.calibrated, trials.calibrated.options, urgency is _RUINED
     free = [name for name, precision in plan.layers.items() if precision.on_integers and name not in pinned]
     weights_only = plan.computing_in_float(free, _REASON)
     weights_suffice = _fault(trials, trials.run(weights_only), 1) is None
@@ -89,7 +101,7 @@ def _ladder(plan: Plan, trials: Trials, pinned: Collection[str], is_ruined: bool
         return plans[bisect_left(plans[:-1], True, key=is_ample)]
 
     kinds = ["unrounded"] if weights_suffice else ["unrounded", "float"]
-    yield (few := first_ample(plan, kinds, _SPARE_TIME))
+    yield (few := first_ample(plan, kinds, urgency.spare_time))
     if not is_ruined:  # it is worth a few layers, and not all of its speed
         return
     if options.dynamic is None and options.activation_bits == 8 and options.deployment.has_dynamic_layers:
@@ -100,7 +112,7 @@ def _ladder(plan: Plan, trials: Trials, pinned: Collection[str], is_ruined: bool
         if dense:  # only Linear layers can take run-time ranges
             others = few.computing_in_float(set(free) - set(dense), _REASON)
             yield others.changed({name: replace(precision, mode=DYNAMIC) for name, precision in static.items()})
-    yield weights_only if weights_suffice else first_ample(weights_only, ["float"], _SPARE_TIME)
+    yield weights_only if weights_suffice else first_ample(weights_only, ["float"], urgency.spare_time)
 
 
 def _time(calibrated: Calibrated, plan: Plan) -> float:
