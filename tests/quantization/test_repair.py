@@ -13,6 +13,7 @@ from torch import nn
 import modeltool
 from modeltool.quantization.fixed_weights import fixed_layers
 from modeltool.quantization.layers import Layer
+from modeltool.quantization.search import tuning
 
 TIME = np.arange(64)
 FOURIER = np.exp(2j * np.pi * np.outer(np.arange(33), TIME) / 64) * np.hamming(64)
@@ -181,6 +182,14 @@ def test_a_noisy_model_is_repaired_above_its_floor_only_where_that_is_cheap(size
     (_, first), (report, last) = quantized(model, x, "--no-floors"), quantized(model, x)
     assert ["was noisy" in repair["action"] for repair in report["repairs"]] == [True] * is_repaired
     assert (last > first + 5) == is_repaired
+
+
+@pytest.mark.parametrize(("size", "speed", "keeps"), [(1000, 1.05, False), (1000, 1.15, True), (0, 1.05, True)])
+def test_a_repaired_plan_must_be_clearly_faster_than_float(size, speed, keeps, monkeypatch):
+    monkeypatch.setattr(tuning, "_SHORTEST_TIMED", 0)
+    monkeypatch.setattr(tuning, "interleaved", lambda *_: np.tile([speed, 1], (9, 1)))
+    report, fidelity = quantized(*offset(size))
+    assert bool(report["integer_layers"]) == keeps and fidelity > 20
 
 
 def test_a_precision_that_the_user_chose_is_not_repaired():

@@ -61,7 +61,7 @@ def test_a_default_that_is_slower_than_float_falls_back_and_says_so(source, monk
     monkeypatch.setattr(tuning, "slowdown", lambda *_: 0.8)
     asked = []
 
-    def is_faster(call, rival):
+    def is_faster(call, rival, least=1):
         asked.append(call)
         return ends_help and (len(asked) == 1 or rival.func.precision == "float32")
 

@@ -29,6 +29,8 @@ _SAMPLES = 6
 _SECONDS, _ROUNDS = 1.0, 9
 _LEAST_GAIN = 1.02  # less is within the noise of a timing
 _SLOWER, _SLOWER_AT_BEST, _SURELY_FASTER = 0.99, 0.95, 1.2
+# A repaired plan is less faithful than weights only, and its speed over float moves by a tenth with the machine's load.
+_LEAST_REPAIRED_SPEED = 1.1
 _SHORTEST_TIMED = 5e7  # by the cost model: about half a millisecond, below which calls and noise decide a timing
 
 Call = Callable[[], object]
@@ -106,35 +108,36 @@ def _with_float_ends(
 def fall_back(
     built: OnnxModel, calibrated: Calibrated, plan: Plan, pinned: Collection[str], watch: Stopwatch
 ) -> tuple[Plan | None, Repair] | None:
-    """If the model of `plan` is clearly slower than its source: a plan that is faster, or None for weights only."""
+    """If the model of `plan` is too slow beside its source: a plan that is faster, or None for weights only."""
     layers = calibrated.place(plan).layers
     float_time = sum(layer_time(layer.node, calibrated.shape, on_integers=False) for layer in layers)
     is_free = any(plan.layers[layer.name].on_integers and layer.name not in pinned for layer in layers)
     if float_time < _SHORTEST_TIMED or not is_free:
         return None
     call, in_float = watch.call_of(built), watch.call_of(watch.source)
-    if (ratio := slowdown(call, in_float)) is None:
+    which, least = ("repaired", _LEAST_REPAIRED_SPEED) if plan.searched_for == REPAIR else ("first", 1)
+    if (ratio := slowdown(call, in_float, least)) is None:
         return None
-    fault = f"the first plan ran at {ratio:.2f} of the float model's speed on this CPU, so"
+    fault = f"the {which} plan ran at {ratio:.2f} of the float model's speed on this CPU, so"
     names, call = _with_float_ends(calibrated, plan, pinned, call, watch.call_of)
-    if not names or not is_faster(call, in_float):
+    if not names or not is_faster(call, in_float, least):
         return None, Repair(f"{fault} every layer computes in float", "as small, and only as fast as the float model")
     faster = replace(plan.computing_in_float(names, NO_FASTER), searched_for=REPAIR)
     return faster, Repair(f"{fault} {some(names, 3)} compute in float", "as small, and faster than the float model")
 
 
-def slowdown(call: Call, rival: Call) -> float | None:
-    """The call's speed over its rival's, if it is lower beyond the noise of the timing."""
+def slowdown(call: Call, rival: Call, least: float = 1) -> float | None:
+    """The call's speed over its rival's, if it is under `least` beyond the noise of the timing."""
     if speed_up(*interleaved([rival, call], _SECONDS / 5, 5).T).spread[0] > _SURELY_FASTER:
         return None
     times = interleaved([rival, call], 2 * _SECONDS, _ROUNDS)
     speed = speed_up(*times.T)
     doubt = 1.58 * (speed.spread[1] - speed.spread[0]) / len(times) ** 0.5  # the 95 % interval of a median
-    if speed.ratio < _SLOWER and speed.ratio + doubt < 1:
+    if speed.ratio < _SLOWER * least and speed.ratio + doubt < least:
         return speed.ratio
     # Other work on the machine blurs the medians, but it only ever adds time, so the best rounds still tell.
     theirs, ours = np.sort(times, axis=0)[1]
-    return float(theirs / ours) if len(times) >= 2 * _ROUNDS and theirs / ours < _SLOWER_AT_BEST else None
+    return float(theirs / ours) if len(times) >= 2 * _ROUNDS and theirs / ours < _SLOWER_AT_BEST * least else None
 
 
 def _ends(layers: list[str]) -> Iterator[list[str]]:
@@ -143,7 +146,7 @@ def _ends(layers: list[str]) -> Iterator[list[str]]:
         yield from (layers[:count], layers[-count:])
 
 
-def is_faster(call: Call, rival: Call) -> bool:
-    """Whether the call beats its rival clearly, and in three rounds out of four."""
+def is_faster(call: Call, rival: Call, least: float = 1) -> bool:
+    """Whether the call beats `least` times its rival's speed clearly, and in three rounds out of four."""
     speed = speed_up(*interleaved([rival, call], _SECONDS, _ROUNDS).T)
-    return speed.ratio > _LEAST_GAIN and speed.spread[0] > 1
+    return speed.ratio > _LEAST_GAIN * least and speed.spread[0] > least
