@@ -57,9 +57,8 @@ def test_error_feedback_pays_at_four_bits(fashion):
 
 
 def test_sixteen_bit_activations_are_more_faithful():
-    model = deep()
-    model.wide.weight.data[0] *= 100  # one channel takes the range of its tensor
-    model.body[0].weight.data[:, 0] = 0
+    # The output is a feature map, since pooling would average the activations' noise away.
+    model = nn.Sequential(conv(8, 32), nn.ReLU(), conv(32, 32), nn.ReLU(), conv(32, 8))
     (_, eight), (report, sixteen) = (quantized(model, activation_bits=bits) for bits in (8, 16))
     assert sixteen > eight + 6
     assert {one.dtype.name for one in initializers(report.output).values() if not one.ndim} >= {"uint16"}
