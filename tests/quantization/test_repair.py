@@ -169,13 +169,16 @@ def test_fewer_samples_need_a_wider_margin():
     model, x = offset(200, outputs=288)
     source = plain_export(model, x[:2])
     many, few = (modeltool.quantize(source, x[:count], output=f"{count}.onnx") for count in (160, 8))
-    assert not many.repairs and few.repairs and few.passed
+    assert "was noisy" in many.repairs[0].action and "a floor" in few.repairs[0].action and few.passed
 
 
-@pytest.mark.parametrize(("size", "depth", "is_repaired"), [(170, 24, True), (170, 0, False), (60, 24, False)])
-def test_a_noisy_model_is_repaired_above_its_floor_only_where_that_is_cheap(size, depth, is_repaired):
-    """An offset of 170 leaves about 12 dB, and 60 about 19. Layers that only copy make the cause a small part."""
+@pytest.mark.parametrize(
+    ("size", "depth", "is_repaired"), [(145, 12, True), (145, 1, False), (200, 1, True), (60, 12, False)]
+)
+def test_a_noisy_model_is_repaired_above_its_floor_for_a_price_that_rises_with_its_noise(size, depth, is_repaired):
+    """Offsets of 200, 145 and 60 leave about 12, 14 and 20 dB. Layers that only copy make the cause a smaller part."""
     model, x = offset(size, outputs=288)
+    model.c = model.d = nn.Identity()
     model.last = nn.Sequential(*(conv(bias=False) for _ in range(depth)), model.last)
     for layer in model.last[:-1]:
         nn.init.dirac_(layer.weight).data += 0.005 * torch.randn_like(layer.weight)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from math import inf, log10
 
 from modeltool.core.errors import some
@@ -48,8 +48,8 @@ def repair(first: OnnxModel, plan: Plan, trials: Trials, pinned: Collection[str]
     before, safe = trials.measure(first), max(_SAFE, 1 + _LUCK / trials.data.size)
     if fault := _fault(trials, before, safe) or _noisy_part(before, safe):
         urgency = _RUINED if _fault(trials, before, safe / _SAFE) else _NEAR_A_FLOOR
-    elif (before.figures.part_fidelity_db or inf) < _NOISY_DB and trials.calibrated.options.weight_bits == 8:
-        fault, urgency = "was noisy", _NOISY
+    elif (part := before.figures.part_fidelity_db or inf) < _NOISY_DB and trials.calibrated.options.weight_bits == 8:
+        fault, urgency = "was noisy", _urgency_above_floor(part)
     else:
         return None
     found = None
@@ -63,6 +63,13 @@ def repair(first: OnnxModel, plan: Plan, trials: Trials, pinned: Collection[str]
             if trials.holds_floors(after, safe):  # one that only just holds would fail every other verdict
                 break
     return found
+
+
+def _urgency_above_floor(part_db: float) -> Urgency:
+    """It falls evenly from the floor up. With a step there, a slightly better first plan gives a far worse file."""
+    way = max(0, (part_db - PART_FLOOR_DB) / (_NOISY_DB - PART_FLOOR_DB))
+    ends = zip(astuple(_NEAR_A_FLOOR), astuple(_NOISY), strict=True)
+    return Urgency(*(near + way * (noisy - near) for near, noisy in ends))
 
 
 def _fault(trials: Trials, trial: Trial, gain: float) -> str | None:
