@@ -46,8 +46,8 @@ def test_a_file_that_opencv_cannot_load_is_named():
     assert "cannot load 'plain.onnx'" in refused("bench", "plain.onnx", "--backends", "opencv:cpu")
 
 
-def test_a_tiled_gate_leaves_no_stale_shape_for_a_strict_reader():
+def test_a_repeated_gate_leaves_no_stale_shape_for_a_strict_reader():
     source = plain_export(block("sigmoid gate"), torch.randn(1, 8, 20, 20), free_batch=False)
     written = onnx.load(modeltool.quantize(source, torch.randn(24, 8, 20, 20), effort="fast", floors=False).output)
-    assert "Tile" in [node.op_type for node in written.graph.node]
+    assert "Expand" in [node.op_type for node in written.graph.node]
     onnx.checker.check_model(written, full_check=True)

@@ -28,7 +28,8 @@ from modeltool.load.onnxfile.patterns import (
 from modeltool.quantization.qdq.placement import Placement
 from modeltool.quantization.qdq.weights import dequantized
 
-MOVES_ON_CODES = ("Pad", "Resize", "Tile")  # these may stand between a QuantizeLinear and its DequantizeLinear
+# These may stand between a QuantizeLinear and its DequantizeLinear.
+MOVES_ON_CODES = ("Pad", "Resize", "Tile", "Expand")
 _LARGEST_BIAS = 2**30
 _NEAREST_TIE = 0.49
 _MANY_PIXELS = 400
@@ -49,7 +50,7 @@ def lower(placement: Placement, builder: Builder) -> None:
         elif is_op(node, "AveragePool"):
             _pool_as_convolution(node, builder)
         elif is_op(node, "Mul"):
-            _tile_gate(node, builder)
+            _repeat_gate(node, builder)
     for node in [node for node in builder.graph if is_op(node, "QuantizeLinear")]:
         _absorb_normalisation(node, builder)
 
@@ -131,7 +132,7 @@ def _move_codes(node: ir.Node, builder: Builder) -> None:
     redirect(rounding.outputs[0], moved, builder)
 
 
-def _tile_gate(node: ir.Node, builder: Builder) -> None:
+def _repeat_gate(node: ir.Node, builder: Builder) -> None:
     """Repeat a squeeze-and-excite gate along one row. The kernel would otherwise start anew for every pixel."""
     restorers = [value.producer() if value else None for value in node.inputs]
     shapes = [value.shape if value else None for value in node.inputs]
@@ -140,8 +141,9 @@ def _tile_gate(node: ir.Node, builder: Builder) -> None:
         if gate and len(sizes) == 2 and gate[2:] == (1, 1) and np.prod(sizes) >= _MANY_PIXELS:
             restoring, name = restorers[position], f"{node.outputs[0].name}_gate_row"
             assert restoring is not None
-            repeats = builder.constant(f"{name}.repeats", np.array([1, 1, 1, sizes[1]], np.int64))
-            set_operand(restoring, 0, builder.node("Tile", [source_of(restoring), repeats], name))
+            row = builder.constant(f"{name}.shape", np.array([1, 1, 1, sizes[1]], np.int64))
+            # Not Tile, which OpenCV 4 misreads here without an error.
+            set_operand(restoring, 0, builder.node("Expand", [source_of(restoring), row], name))
             restoring.outputs[0].shape = None  # onnxruntime-web refuses a file that declares the old one
 
 
