@@ -28,7 +28,7 @@ from modeltool.load.onnxfile.patterns import (
 from modeltool.quantization.qdq.placement import Placement
 from modeltool.quantization.qdq.weights import dequantized
 
-# These may stand between a QuantizeLinear and its DequantizeLinear.
+# These may stand between a QuantizeLinear and its DequantizeLinear. Stored files may repeat a gate with Tile.
 MOVES_ON_CODES = ("Pad", "Resize", "Tile", "Expand")
 _LARGEST_BIAS = 2**30
 _NEAREST_TIE = 0.49

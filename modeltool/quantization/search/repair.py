@@ -2,8 +2,10 @@
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from math import inf, log10
+
+import numpy as np
 
 from modeltool.core.errors import some
 from modeltool.load.onnxfile.model import OnnxModel
@@ -67,9 +69,11 @@ def repair(first: OnnxModel, plan: Plan, trials: Trials, pinned: Collection[str]
 
 def _urgency_above_floor(part_db: float) -> Urgency:
     """It falls evenly from the floor up. With a step there, a slightly better first plan gives a far worse file."""
-    way = max(0, (part_db - PART_FLOOR_DB) / (_NOISY_DB - PART_FLOOR_DB))
-    ends = zip(astuple(_NEAR_A_FLOOR), astuple(_NOISY), strict=True)
-    return Urgency(*(near + way * (noisy - near) for near, noisy in ends))
+    span = PART_FLOOR_DB, _NOISY_DB
+    return Urgency(
+        spare_time=float(np.interp(part_db, span, (_NEAR_A_FLOOR.spare_time, _NOISY.spare_time))),
+        least_gain_db=float(np.interp(part_db, span, (_NEAR_A_FLOOR.least_gain_db, _NOISY.least_gain_db))),
+    )
 
 
 def _fault(trials: Trials, trial: Trial, gain: float) -> str | None:
