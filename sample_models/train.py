@@ -15,6 +15,7 @@ import torch
 import torchvision
 
 from modeltool.core.manifest import Architecture, Manifest
+from modeltool.core.provenance import Source
 from modeltool.core.spec import InputSpec, Preprocess, TensorSpec
 from modeltool.load.checkpoint.read import from_module
 from modeltool.load.checkpoint.write import save
@@ -74,7 +75,7 @@ def main():
         predicted = torch.cat([model(part).argmax(1) for part in normalise(test_set[0]).split(500)])
     print(f"top-1 on all 10,000 test images: {100 * (predicted.numpy() == test_set[1]).mean():.2f} %")
 
-    preprocess = Preprocess(color="rgb", mean=(MEAN,), std=(STD,), origin="the training script")
+    preprocess = Preprocess(color="rgb", mean=(MEAN,), std=(STD,), origin="the training script", source=Source.STATED)
     manifest = Manifest(
         architectures=(Architecture("torchvision:mobilenet_v2", ARGS),),
         inputs=InputSpec((TensorSpec("input", (1, 3, 28, 28)),), preprocess, CLASSES),

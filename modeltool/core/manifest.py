@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from modeltool.core.errors import InputError
 from modeltool.core.output_spec import OutputSpec
+from modeltool.core.provenance import Source
 from modeltool.core.report import NOT_IN_JSON, plain
 from modeltool.core.spec import InputSpec, TensorSpec
 
@@ -100,6 +101,24 @@ def parse_manifest(text: object, source: object) -> Manifest:
                 f"'{source}' has manifest version {version}; this modeltool reads up to "
                 f"{MANIFEST_VERSION}. Upgrade modeltool."
             )
+        _add_sources(document)
         return _READER.validate_python(document)
-    except (ValueError, KeyError, TypeError, RecursionError, ValidationError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, ValidationError) as error:
         raise InputError(damaged) from error
+
+
+def _add_sources(document: dict[str, Any]) -> None:
+    """The first manifests of version 1 name no sources, and these follow from what they do hold."""
+    preprocess = document.get("inputs", {}).get("preprocess")
+    if preprocess and "source" not in preprocess:
+        origin = preprocess.get("origin", "no setting")
+        if origin == "no setting" or (preprocess.get("assumed") and origin == "the options"):
+            source = Source.GUESSED
+        else:
+            source = Source.ASSUMED if preprocess.get("assumed") else Source.STATED
+        preprocess.update(source=source, size_source=source)
+    for output in document.get("outputs", ()):
+        if "source" not in output and output["evidence"].startswith("--"):
+            output["source"] = Source.STATED
+        elif "source" not in output and output["evidence"] == "the labels":
+            output["source"] = Source.SHOWN

@@ -1,6 +1,7 @@
 """The base of every command's result."""
 
 import dataclasses
+import enum
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -30,7 +31,10 @@ def plain(value: Any, keep_nan: bool = False) -> Any:
     """Strict JSON data. JSON has no NaN or infinity, so those become null, unless they are to be kept."""
     if dataclasses.is_dataclass(value):
         shown = [field.name for field in dataclasses.fields(value) if field.metadata.get("json", True)]
+        shown += getattr(value, "PROPERTIES_IN_JSON", ())
         return {name: plain(getattr(value, name), keep_nan) for name in shown}
+    if isinstance(value, enum.StrEnum):
+        return value.value
     if isinstance(value, Mapping):
         return {str(key): plain(item, keep_nan) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from modeltool.core.errors import InputError
+from modeltool.core.provenance import Source
 from modeltool.core.report import NOT_IN_JSON
 
 DTYPES = ("float32", "float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
@@ -44,11 +46,14 @@ class Preprocess:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     function: str | None = None  # a label only: a file never chooses code to run
-    origin: str = "no setting"
-    assumed: bool = False  # taken from the architecture's defaults, not from these weights
+    origin: str = "no setting"  # the evidence, in words
+    source: Source = Source.GUESSED  # of the scale and the normalisation
+    size_source: Source = Source.GUESSED  # of the size that pictures are brought to
     # The settings of the model's own image processor, as JSON. It is then called, and the steps above only describe it.
     processor: str | None = None
     unsupported: str | None = None  # that processor's name, where it does more than those steps
+
+    PROPERTIES_IN_JSON: ClassVar = ("assumed",)
 
     @property
     def size(self) -> tuple[int, ...] | None:
@@ -56,8 +61,9 @@ class Preprocess:
         return self.crop or (self.resize if self.resize and len(self.resize) == 2 else None)
 
     @property
-    def is_guessed(self) -> bool:
-        return self.assumed or self.origin == "no setting"
+    def assumed(self) -> bool:
+        """Whether the normalisation is a default or a guess, and not known of these weights."""
+        return not self.source.is_known
 
     def __str__(self) -> str:
         if self.function:
@@ -101,6 +107,7 @@ class InputSpec:
     max_tokens: int | None = None  # the longest text that the model takes
     embedder: Embedder | None = None
     columns: tuple[str, ...] | None = None  # of the table of features that the model was calibrated on, in order
+    classes_source: Source = Source.STATED  # shown, where the data's folders or labels gave the names
 
     def with_tokenizer(self, source: str) -> "InputSpec":
         name, folder = (source, None) if source.startswith("hf:") else (None, source)

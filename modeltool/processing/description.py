@@ -51,7 +51,7 @@ def describe(
         "kind": spec and spec.kind,
         "classes": class_names(manifest, spec and spec.classes),  # type: ignore[arg-type]
         **({"before": [], "after": [], "inside": steps} if is_end_to_end else steps),
-        "preprocessing_is_assumed": bool(own.preprocess and own.preprocess.is_guessed),
+        "preprocessing_is_assumed": bool(own.preprocess and own.preprocess.assumed),
         "has_further_columns": has_more_than_boxes(after or ()),
     }
 

@@ -95,7 +95,7 @@ def _with_its_steps(model: OnnxModel, data: Data | None, options: ScoreOptions) 
             f"--end-to-end is for classifiers, detectors of upright boxes and segmenters, and would not return all "
             f"that this model gives ({specs[0]}). If it is one of those, say which with --task or --decode."
         )
-    if data is None and inputs.preprocess and inputs.preprocess.is_guessed:
+    if data is None and inputs.preprocess and inputs.preprocess.assumed:
         warn(f"The model does not record its preprocessing, so the file assumes: {inputs.preprocess}.")
     specs = (replace(specs[0], is_certain=True), *specs[1:])
     manifest = replace(model.manifest, inputs=inputs, outputs=specs)

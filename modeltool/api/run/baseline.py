@@ -99,7 +99,7 @@ def _opened(source: Path, settings: Settings, new: Any) -> Any:
     """The config's classes and preprocessing are the new model's. An old one that records its own keeps them."""
     recorded = manifest.inputs if (manifest := own_manifest(source)) else InputSpec()
     unset = {"classes": None} if recorded.classes else {}
-    if recorded.preprocess and not recorded.preprocess.is_guessed:
+    if recorded.preprocess and not recorded.preprocess.assumed:
         unset |= {name: None for name in vars(recorded.preprocess) if hasattr(settings.data, name)}
     return open_second(source, replace(settings, data=replace(settings.data, **unset)), new).model  # type: ignore[arg-type]
 

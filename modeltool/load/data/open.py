@@ -96,9 +96,9 @@ def check_preprocessing(data: Data) -> None:
             f"This model's inputs are prepared by your function, and a model file never chooses code to run. "
             f"Name it again, with its path: --preprocess {settings.function}"
         )
-    elif settings.is_guessed and not settings.mean:
+    elif settings.assumed and not settings.mean:
         warn("The model's normalisation is not known, so pixels are only scaled to 0..1. See --mean and --std.")
-    elif settings.is_guessed:
+    elif settings.assumed:
         warn(f"The file does not record its preprocessing, so this is assumed: {settings}.")
 
 

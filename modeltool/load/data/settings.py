@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from modeltool.core.errors import InputError
+from modeltool.core.provenance import Source
 from modeltool.core.spec import FREE, InputSpec, Preprocess, TensorSpec, parse_input_shapes, shape_text
 from modeltool.core.usercode import label
 from modeltool.load.data.classes import read_classes
@@ -54,8 +55,14 @@ def resolve_inputs(
         tensors = (replace(first, shape=(*first.shape[:at], *settings.size, *first.shape[at + 2 :])), *tensors[1:])
     if settings != recorded.preprocess:
         settings = replace(settings, processor=None)
+    if input_shape and size:
+        settings = replace(settings, size_source=Source.STATED)
+    elif size and shape_is_fixed and settings.size_source is Source.GUESSED:
+        settings = replace(settings, size_source=Source.SHOWN)
     if options.preprocess is not None:
-        settings = Preprocess(function=label(options.preprocess), origin="the options")
+        settings = Preprocess(
+            function=label(options.preprocess), origin="the options", source=Source.STATED, size_source=Source.STATED
+        )
     is_known = recorded.preprocess is not None or given or options.preprocess is not None
     classes = read_classes(options.classes, options.encoding) if options.classes else recorded.classes
     inputs = replace(recorded, tensors=tensors, preprocess=settings if is_known or shape else None, classes=classes)
@@ -88,10 +95,12 @@ def _merge(settings: Preprocess, given: dict, is_recorded: bool) -> Preprocess:
     merged = replace(settings, **given)
     if merged.letterbox and (size := merged.size or merged.resize):
         merged = replace(merged, resize=(size * 2)[:2], crop=None)
-    if merged == settings and not settings.is_guessed:
+    if {"resize", "crop"} & given.keys():
+        merged = replace(merged, size_source=Source.STATED)
+    if merged == settings and not settings.assumed:
         return settings
     is_mixed = is_recorded and settings.origin not in ("no setting", "the options")
     origin = f"the options and {settings.origin.removeprefix('the options and ')}" if is_mixed else "the options"
     stated = {"mean", "std", "pixel_max"} & given.keys()
     is_settled = {"mean", "std"} <= stated if settings.mean else bool(stated)
-    return replace(merged, origin=origin, assumed=settings.is_guessed and not is_settled)
+    return replace(merged, origin=origin, source=Source.STATED if is_settled else settings.source)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from modeltool.core.provenance import Source
 from modeltool.core.spec import Preprocess
 
 Processor = Callable[[np.ndarray], np.ndarray]  # height × width × channel bytes to channel × height × width floats
@@ -38,6 +39,7 @@ def observe(processor: Any, channels: int) -> Preprocess:
         found = colours and _geometry(run, colours)
     found = found or replace(colours or Preprocess(origin=_ORIGIN), resize=size, unsupported=type(processor).__name__)
     interpolation = _FILTERS.get(getattr(processor, "resample", 2), "bilinear")
+    found = replace(found, source=Source.STATED, size_source=Source.STATED)
     return replace(found, interpolation=interpolation, processor=json.dumps(settings))
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from modeltool.core.errors import InputError, nearest
 from modeltool.core.manifest import Architecture, Manifest
+from modeltool.core.provenance import Source
 from modeltool.core.spec import InputSpec, Preprocess
 from modeltool.load.checkpoint.read import Checkpoint
 from modeltool.load.libraries.building import without_memory
@@ -37,8 +38,10 @@ def _build(name: str, args: dict[str, Any]) -> nn.Module:
 
 def _default_inputs(name: str, args: Args, _: Any) -> InputSpec:
     """Assume the normalisation of its ImageNet encoders. It takes many sizes, so the data decides that."""
-    numbers: dict[str, Any] = _IMAGENET if args.get("in_channels", 3) == 3 else {}
-    return InputSpec(preprocess=Preprocess(**numbers, origin=f"the defaults of smp:{name}", assumed=True))
+    if args.get("in_channels", 3) != 3:
+        return InputSpec(preprocess=Preprocess())
+    numbers: dict[str, Any] = _IMAGENET
+    return InputSpec(preprocess=Preprocess(**numbers, origin=f"the defaults of smp:{name}", source=Source.ASSUMED))
 
 
 def _describe(_: Checkpoint, config: Args) -> Manifest | None:

@@ -8,6 +8,7 @@ from torch import nn
 
 from modeltool.core.errors import InputError, nearest
 from modeltool.core.manifest import Architecture, Manifest
+from modeltool.core.provenance import Source
 from modeltool.core.spec import InputSpec, Preprocess, TensorSpec
 from modeltool.core.usercode import user_code
 from modeltool.load.checkpoint.read import Checkpoint
@@ -36,7 +37,7 @@ def _default_inputs(name: str, args: Args, module: Any) -> InputSpec:
     config = getattr(module, "pretrained_cfg", {})
     size = args.get("img_size") or config.get("input_size", (3, 224, 224))[1:]
     shape = (args.get("in_chans", 3), *((size, size) if isinstance(size, int) else size))
-    return _inputs({**config, "input_size": shape}, f"the defaults of timm:{name}", assumed=True)
+    return _inputs({**config, "input_size": shape}, f"the defaults of timm:{name}", Source.ASSUMED)
 
 
 def _describe(checkpoint: Checkpoint, config: Args) -> Manifest | None:
@@ -75,7 +76,7 @@ def _as_trained(checkpoint: Checkpoint) -> Manifest | None:
         return Manifest((Architecture(f"timm:{name}", args),), _inputs(settings, "the checkpoint's training settings"))
 
 
-def _inputs(settings: Args, origin: str, assumed: bool = False) -> InputSpec:
+def _inputs(settings: Args, origin: str, source: Source = Source.STATED) -> InputSpec:
     channels, height, width = settings.get("input_size", (3, 224, 224))
     resize = tuple(int(side / settings.get("crop_pct", 0.875)) for side in (height, width))
     fits = len(settings.get("mean", ())) == channels
@@ -86,7 +87,8 @@ def _inputs(settings: Args, origin: str, assumed: bool = False) -> InputSpec:
         mean=tuple(settings["mean"]) if fits else None,
         std=tuple(settings["std"]) if fits else None,
         origin=origin,
-        assumed=assumed,
+        source=source if fits else Source.GUESSED,
+        size_source=source,
         unsupported="border crop" if settings.get("crop_mode") == "border" else None,
     )
     return InputSpec((TensorSpec("input", (1, channels, height, width)),), preprocess)

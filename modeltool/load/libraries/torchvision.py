@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from modeltool.core.errors import InputError, nearest
+from modeltool.core.provenance import Source
 from modeltool.core.spec import InputSpec, Preprocess, TensorSpec
 from modeltool.load.libraries.family import Args, Family
 
@@ -42,7 +43,14 @@ def detector_inputs(module: nn.Module, channels: int = 3) -> InputSpec:
     else:  # it keeps the aspect ratio, and one file has one size: that of a 4:3 photo, in whole strides
         height = found[0].min_size[-1]
         size = (height, max(height, min(height * 4 // 3, found[0].max_size) // 32 * 32))
-    preprocess = Preprocess(resize=size, letterbox=not fixed, origin="the detector's own transform")
+    preprocess = Preprocess(
+        resize=size,
+        letterbox=not fixed,
+        interpolation="linear",  # the transform interpolates without antialiasing
+        origin="the detector's own transform",
+        source=Source.STATED,
+        size_source=Source.STATED,
+    )
     return InputSpec((TensorSpec("input", (1, channels, *size)),), preprocess)
 
 
@@ -65,7 +73,8 @@ def _default_inputs(name: str, args: Args, module: Any) -> InputSpec:
         mean=tuple(preset.mean) if channels == 3 else None,
         std=tuple(preset.std) if channels == 3 else None,
         origin=f"the defaults of torchvision:{name}",
-        assumed=True,
+        source=Source.ASSUMED if channels == 3 else Source.GUESSED,
+        size_source=Source.ASSUMED,
     )
     return InputSpec((TensorSpec("input", (1, channels, *(crop or (224, 224)))),), preprocess)
 

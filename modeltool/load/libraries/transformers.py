@@ -13,6 +13,7 @@ from torch import nn
 from modeltool.core.errors import InputError, some
 from modeltool.core.examples import seeded_inputs
 from modeltool.core.manifest import Architecture, Manifest
+from modeltool.core.provenance import Source
 from modeltool.core.spec import FREE, InputSpec, Preprocess, TensorSpec
 from modeltool.core.usercode import user_code
 from modeltool.load.checkpoint.calling import call
@@ -138,7 +139,9 @@ def _inputs(library: Any, folder: Path, reference: str, module: Any) -> InputSpe
     try:
         preprocess = observe(library.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False), channels)
     except (ValueError, OSError, ImportError):  # a class that this transformers lacks, or the model's own code
-        preprocess = Preprocess(origin="the model's image processor", unsupported="preprocessor_config.json")
+        preprocess = Preprocess(
+            origin="the model's image processor", source=Source.STATED, unsupported="preprocessor_config.json"
+        )
     return InputSpec((TensorSpec(name, (1, channels, *(preprocess.size or (FREE, FREE)))),), preprocess)
 
 

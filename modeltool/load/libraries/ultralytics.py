@@ -18,6 +18,7 @@ from torch import nn
 
 from modeltool.core.errors import InputError, some
 from modeltool.core.manifest import Architecture, Manifest
+from modeltool.core.provenance import Source
 from modeltool.core.spec import InputSpec, TensorSpec
 from modeltool.core.yolo import TASKS, yolo_preprocess
 from modeltool.load.checkpoint.files.pickled import saved_layer
@@ -138,7 +139,7 @@ def _describe(checkpoint: Checkpoint, _: Args) -> Manifest | None:
         strides: Any = root.attributes.get("stride")
         stride = max(32, int(strides.max())) if hasattr(strides, "max") else 32
         side = -(-side // stride) * stride
-    preprocess = yolo_preprocess(task, (side, side), origin, assumed=not is_stated)
+    preprocess = yolo_preprocess(task, (side, side), origin, Source.STATED if is_stated else Source.ASSUMED)
     tensors = (TensorSpec("images", (1, args["channels"], side, side)),)
     return Manifest(
         (Architecture(f"yolo:{task}", args),), InputSpec(tensors, preprocess, tuple(map(str, classes)) or None)

@@ -11,6 +11,7 @@ from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.backends.torch.runner import TorchRunner
 from modeltool.core.errors import InputError
 from modeltool.core.manifest import Manifest
+from modeltool.core.provenance import Source
 from modeltool.core.spec import Embedder, InputSpec
 from modeltool.exporter.export import export_model
 from modeltool.load.checkpoint.assemble import TorchModel
@@ -129,8 +130,10 @@ def _borrowing(model: Model, lender: Manifest | None, settings: Settings) -> Mod
         return model
     own, other = model.inputs, lender.inputs
     names = [{architecture.name for architecture in side.architectures} for side in (model.manifest, lender)]
-    is_unrelated = all(names) and names[0].isdisjoint(names[1]) and own.preprocess and own.preprocess.assumed
-    if other.preprocess and (own.preprocess is None or own.preprocess.is_guessed) and not is_unrelated:
+    is_unrelated = (
+        all(names) and names[0].isdisjoint(names[1]) and own.preprocess and own.preprocess.source is Source.ASSUMED
+    )
+    if other.preprocess and (own.preprocess is None or own.preprocess.assumed) and not is_unrelated:
         own = replace(own, preprocess=resolve_inputs(other, (), settings.data).preprocess)
     if not own.tensors and not any(tensor.dtype == "uint8" for tensor in other.tensors[:1]):
         own = replace(own, tensors=other.tensors)

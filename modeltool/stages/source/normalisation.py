@@ -39,7 +39,7 @@ _LABELLED = 96
 def check_normalisation(model: Any, runner: Callable[[], Runner], data: Data, recalibrates: bool) -> None:
     """Refuse a guessed normalisation if the BN statistics or the labels clearly favour another one."""
     guess, is_raw = data.spec.preprocess or Preprocess(), any(spec.dtype == "uint8" for spec in data.spec.tensors[:1])
-    is_guessed = guess.is_guessed and not is_raw and data.is_preprocessed()
+    is_guessed = guess.assumed and not is_raw and data.is_preprocessed()
     own, baseline = _divergences(model, data), functools.cache(lambda: _predictions(runner, data.at_most(_LABELLED)))
     if own and own[0] <= _SUSPICIOUS:
         return
