@@ -47,7 +47,7 @@ def made(source: str, calib: Path, work: Path, name: str) -> Path:
 
 
 def megabytes(folder: Path) -> str:
-    return f"{open_genai(folder).size / 1e6:.1f}"
+    return f"{open_genai(folder).size_bytes / 1e6:.1f}"
 
 
 def opened(folder: Path) -> genai.Model:

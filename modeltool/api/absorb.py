@@ -10,12 +10,13 @@ from modeltool.core.errors import InputError, some
 from modeltool.core.files import PathLike
 from modeltool.core.manifest import Architecture
 from modeltool.core.messages import warn
+from modeltool.core.model import Model
 from modeltool.core.report import with_warnings
 from modeltool.driver.drive import Command, drive
 from modeltool.driver.floors import Limits
 from modeltool.driver.publish import output_path
 from modeltool.exporter.export import TOLERANCE
-from modeltool.load.checkpoint.assemble import TorchModel
+from modeltool.load.checkpoint.assemble import TorchModel, Weights, checkpoint_of
 from modeltool.load.checkpoint.detect import ambiguous
 from modeltool.load.checkpoint.open import labelled_module, open_checkpoint
 from modeltool.load.checkpoint.packed import dense
@@ -24,10 +25,10 @@ from modeltool.load.paths import is_onnx
 from modeltool.options.keywords import AbsorbKeywords
 from modeltool.options.settings import Settings, parse_settings
 from modeltool.options.sources import DataSource, ModelSource
-from modeltool.stages.artifact import Artifact, Stage, Weights
+from modeltool.stages.artifact import Artifact, Stage
 from modeltool.stages.fold import AbsorbReport, fold_batch_norms
 from modeltool.stages.source import lookalikes
-from modeltool.stages.source.job import Model, open_job, torch_candidates
+from modeltool.stages.source.job import open_job, torch_candidates
 
 
 @with_warnings
@@ -55,15 +56,16 @@ def absorb_bn(
         if job:
             result, report = fold_batch_norms(artifact.model, settings.filter, keep_bn, keep_affine)
         else:
-            result, report = _absorb_in_every_candidate(artifact.model.checkpoint, settings, keep_bn, keep_affine)
+            result, report = _absorb_in_every_candidate(checkpoint_of(artifact.model), settings, keep_bn, keep_affine)
         return replace(artifact, model=result), report
 
     source = job.model if job else Weights(open_checkpoint(model, settings.model))
     command = Command([Stage("fold", run)], settings, path, Limits(tolerance=TOLERANCE))
     with drive(Artifact(source, source, data=job.data if job else None), command) as outcome:
         result, report = outcome.artifact.model, outcome.publish(outcome.report("fold"))
-    is_one_module = isinstance(result, TorchModel) and len(report.architectures) <= 1
-    return replace(report, model=labelled_module(rounded(result)) if is_one_module else None)
+    if isinstance(result, TorchModel) and len(report.architectures) <= 1:
+        return replace(report, model=labelled_module(rounded(result)))
+    return report
 
 
 def _absorb_in_every_candidate(

@@ -10,10 +10,12 @@ import onnx_ir as ir
 from modeltool.backends.deployed import runner_as_deployed
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
+from modeltool.core.model import narrowed
 from modeltool.core.report import Report, with_warnings
 from modeltool.driver.drive import run_stages
 from modeltool.load.data.roles import split_by_role
 from modeltool.load.onnxfile.graph import is_constant
+from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.groups import Filter
 from modeltool.options.keywords import QuantizeKeywords
 from modeltool.options.settings import parse_settings
@@ -88,15 +90,12 @@ def analyze(
     assert job.calib is not None
     require_float(job.model)
     source = run_stages(Artifact(job.model, job.model), [fold(Filter()), export(settings.export)])[0]
+    graph = narrowed(source.model, OnnxModel)
     samples = samples_for(split_by_role(job.calib, None), settings.quantize)
-    meaning = inspect_calibration(source.model, samples.calibrate, settings.score, None)
-    expected = reference_outputs(
-        job.model, samples.judge, with_output_spec(source.model, meaning), settings, samples.judge
-    )
+    meaning = inspect_calibration(graph, samples.calibrate, settings.score, None)
+    expected = reference_outputs(job.model, samples.judge, with_output_spec(graph, meaning), settings, samples.judge)
     request = QuantizeRequest(settings.quantize, settings.filter, source.stored_integers, place)
-    calibrated, _ = calibrated_for(
-        with_taken_branches(source.model, samples.calibrate.first().inputs), samples, request
-    )
+    calibrated, _ = calibrated_for(with_taken_branches(graph, samples.calibrate.first().inputs), samples, request)
     sensitivity = measure_sensitivity(calibrated, samples.judge, meaning)
     runner = runner_as_deployed(calibrated.build(calibrated.plan), settings.quantize.deployment)
     found = expected.judge(runner, job.model.label, ParityLimits())

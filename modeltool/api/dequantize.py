@@ -10,12 +10,13 @@ from modeltool.core.report import with_warnings
 from modeltool.driver.drive import Command, drive
 from modeltool.driver.floors import limits_of
 from modeltool.driver.publish import output_path, require_output
+from modeltool.load.checkpoint.assemble import Weights
 from modeltool.load.checkpoint.open import open_checkpoint
 from modeltool.load.paths import is_file, is_onnx
 from modeltool.options.keywords import DequantizeKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.options.sources import DataSource
-from modeltool.stages.artifact import Artifact, Weights
+from modeltool.stages.artifact import Artifact
 from modeltool.stages.dequantize import DequantizeReport
 from modeltool.stages.dequantize import dequantize as dequantize_stage
 from modeltool.stages.source.job import open_job

@@ -6,13 +6,16 @@ from typing import Literal, Unpack
 from modeltool.backends.table import require
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike
+from modeltool.core.model import as_shipped, narrowed
 from modeltool.core.report import with_warnings
 from modeltool.driver.drive import Command, drive, start
 from modeltool.driver.floors import Limits
 from modeltool.driver.publish import output_path, require_output
 from modeltool.exporter.export import TOLERANCE
 from modeltool.load.onnxfile.describe import summarise
+from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.paths import format_of, is_onnx, is_program
+from modeltool.load.tflite import LiteRtModel
 from modeltool.options.groups import QuantizeOptions
 from modeltool.options.keywords import ExportKeywords
 from modeltool.options.settings import Settings, parse_settings
@@ -51,13 +54,13 @@ def export(
     )
     stages = [export_stage(settings.export), *end_to_end(settings)]
     job = open_job(model, settings, data, converts=False)
-    with drive(start(job, settings, stages), Command(stages, settings, path, Limits(tolerance=TOLERANCE))) as outcome:
-        written = outcome.artifact.model.whole or outcome.artifact.model
+    with drive(start(job, stages), Command(stages, settings, path, Limits(tolerance=TOLERANCE))) as outcome:
+        written = narrowed(as_shipped(outcome.artifact.model), OnnxModel)
         ends = summarise(written.ir_model)
         report = outcome.report("export") or ExportReport(
             exporter="the ONNX file", opset=ends.opset, inputs=(), outputs=(), preprocessing=None, max_relative_error=0
         )
-        return outcome.publish(replace(report, inputs=ends.inputs, outputs=ends.outputs).saved_as(written.path))
+        return outcome.publish(replace(report, inputs=ends.inputs, outputs=ends.outputs).saved_as(written))
 
 
 def _to_litert(
@@ -69,8 +72,12 @@ def _to_litert(
     job, stages = open_job(model, settings, data, converts=False), [export_stage(settings.export), write_litert()]
     require_float(job.model)
     command = Command(stages, settings, path, Limits(tolerance=TOLERANCE, always_runs=True))
-    with drive(start(job, settings, stages), command) as outcome:
-        written, exported, found = outcome.artifact.model, outcome.report("export"), outcome.judgement.comparison
+    with drive(start(job, stages), command) as outcome:
+        written, exported, found = (
+            narrowed(outcome.artifact.model, LiteRtModel),
+            outcome.report("export"),
+            outcome.judgement.comparison,
+        )
         assert found is not None
         inputs, outputs = (tuple(port.stored for port in side) for side in written.ports)
         report = ExportReport(
@@ -81,4 +88,4 @@ def _to_litert(
             preprocessing=str(written.inputs.preprocess) if written.inputs.preprocess else None,
             max_relative_error=worst_error(found.outputs),
         )
-        return outcome.publish(report.saved_as(written.path))
+        return outcome.publish(report.saved_as(written))

@@ -5,12 +5,14 @@ from typing import Unpack
 from modeltool.api.quantize import claim_graph_outputs, graph_stages, publish_graph
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, beside, check_output
+from modeltool.core.model import narrowed
 from modeltool.core.ranks import join
 from modeltool.core.report import with_warnings
 from modeltool.core.targets import USUAL_TARGET
 from modeltool.driver.drive import Command, Outcome, drive, start
 from modeltool.driver.floors import limits_of
 from modeltool.driver.publish import companion, output_path
+from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.open import labelled_module
 from modeltool.load.paths import format_of
 from modeltool.options.declare import flag_of
@@ -78,9 +80,7 @@ def finetune(
         stages = [train_checkpoint(settings, context)]
     job = open_job(model, settings, data, calib)
     require_float(job.model)
-    with drive(
-        start(job, settings, stages), Command(stages, settings, path, limits_of(settings), device, ranks)
-    ) as outcome:
+    with drive(start(job, stages), Command(stages, settings, path, limits_of(settings), device, ranks)) as outcome:
         if log:
             outcome.draft.add_text(log, log_csv(outcome.report("train")))
         report = publish_graph(outcome, chosen, device) if is_integer else outcome.publish(_checkpoint_report(outcome))
@@ -97,6 +97,6 @@ def _checkpoint_report(outcome: Outcome) -> FinetuneReport:
         fidelity_db=worst_fidelity(judgement.comparison.outputs),
         training=outcome.report("train"),
         evaluation=judgement.evaluation,
-        model=labelled_module(artifact.model),
+        model=labelled_module(narrowed(artifact.model, TorchModel)),
         **judgement.figures(),
     )

@@ -13,13 +13,13 @@ from modeltool.backends.genai.builder import require_buildable
 from modeltool.backends.genai.runner import GenaiGenerator
 from modeltool.core.errors import InputError
 from modeltool.core.files import scratch_folder
+from modeltool.core.model import narrowed
 from modeltool.driver.drive import Command, Outcome, drive, start
 from modeltool.driver.floors import Limits, of_generation
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.passages import passages_of
-from modeltool.load.generative import is_genai, open_generative, transformers_config
+from modeltool.load.generative import GenaiModel, is_genai, open_generative, transformers_config
 from modeltool.options.declare import flag_of
-from modeltool.options.groups import QuantizeOptions
 from modeltool.options.settings import Settings
 from modeltool.stages.quantize_generative import FolderReport, build_folder, round_folder
 from modeltool.stages.score import EvalReport
@@ -73,10 +73,7 @@ def drive_generative(
     job = generative_job(model, settings.data, data, calib)
     with scratch_folder(next(parent for parent in output.absolute().parents if parent.exists())) as scratch:
         stages = [] if is_made else [build_folder(scratch), round_folder(options, device, scratch)]
-        # Only a search for --max-kl needs samples of its own to choose on.
-        artifact = start(
-            job, Settings(quantize=QuantizeOptions(max_kl=None if options.bits == 8 else options.max_kl)), stages
-        )
+        artifact = start(job, stages)
         if artifact.data is None and not (artifact.samples and (is_made or artifact.samples.held_back)):
             raise InputError(
                 "Nothing is left to judge on. Give --calib a few pages of text or 4 clips, or pass --data."
@@ -86,14 +83,14 @@ def drive_generative(
 
 
 def folder_report(outcome: Outcome) -> FolderReport:
-    model, found, speed = outcome.artifact.model, outcome.judgement.generation, None
+    model, found, speed = narrowed(outcome.artifact.model, GenaiModel), outcome.judgement.generation, None
     assert found
-    if "export" in outcome.steps and outcome.steps["export"].model.size < _MOST_BYTES_TO_TIME:
+    if "export" in outcome.steps and outcome.steps["export"].model.size_bytes < _MOST_BYTES_TO_TIME:
         gc.collect()  # the transformers model
         times = token_times([GenaiGenerator(outcome.steps["export"].model), GenaiGenerator(model)], 0)
         speed = speed_up(*np.median(times[..., 1:], axis=2).T)
     made, source = outcome.report("quantize") or FolderReport(), outcome.artifact.original.label
-    return replace(made, **found.generation(), source=source, size_bytes=model.size, speed=speed)
+    return replace(made, **found.generation(), source=source, size_bytes=model.size_bytes, speed=speed)
 
 
 def _pair(reference: Any, other: Any) -> tuple[Any, Any]:

@@ -19,9 +19,10 @@ from modeltool.load.checkpoint.packed import Packed
 from modeltool.load.checkpoint.programs import open_program
 from modeltool.load.checkpoint.roles import describe_tensors
 from modeltool.load.onnxfile.describe import OnnxSummary, summarise
+from modeltool.load.onnxfile.external import external_files
 from modeltool.load.onnxfile.graph import stored_tensors
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.onnxfile.read import external_files, read_onnx
+from modeltool.load.onnxfile.read import read_onnx
 from modeltool.load.paths import is_onnx, is_program, is_tflite
 from modeltool.load.tflite import LiteRtModel, read_tflite, type_name
 from modeltool.options.keywords import ModelKeywords

@@ -8,11 +8,13 @@ from modeltool.api.generative import drive_generative, folder_report
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output
+from modeltool.core.model import narrowed
 from modeltool.core.report import with_warnings
 from modeltool.core.targets import USUAL_TARGET
 from modeltool.driver.drive import Command, Outcome, drive, start
 from modeltool.driver.floors import limits_of
 from modeltool.driver.publish import companion, marked, output_folder, output_path, require_output
+from modeltool.load.checkpoint.assemble import TorchModel, Weights
 from modeltool.load.checkpoint.open import labelled_module
 from modeltool.load.generative import GENAI_CONFIG, becomes_folder, is_genai
 from modeltool.load.paths import format_of, is_file, is_named, is_onnx, stem
@@ -27,7 +29,7 @@ from modeltool.quantization.options import (
     with_plan_settings,
     with_target_of,
 )
-from modeltool.stages.artifact import Artifact, Stage, Weights
+from modeltool.stages.artifact import Artifact, Stage
 from modeltool.stages.end_to_end import end_to_end
 from modeltool.stages.export import export, require_float
 from modeltool.stages.fold import fold
@@ -161,7 +163,7 @@ def quantize(
     require_float(job.model)
     if kind == "hub":
         stages = as_hub_folder(stages, hub_source(job.model, settings))
-    with drive(start(job, settings, stages), Command(stages, settings, path, limits_of(settings), device)) as outcome:
+    with drive(start(job, stages), Command(stages, settings, path, limits_of(settings), device)) as outcome:
         return publish_graph(outcome, chosen, device)
 
 
@@ -186,7 +188,7 @@ def _to_checkpoint(
         report = replace(
             outcome.report("quantize"), **outcome.judgement.figures(), evaluation=outcome.judgement.evaluation
         )
-        report = replace(report, model=job and labelled_module(outcome.artifact.model))
+        report = replace(report, model=job and labelled_module(narrowed(outcome.artifact.model, TorchModel)))
         return outcome.publish(replace(report, size_bytes=outcome.size_bytes()) if path else report)
 
 

@@ -5,11 +5,13 @@ from typing import Unpack
 
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike
+from modeltool.core.model import narrowed
 from modeltool.core.ranks import join
 from modeltool.core.report import with_warnings
 from modeltool.driver.drive import Command, drive, start
 from modeltool.driver.floors import limits_of
 from modeltool.driver.publish import output_path
+from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.open import labelled_module
 from modeltool.load.paths import is_onnx
 from modeltool.options.keywords import RecalibrateKeywords
@@ -43,15 +45,13 @@ def recalibrate_bn(
     path = output_path(model, output, ".recalibrated.pth", [calib, data])
     ranks, device = join(device)
     job, stages = open_job(model, settings, data, calib, recalibrates=True), [recalibrate(settings, device, ranks)]
-    with drive(
-        start(job, settings, stages), Command(stages, settings, path, limits_of(settings), device, ranks)
-    ) as outcome:
+    with drive(start(job, stages), Command(stages, settings, path, limits_of(settings), device, ranks)) as outcome:
         judgement, before = outcome.judgement, outcome.judgement.scores.get("original")
         report = replace(
             outcome.report("recalibrate"),
             agreement=judgement.figures()["agreement"],
             before=before and eval_report(job.model, f"torch:{device}", before),
             after=judgement.evaluation,
-            model=labelled_module(outcome.artifact.model),
+            model=labelled_module(narrowed(outcome.artifact.model, TorchModel)),
         )
         return outcome.publish(report)

@@ -2,23 +2,23 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from modeltool.backends.base import Runner
 from modeltool.backends.litert.runner import LiteRtRunner
 from modeltool.backends.table import RUNTIMES, open_runner, runs, why_absent
 from modeltool.core.examples import Arrays
+from modeltool.core.model import Model
 from modeltool.core.targets import TARGETS, USUAL_TARGET, Target
 
 
-def _runtime_for(model: Any, target: Target) -> str:
+def _runtime_for(model: Model, target: Target) -> str:
     """The target's runtime if it is installed and takes the model, and otherwise the model's own."""
     backend = f"{target.runtime}:cpu"
     is_other = target.runtime != model.runtime and target.runtime in RUNTIMES
     return target.runtime if is_other and runs(backend, model) and not why_absent(backend) else model.runtime
 
 
-def runner_as_deployed(model: Any, target: Target | None = None, device: str = "cpu") -> Runner:
+def runner_as_deployed(model: Model, target: Target | None = None, device: str = "cpu") -> Runner:
     """A runner in the runtime and precision of the target, simulated where this machine lacks them."""
     target = target or model.target or TARGETS[USUAL_TARGET]
     runtime = RUNTIMES[_runtime_for(model, target)]
@@ -31,7 +31,7 @@ def can_be_timed(target: Target, device: str = "cpu") -> bool:
     return runtime is not None and runtime.can_be_timed(target, device) and not why_absent(f"{target.runtime}:cpu")
 
 
-def runner_to_time(model: Any, target: Target, device: str = "cpu") -> Runner:
+def runner_to_time(model: Model, target: Target, device: str = "cpu") -> Runner:
     """A runner in the target's runtime, with nothing simulated."""
     return open_runner(model, f"{_runtime_for(model, target)}:{'cpu' if target.is_integer else device}")
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from modeltool.backends.openvino.runner import OPENVINO
 from modeltool.backends.torch.runtime import TORCH
 from modeltool.core.devices import parse_device
 from modeltool.core.errors import DeviceError, InputError, nearest
+from modeltool.core.model import Model
 
 RUNTIMES: dict[str, Runtime] = {
     "torch": TORCH,
@@ -42,9 +42,13 @@ def parse_backends(given: str | Iterable[str] | None) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def runs(backend: str, model: Any) -> bool:
+def runs(backend: str, model: Model) -> bool:
     """Whether the backend takes models of this one's format."""
-    return model.model_format in _split(backend)[0].formats
+    return takes(backend, model.model_format)
+
+
+def takes(backend: str, model_format: str) -> bool:
+    return model_format in _split(backend)[0].formats
 
 
 def usual_backends(formats: Iterable[str]) -> list[str]:
@@ -56,7 +60,7 @@ def runs_checkpoints(backend: str) -> bool:
     return "checkpoint" in _split(backend)[0].formats
 
 
-def native_backend(model: Any, device: str = "cpu") -> str:
+def native_backend(model: Model, device: str = "cpu") -> str:
     parse_device(device)
     return f"{model.runtime}:{device}"
 
@@ -82,6 +86,6 @@ def try_kernel(backend: str) -> None:
         raise DeviceError(f"{backend} multiplies matrices wrongly. Check the driver.")
 
 
-def open_runner(model: Any, backend: str, *, tf32: bool = False, threads: int | None = None) -> Runner:
+def open_runner(model: Model, backend: str, *, tf32: bool = False, threads: int | None = None) -> Runner:
     runtime, device = _split(backend)
     return runtime.open(model, device, tf32=tf32, threads=threads)

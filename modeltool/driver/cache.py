@@ -19,6 +19,7 @@ from pydantic import ConfigDict, TypeAdapter
 
 from modeltool.core.files import scratch_folder, sha256
 from modeltool.core.messages import collect_warnings, logger, warn
+from modeltool.core.model import digest
 from modeltool.core.report import plain
 from modeltool.driver import keys
 from modeltool.load.checkpoint.open import open_checkpoint
@@ -44,10 +45,10 @@ class StageCache:
         self.work, self.reused = Path(), list[str]()  # the driver names a scratch folder to work in
         self.data_digest, self.calib_digest = keys.data_digest(job.data), keys.data_digest(job.calib)
         model, tokenizer = settings.model, job.model.inputs.tokenizer_folder
-        self._common = keys.digest(keys.environment(), code.digest(), device, model.arch_args, model.outputs)
+        self._common = digest(keys.environment(), code.digest(), device, model.arch_args, model.outputs)
         # What reaches the model depends on the options, and on the model's own record of its inputs.
         files = sha256(Path(tokenizer)) if tokenizer and Path(tokenizer).exists() else None
-        self._reading = keys.digest(replace(settings.data, workers=None), job.model.inputs, files)
+        self._reading = digest(replace(settings.data, workers=None), job.model.inputs, files)
 
     def stages(
         self, name: str, artifact: Artifact, stages: Sequence[Stage], run: Callable[..., tuple[Artifact, list[Any]]]
@@ -64,7 +65,7 @@ class StageCache:
             torch.save({"stored_integers": made.stored_integers, "plan": made.plan}, files / "rest.pth")
             return reports
 
-        depends = keys.model_digest(artifact.model), samples, [(stage.name, stage.settings) for stage in stages]
+        depends = artifact.model.digest(), samples, [(stage.name, stage.settings) for stage in stages]
         reports, files = self.entry(name, depends, [stage.report_type for stage in stages], compute)
         model = _read_model(min(files.glob("model.*")), artifact.model)
         return replace(artifact, model=model, **torch.load(files / "rest.pth")), reports
@@ -80,7 +81,7 @@ class StageCache:
             return [eval_report(model, "", result)]
 
         samples = self.data_digest or self.calib_digest, data.label, data.indices, self._reading
-        depends = keys.model_digest(model), samples, self.settings.score
+        depends = model.digest(), samples, self.settings.score
         (report,), files = self.entry(f"score-{role}", depends, [EvalReport], compute)
         with np.load(files / "columns.npz") as stored:
             return evaluation_from(report, dict(stored), data, self.settings.score)
@@ -90,7 +91,7 @@ class StageCache:
     ) -> tuple[list[Any], Path]:
         """Fetch or compute values of these types, and the folder into which `compute` wrote their files."""
         files = self.work / name
-        entry = self.folder and self.folder / f"{name}-{keys.digest(self._common, depends)[:32]}"
+        entry = self.folder and self.folder / f"{name}-{digest(self._common, depends)[:32]}"
         if entry is not None and (found := _fetch(entry, files, types, self.near)) is not None:
             logger.info("Reusing the stage '%s'", name)
             self.reused.append(name)
@@ -128,7 +129,7 @@ def _fetch(entry: Path, files: Path, types: list[Any], near: Path) -> list[Any] 
         if digests != _digests(files):
             raise ValueError("damaged")
         document = json.loads((files / "value.json").read_bytes())
-        if any(sha256(near / name) != digest for name, digest in document["code"].items()):
+        if any(sha256(near / name) != known for name, known in document["code"].items()):
             raise ValueError("outdated")
         config = ConfigDict(arbitrary_types_allowed=True)
         reader = TypeAdapter[Any](tuple[*(kind and kind | None for kind in types)], config=config)  # type: ignore[arg-type, misc]

@@ -20,7 +20,6 @@ from modeltool.load.onnxfile.inner import inner_model
 from modeltool.load.onnxfile.read import read_onnx
 from modeltool.load.tflite import read_tflite
 from modeltool.options.settings import Settings
-from modeltool.quantization.plan import read_plan
 from modeltool.stages.artifact import Artifact, Judged, Stage
 from modeltool.stages.end_to_end import described, require_pictures
 from modeltool.stages.hub import read_hub_folder
@@ -36,7 +35,6 @@ READERS: dict[str, Callable[[Path], Any]] = {
     "hub": read_hub_folder,
     "genai": read_genai,
 }
-_SHARE_FOR_A_SEARCH, _SHARE_FOR_TRAINING = 0.18, 0.08
 
 
 @dataclass(frozen=True)
@@ -81,17 +79,13 @@ class Outcome:
         return replace(report, output=name, passed=judgement.passed, judged_on=judged_on, budgets=judgement.verdicts)
 
 
-def start(job: Job, settings: Settings, stages: Sequence[Stage]) -> Artifact:
+def start(job: Job, stages: Sequence[Stage]) -> Artifact:
     """The artifact that the first stage gets. This is the only place where samples get their roles."""
-    names, options = {stage.name for stage in stages}, settings.quantize
     if job.calib is None:
         return Artifact(job.model, job.model, None, job.data)
-    if names.isdisjoint(("quantize", "train")):  # BN statistics are too few numbers to learn the samples by heart
+    if not any(stage.holds_back for stage in stages):
         return Artifact(job.model, job.model, Samples(job.calib, job.calib, job.calib), job.data)
-    # A replayed plan splits the samples as its search did, and so gives the same model.
-    searches = read_plan(options.plan)[0].searched_for == "budget" if options.plan else options.has_budget
-    searches = searches and "quantize" in names and options.deployment.is_integer
-    share = _SHARE_FOR_A_SEARCH if searches else _SHARE_FOR_TRAINING if "train" in names else None
+    share = max((stage.chooses_on for stage in stages if stage.chooses_on), default=None)
     return Artifact(job.model, job.model, split_by_role(job.calib, share), job.data)
 
 
@@ -135,7 +129,7 @@ def drive(artifact: Artifact, command: Command) -> Iterator[Outcome]:
     A stage that proves its own result wrong raises a VerificationError, which is a rejection like any other.
     """
     output = command.output
-    if getattr(artifact.original, "whole", None):
+    if artifact.original.whole:
         raise InputError(
             f"'{artifact.original.label}' is an end-to-end file. Start from the model that it was made from."
         )

@@ -12,6 +12,7 @@ from modeltool.backends.deployed import runner_as_deployed
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
+from modeltool.core.model import narrowed
 from modeltool.core.ranks import ALONE, Ranks
 from modeltool.driver.cache import StageCache
 from modeltool.driver.floors import (
@@ -24,8 +25,10 @@ from modeltool.driver.floors import (
     on_labels,
     on_statistics,
 )
+from modeltool.load.checkpoint.assemble import checkpoint_of
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.passages import passages_of
+from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.settings import Settings
 from modeltool.stages.answers import compare_answers
 from modeltool.stages.artifact import Artifact, Stage, can_run
@@ -33,7 +36,6 @@ from modeltool.stages.reference_outputs import DEFAULT_SAMPLES, ReferenceOutputs
 from modeltool.stages.score import EvalReport, eval_report
 from modeltool.stages.source.generative import generator_for
 from modeltool.stages.source.job import Job, as_taken_by, runner_for
-from modeltool.stages.source.saving import size_of
 from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.evaluate import Evaluation, evaluate, has_metric
 from modeltool.verify.generation.compare import Generation, compare_generation, score_generation
@@ -99,7 +101,7 @@ class _Remembering:
 
 def runner_of(model: Any, device: str) -> Runner:
     """A checkpoint runs on the device, and any other model as it will be deployed."""
-    return runner_for(model, device) if model.model_format == "checkpoint" else runner_as_deployed(model, device=device)
+    return runner_for(model, device) if not model.is_exported else runner_as_deployed(model, device=device)
 
 
 @dataclass(frozen=True)
@@ -115,11 +117,14 @@ class Setup:
 def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setup) -> Judgement:
     """Judge the artifact's model. An end-to-end file must then also give the right answers from pictures."""
     judgement = _of_model(artifact, steps, limits, setup)
-    if not judgement.passed or not getattr(artifact.model, "whole", None):
+    if not judgement.passed or not artifact.model.whole:
         return judgement
     checkpoints = (step.model for step in steps if step.stage.changes and not step.stage.approximates)
     found = compare_answers(
-        (artifact.original, *checkpoints)[-1], artifact.model, artifact.judged, limits.min_agreement
+        (artifact.original, *checkpoints)[-1],
+        narrowed(artifact.model, OnnxModel),
+        artifact.judged,
+        limits.min_agreement,
     )
     verdicts = advised(*of_outputs(found, limits), limits, _ABOUT_STEPS)
     return replace(judgement, verdicts=(*judgement.verdicts, *verdicts))
@@ -132,15 +137,15 @@ def _of_model(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: 
     changed model, and the user's limits still speak of the original.
     """
     original, result = artifact.original, artifact.model
-    if result.model_format == "genai":
+    if result.generates:
         return _of_generation(artifact, approximates=bool(steps), limits=limits, device=setup.device)
     approximates, learns = (
         any(getattr(step.stage, effect) for step in steps) for effect in ("approximates", "changes")
     )
     advice = next((step.stage.advice for step in steps[::-1] if step.stage.advice), "See modeltool compare --layers.")
-    size = at_most("max_size", _megabytes(getattr(result, "whole", None) or result), limits.max_size)
+    size = at_most("max_size", result.size_bytes / 1e6, limits.max_size)
     if approximates and artifact.judged is None and not can_run(original):
-        floors = of_weights(original.checkpoint, result.checkpoint)
+        floors = of_weights(checkpoint_of(original), checkpoint_of(result))
         return Judgement(advised(size, floors, limits, advice), "the weights alone, since the model cannot be run")
     is_thorough = approximates or learns or limits.always_runs
     if not is_thorough and artifact.judged is None:  # each stage has checked itself on noise
@@ -196,18 +201,13 @@ def _of_generation(artifact: Artifact, approximates: bool, limits: Limits, devic
         found = compare_generation(generator_for(artifact.original, device), result, passages)
     else:
         found = score_generation(result, passages)
-    asked = at_most("max_size", artifact.model.size / 1e6, limits.max_size)
+    asked = at_most("max_size", artifact.model.size_bytes / 1e6, limits.max_size)
     asked += at_most("max_drop", found.drop, limits.max_drop, "it needs the original model")
     for unknown in ("min_fidelity", "min_agreement", "min_part_fidelity", "max_metric_loss"):
         asked += at_most(unknown, None, getattr(limits, unknown), "a generative model takes max_kl")
     held = "" if artifact.data else ", held back from calibration"
     judged_on = f"{len(passages)} passages of {artifact.judged.label}{held}"
     return Judgement(of_generation(found, limits, *asked), judged_on, generation=found)
-
-
-def _megabytes(model: Any) -> float:
-    is_stored = model.model_format == "checkpoint" or model.path is None
-    return (model.checkpoint.nbytes if is_stored else size_of(model.path)) / 1e6
 
 
 def outputs_of(model: Any, artifact: Artifact, setup: Setup) -> ReferenceOutputs:
@@ -254,7 +254,7 @@ def _scores(
         runner: Runner = runners[role] if role in runners else runner_of(model, device)
         if role in runners:
             runners[role].keeps = False
-        if role == "original" and model.model_format == "checkpoint" and device != "cpu":
+        if role == "original" and not model.is_exported and device != "cpu":
             runner = runner_for(model, device)
         try:
             scores[role] = score(role, model, runner, data, artifact.original, setup)

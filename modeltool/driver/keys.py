@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import inspect
-import json
 import os
 import sys
 import sysconfig
@@ -14,30 +13,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from modeltool.core.cpu import this_cpu
 from modeltool.core.files import sha256
-from modeltool.core.report import plain
+from modeltool.core.model import Model, digest
 from modeltool.core.usercode import import_callable
 from modeltool.core.version import VERSION
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.source import Source
 from modeltool.load.libraries.table import is_library
-from modeltool.load.onnxfile.read import external_files
-from modeltool.load.tflite import LiteRtModel
 from modeltool.options.settings import Settings
-from modeltool.stages.source.job import Model
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _LIBRARY_FOLDERS = [_PACKAGE, *(Path(sysconfig.get_path(kind)).resolve() for kind in ("stdlib", "purelib", "platlib"))]
 _LIBRARIES = ("torch", "torchvision", "timm", "transformers", "onnx", "onnx-ir", "onnxscript", "onnxruntime",
               "onnxruntime-gpu", "openvino", "ai-edge-litert", "numpy", "pillow")  # fmt: skip
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(plain(parts), sort_keys=True, default=repr).encode()).hexdigest()
 
 
 def versions() -> dict[str, str]:
@@ -106,20 +97,6 @@ def _root(path: Path) -> Path:
     while (folder / "__init__.py").is_file() and (folder.parent / "__init__.py").is_file():
         folder = folder.parent
     return folder
-
-
-def model_digest(model: Model) -> str:
-    """A digest of the loaded weights, so that it follows a hub model's revision and every shard of a checkpoint."""
-    if isinstance(model, LiteRtModel):
-        return digest(model.origin, model.manifest)
-    if not isinstance(model, TorchModel):
-        return digest(model.origin, [sha256(path) for path in sorted(external_files(model.ir_model))], model.manifest)
-    hasher, checkpoint = hashlib.sha256(), model.checkpoint
-    for name, tensor in model.module.state_dict().items():
-        if isinstance(tensor, torch.Tensor):
-            hasher.update(name.encode())
-            hasher.update(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest(hasher.hexdigest(), checkpoint.path and sha256(checkpoint.path), checkpoint.manifest)
 
 
 def data_digest(data: Data | None) -> str | None:

@@ -9,7 +9,8 @@ from modeltool.core.errors import InputError
 from modeltool.core.files import is_input, is_stream, keeping_inputs
 from modeltool.core.formats import sniff
 from modeltool.load.onnx import own_manifest
-from modeltool.load.onnxfile.read import external_files, read_onnx
+from modeltool.load.onnxfile.external import external_files
+from modeltool.load.onnxfile.read import read_onnx
 
 LISTING, LISTING_VERSION = "modeltool.json", 1  # in a model that is a folder, it names the files that belong to it
 _HEAD_BYTES = 2**16

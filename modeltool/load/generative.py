@@ -1,15 +1,18 @@
 """Models that generate text: a folder for onnxruntime-genai, and a transformers folder to make one from."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from modeltool.core.errors import InputError
-from modeltool.core.files import existing, note_inputs
+from modeltool.core.examples import Arrays
+from modeltool.core.files import existing, note_inputs, sha256
+from modeltool.core.manifest import Manifest
 from modeltool.core.spec import InputSpec
 from modeltool.load.checkpoint import hub
 from modeltool.load.data import processors
+from modeltool.load.onnxfile.read import read_onnx
 from modeltool.load.paths import is_file, is_named
 
 GENAI_CONFIG = "genai_config.json"
@@ -17,14 +20,55 @@ _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "WithLM
 
 
 @dataclass(frozen=True, eq=False)
-class GenaiModel:
+class _GenerativeFolder:
+    """The part of the `Model` protocol that both kinds of folder answer alike."""
+
     path: Path
     label: str
-    config: dict[str, Any]  # the `model` part of genai_config.json
+    config: dict[str, Any]
+    manifest: Manifest = field(default_factory=Manifest)
+    samples: tuple[Arrays, ...] = ()
+
+    generates: ClassVar[bool] = True
+    target: ClassVar[None] = None
+    whole: ClassVar[None] = None
+
+    @property
+    def inputs(self) -> InputSpec:
+        return self.manifest.inputs
+
+    def with_inputs(self, inputs: InputSpec) -> Self:
+        return replace(self, manifest=replace(self.manifest, inputs=inputs))
+
+    def with_samples(self, samples: tuple[Arrays, ...]) -> Self:
+        return replace(self, samples=samples)
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.path.iterdir() if file.is_file())
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.size_bytes
+
+    def digest(self) -> str:
+        return sha256(self.path)
+
+    def save(self, output: Path) -> None:
+        shutil.copytree(self.path, output, ignore=shutil.ignore_patterns(".*", "modeltool.json"))
+
+
+@dataclass(frozen=True, eq=False)
+class GenaiModel(_GenerativeFolder):
+    """A folder for onnxruntime-genai. Its `config` is the `model` part of genai_config.json."""
 
     runtime: ClassVar[str] = "genai"
     model_format: ClassVar[str] = "genai"
-    target: ClassVar[None] = None
+    is_exported: ClassVar[bool] = True
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(read_onnx(graph).is_quantized for graph in self.graphs)
 
     @property
     def takes_sound(self) -> bool:
@@ -38,21 +82,15 @@ class GenaiModel:
     def graphs(self) -> list[Path]:
         return [self.path / self.config[part]["filename"] for part in ("encoder", "decoder") if part in self.config]
 
-    @property
-    def size(self) -> int:
-        return sum(file.stat().st_size for file in self.path.iterdir() if file.is_file())
-
-    def save(self, output: Path) -> None:
-        shutil.copytree(self.path, output, ignore=shutil.ignore_patterns(".*", "modeltool.json"))
-
 
 @dataclass(frozen=True, eq=False)
-class PretrainedModel:
+class PretrainedModel(_GenerativeFolder):
     """A transformers folder whose weights are not loaded yet."""
 
-    path: Path
-    label: str
-    config: dict[str, Any]
+    runtime: ClassVar[str] = "torch"
+    model_format: ClassVar[str] = "transformers"
+    is_exported: ClassVar[bool] = False
+    is_quantized: ClassVar[bool] = False
 
     @property
     def takes_sound(self) -> bool:

@@ -4,6 +4,7 @@ Images lie in such a file as NHWC. The rest of modeltool sees them as the source
 """
 
 import functools
+import hashlib
 import struct
 import zipfile
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from modeltool.core.examples import Arrays
 from modeltool.core.files import sha256, staged
 from modeltool.core.formats import cut_off
 from modeltool.core.manifest import DESCRIPTION_KEY, MANIFEST_KEY, Manifest, parse_manifest
+from modeltool.core.model import digest
 from modeltool.core.spec import FREE, InputSpec, TensorSpec
 from modeltool.core.targets import TARGETS, Target
 from modeltool.core.yolo import yolo_task
@@ -76,6 +78,9 @@ class LiteRtModel:
 
     runtime: ClassVar[str] = "litert"
     model_format: ClassVar[str] = "tflite"
+    is_exported: ClassVar[bool] = True
+    generates: ClassVar[bool] = False
+    whole: ClassVar[None] = None
 
     @functools.cached_property
     def root(self) -> Any:
@@ -88,6 +93,9 @@ class LiteRtModel:
 
     def with_inputs(self, inputs: InputSpec) -> "LiteRtModel":
         return replace(self, manifest=replace(self.manifest, inputs=inputs))
+
+    def with_samples(self, samples: tuple[Arrays, ...]) -> "LiteRtModel":
+        return replace(self, samples=samples)
 
     @functools.cached_property
     def origin(self) -> str | None:
@@ -156,6 +164,13 @@ class LiteRtModel:
     @property
     def weight_bytes(self) -> int:
         return sum(buffer.size if buffer.data is None else buffer.data.size for buffer in self.root.buffers)
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.content)
+
+    def digest(self) -> str:
+        return digest(hashlib.sha256(self.content).hexdigest(), self.manifest)
 
     def save(self, output: Path) -> None:
         root = schema().ModelT.InitFromPackedBuf(self.content)

@@ -3,33 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
+from modeltool.core.model import Model
 from modeltool.core.report import Report
-from modeltool.load.checkpoint.assemble import TorchModel
+from modeltool.load.checkpoint.assemble import TorchModel, Weights
 from modeltool.load.checkpoint.example import example_arrays, runs_on
-from modeltool.load.checkpoint.read import Checkpoint
-from modeltool.load.checkpoint.write import save
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.roles import Samples
 from modeltool.verify.verdict import Verdict
 
 
-@dataclass(frozen=True)
-class Weights:
-    """A checkpoint whose architecture is not known, so that it cannot be run."""
-
-    checkpoint: Checkpoint
-
-    model_format: ClassVar[str] = "checkpoint"
-
-    def save(self, output: Path) -> None:
-        save(self.checkpoint, output)
-
-
-def can_run(model: Any) -> bool:
+def can_run(model: Model) -> bool:
     """Whether the model runs on invented inputs. A checkpoint needs its architecture and its input shape for that."""
     if isinstance(model, TorchModel):
         return bool(model.inputs.tensors) and runs_on(model.module, example_arrays(model, None, 0))
@@ -40,8 +27,8 @@ def can_run(model: Any) -> bool:
 class Artifact:
     """A model on its way through the stages. The model carries its input and output specs in its manifest."""
 
-    original: Any  # the user's model, which the result is judged against; the driver lets no stage replace it
-    model: Any
+    original: Model  # the user's model, which the result is judged against; the driver lets no stage replace it
+    model: Model
     samples: Samples | None = None
     data: Data | None = None  # the user's data to judge on, which no stage fits to
     stored_integers: dict[str, torch.Tensor] = field(default_factory=dict)  # of an integer checkpoint, by layer
@@ -60,6 +47,8 @@ class Stage:
     report_type: Any = None
     settings: object = None  # all that the result depends on, beside the model and the samples
     reads_samples: bool = False
+    holds_back: bool = False  # it could learn the samples by heart, so the verdict needs others
+    chooses_on: float | None = None  # the share of the samples that it needs to decide between results
     approximates: bool = False  # its result only comes near its input, so the floors apply
     changes: bool = False  # it exists to change what the model computes, so labels decide
     advice: str | None = None  # what to try if its result is rejected

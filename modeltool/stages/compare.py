@@ -12,16 +12,17 @@ from modeltool.backends.table import native_backend, open_runner, runs, runs_che
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
+from modeltool.core.model import Model
 from modeltool.exporter.export import export_model
+from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.paths import is_onnx, is_tflite
-from modeltool.load.tflite import LiteRtModel
 from modeltool.options.settings import Settings
 from modeltool.stages.answers import compare_answers
 from modeltool.stages.candidates import Candidates, choose_backends
 from modeltool.stages.litert import for_backend
 from modeltool.stages.reference_outputs import DEFAULT_SAMPLES, run_reference
-from modeltool.stages.source.job import Job, Model, open_job, open_second
+from modeltool.stages.source.job import Job, open_job, open_second
 from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.evaluate import evaluate
 from modeltool.verify.judging.floors import floors_and_limits
@@ -122,8 +123,8 @@ def _judged_by_labels(
 
 
 def with_layers(result: Comparison, reference: Model, candidate: Model, inputs: tuple[Arrays, Arrays]) -> Comparison:
-    if isinstance(reference, LiteRtModel) or isinstance(candidate, LiteRtModel):  # XNNPACK shows no inner tensors
-        return result
+    if not isinstance(reference, TorchModel | OnnxModel) or not isinstance(candidate, TorchModel | OnnxModel):
+        return result  # no other runtime shows its inner tensors
     ours, theirs = ({name: array[:_LAYER_SAMPLES] for name, array in value.items()} for value in inputs)
     backend = result.backend.partition(",")[0]
     rows = layer_differences(taps(reference, native_backend(reference), ours), taps(candidate, backend, theirs))

@@ -6,13 +6,15 @@ from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.errors import InputError, VerificationError
 from modeltool.core.examples import seeded_inputs
 from modeltool.core.messages import warn
+from modeltool.core.model import narrowed
+from modeltool.load.checkpoint.assemble import Weights
 from modeltool.load.checkpoint.health import require_healthy
 from modeltool.load.checkpoint.packed import Packed
 from modeltool.load.onnxfile.describe import summarise
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.quantization.checkpoint import dequantize_tensors
 from modeltool.quantization.qdq.dequantize import dequantize_graph
-from modeltool.stages.artifact import Artifact, Judged, Stage, Weights
+from modeltool.stages.artifact import Artifact, Judged, Stage
 from modeltool.stages.source.saving import after_step
 from modeltool.verify.difference import describe_worst, differences
 
@@ -26,7 +28,7 @@ class DequantizeReport(Judged):
 
 
 def _of_graph(artifact: Artifact) -> tuple[Artifact, DequantizeReport]:
-    source: OnnxModel = artifact.model
+    source = narrowed(artifact.model, OnnxModel)
     count = summarise(source.ir_model).quantized_layers
     _require_some(count or source.is_quantized, source.label)
     result = dequantize_graph(source)
@@ -40,7 +42,7 @@ def _of_graph(artifact: Artifact) -> tuple[Artifact, DequantizeReport]:
 
 
 def _of_weights(artifact: Artifact) -> tuple[Artifact, DequantizeReport]:
-    checkpoint = artifact.model.checkpoint
+    checkpoint = narrowed(artifact.model, Weights).checkpoint
     count = sum(isinstance(stored, Packed) for stored in checkpoint.distinct().values())
     _require_some(count, checkpoint.label)
     require_healthy(checkpoint)

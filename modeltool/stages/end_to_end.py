@@ -8,6 +8,7 @@ from modeltool.backends.graph_runner import fixed_batch
 from modeltool.core.errors import InputError
 from modeltool.core.examples import seeded_inputs
 from modeltool.core.messages import warn
+from modeltool.core.model import narrowed
 from modeltool.exporter.opsets import chosen_opset
 from modeltool.load.data.dataset import Data
 from modeltool.load.onnxfile.graph import copy_of, graph_inputs, tensor_spec
@@ -46,7 +47,8 @@ def end_to_end(settings: Settings) -> list[Stage]:
         )
 
     def run(artifact: Artifact) -> tuple[Artifact, None]:
-        return replace(artifact, model=_with_its_steps(artifact.model, _some_data(artifact), settings.score)), None
+        model = narrowed(artifact.model, OnnxModel)
+        return replace(artifact, model=_with_its_steps(model, _some_data(artifact), settings.score)), None
 
     return [Stage("end-to-end", run, settings=settings.score, reads_samples=True)]
 

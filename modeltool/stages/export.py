@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modeltool.core.errors import InputError
+from modeltool.core.model import Model
 from modeltool.core.spec import TensorSpec
 from modeltool.exporter.export import export_model
 from modeltool.load.checkpoint.assemble import TorchModel
@@ -12,8 +13,7 @@ from modeltool.load.onnxfile.describe import summarise
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.groups import ExportOptions
 from modeltool.stages.artifact import Artifact, Judged, Stage
-from modeltool.stages.source.job import Model
-from modeltool.stages.source.saving import data_file, size_of
+from modeltool.stages.source.saving import data_file
 from modeltool.verify.recording import SEEDED
 
 
@@ -31,9 +31,9 @@ class ExportReport(Judged):
     preprocessing: str | None
     max_relative_error: float
 
-    def saved_as(self, path: Path) -> "ExportReport":
-        data = data_file(path)
-        return replace(self, size_bytes=size_of(path), external_data=data.name if data else None)
+    def saved_as(self, model: Model) -> "ExportReport":
+        data = model.path and data_file(model.path)
+        return replace(self, size_bytes=model.size_bytes, external_data=data.name if data else None)
 
 
 def export(options: ExportOptions) -> Stage:

@@ -11,13 +11,13 @@ from modeltool.batchnorm.plan import Rules
 from modeltool.batchnorm.search import Outcome
 from modeltool.core.errors import InputError
 from modeltool.core.manifest import Manifest
+from modeltool.core.model import Model
 from modeltool.core.report import NOT_IN_JSON
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.filters import matches, names_match
 from modeltool.options.groups import Filter
 from modeltool.stages.artifact import Artifact, Judged, Stage
-from modeltool.stages.source.job import Model
 from modeltool.stages.source.saving import after_step
 from modeltool.verify.recording import SEEDED
 
@@ -55,9 +55,10 @@ def fold(chosen: Filter) -> Stage:
 
 
 def fold_batch_norms(
-    model: TorchModel | OnnxModel, chosen: Filter, keep_bn: bool = False, keep_affine: bool = False
+    model: Model, chosen: Filter, keep_bn: bool = False, keep_affine: bool = False
 ) -> tuple[Model, AbsorbReport]:
     """Fold the BN layers that pass the filters, and check that the outputs stay the same."""
+    assert isinstance(model, TorchModel | OnnxModel)
     rules = _filtered(Rules(keep_bn or keep_affine, keep_affine), model, chosen)
     outcome: Outcome[Any]
     if isinstance(model, OnnxModel):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from modeltool.core.errors import InputError
+from modeltool.core.model import narrowed
 from modeltool.load.data import processors
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.onnxfile.read import read_onnx
@@ -20,9 +21,10 @@ _COPIED = ("config.json", "*processor_config.json", "tokenizer.*", "tokenizer_co
            "config_sentence_transformers.json")  # fmt: skip
 
 
-@dataclass(frozen=True)
-class HubFolder:
-    quantized: OnnxModel
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HubFolder(OnnxModel):
+    """A quantized graph that is saved with its float graph and its settings."""
+
     floating: OnnxModel
     source: Path  # the original's folder
 
@@ -33,10 +35,10 @@ class HubFolder:
         for file in settings_files(self.source):
             (copy := output / file.relative_to(self.source)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
-        if self.quantized.inputs.takes_tokens and not (output / "tokenizer.json").exists():  # Transformers.js needs it
+        if self.inputs.takes_tokens and not (output / "tokenizer.json").exists():  # Transformers.js needs it
             processors.tokenizer(self.floating.inputs).save_pretrained(output)
         self.floating.save(output / FLOAT_FILE)
-        self.quantized.save(output / QUANTIZED_FILE)
+        super().save(output / QUANTIZED_FILE)
 
 
 def read_hub_folder(folder: Path) -> OnnxModel:
@@ -81,11 +83,13 @@ def as_hub_folder(stages: list[Stage], source: Path) -> list[Stage]:
 
     def export_and_keep(artifact: Artifact) -> tuple[Artifact, Any]:
         artifact, report = export.run(artifact)
-        floating.append(artifact.model)
+        floating.append(narrowed(artifact.model, OnnxModel))
         return artifact, report
 
     def collect(artifact: Artifact) -> tuple[Artifact, None]:
-        return replace(artifact, model=HubFolder(artifact.model, floating[0], source)), None
+        model = narrowed(artifact.model, OnnxModel)
+        folder = HubFolder(model.ir_model, model.manifest, model.label, floating=floating[0], source=source)
+        return replace(artifact, model=folder), None
 
     return [
         *(replace(stage, run=export_and_keep) if stage is export else stage for stage in stages),

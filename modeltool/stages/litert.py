@@ -1,20 +1,23 @@
 """Writing a graph, float or quantized, as a LiteRT flatbuffer."""
 
 from dataclasses import replace
-from typing import Any
 
 from modeltool.backends.litert.convert import to_litert
-from modeltool.backends.table import runs
+from modeltool.backends.table import takes
+from modeltool.core.model import Model, narrowed
 from modeltool.load.onnxfile.graph import copy_of
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.tflite import LiteRtModel
 from modeltool.quantization.efforts import PER_CHANNEL_OPSET
 from modeltool.quantization.simplification.simplify import at_opset, simplified
-from modeltool.stages.artifact import Stage
+from modeltool.stages.artifact import Artifact, Stage
 
 
 def write_litert() -> Stage:
-    return Stage("litert", lambda artifact: (replace(artifact, model=_converted(artifact.model)), None))
+    def run(artifact: Artifact) -> tuple[Artifact, None]:
+        return replace(artifact, model=_converted(narrowed(artifact.model, OnnxModel))), None
+
+    return Stage("litert", run)
 
 
 def _converted(model: OnnxModel) -> LiteRtModel:
@@ -24,6 +27,6 @@ def _converted(model: OnnxModel) -> LiteRtModel:
     return to_litert(model, simplified(model))
 
 
-def for_backend(model: Any, backend: str) -> Any:
+def for_backend(model: Model, backend: str) -> Model:
     """The model, or for a backend that takes only LiteRT files, the one that an ONNX model converts to."""
-    return _converted(model) if isinstance(model, OnnxModel) and runs(backend, LiteRtModel) else model
+    return _converted(model) if isinstance(model, OnnxModel) and takes(backend, LiteRtModel.model_format) else model

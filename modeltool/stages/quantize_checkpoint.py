@@ -8,7 +8,7 @@ from torch import nn
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
 from modeltool.core.report import NOT_IN_JSON
-from modeltool.load.checkpoint.assemble import TorchModel
+from modeltool.load.checkpoint.assemble import TorchModel, Weights
 from modeltool.load.checkpoint.health import require_healthy
 from modeltool.load.checkpoint.packed import Packed
 from modeltool.load.checkpoint.read import Checkpoint
@@ -17,7 +17,7 @@ from modeltool.options.filters import matches
 from modeltool.options.groups import ONNX_ONLY, QuantizeOptions
 from modeltool.options.settings import Settings
 from modeltool.quantization.checkpoint import granularity, is_weight, quantize_tensors
-from modeltool.stages.artifact import Artifact, Judged, Stage, Weights
+from modeltool.stages.artifact import Artifact, Judged, Stage
 from modeltool.stages.score import EvalReport
 from modeltool.stages.source.saving import after_step
 from modeltool.stages.source.structure import Structure

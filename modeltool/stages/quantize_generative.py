@@ -9,8 +9,10 @@ from modeltool.backends.genai.builder import build
 from modeltool.backends.genai.runner import GenaiGenerator
 from modeltool.backends.torch.generator import TorchGenerator
 from modeltool.core.messages import logger, progress
+from modeltool.core.model import narrowed
 from modeltool.load.data.passages import passages_of
-from modeltool.load.generative import GenaiModel
+from modeltool.load.data.roles import SHARE_FOR_A_SEARCH
+from modeltool.load.generative import GenaiModel, PretrainedModel
 from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.generative.candidates import round_model
 from modeltool.quantization.generative.folder import write_folder
@@ -39,7 +41,7 @@ class FolderReport(Generation, Judged):
 def build_folder(scratch: Path) -> Stage:
     def run(artifact: Artifact) -> tuple[Artifact, None]:
         logger.info("Building the graph")
-        return replace(artifact, model=build(artifact.model, scratch / "float")), None
+        return replace(artifact, model=build(narrowed(artifact.model, PretrainedModel), scratch / "float")), None
 
     return Stage("export", run)
 
@@ -47,7 +49,8 @@ def build_folder(scratch: Path) -> Stage:
 def round_folder(options: QuantizeOptions, device: str, scratch: Path) -> Stage:
     def run(artifact: Artifact) -> tuple[Artifact, FolderReport]:
         assert artifact.samples
-        built, samples, original = artifact.model, artifact.samples, TorchGenerator(artifact.original, device)
+        built, samples = narrowed(artifact.model, GenaiModel), artifact.samples
+        original = TorchGenerator(narrowed(artifact.original, PretrainedModel), device)
         passages = heard_by(original, passages_of(samples.calibrate))
         is_mixed = options.bits == 4 or (options.bits is None and options.has_budget)
         (rounded := scratch / "rounded").mkdir()
@@ -67,17 +70,20 @@ def round_folder(options: QuantizeOptions, device: str, scratch: Path) -> Stage:
 
             share = _nearest(0, 1, is_close)
         elif is_mixed and (max_size := options.max_size):
-            share = _nearest(1, 0, lambda share: written(share).size <= max_size * 1e6 - _LISTING_BYTES)
+            share = _nearest(1, 0, lambda share: written(share).size_bytes <= max_size * 1e6 - _LISTING_BYTES)
         wide = candidates.best(share)
         counts = {"int4": len(candidates.ranking) - len(wide), "int8": len(wide)}
         return replace(artifact, model=written(share)), FolderReport(
-            source_bytes=built.size,
+            source_bytes=built.size_bytes,
             calibration_samples=len(passages),
             precisions={name: count for name, count in counts.items() if count},
             layers_in_8_bits=tuple(wide) if counts["int4"] else (),
         )
 
-    return Stage("quantize", run, FolderReport, reads_samples=True, approximates=True)
+    share = SHARE_FOR_A_SEARCH if options.max_kl and options.bits != 8 else None
+    return Stage(
+        "quantize", run, FolderReport, reads_samples=True, holds_back=True, chooses_on=share, approximates=True
+    )
 
 
 def _nearest(wished: float, fallback: float, passes: Callable[[float], bool]) -> float:

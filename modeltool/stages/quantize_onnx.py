@@ -10,8 +10,9 @@ from modeltool.core.errors import InputError
 from modeltool.core.examples import seeded_inputs
 from modeltool.core.files import sha256
 from modeltool.core.messages import warn
+from modeltool.core.model import narrowed
 from modeltool.exporter.opsets import loads_int2, loads_int4, require_int4
-from modeltool.load.data.roles import Samples
+from modeltool.load.data.roles import SHARE_FOR_A_SEARCH, Samples
 from modeltool.load.onnxfile.graph import layer_name
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.groups import Filter, FloorOptions
@@ -68,11 +69,23 @@ def quantize(settings: Settings, device: str, is_trained_next: bool = False) -> 
         settings.verdict,
     )
     run = functools.partial(_quantize, settings=settings, device=device)
-    return Stage("quantize", run, Quantization, depends, reads_samples=True, approximates=True, advice=_ADVICE)
+    # A replayed plan splits the samples as its search did, and so gives the same model.
+    searches = read_plan(options.plan)[0].searched_for == "budget" if options.plan else options.has_budget
+    return Stage(
+        "quantize",
+        run,
+        Quantization,
+        depends,
+        reads_samples=True,
+        holds_back=True,
+        chooses_on=SHARE_FOR_A_SEARCH if searches and options.deployment.is_integer else None,
+        approximates=True,
+        advice=_ADVICE,
+    )
 
 
 def _quantize(artifact: Artifact, settings: Settings, device: str) -> tuple[Artifact, Quantization]:
-    model, options = artifact.model, settings.quantize
+    model, options = narrowed(artifact.model, OnnxModel), settings.quantize
     samples = artifact.samples and samples_for(artifact.samples, options)
     if options.weight_bits <= 4 and options.deployment.is_onnxruntime:
         require_int4(settings.export)

@@ -11,13 +11,14 @@ from modeltool.backends.graph_runner import fixed_batch
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays, seeded_inputs
 from modeltool.core.messages import progress, warn
+from modeltool.core.model import Model
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.example import example_arrays, usable_batch
 from modeltool.load.data.dataset import Data
 from modeltool.load.onnxfile.graph import graph_inputs
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.settings import Settings
-from modeltool.stages.source.job import Job, Model, as_taken_by, runner_for
+from modeltool.stages.source.job import Job, as_taken_by, runner_for
 from modeltool.verify.decisions.base import Seen
 from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.judging.meaning import first_of, meaning_of, must_run_singly, singly, task_that_labels_fit

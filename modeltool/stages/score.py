@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from modeltool.core.model import Model
 from modeltool.core.report import Report
 from modeltool.load.data.dataset import Data
 from modeltool.options.groups import ScoreOptions
-from modeltool.stages.source.job import Model
 from modeltool.verify.evaluate import Evaluation
 from modeltool.verify.metrics import Goal, OwnMetric
 from modeltool.verify.paired import Paired, warn_if_unresolved

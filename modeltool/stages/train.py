@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,11 +17,14 @@ from modeltool.batchnorm.recalibrate import recalibrate
 from modeltool.core.devices import float32_precision, torch_device
 from modeltool.core.errors import InputError, brief
 from modeltool.core.messages import warn
+from modeltool.core.model import Model, narrowed
 from modeltool.core.ranks import ALONE, Ranks
 from modeltool.core.report import NOT_IN_JSON
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.packed import dense
 from modeltool.load.data.dataset import Data
+from modeltool.load.data.roles import SHARE_FOR_TRAINING
+from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.declare import flag_of
 from modeltool.options.groups import RecalibrateOptions
 from modeltool.options.settings import Settings
@@ -28,7 +32,6 @@ from modeltool.quantization.samples import finite_inputs
 from modeltool.quantization.trainable.simulation import Simulation
 from modeltool.stages.artifact import Artifact, Judged, Stage
 from modeltool.stages.score import EvalReport
-from modeltool.stages.source.job import Model
 from modeltool.stages.source.saving import after_step
 from modeltool.training.batches import Batches, batches_for
 from modeltool.training.loop import Training, TrainingContext, mean_loss, train
@@ -73,8 +76,7 @@ def train_graph(settings: Settings, context: TrainingContext) -> Stage:
     run = functools.partial(_train_graph, settings=settings, context=context)
     uses_labels = bool(settings.finetune.losses.keys() - {"distill"})
     depends = settings.finetune, settings.score
-    stage = Stage("train", run, Training, depends, True, approximates=True, changes=uses_labels, advice=_ADVICE)
-    return replace(stage, cached_with="quantize")
+    return replace(_training(run, depends), approximates=True, changes=uses_labels, cached_with="quantize")
 
 
 def train_checkpoint(settings: Settings, context: TrainingContext) -> Stage:
@@ -82,8 +84,19 @@ def train_checkpoint(settings: Settings, context: TrainingContext) -> Stage:
     options, run = settings.finetune, functools.partial(_train_checkpoint, settings=settings, context=context)
     uses_labels = bool(options.losses.keys() - {"distill"}) or not options.prunes
     depends = options, settings.filter, settings.score
+    return replace(_training(run, depends), approximates=options.prunes, changes=uses_labels)
+
+
+def _training(run: Callable[[Artifact], tuple[Artifact, Training]], depends: object) -> Stage:
     return Stage(
-        "train", run, Training, depends, True, approximates=options.prunes, changes=uses_labels, advice=_ADVICE
+        "train",
+        run,
+        Training,
+        depends,
+        reads_samples=True,
+        holds_back=True,
+        chooses_on=SHARE_FOR_TRAINING,
+        advice=_ADVICE,
     )
 
 
@@ -115,7 +128,8 @@ def _loss_of(runner: Runner, batches: Batches, held: Data) -> float:
 
 
 def _train_graph(artifact: Artifact, settings: Settings, context: TrainingContext) -> tuple[Artifact, Training]:
-    options, device, quantized, one_pass = settings.finetune, context.device, artifact.quantized, artifact.model
+    options, device, quantized = settings.finetune, context.device, artifact.quantized
+    one_pass = narrowed(artifact.model, OnnxModel)
     (data, held), source = _parts(artifact), quantized.source
     if source is None:
         raise InputError(f"'{one_pass.label}' has its layers inside an If, where they cannot be trained. Use quantize.")

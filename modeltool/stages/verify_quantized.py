@@ -12,18 +12,18 @@ from modeltool.core.cpu import this_cpu
 from modeltool.core.errors import some
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
+from modeltool.core.model import Model
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.roles import Samples
 from modeltool.load.onnxfile.graph import is_op, layer_name
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.tflite import LAYERS, LiteRtModel
+from modeltool.load.tflite import LAYERS
 from modeltool.quantization.engine import FloatLayer
 from modeltool.stages.artifact import Judged
 from modeltool.stages.quantize_onnx import Quantization
 from modeltool.stages.reference_outputs import ReferenceOutputs
 from modeltool.stages.score import EvalReport
 from modeltool.stages.source.job import as_taken_by
-from modeltool.stages.source.saving import size_of
 from modeltool.verify.clipping import Clipped, clipped_tensors
 from modeltool.verify.difference import Difference, worst_fidelity
 from modeltool.verify.judging.reference import Figures
@@ -60,7 +60,7 @@ class GraphReport(Quantization, Figures, Judged):
 
 
 def verify_quantized(
-    written: OnnxModel | LiteRtModel,
+    written: Model,
     floating: OnnxModel,
     made: Quantization,
     samples: Samples | None,
@@ -69,7 +69,7 @@ def verify_quantized(
     found: Comparison,
 ) -> GraphReport:
     """Report on a file that `runner` runs, given how it compared with the user's model."""
-    assert written.path is not None and written.target is not None
+    assert written.target is not None
     running: dict[str, int] = {}
     if isinstance(written, OnnxModel) and written.target.is_integer and written.target.is_onnxruntime:
         kernels = kernels_of(written, expected.smallest_batch(written)[1])
@@ -90,7 +90,7 @@ def verify_quantized(
         fidelity_db=worst_fidelity(found.outputs),
         outputs=found.outputs,
         source_bytes=floating.weight_bytes,
-        size_bytes=size_of(written.path),
+        size_bytes=written.size_bytes,
         cpu=str(this_cpu()),
         kernels=running,
         delegation=runner.delegation() if isinstance(runner, LiteRtRunner) else None,
@@ -141,7 +141,7 @@ def find_clipping(written: OnnxModel, data: Data | None, samples: Samples | None
 
 def measure_speed(
     floating: OnnxModel,
-    written: OnnxModel | LiteRtModel,
+    written: Model,
     inputs: list[Arrays],
     device: str,
     seconds: float = TIMING_SECONDS,
@@ -153,7 +153,7 @@ def measure_speed(
     calls = [call_to_time(runner, own) for runner, own in zip(runners, inputs, strict=True)]
     speed = speed_up(*interleaved(calls, seconds).T)
     if speed.ratio < 1:
-        is_smaller = written.path is not None and size_of(written.path) < floating.weight_bytes
+        is_smaller = written.size_bytes < floating.weight_bytes
         warn(
             f"The quantized model is no faster than the float one here ({speed.latency_ms:.2f} ms against "
             f"{speed.reference_ms:.2f} ms). It is {'only smaller' if is_smaller else 'no smaller either'}."

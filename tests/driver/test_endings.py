@@ -17,9 +17,9 @@ from support import NET, ROOT, cli, cli_json, plain_export, refused
 import modeltool
 from modeltool.cli.main import main
 from modeltool.driver import drive, publish
+from modeltool.load.checkpoint.assemble import Weights
 from modeltool.load.checkpoint.packed import Packed
 from modeltool.load.onnxfile.graph import copy_of
-from modeltool.stages.artifact import Weights
 
 ARCH, DATA, CALIB = ["--arch", NET], ["--data", "data.npz"], ["--calib", "calib.npy"]
 TRAINING = ["--calib", "train.npz", "--steps", 2, "--lr", 1e-6]

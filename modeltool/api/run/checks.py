@@ -10,7 +10,6 @@ from modeltool.backends.table import USUAL, open_runner, runs, runs_checkpoints,
 from modeltool.batchnorm.observe import tracking_layers
 from modeltool.batchnorm.recalibrate import Drift
 from modeltool.core.errors import InputError
-from modeltool.driver import keys
 from modeltool.driver.cache import StageCache
 from modeltool.driver.judge import Judgement
 from modeltool.driver.recipe import Recipe
@@ -93,5 +92,5 @@ def observed_drift(job: Job, cache: StageCache, device: str) -> tuple[Drift, ...
         except InputError:  # such as a folded model; this is only an illustration
             return [()]
 
-    depends = keys.model_digest(model), cache.calib_digest or cache.data_digest, replace(data.options, workers=None)
+    depends = model.digest(), cache.calib_digest or cache.data_digest, replace(data.options, workers=None)
     return cache.entry("drift", depends, [tuple[Drift, ...]], compute)[0][0]

@@ -18,6 +18,7 @@ from modeltool.core.cpu import this_cpu
 from modeltool.core.devices import torch_device
 from modeltool.core.files import PathLike, sha256
 from modeltool.core.messages import logger
+from modeltool.core.model import as_shipped
 from modeltool.core.report import as_command
 from modeltool.driver import keys
 from modeltool.driver.cache import StageCache
@@ -36,7 +37,6 @@ from modeltool.reports.unfinished import unfinished_reports
 from modeltool.stages.export import require_float
 from modeltool.stages.score import eval_report
 from modeltool.stages.source.job import Job, open_job
-from modeltool.stages.source.saving import size_of
 from modeltool.stages.verify_quantized import TIMING_SECONDS
 from modeltool.verify.difference import worst_fidelity
 from modeltool.verify.evaluate import Evaluation
@@ -124,7 +124,7 @@ def _run(recipe: Recipe, folder: RunFolder, warnings: list[str]) -> RunReport:
     code = keys.user_code(job.model, settings, (recipe.data, recipe.calib), near)
     cache = StageCache(recipe.cache, job, settings, code, near, device)
     command = Command(stages, settings, recipe.final_name, recipe.limits(), device, cache=cache)
-    with drive(start(job, settings, stages), command) as outcome:
+    with drive(start(job, stages), command) as outcome:
         logger.info("Comparing and timing")
         report, scores = _report(recipe, job, outcome, cache)
         if shipped and baseline is None:
@@ -139,11 +139,12 @@ def _run(recipe: Recipe, folder: RunFolder, warnings: list[str]) -> RunReport:
 
 
 def _report(recipe: Recipe, job: Job, outcome: Outcome, cache: StageCache) -> tuple[RunReport, dict[str, Evaluation]]:
-    judgement, final, floating = outcome.judgement, outcome.artifact.model, outcome.artifact.model
+    judgement, final = outcome.judgement, outcome.artifact.model
+    floating: Any = final
     expected, shipped, evaluation = judgement.expected, judgement.comparison, judgement.evaluation
     assert expected and shipped
     # The checkpoint that was exported: the user's, unless it was recalibrated or trained.
-    checkpoints = (step.model for step in outcome.steps.values() if step.model.model_format == "checkpoint")
+    checkpoints = (step.model for step in outcome.steps.values() if not step.model.is_exported)
     exported, setup = (job.model, *checkpoints)[-1], Setup(recipe.settings, recipe.device, cache=cache)
     intended = expected if exported is job.model else outputs_of(exported, outcome.artifact, setup)
     backends, quantized, quantized_compared = checks.backends_of(recipe), None, None
@@ -181,7 +182,7 @@ def _report(recipe: Recipe, job: Job, outcome: Outcome, cache: StageCache) -> tu
         recalibrate=recalibration,
         finetune=outcome.report("train"),
         absorb=outcome.report("fold"),
-        export=exporting and exporting.saved_as(floating.path),
+        export=exporting and exporting.saved_as(as_shipped(floating)),
         quantize=quantized,
         eval=evaluation,
         compare=compared,
@@ -210,7 +211,7 @@ def _stage_rows(
     """The accuracy, size and latency of the model after each stage."""
     judgement, original, final = outcome.judgement, outcome.artifact.original, outcome.artifact.model
     scores, expected = judgement.scores, judgement.expected
-    assert expected and floating.path and judgement.runner
+    assert expected and judgement.runner
 
     def accuracy(role: str, model: Any) -> float | None:
         if scores and role not in scores:
@@ -220,9 +221,9 @@ def _stage_rows(
 
     latency = speed.reference_ms if speed else checks.latency(floating, expected, floating)
     role = "result" if floating is final else "float"
-    rows = [StageRow("float ONNX", "onnxruntime:cpu", accuracy(role, floating), size_of(floating.path), latency)]
+    rows = [StageRow("float ONNX", "onnxruntime:cpu", accuracy(role, floating), floating.size_bytes, latency)]
     if floating is not final:
-        figures = accuracy("result", final), size_of(final.path), speed.latency_ms if speed else None
+        figures = accuracy("result", final), final.size_bytes, speed.latency_ms if speed else None
         name = "quantized LiteRT" if final.model_format == "tflite" else "quantized ONNX"
         rows.append(StageRow(name, judgement.runner.backend, *figures))
     latency = checks.latency(original, expected, floating)  # last, since torch's threads spin on after their work

@@ -1,6 +1,8 @@
 """Putting a checkpoint's tensors into a module: all of them, or none."""
 
 import contextlib
+import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,8 +13,10 @@ from torch.ao.quantization import FakeQuantize, FakeQuantizeBase, FusedMovingAvg
 
 from modeltool.core.errors import InputError, some
 from modeltool.core.examples import Arrays
+from modeltool.core.files import sha256
 from modeltool.core.manifest import Architecture, Manifest
 from modeltool.core.messages import warn
+from modeltool.core.model import Model, digest, narrowed
 from modeltool.core.report import plain
 from modeltool.core.spec import InputSpec
 from modeltool.core.usercode import user_code
@@ -32,17 +36,18 @@ from modeltool.options.filters import TensorInfo
 from modeltool.options.groups import ModelOptions
 
 
-@dataclass(frozen=True, eq=False)
-class TorchModel:
-    """A module with the checkpoint that it was loaded from. Both use the same names, and the module is our own."""
+class _OfCheckpoint:
+    """The part of the `Model` protocol that a checkpoint answers, with or without its module."""
 
-    module: nn.Module
     checkpoint: Checkpoint
-    example: tuple[torch.Tensor, ...] | None = None
-    samples: tuple[Arrays, ...] = ()  # a few batches of the user's data, for every check that runs the model
 
     runtime: ClassVar[str] = "torch"
     model_format: ClassVar[str] = "checkpoint"
+    is_exported: ClassVar[bool] = False
+    is_quantized: ClassVar[bool] = False
+    generates: ClassVar[bool] = False
+    target: ClassVar[None] = None
+    whole: ClassVar[None] = None
 
     @property
     def label(self) -> str:
@@ -64,11 +69,53 @@ class TorchModel:
     def weight_bytes(self) -> int:
         return self.checkpoint.nbytes
 
-    def tensor_infos(self) -> list[TensorInfo]:
-        return describe_tensors(self.checkpoint, self.module)
+    @property
+    def size_bytes(self) -> int:
+        return self.weight_bytes
 
     def save(self, output: Path) -> None:
         save(self.checkpoint, output)
+
+    def _checkpoint_with(self, inputs: InputSpec) -> Checkpoint:
+        return replace(self.checkpoint, manifest=replace(self.manifest, inputs=inputs))
+
+    def _digest_of(self, tensors: Mapping[str, object]) -> str:
+        hasher = hashlib.sha256()
+        for name, tensor in tensors.items():
+            if isinstance(tensor, torch.Tensor):
+                hasher.update(name.encode())
+                hasher.update(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
+        return digest(hasher.hexdigest(), self.path and sha256(self.path), self.manifest)
+
+
+@dataclass(frozen=True, eq=False)
+class Weights(_OfCheckpoint):
+    """A checkpoint whose architecture is not known, so that it cannot be run."""
+
+    checkpoint: Checkpoint
+    samples: tuple[Arrays, ...] = ()
+
+    def with_inputs(self, inputs: InputSpec) -> "Weights":
+        return replace(self, checkpoint=self._checkpoint_with(inputs))
+
+    def with_samples(self, samples: tuple[Arrays, ...]) -> "Weights":
+        return replace(self, samples=samples)
+
+    def digest(self) -> str:
+        return self._digest_of({name: dense(stored) for name, stored in self.checkpoint.tensors.items()})
+
+
+@dataclass(frozen=True, eq=False)
+class TorchModel(_OfCheckpoint):
+    """A module with the checkpoint that it was loaded from. Both use the same names, and the module is our own."""
+
+    module: nn.Module
+    checkpoint: Checkpoint
+    example: tuple[torch.Tensor, ...] | None = None
+    samples: tuple[Arrays, ...] = ()
+
+    def tensor_infos(self) -> list[TensorInfo]:
+        return describe_tensors(self.checkpoint, self.module)
 
     def with_checkpoint(self, checkpoint: Checkpoint) -> "TorchModel":
         """A copy of the module that holds other weights."""
@@ -76,8 +123,18 @@ class TorchModel:
         return replace(self, module=module, checkpoint=checkpoint)
 
     def with_inputs(self, inputs: InputSpec) -> "TorchModel":
-        manifest = replace(self.checkpoint.manifest, inputs=inputs)
-        return replace(self, checkpoint=replace(self.checkpoint, manifest=manifest))
+        return replace(self, checkpoint=self._checkpoint_with(inputs))
+
+    def with_samples(self, samples: tuple[Arrays, ...]) -> "TorchModel":
+        return replace(self, samples=samples)
+
+    def digest(self) -> str:
+        """It covers the loaded weights, and so follows a hub model's revision and every shard of a checkpoint."""
+        return self._digest_of(self.module.state_dict())
+
+
+def checkpoint_of(model: Model) -> Checkpoint:
+    return narrowed(model, _OfCheckpoint).checkpoint
 
 
 def for_inference(module: nn.Module) -> nn.Module:

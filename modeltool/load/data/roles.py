@@ -6,6 +6,7 @@ import numpy as np
 
 from modeltool.load.data.dataset import Data
 
+SHARE_FOR_A_SEARCH, SHARE_FOR_TRAINING = 0.18, 0.08
 _FEWEST_TO_SPLIT = 4
 _ENOUGH = 16  # fewer samples give a fidelity that is off by several dB
 _PLENTY = 128  # with fewer to calibrate on, each one that is given up costs fidelity

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from modeltool.core.messages import warn
+from modeltool.core.model import Model
 from modeltool.core.spec import FREE, InputSpec
 from modeltool.options.groups import DataOptions
 
@@ -21,7 +21,7 @@ def with_sizes_of(inputs: InputSpec, sample_shapes: Mapping[str, tuple[int, ...]
     return replace(inputs, tensors=tuple(tensors))
 
 
-def with_fixed_length(model: Any, options: DataOptions) -> Any:
+def with_fixed_length(model: Model, options: DataOptions) -> Model:
     """A text model whose texts are cut and padded to one length. This comes before the data is opened."""
     inputs = model.inputs
     free = [spec.name for spec in inputs.tensors if spec.sample_shape == (FREE,)]
@@ -33,7 +33,7 @@ def with_fixed_length(model: Any, options: DataOptions) -> Any:
     return model.with_inputs(with_sizes_of(inputs, dict.fromkeys(free, (length,))))
 
 
-def with_fixed_shapes(model: Any) -> Any:
+def with_fixed_shapes(model: Model) -> Model:
     """The model with the shapes of its samples, where these all have the same."""
     seen = [{name: array.shape[1:] for name, array in batch.items()} for batch in model.samples]
     if not seen or any(shapes != seen[0] for shapes in seen):

@@ -8,6 +8,7 @@ import torch
 from modeltool.backends.genai.runner import GenaiGenerator
 from modeltool.backends.torch.generator import TorchGenerator
 from modeltool.core.errors import InputError
+from modeltool.core.model import Model, narrowed
 from modeltool.core.spec import FREE, InputSpec, TensorSpec
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.open import open_calibration, open_data, without_overlap
@@ -46,14 +47,16 @@ def generative_job(
         )
     if calibration and scored and not options.holdout:
         calibration, scored = without_overlap(calibration, scored)
-    return Job(model, scored, calibration)  # type: ignore[arg-type]
+    return Job(model, scored, calibration)
 
 
 def best_device(given: str | None) -> str:
     return given or ("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def generator_for(model: Any, device: str) -> Generator:
+def generator_for(model: Model, device: str) -> Generator:
     """The device is for a transformers model. A folder runs on the CPU."""
     gc.collect()  # a transformers model that is done with lies in reference cycles
-    return GenaiGenerator(model) if isinstance(model, GenaiModel) else TorchGenerator(model, device)
+    if isinstance(model, GenaiModel):
+        return GenaiGenerator(model)
+    return TorchGenerator(narrowed(model, PretrainedModel), device)

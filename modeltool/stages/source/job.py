@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from modeltool.backends.base import Runner
-from modeltool.backends.litert.runner import LiteRtRunner
-from modeltool.backends.onnxruntime.runner import OnnxRunner
+from modeltool.backends.table import RUNTIMES, open_runner
 from modeltool.backends.torch.runner import TorchRunner
 from modeltool.core.errors import InputError
 from modeltool.core.manifest import Manifest
+from modeltool.core.model import Model, narrowed
 from modeltool.core.provenance import Source
 from modeltool.core.spec import Embedder, InputSpec
 from modeltool.exporter.export import export_model
@@ -26,14 +26,13 @@ from modeltool.load.data.settings import resolve_inputs
 from modeltool.load.onnx import open_onnx, open_tflite, own_manifest, with_outputs
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.paths import is_onnx, is_program, is_tflite
-from modeltool.load.tflite import WRITING_STEP, LiteRtModel
+from modeltool.load.tflite import WRITING_STEP
 from modeltool.options.settings import Settings
+from modeltool.options.sources import ModelSource
 from modeltool.stages.source import lookalikes
 from modeltool.stages.source.fixed_shapes import with_fixed_length, with_fixed_shapes, with_sizes_of
 from modeltool.stages.source.normalisation import check_normalisation
 from modeltool.stages.source.samples import few_samples, shaped_like, usable, with_working_size
-
-Model = TorchModel | OnnxModel | LiteRtModel
 
 
 @dataclass(frozen=True)
@@ -44,15 +43,14 @@ class Job:
 
 
 def runner_for(model: Model, device: str, dtype: str = "float32") -> Runner:
-    if isinstance(model, TorchModel):
-        return TorchRunner(model, device, dtype)
+    """A runner in the model's own runtime."""
+    if not model.is_exported:
+        return TorchRunner(narrowed(model, TorchModel), device, dtype)
     if dtype != "float32":
         raise InputError(f"'{model.label}' fixes its own precision, so --dtype {dtype} is for checkpoints only.")
-    if isinstance(model, LiteRtModel):
-        if device != "cpu":
-            raise InputError(f"A LiteRT file runs only on the CPU here. Leave out --device {device}.")
-        return LiteRtRunner(model)
-    return OnnxRunner(model, device)
+    if device != "cpu" and RUNTIMES[model.runtime].devices == ("cpu",):
+        raise InputError(f"'{model.label}' runs only on the CPU here. Leave out --device {device}.")
+    return open_runner(model, f"{model.runtime}:{device}")
 
 
 def torch_candidates(checkpoint: Checkpoint, settings: Settings) -> Iterator[TorchModel]:
@@ -75,18 +73,19 @@ def open_job(
     data: Any = None,
     calib: Any = None,
     *,
-    partner: Any = None,
+    partner: ModelSource | None = None,
+    first: Model | None = None,
     converts: bool = True,
     recalibrates: bool = False,
     only_runs: bool = False,
 ) -> Job:
     """Open a model with its data. A TorchScript or torch.export archive becomes ONNX, unless `converts` is off.
 
-    `partner` is a model or file that this one is held against, and lends what it knows of the inputs. Where the
-    command `recalibrates`, the data is expected to disagree with the BN statistics. One that `only_runs` the model
-    takes a LiteRT file too.
+    A model that this one is held against lends what it knows of the inputs: `first` if it is open, or else the file
+    `partner`. Where the command `recalibrates`, the data is expected to disagree with the BN statistics. One that
+    `only_runs` the model takes a LiteRT file too.
     """
-    lender = partner.manifest if isinstance(partner, Model) else own_manifest(partner)
+    lender = first.manifest if first else own_manifest(partner)
 
     def opened(model: Model) -> Job:
         calibration = open_calibration(calib, data, _spec_for_data(model), settings.data)
@@ -116,7 +115,7 @@ def open_job(
         calibration, scored = without_overlap(job.calib, job.data)
         job = Job(job.model, scored, calibration)
     runner = functools.cache(lambda: runner_for(job.model, "cpu"))
-    is_checked = isinstance(partner, Model) and partner.inputs.preprocess == job.model.inputs.preprocess
+    is_checked = first is not None and first.inputs.preprocess == job.model.inputs.preprocess
     for given in () if is_checked else filter(None, (job.calib, job.data)):
         check_normalisation(job.model, runner, given, recalibrates)
     if isinstance(job.model, TorchModel) and converts and is_program(source):
@@ -167,7 +166,7 @@ def _with_samples(job: Job, opened: Callable[[Model], Job]) -> Job:
         if sets[0].is_preprocessed() and (sized := with_working_size(model, samples)) is not model:
             return _with_samples(opened(sized), opened)
         model = shaped_like(model, samples)
-    return replace(job, model=replace(model, samples=usable(samples)))
+    return replace(job, model=model.with_samples(usable(samples)))
 
 
 def _spec_for_data(model: Model) -> InputSpec:
@@ -182,7 +181,7 @@ def open_second(source: Any, settings: Settings, first: Model, data: Any = None)
     """Open a model to hold against `first`."""
     if own_manifest(source):  # its keys were mended when it was made
         settings = replace(settings, model=replace(settings.model, key=None, rename={}, drop=()))
-    return open_job(source, settings, data, partner=first, only_runs=True)
+    return open_job(source, settings, data, first=first, only_runs=True)
 
 
 def as_taken_by(data: Data, model: Model) -> Data:
