@@ -21,6 +21,7 @@ from modeltool.quantization.numerics.rounding import WeightLimits
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.policy import Choices
 from modeltool.quantization.qdq import embeddings, recurrent
+from modeltool.quantization.qdq.corrections import declare_all_noted, note_correction
 from modeltool.quantization.qdq.drift import bias_shifts, drifting_tensors, measure_drift, sources_of
 from modeltool.quantization.qdq.dynamic import usual_zero_point
 from modeltool.quantization.qdq.emit import write_qdq
@@ -101,6 +102,7 @@ class Calibrated:
         ir_model = copy_of(self.model.ir_model)
         placement, builder = self.place(plan, ir_model.graph), Builder(ir_model.graph)
         solutions = self.solutions(ir_model.graph, placement, plan)
+        shifts = bias_shifts(ir_model.graph, placement, self.drift, self.widths)
         grids = {value: self.grids[value.name or ""] for value in placement.grids}
         zero_points = {layer.node: self.zero_point(layer) for layer in placement.dynamic}
         write_qdq(placement, grids, zero_points, solutions, self.options, builder)
@@ -111,6 +113,10 @@ class Calibrated:
             if (precision := plan.layers[layer_name(node)]).bits:
                 recurrent.quantize_cell(node, precision, self.options.deployment, builder)
         tidy(ir_model)
+        for node, shift in shifts.items():
+            if node in solutions:
+                note_correction(node, -shift)
+        declare_all_noted(ir_model)
         return replace(self.model, ir_model=ir_model, path=None)
 
 

@@ -31,7 +31,7 @@ def _of_graph(artifact: Artifact) -> tuple[Artifact, DequantizeReport]:
     source = narrowed(artifact.model, OnnxModel)
     count = summarise(source.ir_model).quantized_layers
     _require_some(count or source.is_quantized, source.label)
-    result = dequantize_graph(source)
+    result = dequantize_graph(source, artifact.data)
     result = replace(result, manifest=result.manifest.after("dequantize", source.origin))
     # Noise goes beyond the calibrated ranges, so the two differ on it by right. Only a fault counts.
     inputs = seeded_inputs(source.inputs.tensors, None, 0)

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modeltool.core.errors import InputError, some
+from modeltool.load.data.dataset import Data
 from modeltool.load.onnxfile.graph import (
     Builder,
     attribute,
@@ -18,11 +19,13 @@ from modeltool.load.onnxfile.graph import (
     tidy,
 )
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.quantization.qdq import embeddings, recurrent
+from modeltool.quantization.qdq import corrections, embeddings, recurrent
 from modeltool.quantization.qdq.lowering import MOVES_ON_CODES
+from modeltool.quantization.qdq.unnoted import remove_unnoted
 
 
-def dequantize_graph(model: OnnxModel) -> OnnxModel:
+def dequantize_graph(model: OnnxModel, data: Data | None = None) -> OnnxModel:
+    """`data` serves only to measure the corrections of a file that does not list them."""
     ir_model = copy_of(model.ir_model)
     normalise(ir_model)
     builder = Builder(ir_model.graph)
@@ -37,6 +40,7 @@ def dequantize_graph(model: OnnxModel) -> OnnxModel:
             node.replace_input_with(0, maker.inputs[0])
         elif is_op(node, "DequantizeLinear") and (source := _unrounded(node.inputs[0], node, builder)) is not None:
             redirect(node.outputs[0], source, builder)
+    corrections.remove_noted(ir_model, builder)
     tidy(ir_model)
     result = replace(model, ir_model=ir_model, path=None)
     if result.is_quantized:
@@ -45,6 +49,7 @@ def dequantize_graph(model: OnnxModel) -> OnnxModel:
             f"'{model.label}' computes on integers outside of Q/DQ pairs ({some(sorted(left))}), which cannot be "
             "undone. Start from the float model."
         )
+    remove_unnoted(result, model, data)
     return result
 
 

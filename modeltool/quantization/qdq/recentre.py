@@ -13,13 +13,14 @@ from modeltool.core.targets import Target
 from modeltool.load.data.dataset import Data
 from modeltool.load.onnxfile.graph import LAYER_TYPES, Builder, constant, is_op, key, operand, set_operand, tidy
 from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.quantization.qdq.corrections import note_correction
 from modeltool.quantization.samples import finite_inputs
 
 
 def recentre(model: OnnxModel, reference: OnnxModel, data: Data, target: Target) -> None:
     """Shift the last biases of `model`, in place, by its mean difference from `reference`."""
     known = ir.convenience.create_value_mapping(reference.graph)
-    slots = {name: slot for name, slot in _last_biases(model.graph).items() if name in known}
+    slots = {name: slot for name, slot in last_biases(model.graph).items() if name in known}
     if not slots:
         return
     expected, found = OnnxRunner(reference, inner=slots), runner_as_deployed(exposing(model, slots), target)
@@ -37,10 +38,11 @@ def recentre(model: OnnxModel, reference: OnnxModel, data: Data, target: Target)
         if len(rows) > 1 and mean.any() and mean.size == bias.size:
             trust = max(0, 1 - rows.var(0, ddof=1).sum() / len(rows) / np.square(mean).sum())  # James and Stein
             set_operand(node, position, builder.constant(f"{name}.bias", (bias + trust * mean).astype(np.float32)))
+            note_correction(node, trust * mean)
     tidy(model.ir_model)
 
 
-def _last_biases(graph: ir.Graph) -> dict[str, tuple[ir.Node, int]]:
+def last_biases(graph: ir.Graph) -> dict[str, tuple[ir.Node, int]]:
     """The float biases with no layer and no other such bias behind them, by the tensor that they go into."""
     slots, blocked = {}, set[ir.Value | None]()
     for node in reversed(graph):
