@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modeltool.backends.genai.builder import build
+from modeltool.backends.genai.repair import repaired
 from modeltool.backends.genai.runner import GenaiGenerator
 from modeltool.backends.torch.generator import TorchGenerator
 from modeltool.core.messages import logger, progress
@@ -18,6 +19,7 @@ from modeltool.quantization.generative.candidates import round_model
 from modeltool.quantization.generative.folder import write_folder
 from modeltool.stages.artifact import Artifact, Judged, Stage
 from modeltool.verify.generation.compare import Generation, divergence, heard_by
+from modeltool.verify.generation.conversion import prove_conversion
 from modeltool.verify.timing import SpeedUp
 
 _HALVINGS = 6
@@ -52,6 +54,9 @@ def round_folder(options: QuantizeOptions, device: str, scratch: Path) -> Stage:
         built, samples = narrowed(artifact.model, GenaiModel), artifact.samples
         original = TorchGenerator(narrowed(artifact.original, PretrainedModel), device)
         passages = heard_by(original, passages_of(samples.calibrate))
+        logger.info("Checking the float graph")
+        built = repaired(built, original)
+        prove_conversion(built, original, passages[0])
         is_mixed = options.bits == 4 or (options.bits is None and options.has_budget)
         (rounded := scratch / "rounded").mkdir()
         candidates = round_model(original, passages, (4, 8) if is_mixed else (8,), rounded)

@@ -1,9 +1,10 @@
 """The rotary position embeddings of a graph. A frequency is the angle that a pair of channels turns by each token."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
 # The input that holds the table of cosines. The sines follow it.
 _COSINES_AT = {
@@ -12,11 +13,17 @@ _COSINES_AT = {
     ("", "RotaryEmbedding"): 1,
 }
 _SLOWEST = 1e-5  # float16 holds a lower frequency too coarsely to compare
-_EXACT = 0.01  # percent
 
 
 def rotary_frequencies(graph: ir.Graph) -> list[np.ndarray]:
-    return [np.angle(turn) for _, _, turn in _tables(graph)]
+    """Those of each pair of constant tables, for short texts."""
+    found = []
+    for pair in _pairs(graph):
+        tables = [ir.convenience.get_const_tensor(_by_length(value)[0]) for value in pair]
+        rows = [table.numpy()[1].astype(np.float64) for table in tables if table is not None]
+        if len(rows) == 2:
+            found.append(np.arctan2(rows[1], rows[0]))
+    return found
 
 
 def frequency_error(found: np.ndarray, wanted: np.ndarray) -> float:
@@ -25,29 +32,53 @@ def frequency_error(found: np.ndarray, wanted: np.ndarray) -> float:
     return float(100 * np.max(np.abs(found - wanted) / np.maximum(wanted, _SLOWEST)))
 
 
-def match_frequencies(graph: ir.Graph, originals: Sequence[np.ndarray]) -> None:
-    """Give each table the nearest of the original's frequencies. The builder's YaRN has a ramp of its own."""
-    for cos, sin, turn in _tables(graph):
-        fitting = [frequencies for frequencies in originals if len(frequencies) == len(turn)]
-        wanted = min(fitting, key=lambda frequencies: frequency_error(np.angle(turn), frequencies), default=None)
-        if wanted is not None and cos.const_value and frequency_error(np.angle(turn), wanted) > _EXACT:
-            table = np.abs(turn) * np.exp(1j * np.outer(np.arange(cos.const_value.shape.numpy()[0]), wanted))
-            for value, part in ((cos, table.real), (sin, table.imag)):
-                value.const_value = ir.tensor(part.astype(np.float32), name=value.name)
+def set_tables(graph: ir.Graph, originals: Callable[[int], Sequence[Sequence[torch.Tensor]]]) -> None:
+    """Fill the tables with the original's. `originals` gives each layer's cosines and sines for a length of text."""
+    for pair, layer in _pairs(graph).items():
+        for part, value in enumerate(pair):
+            for table in _by_length(value):
+                stored = ir.convenience.get_const_tensor(table)
+                assert stored is not None
+                positions, channels = stored.shape.numpy()
+                _overwrite(table, originals(positions)[layer][part][0, :, :channels].cpu().numpy())
 
 
-def _tables(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.Value, np.ndarray]]:
-    """Each pair of constant tables, and its row for position 1 as cos + i sin."""
-    nodes = ((node, _COSINES_AT.get((node.domain, node.op_type))) for node in graph)
-    for pair in dict.fromkeys(tuple(node.inputs[at : at + 2]) for node, at in nodes if at):
-        values = [_for_short_texts(value) for value in pair if value]
-        rows = [table.numpy()[1] for value in values if (table := ir.convenience.get_const_tensor(value)) is not None]
-        if len(rows) == 2:
-            yield values[0], values[1], rows[0].astype(np.float64) + 1j * rows[1].astype(np.float64)
+def _overwrite(table: ir.Value, array: np.ndarray) -> None:
+    stored, constant = table.const_value, table.producer()
+    if isinstance(stored, ir.ExternalTensor):  # in place, so that gigabytes of weights need not be written again
+        with open(stored.path, "r+b") as file:
+            file.seek(stored.offset or 0)
+            file.write(array.tobytes())
+    elif constant is not None:
+        constant.attributes.add(ir.AttrTensor("value", ir.tensor(np.ascontiguousarray(array))))
+    else:
+        table.const_value = ir.tensor(np.ascontiguousarray(array), name=table.name)
 
 
-def _for_short_texts(table: ir.Value) -> ir.Value:
-    """LongRoPE has an If, whose first branch holds other tables for long texts."""
-    if (node := table.producer()) and node.op_type == "If":
-        return node.attributes["else_branch"].as_graph().outputs[node.outputs.index(table)]
-    return table
+def _pairs(graph: ir.Graph) -> dict[tuple[ir.Value, ...], int]:
+    """Each pair of tables, and the first attention layer that reads it."""
+    found: dict[tuple[ir.Value, ...], int] = {}
+    for layer, node in _with_layers(graph):
+        at = _COSINES_AT.get((node.domain, node.op_type))
+        pair = tuple(value for value in node.inputs[at : at + 2] if value and value.name) if at else ()
+        if len(pair) == 2:
+            found.setdefault(pair, layer)
+    return found
+
+
+def _with_layers(graph: ir.Graph) -> Iterator[tuple[int, ir.Node]]:
+    """Each node, and how many attention layers come before it."""
+    layer = 0
+    for node in graph:
+        yield layer, node
+        if node.op_type == "GroupQueryAttention":
+            layer += 1
+
+
+def _by_length(table: ir.Value) -> list[ir.Value]:
+    """The table itself; or with LongRoPE, where an If chooses, that for short texts and that for long ones."""
+    node = table.producer()
+    if node is None or node.op_type != "If":
+        return [table]
+    at = node.outputs.index(table)
+    return [node.attributes[branch].as_graph().outputs[at] for branch in ("else_branch", "then_branch")]

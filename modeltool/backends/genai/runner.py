@@ -3,27 +3,18 @@
 import io
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
 
 from modeltool.backends.base import Runtime
+from modeltool.backends.genai.library import blamed_on, library
 from modeltool.core.cpu import this_cpu
-from modeltool.core.errors import InputError, brief, missing_extra
-from modeltool.load.data.passages import WHISPER_RATE, WHISPER_SAMPLES, Passage
+from modeltool.core.errors import InputError
+from modeltool.load.data.passages import WHISPER_RATE, WHISPER_SAMPLES, Passage, prompt_tokens
 from modeltool.load.generative import GenaiModel, tokenizer_of
 
 _MULTILINGUAL_VOCABULARY = 51865  # Whisper's own test
-
-
-def library() -> Any:
-    try:
-        import onnxruntime_genai
-    except ImportError:
-        raise missing_extra("A generative model", "genai") from None
-    onnxruntime_genai.disable_telemetry_events()
-    return onnxruntime_genai
 
 
 class GenaiGenerator:
@@ -31,7 +22,7 @@ class GenaiGenerator:
 
     def __init__(self, model: GenaiModel, threads: int | None = None) -> None:
         self.model, self._genai = model, library()
-        with self._blamed():
+        with blamed_on(self.model):
             config = self._genai.Config(str(model.path))
             config.clear_providers()
             # Left alone, the runtime starts a thread for each core of the machine, also where the process has fewer.
@@ -42,16 +33,6 @@ class GenaiGenerator:
             self._tokenizer = self._genai.Tokenizer(self._model)
         self.context_length = model.context_length
 
-    @contextmanager
-    def _blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            raise InputError(f"onnxruntime-genai cannot run '{self.model.label}': {brief(error)}") from error
-
-    def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text).tolist()
-
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(np.array(tokens, np.int32))
 
@@ -60,7 +41,10 @@ class GenaiGenerator:
         settings = self._genai.GeneratorParams(self._model)
         window = self.model.config["decoder"].get("sliding_window", {}).get("window_size", 0)  # a cache must hold it
         length = min(max(length, window), self.context_length)
-        settings.set_search_options(do_sample=False, num_beams=1, max_length=length, min_length=min(least, length))
+        least = min(max(least, settings.get_search_options()["min_length"]), length)
+        settings.set_search_options(
+            do_sample=False, num_beams=1, num_return_sequences=1, max_length=length, min_length=least
+        )
         generator = self._genai.Generator(self._model, settings)
         if sound is not None:
             import soundfile
@@ -76,7 +60,7 @@ class GenaiGenerator:
         """The scores after each token. With `last`, only those of the last tokens, fed one by one through the cache."""
         tokens = passage.tokens
         prompt = 1 if passage.sound is not None else len(tokens) - (last or 1) + 1
-        with self._blamed():
+        with blamed_on(self.model):
             generator = self._start(tokens[:prompt], passage.sound, len(tokens) + 1)
             if last is None and passage.sound is None:
                 logits = generator.get_output("logits")[0].astype(np.float32, copy=False)
@@ -92,8 +76,8 @@ class GenaiGenerator:
         """Append the likeliest token again and again, and give the generator. With `exactly`, it does not end early."""
         is_multilingual = self.model.config["vocab_size"] >= _MULTILINGUAL_VOCABULARY
         length = most + (len(prompt.tokens) if prompt.sound is None else 4 if is_multilingual else 2)
-        with self._blamed():
-            generator = self._start(prompt.tokens, prompt.sound, length, length * exactly)
+        with blamed_on(self.model):
+            generator = self._start(prompt.tokens, prompt.sound, length, length if exactly else 0)
             if prompt.sound is not None:  # Whisper's prompt: the language that it finds likeliest, and the task
                 names = ("en", "translate", "transcribe", "notimestamps")
                 first, end, *task = (self._tokenizer.to_token_id(f"<|{name}|>") for name in names)
@@ -115,14 +99,15 @@ class GenaiGenerator:
         clips = np.split(sound, range(WHISPER_SAMPLES, len(sound), WHISPER_SAMPLES))
         return " ".join(self.decode(self.hear(Passage(sound=clip))).strip() for clip in clips)
 
+    def continuation(self, prompt: tuple[int, ...], most: int) -> tuple[int, ...]:
+        return self._completed(Passage(prompt), most)[len(prompt) :]
+
     def answer(self, text: str, most: int) -> str:
         """The reply to a user's message, or from a model with no chat template, the text's continuation."""
-        if tokenizer_of(self.model).chat_template:
-            with self._blamed():
-                text = self._tokenizer.apply_chat_template(json.dumps([{"role": "user", "content": text}]))
-        if not 0 < len(tokens := tuple(self.encode(text))) < self.context_length:
+        tokens = tuple(prompt_tokens(tokenizer_of(self.model), text))
+        if not 0 < len(tokens) < self.context_length:
             raise InputError(f"The prompt has {len(tokens):,} tokens, and must have 1 to {self.context_length - 1:,}.")
-        return self.decode(self._completed(Passage(tokens), most)[len(tokens) :])
+        return self.decode(self.continuation(tokens, most))
 
 
 GENAI = Runtime(

@@ -49,6 +49,8 @@ class TorchGenerator:
         self.layers: dict[str, Any] = {
             name: part for name, part in parts if isinstance(part, nn.Linear) or part is self.embedding
         }
+        if hasattr(self.embedding, "scalar_embed_scale"):  # Gemma's, which loading rounds to the weights' type
+            self.embedding.embed_scale = torch.tensor(self.embedding.scalar_embed_scale)
         in_blocks = {part for block in self.blocks for part in block.modules()}
         for part in list(self.module.modules()):
             for name, tensor in [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)]:
@@ -56,9 +58,6 @@ class TorchGenerator:
                     parametrize.register_parametrization(part, name, _Widened(self.device), unsafe=True)
                 else:
                     tensor.data = tensor.data.to(self.device, torch.float32 if tensor.is_floating_point() else None)
-
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer(text, verbose=False)["input_ids"]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -76,7 +75,7 @@ class TorchGenerator:
 
     def forward(self, inputs: dict[str, Any]) -> torch.Tensor:
         with float32_precision():
-            return self.module(**inputs, use_cache=False).logits[0]
+            return self.module(**{"use_cache": False} | inputs).logits[0]
 
     @torch.no_grad()
     def logits(self, passage: Passage, last: int | None = None) -> np.ndarray:

@@ -41,9 +41,14 @@ def download(reference: str, only: str | None = None) -> Path:
     return folder
 
 
+def _special_float(entry: dict[str, Any]) -> Any:
+    """transformers writes an infinite number as {"__float__": "Infinity"}."""
+    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
+
+
 def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
     path = folder / name
     try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        return dict(json.loads(path.read_bytes(), object_hook=_special_float)) if path.is_file() else {}
     except (ValueError, TypeError) as error:
         raise InputError(f"'{path}' is not a JSON object ({brief(error)}). Download it again.") from error

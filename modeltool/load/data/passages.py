@@ -112,10 +112,18 @@ def _pieces(record: Any, where: str, key: str | None) -> Iterator[tuple[str, Any
         )
 
 
-def _templated(messages: list[dict[str, Any]], tokenizer: Any, where: str) -> str:
+def prompt_tokens(tokenizer: Any, text: str) -> list[int]:
+    """As transformers prompts a model: with a user's message in the chat template, or with none, a text to continue."""
+    if not tokenizer.chat_template:
+        return tokenizer(text, verbose=False)["input_ids"]
+    chat = _templated([{"role": "user", "content": text}], tokenizer, "A prompt", awaits_answer=True)
+    return tokenizer(chat, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def _templated(messages: list[dict[str, Any]], tokenizer: Any, where: str, awaits_answer: bool = False) -> str:
     if not tokenizer.chat_template:
         raise InputError(f"{where} is a chat, and the model has no chat template. Give it plain text.")
     try:
-        return tokenizer.apply_chat_template(messages, tokenize=False)
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=awaits_answer)
     except Exception as error:  # a template is a program, and may raise anything
         raise InputError(f"{where} does not fit the model's chat template ({brief(error, 160)}). Mend it.") from error

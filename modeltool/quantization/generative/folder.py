@@ -8,7 +8,6 @@ import numpy as np
 import onnx_ir as ir
 
 from modeltool.backends.genai.nbits import NBits, write_integers
-from modeltool.backends.genai.rotary import match_frequencies
 from modeltool.backends.torch.generator import TorchGenerator
 from modeltool.load.generative import GenaiModel, read_genai
 from modeltool.quantization.generative.candidates import Candidates
@@ -27,7 +26,5 @@ def write_folder(
 
     shutil.copytree(built.path, folder, ignore=shutil.ignore_patterns("*.onnx", "*.data", "cache"), dirs_exist_ok=True)
     for graph in built.graphs:
-        model = ir.load(graph)
-        match_frequencies(model.graph, original.rotary_frequencies())
-        write_integers(model, folder / graph.name, integers)
+        write_integers(ir.load(graph), folder / graph.name, integers)
     return read_genai(folder, built.label)

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from difflib import SequenceMatcher
 from typing import Any
 
 import numpy as np
 import torch
 
+from modeltool.backends.genai.runner import GenaiGenerator
 from modeltool.core.errors import InputError, some
 from modeltool.core.messages import progress
 from modeltool.load.data.passages import PASSAGE_TOKENS, Passage
+from modeltool.verify.generation.application import answer_divergence, differences, tokenizer_agreement
 from modeltool.verify.generation.constants import Generator, inspect_integers, rotary_error
 from modeltool.verify.tasks.transcription import edits
 from modeltool.verify.verdict import Verdict, at_least, at_most
@@ -37,6 +38,8 @@ class Generation:
     cached_kl_divergence: float | None = None  # while decoding both ends of a long text
     cached_length: int | None = None
     tokenizer_agreement: float | None = None
+    answer_kl_divergence: float | None = None  # along the folder's own answers, from raw text
+    differences: tuple[str, ...] = ()  # in how a text is started, continued or ended
     bits: int = 32  # the fewest that any matrix has
     wrong_scales: tuple[str, ...] = ()  # layers whose integers stand for a multiple of the original's weights
     rotary_error: float | None = None  # of the worst rotary frequency, in percent
@@ -118,10 +121,14 @@ def compare_generation(reference: Generator, other: Generator, passages: Sequenc
     long = Passage((passages[0].tokens[0], *np.resize(joined, length - 1).tolist()))
     decoded = min(_DECODED, length - 1)
     cached = divergence(reference, other, [Passage(long.tokens[: decoded + 1]), long], decoded).kl_divergence
-    texts = [reference.decode(passage.tokens) for passage in passages]
-    alike = [SequenceMatcher(None, reference.encode(text), other.encode(text), False).ratio() for text in texts]
+    found = replace(found, cached_kl_divergence=cached, cached_length=length)
+    found = replace(found, tokenizer_agreement=tokenizer_agreement(reference, other, passages))
+    if not isinstance(other, GenaiGenerator):
+        return found
     return replace(
-        found, cached_kl_divergence=cached, cached_length=length, tokenizer_agreement=100 * float(np.mean(alike))
+        found,
+        answer_kl_divergence=answer_divergence(reference, other, passages),
+        differences=tuple(differences(reference, other.model)),
     )
 
 
@@ -135,6 +142,12 @@ def floors(found: Generation, max_kl: float | None) -> list[Verdict]:
         limit = _CACHED_OVER_PLAIN * found.kl_divergence + _CACHED_SLACK
         verdicts += at_most("cached_kl_divergence", found.cached_kl_divergence, limit)
         verdicts += at_least("tokenizer_agreement", found.tokenizer_agreement, _LEAST_TOKENIZER_AGREEMENT)
+    if found.answer_kl_divergence is not None:  # a few dozen tokens, so only a wreck can be told
+        limit = max(usual, _CACHED_OVER_PLAIN * found.kl_divergence)
+        verdicts += at_most("answer_kl_divergence", found.answer_kl_divergence, limit)
+    if found.differences:
+        advice = "Make the folder again with modeltool quantize."
+        verdicts.append(Verdict("application", False, None, None, "; ".join(found.differences), advice=advice))
     if "wer" in found.metrics:
         chance = 100 / np.sqrt(found.tokens)  # on a few clips, one near tie changes several words
         verdicts += at_most(
