@@ -63,6 +63,13 @@ def described_format(path: Path) -> str | None:
         return ("tflite" if b'"tflite"' in path.read_bytes()[:64] else "onnx") if is_ours(path) else None
 
 
+def write_listing(folder: Path) -> None:
+    """List a new folder's files. Its configs come first, since no reader opens the model without them."""
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    names.sort(key=lambda name: "/" in name or not name.endswith("config.json"))
+    (folder / LISTING).write_text(json.dumps({"version": LISTING_VERSION, "files": names}, indent=2) + "\n")
+
+
 def listed_in(folder: Path) -> list[str]:
     """The files of a model that is a folder, with the listing itself last. Empty for any other folder."""
     with keeping_inputs(apart=True):

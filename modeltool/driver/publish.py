@@ -16,13 +16,19 @@ from modeltool.core.errors import InputError
 from modeltool.core.files import (
     PathLike,
     beside,
+    can_be_moved,
     cannot_write,
     check_output,
+    is_scratch,
     is_stream,
     move_into_place,
+    replace_in_folder,
     scratch_folder,
+    sole_publisher,
+    why_no_room,
 )
-from modeltool.driver.ownership import LISTING, LISTING_VERSION, described_format, is_ours, listed_in, require_ours
+from modeltool.core.model import Model
+from modeltool.driver.ownership import LISTING, described_format, is_ours, listed_in, require_ours, write_listing
 from modeltool.load.paths import format_of, is_file, is_named, stem
 
 DESCRIPTION = ".model.json"
@@ -52,8 +58,9 @@ def output_folder(output: PathLike, names: Iterable[str]) -> Path:
     folder = Path(output).expanduser()
     if folder.exists() and not folder.is_dir():
         raise InputError(f"The result is a folder, and '{folder}' is a file. Give -o another name.")
-    for name in (*names, LISTING):
-        require_ours(check_output(folder / name), listed_in(folder))
+    with sole_publisher():
+        for name in (*names, LISTING):
+            require_ours(check_output(folder / name), listed_in(folder))
     return folder
 
 
@@ -78,26 +85,30 @@ def marked(path: Path, mark: str, is_folder: bool = False) -> Path:
 
 def set_aside(path: Path) -> None:
     """Take the deployable name from a model of ours. It stays as STEM.previous.SUFFIX."""
-    if is_ours(path):
+    with sole_publisher():
+        if not is_ours(path):
+            return
         previous = marked(path, "previous", path.is_dir())
-        _remove(previous, keeps_data=True)
         if path.is_dir():
-            _move_files({path / name: previous / name for name in listed_in(path)})
-            _remove_empty_folders(path)
-        else:
-            path.replace(previous)
-            for description in _descriptions(path):
-                if not (kept := previous.with_suffix(DESCRIPTION)).exists() or is_ours(kept):
-                    description.replace(kept)
+            replace_in_folder(previous, listed_in(previous), _listed_files(path))
+            _remove(path)
+            return
+        _remove(previous, keeps_data=True)
+        path.replace(previous)
+        for description in _descriptions(path):
+            if not (kept := previous.with_suffix(DESCRIPTION)).exists() or is_ours(kept):
+                description.replace(kept)
+
+
+def _listed_files(folder: Path) -> dict[str, Path]:
+    return {name: folder / name for name in listed_in(folder) if (folder / name).exists()}
 
 
 def _remove(path: Path, keeps_data: bool = False) -> None:
     if not is_ours(path):
         return
     if path.is_dir():
-        for name in listed_in(path):
-            (path / name).unlink(missing_ok=True)
-        _remove_empty_folders(path)
+        replace_in_folder(path, listed_in(path), {})
         return
     if not keeps_data and is_ours(data := path.with_name(f"{path.name}.data")):
         data.unlink()
@@ -123,17 +134,23 @@ def _make_way_for_description(model: Path) -> None:
             usual.replace(moved)
 
 
-def _remove_empty_folders(folder: Path) -> None:
-    for path in (*sorted(folder.rglob("*/"), reverse=True), folder):
-        with contextlib.suppress(OSError):  # it holds the user's files
-            path.rmdir()
+def _require_room(source: Path, destination: Path) -> None:
+    """Refuse a name that only the work has brought up, if somebody else's file has it."""
+    if source.is_dir():
+        listed = listed_in(destination)
+        for name in listed_in(source):
+            if name not in listed:
+                require_ours(destination / name)
+    elif destination.suffix == ".data":
+        require_ours(destination)
 
 
-def _move_files(moves: dict[Path, Path]) -> None:
-    for source, destination in moves.items():
-        if source.exists():
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            move_into_place(source, destination)
+def _move(source: Path, destination: Path) -> None:
+    if source.is_dir():
+        replace_in_folder(destination, listed_in(destination), _listed_files(source))
+    else:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        move_into_place(source, destination)
 
 
 @contextlib.contextmanager
@@ -157,17 +174,16 @@ class Draft:
 
     scratch: Path
     writes: bool  # under torchrun, only the first rank does
-    models: dict[Path, tuple[Any, Path]] = field(default_factory=dict)  # by deployable name: the model, and its file
+    models: dict[Path, tuple[Model, Path]] = field(default_factory=dict)  # by deployable name: the model, and its file
     texts: dict[Path, Path] = field(default_factory=dict)
     descriptions: dict[Path, Path] = field(default_factory=dict)  # by their model's name; only a pass publishes them
 
-    def add_model(self, name: Path, model: Any) -> Path:
+    def add_model(self, name: Path, model: Model) -> Path:
         file = Path(tempfile.mkdtemp(dir=self.scratch), name.absolute().name)
         model.save(file)
         if file.is_dir():
-            names = sorted(path.relative_to(file).as_posix() for path in file.rglob("*") if path.is_file())
-            (file / LISTING).write_text(json.dumps({"version": LISTING_VERSION, "files": names}, indent=2) + "\n")
-        if (description := getattr(getattr(model, "manifest", None), "description", None)) and not is_stream(name):
+            write_listing(file)
+        elif (description := model.manifest.description) and not is_stream(name):
             self.descriptions[name] = self._written(json.dumps(description, indent=2) + "\n", name.stem + DESCRIPTION)
         self.models[name] = model, file
         return file
@@ -191,12 +207,10 @@ class Draft:
         moves |= {file: name.with_suffix(DESCRIPTION) for name, file in self.descriptions.items() if passed}
         for name, (model, file) in reversed(list(self.models.items())):
             final = self.name_of(name, passed)
-            if file.is_dir():
-                moves |= {file / part: final / part for part in listed_in(file)[::-1]}
-                continue
-            if len(list(file.parent.iterdir())) > 1 and is_stream(name):
+            has_data = len(list(file.parent.iterdir())) > 1
+            if has_data and is_stream(name):
                 raise InputError(f"The result is several files, so it cannot go to '{name}'. Name a file.")
-            if len(list(file.parent.iterdir())) > 1 and file.name != final.name:  # it refers to its data by name
+            if has_data and file.name != final.name:  # it refers to its data by name
                 model.save(file := Path(tempfile.mkdtemp(dir=self.scratch), final.name))
                 self.models[name] = model, file
             moves |= {data: final.with_name(data.name) for data in file.parent.iterdir() if data != file}
@@ -208,24 +222,25 @@ class Draft:
         if not self.writes:
             return
         moves = self.files(passed)
-        folders = [self.name_of(name, passed) for name, (_, file) in self.models.items() if file.is_dir()]
-        listed = [folder / part for folder in folders for part in listed_in(folder)]
-        for destination in moves.values():  # names that only the work has brought up
-            is_derived = destination.suffix == ".data" or any(map(destination.is_relative_to, folders))
-            if is_derived and destination not in listed:
-                require_ours(destination)
-        with uninterrupted():
-            for name, (_, file) in self.models.items():
-                if not passed:
-                    set_aside(name)
-                elif name in self.descriptions:
-                    _make_way_for_description(name)
-                if file.is_dir():
-                    _remove(self.name_of(name, passed))
-            _move_files(moves)
-            for name in self.models if passed else ():
-                for mark in ("rejected", "previous") if not is_stream(name) else ():
-                    _remove(marked(name, mark, name.is_dir()))
+        with sole_publisher():
+            for source, destination in moves.items():
+                _require_room(source, destination)
+            with uninterrupted():
+                for name in self.models:
+                    if not passed:
+                        set_aside(name)
+                    elif name in self.descriptions:
+                        _make_way_for_description(name)
+                for source, destination in moves.items():
+                    _move(source, destination)
+                if passed:
+                    self._remove_earlier_attempts()
+
+    def _remove_earlier_attempts(self) -> None:
+        for name in self.models:
+            if not is_stream(name):
+                _remove(marked(name, "rejected", name.is_dir()))
+                _remove(marked(name, "previous", name.is_dir()))
 
     def reject(self, name: Path, model: Any) -> None:
         """End with a model that is known to be wrong, or with none."""
@@ -241,16 +256,27 @@ class Draft:
 @contextlib.contextmanager
 def drafting(output: Path | None, writes: bool) -> Iterator[Draft]:
     """A draft on the output's own disk. It makes no folder, so a command that stops on an error leaves no trace."""
-    is_placed = output is not None and not is_stream(output)
-    parents = output.absolute().parents if output and is_placed else [Path(tempfile.gettempdir())]
     try:
-        with scratch_folder(next(parent for parent in parents if parent.exists())) as scratch:
+        with scratch_folder(_place_for_draft(output)) as scratch:
             yield Draft(scratch, writes)
-    except OSError as error:
-        if output is None or not _is_of_writing(error):
-            raise
-        raise cannot_write(output, error) from error
+    except Exception as error:
+        if output is not None and (cause := _fault_of_writing(error)):
+            raise cannot_write(output, cause) from error
+        raise
 
 
-def _is_of_writing(error: OSError) -> bool:
-    return error.filename is None or ".modeltool-scratch-" in str(error.filename)
+def _place_for_draft(output: Path | None) -> Path:
+    if output is None or is_stream(output):
+        return Path(tempfile.gettempdir())
+    if output.is_dir():
+        folder = output.resolve()
+        return folder.parent if can_be_moved(folder) else folder
+    return next(parent for parent in output.absolute().parents if parent.exists())
+
+
+def _fault_of_writing(error: Exception) -> OSError | None:
+    """The failed write behind an error, unless it is that of another file, which the error then names."""
+    if isinstance(error, OSError) and error.filename is not None:
+        is_in_draft = any(is_scratch(name) for name in (error.filename, error.filename2))
+        return error if is_in_draft else None
+    return why_no_room(error) or (error if isinstance(error, OSError) else None)

@@ -18,7 +18,7 @@ from modeltool.driver.publish import set_aside, uninterrupted
 RUN_MANIFEST_VERSION = 1
 REPORTS = ("report.json", "report.html", "report.md", "junit.xml", "manifest.json")
 RECORDS = ("plan.json", "training.csv", "history.csv")
-_MODEL = r"((\.(int|fp)\d+)?\.(onnx|tflite)|\.int\d|\.genai)"
+_MODEL = r"((\.(int|fp)\d+)?\.(onnx|tflite)|\.(int|fp)\d+|\.genai)"
 _STOPPED = "The run is still going, or was stopped."
 
 # From the cause and the exit status to the text of each report.

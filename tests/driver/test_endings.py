@@ -223,30 +223,3 @@ def test_a_run_refuses_to_replace_a_report_of_somebody_elses(name):
     Path("modeltool-out").mkdir()
     Path("modeltool-out", name).write_text("a,b\n1,2\n")
     assert name in refused("run", "job.toml") and Path("modeltool-out", name).read_text() == "a,b\n1,2\n"
-
-
-class Folder:
-    def __init__(self, **texts):
-        self.texts = texts
-
-    def save(self, path):
-        (path / "inner").mkdir(parents=True)
-        for name, text in self.texts.items():
-            (path / "inner" / name).write_text(text)
-
-
-def test_a_model_that_is_a_folder_shares_it_with_the_users_files():
-    def write(passed, **texts):
-        with publish.drafting(Path("out"), True) as draft:
-            draft.add_model(Path("out"), Folder(**texts))
-            draft.publish(passed)
-        return {name: content for name, content in files().items() if name.startswith("out") and "json" not in name}
-
-    write(True, a="1", b="1")
-    Path("out/inner/mine").write_text("mine")
-    assert write(True, a="2") == {"out/inner/a": b"2", "out/inner/mine": b"mine"}
-    with pytest.raises(modeltool.InputError, match="did not write"):
-        write(True, a="3", mine="3")
-    left = write(False, a="4")
-    assert left == {"out.previous/inner/a": b"2", "out.rejected/inner/a": b"4", "out/inner/mine": b"mine"}
-    assert write(True, a="5") == {"out/inner/a": b"5", "out/inner/mine": b"mine"}

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from modeltool.core.files import sha256
+from modeltool.core.files import sha256, sha256_of_all
 from modeltool.driver.drive import Outcome
-from modeltool.driver.ownership import is_ours
+from modeltool.driver.ownership import is_ours, listed_in
 from modeltool.driver.recipe import Recipe
 from modeltool.driver.run_folder import RunFolder
 from modeltool.reports.history import with_row
@@ -37,9 +37,7 @@ def publish_run(
     draft.add_text(folder.path / "report.json", json.dumps(report.to_dict(), indent=2) + "\n")
     for name, render in (("report.html", run_html), ("report.md", run_markdown), ("junit.xml", run_junit)):
         draft.add_text(folder.path / name, render(report))
-    files = {name: file for file, name in draft.files(passed).items() if name.parent != final}
-    files.setdefault(final, draft.models[recipe.final_name][1])  # a folder has one digest
-    outputs = {name.name: sha256(file) for name, file in sorted(files.items())}
+    outputs = dict(sorted((name.name, _digest(file)) for file, name in draft.files(passed).items()))
     draft.add_text(folder.path / "manifest.json", folder.manifest(passed, final.name, **facts, outputs=outputs))
     if plan and (saved := recipe.settings.quantize.save_plan):
         draft.add_text(Path(saved), plan)
@@ -50,3 +48,7 @@ def publish_run(
                 stale.unlink()
         draft.publish(passed)
     return report
+
+
+def _digest(output: Path) -> str:
+    return sha256_of_all(output, listed_in(output)) if output.is_dir() else sha256(output)

@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from modeltool.core.errors import InputError, nearest
@@ -58,10 +59,14 @@ def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES, encoding: str | None
 def sha256(path: Path) -> str:
     """The digest of a file, or of the files directly inside a folder."""
     if path.is_dir():
-        parts = [f"{file.name}:{sha256(file)}" for file in sorted(path.iterdir()) if file.is_file()]
-        return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+        return sha256_of_all(path, [file.name for file in path.iterdir() if file.is_file()])
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sha256_of_all(folder: Path, names: Iterable[str]) -> str:
+    parts = [f"{name}:{sha256(folder / name)}" for name in sorted(names)]
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
 
 def explain_impostor(path: Path) -> None:

@@ -1,12 +1,14 @@
 """Writing outputs: each appears whole or not at all, and none replaces an input."""
 
+import errno
 import os
 import re
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from modeltool.core.errors import InputError
@@ -95,6 +97,31 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
             yield folder / "files"
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def is_scratch(path: object) -> bool:
+    return _SCRATCH in str(path)
+
+
+def sole_publisher() -> AbstractContextManager[object]:
+    """A lock for the moment in which finished files get their names, so that two runs never mix theirs.
+
+    It is one for all of a user's commands, so that no lock file is left beside an output. A holder may take it again.
+    """
+    from filelock import FileLock
+
+    user = "" if sys.platform == "win32" else os.getuid()  # there, each user has a temporary folder
+    return FileLock(Path(tempfile.gettempdir(), f"modeltool-publisher{user}.lock"), is_singleton=True)
+
+
+def why_no_room(error: BaseException | None) -> OSError | None:
+    """The full disk or the quota behind an error. Writers in C++ and Rust pass on only the system's words for it."""
+    while error is not None:
+        for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if os.strerror(number) in str(error):
+                return OSError(number, os.strerror(number))
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def cannot_write(output: Path, error: OSError) -> InputError:
