@@ -80,6 +80,8 @@ def accepted(kind: typing.Any) -> str:
         return ACCEPTED[reader].format(accepted(item)) if reader else accepted(parts[0])
     if origin in (typing.Union, types.UnionType):
         return accepted(parts[0])
+    if dataclasses.is_dataclass(kind):
+        return "Mapping[str, Any]"
     if origin is typing.Literal:
         return f"Literal[{', '.join(map(repr, parts))}]"
     return "Sequence[Mapping[str, Any]]" if origin is tuple else kind.__name__

@@ -5,9 +5,10 @@ import numpy as np
 from modeltool.options.groups import ScoreOptions
 from modeltool.verify.decisions.base import Seen
 from modeltool.verify.decisions.facts import Facts
+from modeltool.verify.judging.limits import Limits
 from modeltool.verify.judging.meaning import meaning_of
 from modeltool.verify.judging.reference import Reference
-from modeltool.verify.parity import ParityLimits, judge
+from modeltool.verify.parity import comparison_of, measure
 
 COUNT = 48
 
@@ -33,7 +34,7 @@ def judged(wanted, other, inputs=None, limits=None, facts=None, **options):
     count = len(next(iter(wanted.values())))
     batches = [Seen(inputs or {"x": noise(count, 3, 64, 64)}, wanted)]
     reference = Reference(batches, meaning_of(batches, facts or Facts(), ScoreOptions(**options)))
-    return judge("float", "other", "cpu", reference, [other], limits or ParityLimits())
+    return comparison_of("float", "other", "cpu", measure(reference, [other]), limits or Limits())
 
 
 def winning(*shape, seed=0):

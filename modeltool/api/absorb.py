@@ -13,9 +13,7 @@ from modeltool.core.messages import warn
 from modeltool.core.model import Model
 from modeltool.core.report import with_warnings
 from modeltool.driver.drive import Command, drive
-from modeltool.driver.floors import Limits
 from modeltool.driver.publish import output_path
-from modeltool.exporter.export import TOLERANCE
 from modeltool.load.checkpoint.assemble import TorchModel, Weights, checkpoint_of
 from modeltool.load.checkpoint.detect import ambiguous
 from modeltool.load.checkpoint.open import labelled_module, open_checkpoint
@@ -29,6 +27,7 @@ from modeltool.stages.artifact import Artifact, Stage
 from modeltool.stages.fold import AbsorbReport, fold_batch_norms
 from modeltool.stages.source import lookalikes
 from modeltool.stages.source.job import open_job, torch_candidates
+from modeltool.verify.judging.limits import limits_of
 
 
 @with_warnings
@@ -60,7 +59,7 @@ def absorb_bn(
         return replace(artifact, model=result), report
 
     source = job.model if job else Weights(open_checkpoint(model, settings.model))
-    command = Command([Stage("fold", run)], settings, path, Limits(tolerance=TOLERANCE))
+    command = Command([Stage("fold", run)], settings, path, limits_of(settings).on_outputs())
     with drive(Artifact(source, source, data=job.data if job else None), command) as outcome:
         result, report = outcome.artifact.model, outcome.publish(outcome.report("fold"))
     if isinstance(result, TorchModel) and len(report.architectures) <= 1:

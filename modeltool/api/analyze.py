@@ -35,8 +35,8 @@ from modeltool.stages.inspect_calibration import inspect_calibration, with_outpu
 from modeltool.stages.reference_outputs import reference_outputs
 from modeltool.stages.source.job import open_job
 from modeltool.verify.difference import decibels, worst_fidelity
+from modeltool.verify.judging.limits import Limits
 from modeltool.verify.judging.reference import Figures
-from modeltool.verify.parity import ParityLimits
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def analyze(
     calibrated, _ = calibrated_for(with_taken_branches(graph, samples.calibrate.first().inputs), samples, request)
     sensitivity = measure_sensitivity(calibrated, samples.judge, meaning)
     runner = runner_as_deployed(calibrated.build(calibrated.plan), settings.quantize.deployment)
-    found = expected.judge(runner, job.model.label, ParityLimits())
+    found = expected.compare(runner, job.model.label, Limits())
     weights = sum(noise[0] for noise in sensitivity.weights.values())
     activations = sum(noise[0] for noise in (*sensitivity.tensors.values(), *sensitivity.rows.values()))
     return AnalyzeReport(

@@ -16,9 +16,10 @@ from modeltool.stages.candidates import Candidates, choose_backends
 from modeltool.stages.source.opening import open_model
 from modeltool.verify.decisions.base import Seen
 from modeltool.verify.decisions.facts import facts_of
+from modeltool.verify.judging.limits import limits_of
 from modeltool.verify.judging.meaning import meaning_of
 from modeltool.verify.judging.reference import Reference
-from modeltool.verify.parity import CompareReport, judge
+from modeltool.verify.parity import CompareReport, measure
 from modeltool.verify.recording import SEEDED, read_recording, write_recording
 
 
@@ -39,7 +40,7 @@ def compare(
     with the runtime's optimisations. `save` records the reference, and `against` takes a recording in its place.
     """
     settings = parse_settings(options, CompareKeywords)
-    candidates = Candidates(settings.compare)
+    candidates = Candidates(settings.compare, limits_of(settings).on_outputs())
     if is_genai(model) or is_genai(other):
         from modeltool.api.generative import compare_folder
 
@@ -72,6 +73,7 @@ def _against(source: Any, path: PathLike, settings: Settings, candidates: Candid
     for backend in backends:
         runner = candidates.runner(model, backend)
         outputs = [runner(seen.inputs) for seen in batches]
-        limits = candidates.limits([recording.precision, runner.precision], backend, recording.tolerance, is_real)
-        found.append(judge(f"{recording.source}, as recorded", model.label, backend, reference, outputs, limits))
+        tolerance = candidates.tolerance([recording.precision, runner.precision], backend, recording.tolerance)
+        measured = measure(reference, outputs, tolerance)
+        found.append(candidates.comparison(f"{recording.source}, as recorded", model.label, backend, measured))
     return candidates.report(found, recording.described, absent)

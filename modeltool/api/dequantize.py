@@ -8,7 +8,6 @@ from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike
 from modeltool.core.report import with_warnings
 from modeltool.driver.drive import Command, drive
-from modeltool.driver.floors import limits_of
 from modeltool.driver.publish import output_path, require_output
 from modeltool.load.checkpoint.assemble import Weights
 from modeltool.load.checkpoint.open import open_checkpoint
@@ -20,6 +19,7 @@ from modeltool.stages.artifact import Artifact
 from modeltool.stages.dequantize import DequantizeReport
 from modeltool.stages.dequantize import dequantize as dequantize_stage
 from modeltool.stages.source.job import open_job
+from modeltool.verify.judging.limits import limits_of
 
 
 @with_warnings
@@ -42,5 +42,7 @@ def dequantize(
     job = open_job(model, settings, data) if is_onnx(model) else None
     source = job.model if job else Weights(open_checkpoint(model, settings.model))
     artifact = Artifact(source, source, data=job.data if job else None)
-    with drive(artifact, Command([dequantize_stage(artifact)], settings, path, limits_of(settings))) as outcome:
+    with drive(
+        artifact, Command([dequantize_stage(artifact)], settings, path, limits_of(settings).on_outputs())
+    ) as outcome:
         return outcome.publish(replace(outcome.report("dequantize"), size_bytes=outcome.size_bytes()))

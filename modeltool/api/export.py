@@ -9,9 +9,7 @@ from modeltool.core.files import PathLike
 from modeltool.core.model import as_shipped, narrowed
 from modeltool.core.report import with_warnings
 from modeltool.driver.drive import Command, drive, start
-from modeltool.driver.floors import Limits
 from modeltool.driver.publish import output_path, require_output
-from modeltool.exporter.export import TOLERANCE
 from modeltool.load.onnxfile.describe import summarise
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.paths import format_of, is_onnx, is_program
@@ -26,6 +24,7 @@ from modeltool.stages.export import export as export_stage
 from modeltool.stages.litert import write_litert
 from modeltool.stages.source.job import open_job
 from modeltool.verify.difference import worst_error
+from modeltool.verify.judging.limits import limits_of
 
 
 @with_warnings
@@ -54,7 +53,7 @@ def export(
     )
     stages = [export_stage(settings.export), *end_to_end(settings)]
     job = open_job(model, settings, data, converts=False)
-    with drive(start(job, stages), Command(stages, settings, path, Limits(tolerance=TOLERANCE))) as outcome:
+    with drive(start(job, stages), Command(stages, settings, path, limits_of(settings).on_outputs())) as outcome:
         written = narrowed(as_shipped(outcome.artifact.model), OnnxModel)
         ends = summarise(written.ir_model)
         report = outcome.report("export") or ExportReport(
@@ -71,7 +70,7 @@ def _to_litert(
     path = require_output(output_path(model, output, ".tflite", [data]))
     job, stages = open_job(model, settings, data, converts=False), [export_stage(settings.export), write_litert()]
     require_float(job.model)
-    command = Command(stages, settings, path, Limits(tolerance=TOLERANCE, always_runs=True))
+    command = Command(stages, settings, path, limits_of(settings).on_outputs(), always_runs=True)
     with drive(start(job, stages), command) as outcome:
         written, exported, found = (
             narrowed(outcome.artifact.model, LiteRtModel),

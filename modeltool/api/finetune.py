@@ -10,7 +10,6 @@ from modeltool.core.ranks import join
 from modeltool.core.report import with_warnings
 from modeltool.core.targets import USUAL_TARGET
 from modeltool.driver.drive import Command, Outcome, drive, start
-from modeltool.driver.floors import limits_of
 from modeltool.driver.publish import companion, output_path
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.open import labelled_module
@@ -34,6 +33,7 @@ from modeltool.stages.train import (
 from modeltool.stages.verify_quantized import GraphReport
 from modeltool.training.log import log_csv
 from modeltool.verify.difference import worst_fidelity
+from modeltool.verify.judging.limits import limits_of
 
 
 @with_warnings
@@ -57,8 +57,6 @@ def finetune(
     is_integer = bool(chosen.bits or chosen.plan or chosen.target != USUAL_TARGET or format_of(output) == "onnx")
     if not has_calib:
         raise InputError("There is no data to train on. Pass --calib; it needs no labels.")
-    if chosen.max_drop is not None and data is None:
-        raise InputError("--max-drop needs labelled data to measure the drop on. Pass --data.")
     on_labels = settings.finetune.losses.keys() - {"distill"} or not (is_integer or settings.finetune.prunes)
     for name in () if on_labels or data is not None else ("label_smoothing", "class_weights", "ignore_index"):
         if getattr(settings.score, name) != getattr(ScoreOptions, name):
@@ -80,7 +78,8 @@ def finetune(
         stages = [train_checkpoint(settings, context)]
     job = open_job(model, settings, data, calib)
     require_float(job.model)
-    with drive(start(job, stages), Command(stages, settings, path, limits_of(settings), device, ranks)) as outcome:
+    limits = limits_of(settings) if is_integer else limits_of(settings).on_outputs()
+    with drive(start(job, stages), Command(stages, settings, path, limits, device, ranks)) as outcome:
         if log:
             outcome.draft.add_text(log, log_csv(outcome.report("train")))
         report = publish_graph(outcome, chosen, device) if is_integer else outcome.publish(_checkpoint_report(outcome))

@@ -15,7 +15,6 @@ from modeltool.core.errors import InputError
 from modeltool.core.files import scratch_folder
 from modeltool.core.model import narrowed
 from modeltool.driver.drive import Command, Outcome, drive, start
-from modeltool.driver.floors import Limits, of_generation
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.passages import passages_of
 from modeltool.load.generative import GenaiModel, is_genai, open_generative, transformers_config
@@ -25,7 +24,10 @@ from modeltool.stages.quantize_generative import FolderReport, build_folder, rou
 from modeltool.stages.score import EvalReport
 from modeltool.stages.source.generative import best_device, generative_job, generator_for
 from modeltool.verify.generation.compare import Generation, compare_generation, score_generation
+from modeltool.verify.generation.measurements import measurements_of
 from modeltool.verify.generation.speed import token_times
+from modeltool.verify.judging.decide import decide
+from modeltool.verify.judging.limits import Limits, limits_of
 from modeltool.verify.parity import CompareReport
 from modeltool.verify.timing import speed_up
 from modeltool.verify.verdict import Verdict
@@ -33,7 +35,19 @@ from modeltool.verify.verdict import Verdict
 _MOST_BYTES_TO_TIME = 2**30  # a larger float32 model would be the peak of memory, only for a ratio
 _TEXT_OPTIONS = {"limit", "calib_limit", "input_key", "encoding", "seed", "batch_size", "workers"}
 _SOUND_OPTIONS = {"split", "calib_split", "holdout", "labels", "label_key", "skip_unreadable"}
-_OTHER_OPTIONS = {"bits", "format", "max_kl", "max_size", "floors", "device", "output", "thumbnails", "backends"}
+_OTHER_OPTIONS = {
+    "bits",
+    "format",
+    "max_kl",
+    "max_drop",
+    "max_size",
+    "floors",
+    "gates",
+    "device",
+    "output",
+    "thumbnails",
+    "backends",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,15 +129,16 @@ def compare_folder(model: Any, other: Any, data: Any, settings: Settings) -> Gen
     assert scored
     generators = (generator_for(side, best_device(settings.compare.device)) for side in (reference, folder))
     found = compare_generation(next(generators), next(generators), passages_of(scored))
-    verdicts = of_generation(found, Limits(max_kl=settings.compare.max_kl))
+    decision = decide(measurements_of(found), limits_of(settings).on_outputs())
     return GenerativeCompareReport(
         **found.generation(),
-        passed=all(verdict.passed for verdict in verdicts),
+        passed=decision.passed,
+        doubt=decision.doubt,
         inputs=f"{scored.size} passages of {'the Python manual' if data is None else scored.label}",
         comparisons=(),
         reference=reference.label,
         source=folder.label,
-        budgets=tuple(replace(verdict, advice=None) for verdict in verdicts),  # it is advice for quantize
+        budgets=tuple(replace(verdict, advice=None) for verdict in decision.verdicts),  # it is advice for quantize
     )
 
 

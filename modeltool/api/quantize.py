@@ -12,7 +12,6 @@ from modeltool.core.model import narrowed
 from modeltool.core.report import with_warnings
 from modeltool.core.targets import USUAL_TARGET
 from modeltool.driver.drive import Command, Outcome, drive, start
-from modeltool.driver.floors import limits_of
 from modeltool.driver.publish import companion, marked, output_folder, output_path, require_output
 from modeltool.load.checkpoint.assemble import TorchModel, Weights
 from modeltool.load.checkpoint.open import labelled_module
@@ -48,6 +47,7 @@ from modeltool.stages.verify_quantized import (
     measure_speed,
     verify_quantized,
 )
+from modeltool.verify.judging.limits import limits_of
 
 _MOST_BYTES_TO_RUN = 2**29  # without data, a larger checkpoint is judged by its weights, which takes little memory
 
@@ -142,13 +142,14 @@ def quantize(
         with drive_generative(
             model, calib, data, settings, require_output(path), limits_of(settings), device
         ) as outcome:
-            return outcome.publish(folder_report(outcome))
+            report = folder_report(outcome)
+            return outcome.with_speed(report.speed).publish(report)
     device = device or "cpu"
     needs_graph = chosen.weights_only or chosen.dynamic or chosen.plan or chosen.target != USUAL_TARGET
     needs_graph = needs_graph or settings.export.end_to_end
     kind = chosen.format or format_of(output) or ("onnx" if has_calib or needs_graph or is_onnx(model) else "pth")
-    if chosen.max_drop is not None and data is None:
-        raise InputError("--max-drop needs labelled data to measure the drop on. Pass --data.")
+    if chosen.max_drop is not None and data is None and not has_calib:
+        raise InputError("--max-drop needs data to measure the drop on. Pass --calib or --data.")
     inputs = [model, calib, data, chosen.plan]
     if kind in ("pth", "hub") and chosen.deployment.model_format == "tflite":
         raise InputError(f"--target {chosen.target} writes a LiteRT file. Leave out --format, and end -o in .tflite.")
@@ -183,7 +184,8 @@ def _to_checkpoint(
     is_runnable = structure.is_certain and structure.checkpoint.nbytes < _MOST_BYTES_TO_RUN
     job = open_job(source, settings, data) if is_runnable or data is not None or not is_named(source) else None
     original = job.model if job else Weights(structure.checkpoint)
-    command = Command([quantize_weights(structure, settings, device)], settings, path, limits_of(settings), device)
+    limits = limits_of(settings).without_speed()
+    command = Command([quantize_weights(structure, settings, device)], settings, path, limits, device)
     with drive(Artifact(original, original, data=job.data if job else None), command) as outcome:
         report = replace(
             outcome.report("quantize"), **outcome.judgement.figures(), evaluation=outcome.judgement.evaluation
@@ -233,7 +235,9 @@ def graph_report(outcome: Outcome, device: str, seconds: float = TIMING_SECONDS)
 
 
 def publish_graph(outcome: Outcome, chosen: QuantizeOptions, device: str) -> GraphReport:
-    report, plan, name = graph_report(outcome, device), outcome.artifact.plan, outcome.name()
+    report = graph_report(outcome, device)
+    outcome = outcome.with_speed(report.speed, report.integer_share)
+    plan, name = outcome.artifact.plan, outcome.name()
     if plan and name and (chosen.save_plan or chosen.searches or report.repairs):
         path = Path(chosen.save_plan) if chosen.save_plan else marked(name.with_suffix(".json"), "plan")
         report = replace(report, plan=outcome.draft.add_text(path, plan))

@@ -9,7 +9,6 @@ from modeltool.core.model import narrowed
 from modeltool.core.ranks import join
 from modeltool.core.report import with_warnings
 from modeltool.driver.drive import Command, drive, start
-from modeltool.driver.floors import limits_of
 from modeltool.driver.publish import output_path
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.open import labelled_module
@@ -20,6 +19,7 @@ from modeltool.options.sources import DataSource, ModelSource
 from modeltool.stages.recalibrate import NO_DATA, RecalibrateReport, recalibrate
 from modeltool.stages.score import eval_report
 from modeltool.stages.source.job import open_job
+from modeltool.verify.judging.limits import limits_of
 
 
 @with_warnings
@@ -45,7 +45,9 @@ def recalibrate_bn(
     path = output_path(model, output, ".recalibrated.pth", [calib, data])
     ranks, device = join(device)
     job, stages = open_job(model, settings, data, calib, recalibrates=True), [recalibrate(settings, device, ranks)]
-    with drive(start(job, stages), Command(stages, settings, path, limits_of(settings), device, ranks)) as outcome:
+    with drive(
+        start(job, stages), Command(stages, settings, path, limits_of(settings).on_outputs(), device, ranks)
+    ) as outcome:
         judgement, before = outcome.judgement, outcome.judgement.scores.get("original")
         report = replace(
             outcome.report("recalibrate"),

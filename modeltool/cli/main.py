@@ -70,7 +70,7 @@ def recalibrate_bn(model: str | None, **flags: Any) -> None:
     """Re-estimate BatchNorm statistics on data."""
     from modeltool.reports.transforms import recalibrate_text
 
-    on_model(modeltool.recalibrate_bn, recalibrate_text, model, flags, "data", "eval", "recalibrate")
+    on_model(modeltool.recalibrate_bn, recalibrate_text, model, flags, "data", "eval", "recalibrate", "gates")
 
 
 @main.command("absorb-bn")
@@ -88,7 +88,7 @@ def absorb_bn(model: str | None, **flags: Any) -> None:
     """Fold BatchNorm into its neighbours, and check the outputs."""
     from modeltool.reports.transforms import absorb_text
 
-    on_model(modeltool.absorb_bn, absorb_text, model, flags, "data", "absorb")
+    on_model(modeltool.absorb_bn, absorb_text, model, flags, "data", "absorb", "gates")
 
 
 @main.command()
@@ -99,7 +99,9 @@ def quantize(model: str | None, **flags: Any) -> None:
     from modeltool.reports.generation import or_generation
     from modeltool.reports.transforms import quantize_text
 
-    on_model(modeltool.quantize, or_generation(quantize_text), model, flags, "data", "eval", "export", "quantize")
+    on_model(
+        modeltool.quantize, or_generation(quantize_text), model, flags, "data", "eval", "export", "quantize", "gates"
+    )
 
 
 @main.command()
@@ -113,7 +115,7 @@ def finetune(model: str | None, **flags: Any) -> None:
     from modeltool.reports.transforms import finetune_text
 
     flags |= {"phases": None, "regularizers": None}
-    on_model(modeltool.finetune, finetune_text, model, flags, "data", "eval", "export", "quantize", "finetune")
+    on_model(modeltool.finetune, finetune_text, model, flags, "data", "eval", "export", "quantize", "finetune", "gates")
 
 
 @main.command()
@@ -139,7 +141,7 @@ def dequantize(model: str | None, **flags: Any) -> None:
     """Turn a quantized model back into float, in the same format."""
     from modeltool.reports.transforms import dequantize_text
 
-    on_model(modeltool.dequantize, dequantize_text, model, flags, "data")
+    on_model(modeltool.dequantize, dequantize_text, model, flags, "data", "gates")
 
 
 @main.command()
@@ -157,7 +159,7 @@ def export(model: str | None, **flags: Any) -> None:
     """Export to ONNX or LiteRT, and check the file against torch."""
     from modeltool.reports.transforms import export_text
 
-    on_model(modeltool.export, export_text, model, flags, "data", "eval", "export")
+    on_model(modeltool.export, export_text, model, flags, "data", "eval", "export", "gates")
 
 
 @main.command()
@@ -209,7 +211,7 @@ def compare(model: str | None, **flags: Any) -> None:
     from modeltool.reports.comparisons import compare_text
     from modeltool.reports.generation import or_generation
 
-    on_model(modeltool.compare, or_generation(compare_text), model, flags, "data", "export", "eval")
+    on_model(modeltool.compare, or_generation(compare_text), model, flags, "data", "export", "eval", "gates")
 
 
 @main.command()

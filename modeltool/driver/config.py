@@ -2,19 +2,20 @@
 
 import os
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from modeltool.core.errors import InputError, nearest
 from modeltool.core.files import PathLike, existing, read_text
 from modeltool.core.usercode import names_module, names_python_file, parse_arguments
-from modeltool.options.declare import Finite, Names, Percent, Positive, check_names, option_names, pick
+from modeltool.options.declare import Finite, Names, check_names, option_names, pick
 from modeltool.options.groups import (
     DataOptions,
     ExportOptions,
     Filter,
     FloorOptions,
+    ModelGates,
     ModelOptions,
     QuantizeOptions,
     RecalibrateOptions,
@@ -28,20 +29,9 @@ CONFIG_NAME = "modeltool.toml"
 
 
 @dataclass(frozen=True)
-class Gates(FloorOptions):
-    min_top1: Percent | None = None
-    min_metrics: dict[str, Finite] = field(default_factory=dict)
-    max_metrics: dict[str, Finite] = field(default_factory=dict)
-    max_drop: Finite | None = None
-    min_fidelity: Finite | None = None
-    min_agreement: Percent | None = None
-    min_part_fidelity: Finite | None = None
-    max_metric_loss: Percent | None = None
-    max_kl: Positive | None = None
-    max_size_mb: Positive | None = None
-    min_speedup: Positive | None = None
-    min_integer_share: Percent | None = None
-    max_parity_error: Positive | None = None
+class Gates(ModelGates, FloorOptions):
+    """All of [gates]. Those that are declared here need the other backends and the baseline, which only `run` has."""
+
     backends: Names = ()
     devices: Names = ()
     baseline: str | None = None

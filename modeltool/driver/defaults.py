@@ -5,11 +5,13 @@ from typing import Any
 
 from modeltool.core.errors import InputError
 from modeltool.core.files import sha256
+from modeltool.core.messages import warn
 from modeltool.core.targets import TARGETS, USUAL_TARGET
 from modeltool.core.usercode import parse_arguments
 from modeltool.driver.config import CONFIG_NAME, Config, find_config, read_config
 from modeltool.load.paths import format_of
-from modeltool.options.groups import BUDGETS, CLASHES, INTEGER_ONLY, ONNX_ONLY, PLAN_SETTINGS
+from modeltool.options.declare import option_names
+from modeltool.options.groups import BUDGETS, CLASHES, INTEGER_ONLY, ONNX_ONLY, PLAN_SETTINGS, ModelGates
 from modeltool.options.regime import ONE_PHASE
 
 _MENDING = ("key", "rename", "drop")
@@ -47,16 +49,24 @@ def with_config(model: str | None, flags: dict[str, Any], sections: tuple[str, .
         return model or "", given
     ignored = _beaten(given, config) | set(_MENDING if relation == "derived" else ())
     if "data" in given and "calib" not in flags:  # nothing calibrates here, so all of the new data is scored
-        ignored.add(
-            "holdout",
-        )
-    configured = config.options("model", *sections) | {
-        k: v for k, v in config.options("gates").items() if k == "floors"
-    }
-    defaults = {k: v for k, v in configured.items() if k in flags and k not in ignored}
+        ignored.add("holdout")
+    configured = config.options("model", *(section for section in sections if section != "gates"))
+    if "floors" in config.options("gates"):
+        configured["floors"] = config.options("gates")["floors"]
+    defaults = {name: value for name, value in configured.items() if name in flags and name not in ignored}
+    if "gates" in sections:
+        defaults["gates"] = _gates(config, given)
     if "arch_args" in given:
         given["arch_args"] = defaults.get("arch_args", {}) | parse_arguments(given["arch_args"])
     return model or config.model, defaults | given
+
+
+def _gates(config: Config, given: dict[str, Any]) -> dict[str, Any]:
+    """The gates that a single command applies. A flag replaces the gate of its name."""
+    gates, known = config.options("gates"), option_names(ModelGates)
+    if others := [name for name in ("backends", "devices", "baseline") if gates.get(name)]:
+        warn(f"Only modeltool run checks {' and '.join(others)} under [gates] in '{config.file}'.")
+    return {name: limit for name, limit in gates.items() if name in known and name not in given}
 
 
 def _beaten(given: dict[str, Any], config: Config) -> set[str]:

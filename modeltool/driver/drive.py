@@ -11,7 +11,6 @@ from modeltool.core.errors import InputError, VerificationError
 from modeltool.core.messages import warn
 from modeltool.core.ranks import ALONE, Ranks
 from modeltool.driver.cache import StageCache
-from modeltool.driver.floors import Limits
 from modeltool.driver.judge import Judgement, Setup, Step, judge
 from modeltool.driver.publish import Draft, drafting
 from modeltool.load.data.roles import Samples, split_by_role
@@ -25,6 +24,8 @@ from modeltool.stages.end_to_end import described, require_pictures
 from modeltool.stages.hub import read_hub_folder
 from modeltool.stages.source.job import Job
 from modeltool.stages.source.saving import size_of
+from modeltool.verify.judging.limits import Limits
+from modeltool.verify.timing import SpeedUp
 
 Result = TypeVar("Result", bound=Judged)
 
@@ -46,6 +47,7 @@ class Command:
     device: str = "cpu"
     ranks: Ranks = ALONE
     cache: StageCache | None = None
+    always_runs: bool = False  # measure in full even a result that its stages have checked
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,10 @@ class Outcome:
     def report(self, stage: str) -> Any:
         return self.steps[stage].report if stage in self.steps else None
 
+    def with_speed(self, speed: SpeedUp | None, integer_share: float | None = None) -> "Outcome":
+        """The outcome with the verdict on any limits of speed, which a report measures after the outputs."""
+        return replace(self, judgement=self.judgement.with_speed(speed.ratio if speed else None, integer_share))
+
     def name(self) -> Path | None:
         """What the model will be called, given its verdict."""
         return self.output and self.draft.name_of(self.output, self.judgement.passed)
@@ -74,9 +80,11 @@ class Outcome:
         judgement, name = self.judgement, self.name()
         self.draft.publish(judgement.passed)
         if not judgement.passed:
-            warn(f"The model is rejected{f', and left as {name}' * bool(name)}. It fails {judgement.failure()}")
+            place = f", and left as {name}" if name else ""
+            warn(f"The model is rejected{place}. It fails {judgement.decision.failure()}")
         judged_on = judgement.judged_on or report.judged_on
-        return replace(report, output=name, passed=judgement.passed, judged_on=judged_on, budgets=judgement.verdicts)
+        report = replace(report, output=name, judged_on=judged_on, doubt=judgement.decision.doubt)
+        return replace(report, passed=judgement.passed, budgets=judgement.verdicts)
 
 
 def start(job: Job, stages: Sequence[Stage]) -> Artifact:
@@ -142,7 +150,7 @@ def drive(artifact: Artifact, command: Command) -> Iterator[Outcome]:
             artifact, steps = _made(artifact, command)
             if output is not None:
                 artifact = replace(artifact, model=drafted(artifact.model, output, artifact, draft, command.settings))
-            setup = Setup(command.settings, command.device, command.ranks, command.cache)
+            setup = Setup(command.settings, command.device, command.ranks, command.cache, command.always_runs)
             yield Outcome(artifact, steps, judge(artifact, list(steps.values()), command.limits, setup), draft, output)
         except VerificationError as error:
             if output is not None:

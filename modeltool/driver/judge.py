@@ -1,7 +1,7 @@
-"""The one judge: every model that a command writes is held to the user's original by these rules."""
+"""Measuring a new model against the user's original, for `decide`. Every command that writes a model comes here."""
 
-import hashlib
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,41 +12,36 @@ from modeltool.backends.deployed import runner_as_deployed
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
-from modeltool.core.model import narrowed
+from modeltool.core.model import Model
 from modeltool.core.ranks import ALONE, Ranks
 from modeltool.driver.cache import StageCache
-from modeltool.driver.floors import (
-    Limits,
-    advised,
-    excused_by_labels,
-    of_generation,
-    of_outputs,
-    of_weights,
-    on_labels,
-    on_statistics,
-)
-from modeltool.load.checkpoint.assemble import checkpoint_of
+from modeltool.exporter.export import TOLERANCE
+from modeltool.load.checkpoint.assemble import TorchModel, checkpoint_of
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.passages import passages_of
-from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.settings import Settings
-from modeltool.stages.answers import compare_answers
+from modeltool.stages.answers import check_answers
 from modeltool.stages.artifact import Artifact, Stage, can_run
+from modeltool.stages.measure import Remembering, in_verdict_order, is_scored, with_scores
 from modeltool.stages.reference_outputs import DEFAULT_SAMPLES, ReferenceOutputs, run_reference
 from modeltool.stages.score import EvalReport, eval_report
 from modeltool.stages.source.generative import generator_for
 from modeltool.stages.source.job import Job, as_taken_by, runner_for
+from modeltool.verify import bn_fit
 from modeltool.verify.decisions.facts import facts_of
-from modeltool.verify.evaluate import Evaluation, evaluate, has_metric
+from modeltool.verify.evaluate import Evaluation, evaluate
 from modeltool.verify.generation.compare import Generation, compare_generation, score_generation
-from modeltool.verify.judging.floors import warn_about_doubt
-from modeltool.verify.judging.reference import Figures
-from modeltool.verify.paired import floor_on_metrics, pair
-from modeltool.verify.parity import Comparison, ParityLimits, usual_limits
-from modeltool.verify.verdict import Verdict, at_most
+from modeltool.verify.generation.measurements import measurements_of
+from modeltool.verify.judging.decide import Decision, decide
+from modeltool.verify.judging.doubts import warn_about
+from modeltool.verify.judging.limits import Limits
+from modeltool.verify.judging.measurements import Intent, Measurements
+from modeltool.verify.parity import Comparison, comparison_of, measure
+from modeltool.verify.verdict import Verdict
+from modeltool.verify.weights import floors_on_weights
 
-_ABOUT_STEPS = "Its steps differ from its library's. State them with --resize, --crop and --interpolation."
 _FEW_SAMPLES = 32  # for a result that must compute the same
+_LAST_REMEDY = "See modeltool compare --layers."
 
 
 @dataclass(frozen=True)
@@ -59,8 +54,22 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Setup:
+    """How and where the judge measures."""
+
+    settings: Settings
+    device: str = "cpu"
+    ranks: Ranks = ALONE
+    cache: StageCache | None = None
+    always_runs: bool = False  # measure in full even a result that its stages have checked
+
+
+@dataclass(frozen=True)
 class Judgement:
-    verdicts: tuple[Verdict, ...] = ()
+    """The measurements and the limits, with what reports need of the way to them."""
+
+    found: Measurements
+    limits: Limits
     judged_on: str | None = None
     comparison: Comparison | None = None  # of the result with the original
     expected: ReferenceOutputs | None = None  # the original's outputs
@@ -70,207 +79,192 @@ class Judgement:
     evaluation: EvalReport | None = None  # of the result, paired with the original
     generation: Generation | None = None  # for a generative model, in place of the figures above
 
+    @functools.cached_property
+    def decision(self) -> Decision:
+        return decide(self.found, self.limits)
+
+    @property
+    def verdicts(self) -> tuple[Verdict, ...]:
+        return self.decision.verdicts
+
     @property
     def passed(self) -> bool:
-        return all(verdict.passed for verdict in self.verdicts)
+        return self.decision.passed
 
     def figures(self) -> dict[str, Any]:
-        return (self.comparison or Figures()).figures()
+        return self.found.figures.figures()
 
-    def failure(self) -> str:
-        """Why the model failed, and what to try."""
-        failed = [verdict for verdict in self.verdicts if not verdict.passed]
-        return f"{'; '.join(map(str, failed))}. {failed[0].advice}"
-
-
-class _Remembering:
-    """A runner that keeps the outputs on the verdict's samples, so that scoring need not run those again."""
-
-    def __init__(self, runner: Runner) -> None:
-        self.runner, self.backend, self.precision = runner, runner.backend, runner.precision
-        self.kept, self.keeps = dict[bytes, Arrays](), True
-
-    def __call__(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
-        parts = (part for array in inputs.values() for part in (str(array.shape).encode(), array.tobytes()))
-        key = hashlib.sha256(b"".join(parts)).digest()
-        if not self.keeps:
-            return self.kept.pop(key, None) or self.runner(inputs)
-        self.kept[key] = self.runner(inputs)
-        return self.kept[key]
+    def with_speed(self, speedup: float | None, integer_share: float | None = None) -> "Judgement":
+        """Add what is only measured for the report, after the outputs. Until then, a limit on it fails."""
+        return replace(self, found=replace(self.found, speedup=speedup, integer_share=integer_share))
 
 
-def runner_of(model: Any, device: str) -> Runner:
+def runner_of(model: Model, device: str) -> Runner:
     """A checkpoint runs on the device, and any other model as it will be deployed."""
-    return runner_for(model, device) if not model.is_exported else runner_as_deployed(model, device=device)
-
-
-@dataclass(frozen=True)
-class Setup:
-    """How and where the judge measures."""
-
-    settings: Settings
-    device: str = "cpu"
-    ranks: Ranks = ALONE
-    cache: StageCache | None = None
+    return runner_as_deployed(model, device=device) if model.is_exported else runner_for(model, device)
 
 
 def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setup) -> Judgement:
-    """Judge the artifact's model. An end-to-end file must then also give the right answers from pictures."""
-    judgement = _of_model(artifact, steps, limits, setup)
-    if not judgement.passed or not artifact.model.whole:
-        return judgement
-    checkpoints = (step.model for step in steps if step.stage.changes and not step.stage.approximates)
-    found = compare_answers(
-        (artifact.original, *checkpoints)[-1],
-        narrowed(artifact.model, OnnxModel),
-        artifact.judged,
-        limits.min_agreement,
-    )
-    verdicts = advised(*of_outputs(found, limits), limits, _ABOUT_STEPS)
-    return replace(judgement, verdicts=(*judgement.verdicts, *verdicts))
+    """Measure the artifact's model, as far as it can be run, against the original."""
+    stages = [step.stage for step in steps]
+    intent = _intent_of(stages)
+    remedy = next((stage.advice for stage in stages[::-1] if stage.advice), _LAST_REMEDY)
+    if artifact.model.generates:
+        judgement = _of_generation(artifact, intent, limits, setup.device)
+    elif artifact.judged is None and intent is Intent.SAME and not setup.always_runs:
+        judgement = Judgement(Measurements(intent=intent), limits.without_outputs())  # the stages checked themselves
+    elif artifact.judged is None and not can_run(artifact.original):
+        floors = floors_on_weights(checkpoint_of(artifact.original), checkpoint_of(artifact.model))
+        judgement = Judgement(Measurements(checks=floors), limits, "the weights alone, since the model cannot be run")
+    else:
+        judgement = _of_outputs(artifact, steps, limits, setup, remedy)
+    found = replace(judgement.found, size_mb=artifact.model.size_bytes / 1e6, remedy=judgement.found.remedy or remedy)
+    if artifact.model.whole and decide(found, limits.without_speed()).passed:
+        changed = _changed_on_purpose(steps)
+        checks = check_answers(changed.model if changed else artifact.original, artifact.model, artifact.judged, limits)
+        found = replace(found, checks=(*found.checks, *checks))
+    judgement = replace(judgement, found=found)
+    warn_about(judgement.decision, found)
+    return judgement
 
 
-def _of_model(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setup) -> Judgement:
-    """Hold the artifact's model to the limits that were given, and to the floors.
+def _intent_of(stages: Sequence[Stage]) -> Intent:
+    changing = [stage for stage in stages if stage.changes]
+    if changing:
+        return Intent.REFITTED if all(stage.refits_statistics for stage in changing) else Intent.TRAINED
+    return Intent.NEAR if any(stage.approximates for stage in stages) else Intent.SAME
 
-    Where a stage changed the model on purpose, labels decide on that change. The floors then hold the result to the
-    changed model, and the user's limits still speak of the original.
-    """
+
+def _changed_on_purpose(steps: Sequence[Step]) -> Step | None:
+    """The last float model on the way that is meant to compute something else than the original."""
+    return next((step for step in steps[::-1] if step.stage.changes and not step.stage.approximates), None)
+
+
+def _of_outputs(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setup, remedy: str) -> Judgement:
     original, result = artifact.original, artifact.model
-    if result.generates:
-        return _of_generation(artifact, approximates=bool(steps), limits=limits, device=setup.device)
-    approximates, learns = (
-        any(getattr(step.stage, effect) for step in steps) for effect in ("approximates", "changes")
-    )
-    advice = next((step.stage.advice for step in steps[::-1] if step.stage.advice), "See modeltool compare --layers.")
-    size = at_most("max_size", result.size_bytes / 1e6, limits.max_size)
-    if approximates and artifact.judged is None and not can_run(original):
-        floors = of_weights(checkpoint_of(original), checkpoint_of(result))
-        return Judgement(advised(size, floors, limits, advice), "the weights alone, since the model cannot be run")
-    is_thorough = approximates or learns or limits.always_runs
-    if not is_thorough and artifact.judged is None:  # each stage has checked itself on noise
-        return Judgement()
-
+    intent = _intent_of([step.stage for step in steps])
+    is_thorough = intent is not Intent.SAME or setup.always_runs or limits.needs_labels
     runner = runner_of(result, setup.device)
-    runners = {"original": _Remembering(runner_for(original, "cpu")), "result": _Remembering(runner)}
-    expected = _expected(
-        runners["original"], original, artifact, setup, DEFAULT_SAMPLES if is_thorough else _FEW_SAMPLES
-    )
+    runners = {"original": Remembering(runner_for(original, "cpu")), "result": Remembering(runner)}
+    most = DEFAULT_SAMPLES if is_thorough else _FEW_SAMPLES
+    expected = _expected(runners["original"], original, artifact, setup, most)
     outputs = expected.outputs_of(runners["result"])
-    found = _compared(expected, result.label, runner, outputs, limits, approximates)
-    asked, floors = of_outputs(found, limits)
+    tolerance = max(TOLERANCE, expected.tolerance) if intent is Intent.SAME else None
+    found = replace(expected.measure(runner, tolerance, outputs=outputs), intent=intent, remedy=remedy)
 
-    models = {"original": original, "result": result}
-    changed = next((step.model for step in steps[::-1] if step.stage.changes and not step.stage.approximates), None)
-    if changed is not None and changed is not steps[-1].model:
-        models["changed"] = changed
-    is_broken = any(output.fault for output in found.outputs)
-    scores = _scores(models, runners, artifact, learns, setup) if is_thorough and not is_broken else {}
-    paired = pair(scores["original"], scores["result"]) if scores else None
+    models, changed = {"original": original, "result": result}, _changed_on_purpose(steps)
+    if changed is not None and changed is not steps[-1]:
+        models["changed"] = changed.model
+    scores = {}
+    if is_thorough and not found.is_broken:
+        scores = _scores(models, runners, artifact, intent.is_change, setup)
+    if scores:
+        found = with_scores(found, scores["original"], scores["result"])
+    if changed is not None and not found.is_broken:
+        found = _in_steps(found, artifact, steps, changed, expected, runner, scores, setup)
 
-    if changed is not None and scores:
-        floors = on_labels(pair(scores["original"], scores.get("changed", scores["result"])), limits)
-        cause = next(step.stage for step in steps if step.model is changed)
-        floors = [floor if floor.passed else replace(floor, advice=cause.advice) for floor in floors]
-    elif changed is not None:
-        floors = on_statistics(original, changed, artifact.judged, floors)
-    elif not approximates or (paired and excused_by_labels(paired, learns)):
-        # A floor without a value is a fault in some use of the file, which no score excuses.
-        floors = [floor for floor in floors if approximates and (floor.passed or floor.value is None)]
-    if approximates and "changed" in models:
-        intended = outputs_of(changed, artifact, setup)
-        later = _compared(intended, result.label, runner, intended.outputs_of(runner), Limits(), approximates)
-        floors += [floor for floor in of_outputs(later, Limits())[1] if getattr(limits, floor.name, None) is None]
-    (floors if limits.max_metric_loss is None else asked).extend(floor_on_metrics(paired, limits.max_metric_loss))
-    if limits.max_drop is not None:
-        asked += at_most("max_drop", paired.largest_drop if paired else None, limits.max_drop, "it needs labelled data")
-
-    verdicts = advised([*asked, *size], floors, limits, advice)
-    if approximates:
-        warn_about_doubt(found, verdicts)
-    evaluation = eval_report(result, runner.backend, scores["result"], paired, limits.max_drop) if scores else None
+    comparison = comparison_of(expected.title, result.label, runner.backend, found, limits.on_outputs())
+    evaluation = None
+    if scores:
+        evaluation = eval_report(result, runner.backend, scores["result"], found.scores[0].paired, limits.max_drop)
     judged_on = _described(expected, artifact)
-    return Judgement(verdicts, judged_on, found, expected, outputs, runner, scores, evaluation)
+    return Judgement(found, limits, judged_on, comparison, expected, outputs, runner, scores, evaluation)
 
 
-def _of_generation(artifact: Artifact, approximates: bool, limits: Limits, device: str) -> Judgement:
-    """A generative model is measured in onnxruntime-genai. One that no stage made has only its own score."""
+def _in_steps(
+    found: Measurements,
+    artifact: Artifact,
+    steps: Sequence[Step],
+    changed: Step,
+    expected: ReferenceOutputs,
+    runner: Runner,
+    scores: dict[str, Evaluation],
+    setup: Setup,
+) -> Measurements:
+    """Measure a change that was made on purpose apart from any rounding after it. Labels excuse only the change."""
+    at = steps.index(changed) + 1
+    intent, later = (_intent_of([step.stage for step in part]) for part in (steps[:at], steps[at:]))
+    # Without labels, nothing but the fit of the BN statistics can speak for a change.
+    has_no_other_judge = intent is Intent.REFITTED or not scores
+    fits = has_no_other_judge and _fits_data_better(artifact.original, changed.model, artifact.judged)
+    remedy = changed.stage.advice or found.remedy
+    if later is Intent.SAME:
+        return replace(found, fits_data_better=fits, remedy=remedy)
+    intended = outputs_of(changed.model, artifact, setup)
+    change = measure(expected.reference, [seen.outputs for seen in intended.reference.batches])
+    change = replace(change, intent=intent, fits_data_better=fits, remedy=remedy)
+    rounding = replace(measure(intended.reference, intended.outputs_of(runner)), intent=later, remedy=found.remedy)
+    if scores:
+        change = with_scores(change, scores["original"], scores["changed"])
+        rounding = with_scores(rounding, scores["changed"], scores["result"])
+    return replace(found, steps=(change, rounding))
+
+
+def _fits_data_better(original: Model, changed: Model, data: Data | None) -> bool:
+    if data is None or not isinstance(original, TorchModel) or not isinstance(changed, TorchModel):
+        return False
+    inputs = data.first(bn_fit.SAMPLES).inputs
+    old, new = (bn_fit.mismatches(model, inputs) for model in (original, changed))
+    return not old or bool(np.mean(new or np.inf) < np.mean(old))
+
+
+def _of_generation(artifact: Artifact, intent: Intent, limits: Limits, device: str) -> Judgement:
+    """A generative model is measured on passages. One that no stage has changed has only its own score."""
     assert artifact.judged
     passages, result = passages_of(artifact.judged), generator_for(artifact.model, device)
-    if approximates:
-        found = compare_generation(generator_for(artifact.original, device), result, passages)
-    else:
+    if intent is Intent.SAME:
         found = score_generation(result, passages)
-    asked = at_most("max_size", artifact.model.size_bytes / 1e6, limits.max_size)
-    asked += at_most("max_drop", found.drop, limits.max_drop, "it needs the original model")
-    for unknown in ("min_fidelity", "min_agreement", "min_part_fidelity", "max_metric_loss"):
-        asked += at_most(unknown, None, getattr(limits, unknown), "a generative model takes max_kl")
-    held = "" if artifact.data else ", held back from calibration"
-    judged_on = f"{len(passages)} passages of {artifact.judged.label}{held}"
-    return Judgement(of_generation(found, limits, *asked), judged_on, generation=found)
+    else:
+        found = compare_generation(generator_for(artifact.original, device), result, passages)
+    judged_on = f"{len(passages)} passages of {artifact.judged.label}"
+    if not artifact.data:
+        judged_on += ", held back from calibration"
+    return Judgement(measurements_of(found), limits, judged_on, generation=found)
 
 
-def outputs_of(model: Any, artifact: Artifact, setup: Setup) -> ReferenceOutputs:
+def outputs_of(model: Model, artifact: Artifact, setup: Setup) -> ReferenceOutputs:
     """What a model on the way to the artifact's gives on the verdict's samples."""
     return _expected(runner_for(model, "cpu"), model, artifact, setup, DEFAULT_SAMPLES)
 
 
-def _expected(runner: Runner, model: Any, artifact: Artifact, setup: Setup, most: int) -> ReferenceOutputs:
+def _expected(runner: Runner, model: Model, artifact: Artifact, setup: Setup, most: int) -> ReferenceOutputs:
     data, labelled = artifact.judged, artifact.data or (artifact.samples.calibrate if artifact.samples else None)
     result = Job(artifact.model, data and as_taken_by(data, artifact.model), None)
     return run_reference(runner, Job(model, data, None), result, setup.settings, labelled, most)
 
 
-def _compared(
-    expected: ReferenceOutputs, name: str, runner: Runner, outputs: list[Arrays], limits: Limits, approximates: bool
-) -> Comparison:
-    least = usual_limits(["quantized"], 0, expected.has_real_inputs).min_fidelity if approximates else None
-    tolerance = limits.tolerance and max(limits.tolerance, expected.tolerance)
-    fidelity = least if limits.min_fidelity is None else limits.min_fidelity
-    parity = ParityLimits(tolerance, fidelity, limits.min_agreement, limits.min_part_fidelity)
-    return expected.judge(runner, name, parity, outputs=outputs)
-
-
 def _described(expected: ReferenceOutputs, artifact: Artifact) -> str:
-    text, samples = expected.described.partition(";")[0], artifact.samples
+    text, samples = expected.samples_text, artifact.samples
     if artifact.data or not samples:
         return text
     return f"{text}, {'held back from calibration' if samples.held_back else 'the same that it was calibrated on'}"
 
 
 def _scores(
-    models: dict[str, Any], runners: dict[str, _Remembering], artifact: Artifact, uses_labels: bool, setup: Setup
+    models: dict[str, Model], runners: dict[str, Remembering], artifact: Artifact, is_changed: bool, setup: Setup
 ) -> dict[str, Evaluation]:
     """Each model's score, where there are labels. Those of the calibration data count only for a deliberate change."""
-    given, held = artifact.data, artifact.samples.judge if artifact.samples else None
-    settings, device = setup.settings, setup.device
-    data = next((data for data in (given, held if uses_labels else None) if data and _is_scored(data, settings)), None)
+    given, held = artifact.data, artifact.samples.judge if artifact.samples and is_changed else None
+    data = next((data for data in (given, held) if data and is_scored(data, setup.settings.score)), None)
     if data is None:
         return {}
-    first = data.at_most(DEFAULT_SAMPLES).indices  # in the verdict's own batches, whose outputs are known
-    data = replace(data, indices=np.concatenate([first, np.setdiff1d(data.indices, first)]))
-    scores = {}
+    scores, ordered = {}, in_verdict_order(data)
+    for remembering in runners.values():
+        remembering.keeps = False
     for role, model in models.items():
-        runner: Runner = runners[role] if role in runners else runner_of(model, device)
-        if role in runners:
-            runners[role].keeps = False
-        if role == "original" and not model.is_exported and device != "cpu":
-            runner = runner_for(model, device)
+        is_known = role in runners and (role == "result" or model.is_exported or setup.device == "cpu")
+        runner = runners[role] if is_known else runner_of(model, setup.device)
         try:
-            scores[role] = score(role, model, runner, data, artifact.original, setup)
+            scores[role] = score(role, model, runner, ordered, artifact.original, setup)
         except InputError as error:
-            if data.source is (given and given.source) or role != "original":
+            if data is given or role != "original":
                 raise
             warn(f"The labels of '{data.label}' cannot judge the result. {error}")
             return {}
     return scores
 
 
-def _is_scored(data: Data, settings: Settings) -> bool:
-    return has_metric(settings.score) and (settings.score.metric is not None or data.first().targets is not None)
-
-
-def score(role: str, model: Any, runner: Runner, data: Data, original: Any, setup: Setup) -> Evaluation:
+def score(role: str, model: Model, runner: Runner, data: Data, original: Model, setup: Setup) -> Evaluation:
     data = as_taken_by(data, model)
 
     def compute() -> Evaluation:

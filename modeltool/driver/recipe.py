@@ -11,7 +11,6 @@ from modeltool.core.errors import InputError
 from modeltool.core.files import check_output, existing, note_inputs
 from modeltool.core.usercode import names_python_file
 from modeltool.driver.config import Config, Gates, find_config, is_path, read_config
-from modeltool.driver.floors import Limits, limits_of
 from modeltool.driver.ownership import require_ours
 from modeltool.driver.publish import DESCRIPTION, companion, output_folder
 from modeltool.driver.run_folder import RECORDS, REPORTS, RunFolder
@@ -19,6 +18,7 @@ from modeltool.exporter.opsets import chosen_opset
 from modeltool.load.generative import GENAI_CONFIG, becomes_folder, is_genai
 from modeltool.load.paths import stem
 from modeltool.options.declare import pick
+from modeltool.options.groups import GateOptions, QuantizeOptions
 from modeltool.options.settings import GROUPS, Settings
 from modeltool.quantization.options import check_graph_options, ending, with_plan_settings
 from modeltool.stages.artifact import Stage
@@ -30,17 +30,10 @@ from modeltool.stages.package import package
 from modeltool.stages.quantize_onnx import quantize
 from modeltool.stages.recalibrate import recalibrate
 from modeltool.stages.train import require_trainable_graph, train_checkpoint, train_graph, training_context
+from modeltool.verify.judging.limits import Limits, limits_of
 
 DEFAULT_FOLDER, DEFAULT_CACHE = "modeltool-out", ".modeltool-cache"
 _GROUPS = ("model", "data", "score", "filter", "recalibrate", "export", "quantize", "finetune", "verdict", "run")
-_STRICTER = {
-    "min_fidelity": max,
-    "min_agreement": max,
-    "min_part_fidelity": max,
-    "max_drop": min,
-    "max_kl": min,
-    "max_metric_loss": min,
-}
 
 
 @dataclass(frozen=True)
@@ -92,15 +85,9 @@ class Recipe:
 
     def limits(self) -> Limits:
         """The budgets and the gates that the judge knows. Where both set a limit, the stricter counts."""
-        budgets = limits_of(self.settings) if self.config.is_enabled("quantize") else Limits()
-        given = {
-            name: stricter(
-                (limit for limit in (getattr(budgets, name), getattr(self.gates, name)) if limit is not None),
-                default=None,
-            )
-            for name, stricter in _STRICTER.items()
-        }
-        return replace(budgets, **given, floors=self.settings.verdict.floors, always_runs=True)
+        budgets = self.settings.quantize if self.config.is_enabled("quantize") else QuantizeOptions()
+        settings = replace(self.settings, quantize=budgets, gating=GateOptions(self.gates))
+        return replace(limits_of(settings), in_config=True)
 
     def stages(self) -> list[Stage]:
         config, settings, device = self.config, self.settings, self.device

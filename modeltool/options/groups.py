@@ -1,7 +1,7 @@
 """The options of the commands, in groups. A command takes whole groups, and the reference lists each group once."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from annotated_types import Interval
 
@@ -196,6 +196,7 @@ class BackendOptions:
 @dataclass(frozen=True)
 class CompareOptions(BackendOptions):
     device: str | None = option("Only the CPU and this device, which must be present. Default: all present.", "DEVICE")
+    max_drop: Amount | None = option("The most accuracy that a quantized model may lose. Default: 1.", "POINTS")
     tolerance: Amount | None = option("The largest error allowed, as a share of the largest output.", "X")
     min_fidelity: Finite | None = option("The lowest fidelity allowed.", "DB")
     min_agreement: Percent | None = option("The decisions that must survive. Default: a floor.", "PERCENT")
@@ -218,7 +219,33 @@ class BenchOptions(BackendOptions):
 
 @dataclass(frozen=True)
 class FloorOptions:
-    floors: bool = option("With --no-floors, a model gets its name whatever the floors say.", default=True)
+    floors: bool = option("With --no-floors, a model gets its name however much it loses.", default=True)
+
+
+@dataclass(frozen=True)
+class ModelGates:
+    """The gates of a config that any command can hold its model to."""
+
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+
+    min_top1: Percent | None = None
+    min_metrics: dict[str, Finite] = field(default_factory=dict)
+    max_metrics: dict[str, Finite] = field(default_factory=dict)
+    max_drop: Finite | None = None
+    min_fidelity: Finite | None = None
+    min_agreement: Percent | None = None
+    min_part_fidelity: Finite | None = None
+    max_metric_loss: Percent | None = None
+    max_kl: Positive | None = None
+    max_size_mb: Positive | None = None
+    min_speedup: Positive | None = None
+    min_integer_share: Percent | None = None
+    max_parity_error: Positive | None = None
+
+
+@dataclass(frozen=True)
+class GateOptions:
+    gates: ModelGates = option("Further limits, with the keys of a config's [gates].", default=ModelGates(), flag=False)
 
 
 @dataclass(frozen=True)
@@ -251,7 +278,7 @@ class PrecisionOptions:
 class BudgetOptions:
     """Budget"""
 
-    max_drop: Amount | None = option("A budget: the most accuracy to lose on --data.", "POINTS")
+    max_drop: Amount | None = option("The most accuracy to lose, with or without labels. Default: 1.", "POINTS")
     min_fidelity: Finite | None = option("A budget: the lowest fidelity. Needs no labels.", "DB")
     min_agreement: Percent | None = option("A budget: the decisions that must survive. Needs no labels.", "PERCENT")
     min_part_fidelity: Finite | None = option("A budget: the lowest fidelity of any part of an output.", "DB")

@@ -20,6 +20,7 @@ class Settings:
     quantize: groups.QuantizeOptions = field(default_factory=groups.QuantizeOptions)
     finetune: FinetuneOptions = field(default_factory=FinetuneOptions)
     verdict: groups.FloorOptions = field(default_factory=groups.FloorOptions)
+    gating: groups.GateOptions = field(default_factory=groups.GateOptions)
     compare: groups.CompareOptions = field(default_factory=groups.CompareOptions)
     run: groups.RunOptions = field(default_factory=groups.RunOptions)
     bench: groups.BenchOptions = field(default_factory=groups.BenchOptions)

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterable
 
-from modeltool.reports.figures import figure_facts
+from modeltool.reports.figures import figure_facts, last_line
 from modeltool.reports.tables import blocks, facts, table
 from modeltool.verify.difference import Difference
 from modeltool.verify.parity import CompareReport, Comparison
-from modeltool.verify.verdict import Verdict
 
 _LAYERS_AROUND = 4
 
@@ -38,24 +37,32 @@ def _layers_table(comparison: Comparison) -> str:
     return table(("layer", "relative", "dB"), ((r.name, r.max_relative_error, round(r.fidelity_db, 1)) for r in rows))
 
 
-def _failure(verdict: Verdict) -> str:
-    figures = "" if verdict.value is None else f" is {verdict.limit:g}, and the model has {verdict.value:.1f}"
-    return f"{verdict.name}{figures}{f' ({verdict.note})' * bool(verdict.note)}"
+def _limits(comparison: Comparison) -> list[str]:
+    """The limits that the model was held to, but for those that it failed."""
+    limits = []
+    if comparison.tolerance is not None:
+        limits.append(f"relative error at most {comparison.tolerance:g}")
+    if comparison.min_fidelity is not None:
+        limits.append(f"at least {comparison.min_fidelity:g} dB")
+    if comparison.tolerance is None:
+        limits += [f"{verdict.name} {verdict.limit:.4g}" for verdict in comparison.verdicts if verdict.passed]
+    return limits
 
 
 def compare_text(report: CompareReport) -> str:
     parts = []
     for comparison in report.comparisons:
-        limits = [f"relative error at most {comparison.tolerance:g}"] if comparison.tolerance is not None else []
-        limits += [f"at least {comparison.min_fidelity:g} dB"] if comparison.min_fidelity is not None else []
-        limits += [f"{v.name} {v.limit:g}" for v in comparison.verdicts if v.passed and comparison.tolerance is None]
-        advice = f"; it would pass with {comparison.would_pass_with}" * bool(comparison.would_pass_with)
+        result = "PASSED" if comparison.passed else "FAILED"
+        if comparison.would_pass_with:
+            result += f"; it would pass with {comparison.would_pass_with}"
+        losses = [verdict for verdict in comparison.verdicts if verdict.passed and verdict.name.startswith("max_drop")]
         ending = facts(
             *figure_facts(comparison),
             ("first to diverge", comparison.first_divergence or ("no layer" if comparison.layers else None)),
-            ("limit", " and ".join(limits)),
-            *(("failed", _failure(verdict)) for verdict in comparison.verdicts if not verdict.passed),
-            ("verdict", "PASSED" if comparison.passed else f"FAILED{advice}"),
+            *(("loss", verdict.note) for verdict in losses),
+            ("limit", " and ".join(_limits(comparison))),
+            *(("failed", str(verdict)) for verdict in comparison.verdicts if not verdict.passed),
+            ("verdict", result),
         )
         head = facts(("reference", comparison.reference), ("candidate", comparison.candidate))
         parts += [head, differences_table(comparison.outputs), _layers_table(comparison), ending]
@@ -65,4 +72,4 @@ def compare_text(report: CompareReport) -> str:
         *((missing.backend, f"absent: {missing.reason.partition('. ')[0]}") for missing in report.absent),
         ("saved", report.saved),
     )
-    return blocks(*parts, summary)
+    return blocks(*parts, summary, last_line(report.doubt))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from modeltool.reports.figures import verdicts_table
+from modeltool.reports.figures import last_line, verdicts_table
 from modeltool.reports.tables import blocks, facts, size
 
 
@@ -36,7 +36,12 @@ def generation_text(report: Any) -> str:
             ("judged on", report.judged_on),
         ]
     ending = facts(("wrote", getattr(report, "output", None)), ("verdict", "PASSED" if report.passed else "FAILED"))
-    return blocks(facts(*head, *generation_facts(report)), verdicts_table("limit", report.budgets), ending)
+    return blocks(
+        facts(*head, *generation_facts(report)),
+        verdicts_table("limit", report.budgets),
+        ending,
+        last_line(report.doubt),
+    )
 
 
 def or_generation(render: Callable[[Any], str]) -> Callable[[Any], str]:

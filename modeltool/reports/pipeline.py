@@ -89,6 +89,7 @@ def run_text(report: RunReport | RunPlan) -> str:
         advice,
         ending,
         headline(report),
+        report.doubt and printable(report.doubt),
     )
 
 
@@ -104,6 +105,7 @@ def run_markdown(report: RunReport) -> str:
             *_retrain(report, "markdown"),
             _stages(report, "markdown"),
             bullets([*summary(report), *(("warning", text) for text in report.warnings)]),
+            report.doubt and markdown_cell(report.doubt),
         )
         + "\n"
     )

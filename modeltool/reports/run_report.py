@@ -68,6 +68,7 @@ class RunReport(Figures, Report):
     folder: Path
     output: Path  # under the deployable name only if every gate passed
     gates: tuple[Verdict, ...] = ()
+    doubt: str | None = None  # why a pass is not sure
     metric: str | None  # what `accuracy` and the drop speak of
     accuracy: float | None
     fidelity_db: float | None = None

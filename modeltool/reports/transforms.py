@@ -4,7 +4,7 @@ from collections import Counter
 
 from modeltool.core.errors import some
 from modeltool.core.spec import shape_text
-from modeltool.reports.figures import figure_facts, interval_text, verdicts_table
+from modeltool.reports.figures import figure_facts, interval_text, last_line, verdicts_table
 from modeltool.reports.measurements import change_text
 from modeltool.reports.tables import blocks, facts, size, table
 from modeltool.reports.training import training_facts
@@ -54,9 +54,8 @@ def recalibrate_text(report: RecalibrateReport) -> str:
         ("accuracy", paired and change_text(paired)),
         *_ending(report),
     )
-    return blocks(
-        table(("BN layer", "mean shift (σ)", "σ new / old"), rows), verdicts_table("limit", report.budgets), summary
-    )
+    drift = table(("BN layer", "mean shift (σ)", "σ new / old"), rows)
+    return blocks(drift, verdicts_table("limit", report.budgets), summary, last_line(report.doubt))
 
 
 def export_text(report: ExportReport) -> str:
@@ -94,6 +93,7 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
             table(("tensor", "shape", "max error", "relative", "dB"), errors),
             verdicts_table("limit", report.budgets),
             facts(("weights", grid), *figure_facts(report), *ending, *_ending(report)),
+            last_line(report.doubt),
         )
     layers = len(report.integer_layers) + len(report.float_layers)
     share = f", {report.integer_share:.2f} % of the compute" if report.integer_share is not None else ""
@@ -125,6 +125,7 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
         table(("computes in float", "reason"), rows),
         verdicts_table("limit", report.budgets),
         summary,
+        last_line(report.doubt),
     )
 
 
@@ -148,7 +149,7 @@ def finetune_text(report: GraphReport | FinetuneReport) -> str:
         ("accuracy", paired and change_text(paired)),
         *_ending(report),
     )
-    return blocks(verdicts_table("limit", report.budgets), summary)
+    return blocks(verdicts_table("limit", report.budgets), summary, last_line(report.doubt))
 
 
 def dequantize_text(report: DequantizeReport) -> str:

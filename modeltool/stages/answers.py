@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -11,6 +10,7 @@ from modeltool.backends.deployed import runner_as_deployed
 from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import progress
+from modeltool.core.model import Model, narrowed
 from modeltool.core.output_spec import OutputSpec
 from modeltool.core.spec import FREE, InputSpec, TensorSpec
 from modeltool.load.data.dataset import Data
@@ -21,16 +21,18 @@ from modeltool.processing.plan import answer, for_answers, steps_after
 from modeltool.stages.source.job import runner_for
 from modeltool.verify.decisions.base import Seen
 from modeltool.verify.decisions.recognise import DECODERS
-from modeltool.verify.difference import decibels, named_like
+from modeltool.verify.difference import decibels, describe_worst, named_like
+from modeltool.verify.judging.limits import Limits
 from modeltool.verify.judging.meaning import Meaning
 from modeltool.verify.judging.reference import Reference
-from modeltool.verify.parity import Comparison, ParityLimits, judge
-from modeltool.verify.verdict import at_least
+from modeltool.verify.parity import Comparison, comparison_of, measure
+from modeltool.verify.verdict import Verdict, at_least
 
 _PICTURES, _MASK_SIDE = 64, 128
 _INVENTED_SIZES = ((480, 640), (333, 200), (37, 91))
 _PIXELS_DB = 30.0  # rounding to bytes alone leaves 59 dB, and another filter or a shifted crop under 30
 _NEAR_THE_THRESHOLD = 0.05  # such a box may be in one answer alone
+_ABOUT_STEPS = "Its steps differ from its library's. State them with --resize, --crop and --interpolation."
 _RAW = InputSpec((TensorSpec("image", (1, FREE, FREE, 3), "uint8"),))
 
 
@@ -44,7 +46,7 @@ def pictures_of(data: Data | None) -> Iterator[np.ndarray]:
         yield np.asarray(Image.fromarray(coarse).resize((width, height)))
 
 
-def compare_answers(original: Any, inner: OnnxModel, data: Data | None, min_agreement: float | None) -> Comparison:
+def compare_answers(original: Model, inner: OnnxModel, data: Data | None, limits: Limits) -> Comparison:
     """The answers of the file around `inner` against those of the original, whose pictures its library prepares."""
     whole, spec, data = inner.whole, inner.manifest.outputs[0], data if data and data.is_preprocessed() else None
     assert whole is not None
@@ -63,8 +65,12 @@ def compare_answers(original: Any, inner: OnnxModel, data: Data | None, min_agre
         errors.append(np.square(ours - theirs).mean() if ours.shape == theirs.shape else np.inf)
     meaning = _meaning(wanted[0], spec, data is not None)
     batches = [Seen({"image": np.zeros((1, 1))}, outputs) for outputs in wanted]
-    title, limits = f"{original.label}, from {len(wanted)} pictures", ParityLimits(None, None, min_agreement, 0)
-    result = judge(title, f"{whole.label}, end to end", runner.backend, Reference(batches, meaning), found, limits)
+    title, limits = (
+        f"{original.label}, from {len(wanted)} pictures",
+        Limits(min_agreement=limits.min_agreement, min_part_fidelity=0),
+    )
+    measured = measure(Reference(batches, meaning), found)
+    result = comparison_of(title, f"{whole.label}, end to end", runner.backend, measured, limits)
     settings = inputs.preprocess
     span = settings.pixel_max / float(np.mean(settings.std or 1)) if settings else 1.0
     (pixels,) = at_least("pixels", decibels(span**2, float(np.mean(errors))), _PIXELS_DB)
@@ -73,6 +79,14 @@ def compare_answers(original: Any, inner: OnnxModel, data: Data | None, min_agre
         *(replace(verdict, note=f"from the pictures; {verdict.note or 'the answers'}") for verdict in result.verdicts),
     )
     return replace(result, passed=result.passed and pixels.passed, verdicts=verdicts)
+
+
+def check_answers(original: Model, inner: Model, data: Data | None, limits: Limits) -> list[Verdict]:
+    """The verdicts on an end-to-end file's answers."""
+    found = compare_answers(original, narrowed(inner, OnnxModel), data, limits)
+    if any(output.fault for output in found.outputs):
+        return [Verdict("outputs", False, None, None, describe_worst(found.outputs), _ABOUT_STEPS)]
+    return [replace(verdict, advice=_ABOUT_STEPS) for verdict in found.verdicts]
 
 
 def _comparable(found: Arrays, spec: OutputSpec) -> Arrays:

@@ -51,6 +51,7 @@ class Stage:
     chooses_on: float | None = None  # the share of the samples that it needs to decide between results
     approximates: bool = False  # its result only comes near its input, so the floors apply
     changes: bool = False  # it exists to change what the model computes, so labels decide
+    refits_statistics: bool = False  # it changes only BN statistics, whose fit to the data can stand in for labels
     advice: str | None = None  # what to try if its result is rejected
     cached_with: str | None = None  # the stage next to it whose entry in the cache it shares
 
@@ -63,3 +64,4 @@ class Judged(Report):
     passed: bool = True
     judged_on: str | None = None
     budgets: tuple[Verdict, ...] = ()  # and the floors
+    doubt: str | None = None  # why a pass is not sure

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from modeltool.backends.base import Runner
 from modeltool.backends.deployed import runner_as_deployed
@@ -15,16 +14,21 @@ from modeltool.backends.table import (
 )
 from modeltool.core.devices import parse_device
 from modeltool.core.errors import InputError
+from modeltool.core.model import Model
 from modeltool.options.groups import CompareOptions
-from modeltool.verify.judging.floors import warn_about_doubt
-from modeltool.verify.parity import Absent, CompareReport, Comparison, ParityLimits, compare_report, usual_limits
+from modeltool.verify.judging.decide import decide
+from modeltool.verify.judging.doubts import warn_about
+from modeltool.verify.judging.limits import Limits, limits_in
+from modeltool.verify.judging.measurements import Measurements
+from modeltool.verify.parity import Absent, CompareReport, Comparison, compare_report, comparison_of, usual_tolerance
 
 
 @dataclass(frozen=True)
 class Candidates:
     options: CompareOptions
+    limits: Limits
 
-    def runner(self, model: Any, backend: str) -> Runner:
+    def runner(self, model: Model, backend: str) -> Runner:
         """Open the model on a backend. The CPU would compute an fp16 model in float32, so its rounding is simulated."""
         if backend == "onnxruntime:cpu" and model.target is not None and not model.target.is_integer:
             runner = runner_as_deployed(model)
@@ -32,18 +36,20 @@ class Candidates:
             return runner
         return open_runner(model, backend, tf32=self.options.tf32)
 
-    def limits(self, precisions: list[str], backend: str, tolerance: float, has_real_inputs: bool) -> ParityLimits:
-        """The limits that were given, or else the usual ones. `tolerance` is for float32."""
-        options = self.options
-        given = ParityLimits(options.tolerance, options.min_fidelity, options.min_agreement, options.min_part_fidelity)
-        if given != ParityLimits():
-            return given
-        is_rounded = options.tf32 and not backend.endswith(":cpu")
-        return usual_limits(precisions + ["tf32"] * is_rounded, tolerance, has_real_inputs)
+    def tolerance(self, precisions: list[str], backend: str, of_float32: float) -> float | None:
+        """How far two models of these precisions may differ. None where only limits on their quality judge them."""
+        asked = limits_in(self.options)
+        if asked.tolerance is None and (asked.has_own_quality or asked.max_drop is not None):
+            return None
+        if self.options.tf32 and not backend.endswith(":cpu"):
+            precisions = [*precisions, "tf32"]
+        return usual_tolerance(precisions, of_float32) if asked.tolerance is None else asked.tolerance
+
+    def comparison(self, title: str, name: str, backend: str, found: Measurements) -> Comparison:
+        warn_about(decide(found, self.limits), found)
+        return comparison_of(title, name, backend, found, self.limits)
 
     def report(self, found: Sequence[Comparison], inputs: str, absent: Sequence[Absent]) -> CompareReport:
-        for comparison in (comparison for comparison in found if comparison.tolerance is None):
-            warn_about_doubt(comparison, comparison.all_verdicts)
         return compare_report(found, inputs, absent, self.options.tf32)
 
 

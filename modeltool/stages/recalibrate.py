@@ -49,7 +49,16 @@ def recalibrate(settings: Settings, device: str, ranks: Ranks = ALONE) -> Stage:
         return replace(artifact, model=model), report
 
     depends = settings.recalibrate, settings.filter
-    return Stage("recalibrate", run, RecalibrateReport, depends, reads_samples=True, changes=True, advice=_ADVICE)
+    return Stage(
+        "recalibrate",
+        run,
+        RecalibrateReport,
+        depends,
+        reads_samples=True,
+        changes=True,
+        refits_statistics=True,
+        advice=_ADVICE,
+    )
 
 
 def recalibrated(

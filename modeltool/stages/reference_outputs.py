@@ -21,10 +21,13 @@ from modeltool.options.settings import Settings
 from modeltool.stages.source.job import Job, as_taken_by, runner_for
 from modeltool.verify.decisions.base import Seen
 from modeltool.verify.decisions.facts import facts_of
+from modeltool.verify.difference import worst_error
+from modeltool.verify.judging.limits import Limits
 from modeltool.verify.judging.meaning import first_of, meaning_of, must_run_singly, singly, task_that_labels_fit
+from modeltool.verify.judging.measurements import Measurements
 from modeltool.verify.judging.reference import Reference
 from modeltool.verify.judging.uses import Trial, failed_uses
-from modeltool.verify.parity import Comparison, ParityLimits, float32_tolerance, judge
+from modeltool.verify.parity import Comparison, comparison_of, float32_tolerance, measure
 from modeltool.verify.recording import SEEDED
 
 DEFAULT_SAMPLES = 256
@@ -39,11 +42,19 @@ class ReferenceOutputs:
     title: str
     precision: str
     tolerance: float  # for float32
-    described: str
+    data: Data | None  # None for seeded inputs
     inputs: list[tuple[Arrays, Arrays]]  # each batch as the first and as the second model takes it
     numbers: list[int]  # of the samples in their source
     reference: Reference
     runner: Runner  # of the reference
+
+    @property
+    def samples_text(self) -> str:
+        return f"{len(self.numbers)} samples of {self.data.label}" if self.data else SEEDED
+
+    @property
+    def described(self) -> str:
+        return f"{self.samples_text}; {self.data.preprocessing()}" if self.data else SEEDED
 
     @property
     def has_real_inputs(self) -> bool:
@@ -52,19 +63,22 @@ class ReferenceOutputs:
     def outputs_of(self, runner: Runner, side: int = 1) -> list[Arrays]:
         return [runner(pair[side]) for pair in progress(self.inputs, runner.backend)]
 
-    def judge(
-        self, runner: Runner, name: str, limits: ParityLimits, side: int = 1, outputs: list[Arrays] | None = None
-    ) -> Comparison:
-        """Judge the runner's `outputs`. If they pass, it must also hold at other batch sizes and as a stream."""
+    def measure(
+        self, runner: Runner, tolerance: float | None = None, side: int = 1, outputs: list[Arrays] | None = None
+    ) -> Measurements:
+        """The runner's `outputs` against the reference's, and how it does at other batch sizes and as a stream."""
         outputs = outputs or self.outputs_of(runner, side)
-        found = judge(self.title, name, runner.backend, self.reference, outputs, limits)
-        if not found.passed or limits.min_agreement == limits.min_part_fidelity == 0:
+        found = measure(self.reference, outputs, tolerance)
+        if found.is_broken or (tolerance is not None and worst_error(found.differences) > tolerance):
             return found
         inputs = [(pair[0], pair[side]) for pair in self.inputs]
-        failed = tuple(
-            failed_uses(Trial((self.runner, runner), inputs, self.reference, outputs, found), limits.tolerance)
-        )
-        return replace(found, passed=not failed, verdicts=(*found.verdicts, *failed))
+        trial = Trial((self.runner, runner), inputs, self.reference, outputs, found.figures)
+        return replace(found, checks=tuple(failed_uses(trial, tolerance)))
+
+    def compare(
+        self, runner: Runner, name: str, limits: Limits, tolerance: float | None = None, side: int = 1
+    ) -> Comparison:
+        return comparison_of(self.title, name, runner.backend, self.measure(runner, tolerance, side), limits)
 
     def smallest_batch(self, graph: OnnxModel) -> list[Arrays]:
         """One sample, or as many as the graph's fixed batch holds, as each of the two models takes them."""
@@ -102,15 +116,12 @@ def run_reference(
     is_open = meaning.specs and not meaning.specs[0].is_certain and not meaning.varying
     if labelled and is_open and (task := task_that_labels_fit(runner, labelled, settings.score)):
         meaning = meaning_of(batches, facts, settings.score, labelled_task=task)
-    described = SEEDED
-    if first.data is not None:
-        described = f"{len(numbers)} samples of {first.data.label}; {first.data.preprocessing()}"
     title, tolerance = (
         f"{first.model.label} ({runner.backend})",
         float32_tolerance(runner, first_of(inputs[0][0], 4)),
     )
     return ReferenceOutputs(
-        title, runner.precision, tolerance, described, inputs, numbers, Reference(batches, meaning), runner
+        title, runner.precision, tolerance, first.data, inputs, numbers, Reference(batches, meaning), runner
     )
 
 

@@ -17,6 +17,7 @@ class Metric:
     trivial: Callable[[Columns], float]  # what a model scores that ignores its input
     least_collapse: float = 0  # a smaller loss is never a collapse
     goal: Goal = "max"
+    is_in_points: bool = True  # of a hundred; otherwise a point is a hundredth of what a model scores above trivial
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ METRICS = {
     "auroc": Metric(lambda _: 50, least_collapse=5),
     **dict.fromkeys(("f1", "miou", "map", "map50", "mask_map", "keypoint_map"), _SHARE),
     **dict.fromkeys(("spearman", "mrr", "recall_at_10"), _SHARE),
-    "mae": Metric(_distance_from_the_mean, goal="min"),
+    "mae": Metric(_distance_from_the_mean, goal="min", is_in_points=False),
     **dict.fromkeys(("wer", "cer"), Metric(lambda _: 100, least_collapse=5, goal="min")),
-    "psnr": Metric(lambda _: 12, least_collapse=1),  # plain grey has about 12 dB against a photo
+    "psnr": Metric(lambda _: 12, least_collapse=1, is_in_points=False),  # plain grey has about 12 dB against a photo
 }

@@ -9,10 +9,8 @@ from modeltool.core.messages import warn
 from modeltool.verify.evaluate import TASKS, Evaluation
 from modeltool.verify.intervals import of_mean, paired_shares
 from modeltool.verify.metrics import METRICS, Goal, OwnMetric, loss
-from modeltool.verify.verdict import Verdict
 
 MOST_FLIPS_LISTED = 1000
-METRIC_LOSS_FLOOR = 30.0
 _CLEAR_SHARE = 0.01  # of a metric that has no interval, a smaller change is taken for chance
 _FEWEST_FLIPS = 3  # fewer samples lost than this say nothing, however few there are
 _TRIVIAL_ERROR = 10  # times the reference's, at most, for an error of the user's
@@ -52,6 +50,8 @@ class Paired:
     collapse: Collapse | None = None  # of the metric that lost the most
     goal: Goal | None = "max"  # None where neither the data nor --metric-goal tells
     box_difference: float | None = None  # in map, where the metric is that of masks or key points
+    point: float = 1.0  # in the metric's units; if those are not points, a hundredth of the baseline's skill
+    own_error: float | None = None  # of the baseline, in points, where the metric tells it
 
     @property
     def drop(self) -> float:
@@ -88,7 +88,18 @@ def pair(baseline: Evaluation, model: Evaluation) -> Paired:
     names = [name for name in baseline.scores.metrics if (own[name].goal if name in own else name in METRICS)]
     found = filter(None, (_collapse(name, own.get(name), baseline, model, is_clear) for name in names))
     worst = max(found, key=lambda collapse: (collapse.is_clear, collapse.percent), default=None)
-    return replace(paired, collapse=worst, goal=own[paired.metric].goal if paired.metric in own else baseline.goal)
+    paired = replace(paired, collapse=worst, goal=own[paired.metric].goal if paired.metric in own else baseline.goal)
+    return _in_points(paired, own.get(paired.metric), baseline)
+
+
+def _in_points(paired: Paired, own: OwnMetric | None, baseline: Evaluation) -> Paired:
+    """Add the size of a point, and how many points the baseline is from perfect."""
+    if own is None and METRICS[paired.metric].is_in_points:
+        return replace(paired, own_error=paired.baseline if paired.goal == "min" else 100 - paired.baseline)
+    point = _skill(paired.metric, own, baseline) / 100
+    if not point > 0:
+        return paired
+    return replace(paired, point=point, own_error=paired.baseline / point if paired.metric == "mae" else None)
 
 
 def _better_known(name: str, *both: Evaluation) -> OwnMetric:
@@ -103,35 +114,35 @@ def _better_known(name: str, *both: Evaluation) -> OwnMetric:
     return OwnMetric() if is_disputed or not sides else sides[0].own_metrics[name]
 
 
+def _skill(name: str, own: OwnMetric | None, baseline: Evaluation) -> float:
+    """What the baseline scores above a model that ignores its input."""
+    value = baseline.scores.metrics[name]
+    if own is None:
+        skill = loss(name, METRICS[name].goal, value, METRICS[name].trivial(baseline.columns))
+    else:
+        usual = abs(value) * (_TRIVIAL_ERROR - 1 if own.goal == "min" else 1)
+        skill = usual if own.shuffled is None else abs(value - own.shuffled)
+        skill = min(skill, usual or skill)
+    # A baseline that is hardly better than trivial has no skill to measure a loss by, so a share of its value serves.
+    return float(max(skill, 0.1 * abs(value)))
+
+
 def _collapse(
     name: str, own: OwnMetric | None, baseline: Evaluation, model: Evaluation, may_be_clear: bool
 ) -> Collapse | None:
     before, after = baseline.scores.metrics[name], model.scores.metrics.get(name, np.nan)
+    skill = _skill(name, own, baseline)
     if own is None:
-        goal, trivial, least = METRICS[name].goal, METRICS[name].trivial(baseline.columns), METRICS[name].least_collapse
-        skill = loss(name, goal, before, trivial)
+        goal, least = METRICS[name].goal, METRICS[name].least_collapse
     else:
-        goal, usual = own.goal or "max", abs(before) * (_TRIVIAL_ERROR - 1 if own.goal == "min" else 1)
-        skill = usual if own.shuffled is None else abs(before - own.shuffled)
-        skill, least = min(skill, usual or skill), _LEAST_COLLAPSE * skill
-    # A baseline that is hardly better than trivial has no skill to measure a loss by, so a share of its value serves.
-    skill, lost = max(skill, 0.1 * abs(before)), loss(name, goal, before, after)
+        goal, least = (
+            own.goal or "max",
+            _LEAST_COLLAPSE * (skill if own.shuffled is None else abs(before - own.shuffled)),
+        )
+    lost = loss(name, goal, before, after)
     if not skill > 0 or np.isnan(lost):
         return None
     return Collapse(name, before, after, float(100 * lost / skill), bool(may_be_clear and lost >= least))
-
-
-def floor_on_metrics(paired: Paired | None, limit: float | None) -> list[Verdict]:
-    """Fail a model on which a labelled metric collapsed. A limit of 100 switches this off."""
-    if paired is None or limit == 100:
-        return []
-    loss(paired.metric, paired.goal, 0, paired.difference)  # a change of unknown direction must not pass
-    if (found := paired.collapse) is None:
-        return []
-    note = f"{'the floor; ' * (limit is None)}{found.metric} {found.before:.4g} → {found.after:.4g}"
-    limit = METRIC_LOSS_FLOOR if limit is None else limit
-    note += "; too small a change to count" * (found.percent > limit and not found.is_clear)
-    return [Verdict("max_metric_loss", found.percent <= limit or not found.is_clear, found.percent, limit, note)]
 
 
 def _paired(baseline: Evaluation, model: Evaluation) -> Paired:

@@ -1,4 +1,4 @@
-"""Judging whether two runners compute the same. Running them is the caller's business."""
+"""The report of how far two models agree, and how far float runtimes may differ."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,33 +9,17 @@ import numpy as np
 from modeltool.backends.base import Runner
 from modeltool.core.examples import Arrays
 from modeltool.core.report import Report
-from modeltool.verify.difference import Difference, differences, worst_error, worst_fidelity
-from modeltool.verify.judging.floors import FLOOR, floors_and_limits
+from modeltool.verify.difference import Difference, differences, worst_error
+from modeltool.verify.judging.decide import decide, tolerance_of
+from modeltool.verify.judging.limits import Limits
+from modeltool.verify.judging.measurements import Intent, Measurements
 from modeltool.verify.judging.reference import Figures, Reference
-from modeltool.verify.verdict import Verdict, at_least
+from modeltool.verify.verdict import Verdict
 
 TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "float16": 2e-2}
-_FIDELITY_ON_INVENTED_INPUTS_DB = 12.0  # of a quantized model; on real ones, its decisions judge it
-_FLOAT_AGREEMENT = 99.0  # of outputs whose length depends on the data, where a tolerance cannot reach
 _ROUNDINGS = 8  # float32 runtimes may differ by this many times what one rounding of the input changes
 _LOOSEST_FLOAT32 = 2e-3
-
-
-@dataclass(frozen=True)
-class ParityLimits:
-    tolerance: float | None = None
-    min_fidelity: float | None = None
-    min_agreement: float | None = None  # None, here and below: the floor
-    min_part_fidelity: float | None = None
-
-    def needs(self, error: float, fidelity: float) -> list[str]:
-        """The flags under which these figures would pass. Empty if they do."""
-        needs = []
-        if self.tolerance is not None and not error <= self.tolerance:
-            needs.append(f"--tolerance {error * 1.06:.1e}")  # rounded up
-        if self.min_fidelity is not None and not fidelity >= self.min_fidelity:
-            needs.append(f"--min-fidelity {fidelity - 0.051:.1f}")
-        return needs
+_SHOWN_APART = ("max_parity_error", "min_fidelity", "outputs")
 
 
 @dataclass(frozen=True)
@@ -55,13 +39,10 @@ class Comparison(Figures):
     min_fidelity: float | None
     would_pass_with: str | None  # the flags, where this failed and some would do
     outputs: tuple[Difference, ...]
-    verdicts: tuple[Verdict, ...] = ()  # on the agreement and the worst part
+    verdicts: tuple[Verdict, ...] = ()  # on all but the two limits above
     layers: tuple[LayerDifference, ...] | None = None
     first_divergence: str | None = None
-
-    @property
-    def all_verdicts(self) -> tuple[Verdict, ...]:
-        return (*at_least("min_fidelity", worst_fidelity(self.outputs), self.min_fidelity), *self.verdicts)
+    doubt: str | None = None  # why a pass is not sure
 
 
 @dataclass(frozen=True)
@@ -80,14 +61,15 @@ class CompareReport(Figures, Report):
     comparisons: tuple[Comparison, ...]
     absent: tuple[Absent, ...] = ()
     saved: str | None = None
+    doubt: str | None = None  # why a pass is not sure
 
 
-def usual_limits(precisions: Iterable[str], float32_tolerance: float, has_real_inputs: bool) -> ParityLimits:
-    """The default limits for these precisions: on the largest error, or for a quantized model only the floors."""
+def usual_tolerance(precisions: Iterable[str], float32_tolerance: float) -> float | None:
+    """How far models of these precisions may differ. None if one is quantized, and so only comes near."""
     kinds = set(precisions)
     if "quantized" in kinds:
-        return ParityLimits(min_fidelity=None if has_real_inputs else _FIDELITY_ON_INVENTED_INPUTS_DB)
-    return ParityLimits(max(float32_tolerance, *(TOLERANCES[kind] for kind in kinds)))
+        return None
+    return max(float32_tolerance, *(TOLERANCES[kind] for kind in kinds))
 
 
 def float32_tolerance(runner: Runner, inputs: Arrays) -> float:
@@ -102,33 +84,31 @@ def float32_tolerance(runner: Runner, inputs: Arrays) -> float:
     return float(f"{np.clip(_ROUNDINGS * floor, TOLERANCES['float32'], _LOOSEST_FLOAT32):.1e}")
 
 
-def judge(
-    title: str, candidate: str, backend: str, reference: Reference, outputs: Sequence[Arrays], limits: ParityLimits
-) -> Comparison:
+def measure(reference: Reference, outputs: Sequence[Arrays], tolerance: float | None = None) -> Measurements:
+    """A model's outputs against the reference's. With a `tolerance`, the two must compute the same."""
     found, figures = reference.measure(outputs)
-    needs, is_broken = limits.needs(worst_error(found), worst_fidelity(found)), any(output.fault for output in found)
-    if limits.tolerance is not None and limits.min_agreement is None and reference.varying:
-        limits = replace(limits, min_agreement=None if figures.agreement is None else _FLOAT_AGREEMENT)
-    verdicts = [] if is_broken else floors_and_limits(figures, limits.min_agreement, limits.min_part_fidelity)
-    failed = [verdict for verdict in verdicts if not verdict.passed]
-    # Only a limit below the main floor also lifts those on the rare decisions and the details.
-    floors = [agreement.overall.floor - 1 for agreement in figures.agreements if agreement.overall]
-    for verdict in failed:
-        is_floor = verdict.name == "min_agreement" and (verdict.note or "").startswith(FLOOR)
-        needs.append(
-            f"--{verdict.name.replace('_', '-')} {max(0, math.floor(min([verdict.value or 0, *floors * is_floor])))}"
-        )
+    intent = Intent.NEAR if tolerance is None else Intent.SAME
+    return Measurements(intent=intent, tolerance=tolerance, differences=found, figures=figures)
+
+
+def comparison_of(title: str, candidate: str, backend: str, found: Measurements, limits: Limits) -> Comparison:
+    """Decide on the measurements, for a report."""
+    decision = decide(found, limits)
+    flags = [verdict.passes_with for verdict in decision.verdicts if not verdict.passed]
+    fidelities = (verdict.limit for verdict in decision.verdicts if verdict.name == "min_fidelity")
+    others = (verdict for verdict in decision.verdicts if verdict.name not in _SHOWN_APART)
     return Comparison(
-        title,
-        f"{candidate} ({backend})",
-        backend,
-        not needs and not is_broken,
-        limits.tolerance,
-        limits.min_fidelity,
-        " ".join(needs) if needs and not is_broken else None,
-        found,
-        tuple(verdicts),
-        **figures.figures(),
+        reference=title,
+        candidate=f"{candidate} ({backend})",
+        backend=backend,
+        passed=decision.passed,
+        tolerance=tolerance_of(found, limits),
+        min_fidelity=next(fidelities, limits.min_fidelity),
+        would_pass_with=" ".join(dict.fromkeys(map(str, flags))) if flags and all(flags) else None,
+        outputs=found.differences,
+        verdicts=tuple(replace(verdict, advice=None) for verdict in others),  # it is advice for making a model
+        doubt=decision.doubt,
+        **found.figures.figures(),
     )
 
 
@@ -140,6 +120,13 @@ def compare_report(
 
     worst = min(found, key=rank, default=Figures())
     passed = all(comparison.passed for comparison in found)
+    doubt = next((comparison.doubt for comparison in found if comparison.doubt and passed), None)
     return CompareReport(
-        passed=passed, inputs=inputs, tf32=tf32, comparisons=tuple(found), absent=tuple(absent), **worst.figures()
+        passed=passed,
+        inputs=inputs,
+        tf32=tf32,
+        comparisons=tuple(found),
+        absent=tuple(absent),
+        doubt=doubt,
+        **worst.figures(),
     )

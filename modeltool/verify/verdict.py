@@ -14,10 +14,15 @@ class Verdict:
     note: str | None = None
     advice: str | None = None  # what to do about a failure
     is_of_device: bool = False  # it asks for a device, and says nothing of the model
+    is_default: bool = False  # nobody asked for it: it is a floor or the promise of one point, which --no-floors lifts
+    passes_with: str | None = None  # the flag under which a failure would pass
+    doubt: str | None = None  # why a pass is not sure, as a sentence
 
     def __str__(self) -> str:
-        figures = "" if self.value is None else f": {self.value:.4g} against a limit of {self.limit:g}"
-        return f"{self.name}{figures}{f' ({self.note})' * bool(self.note)}"
+        text = self.name
+        if self.value is not None:
+            text += f": {self.value:.4g} against a limit of {self.limit:.4g}"
+        return f"{text} ({self.note})" if self.note else text
 
 
 def at_least(name: str, value: float | None, limit: float | None, obstacle: str = "") -> list[Verdict]:
@@ -29,9 +34,13 @@ def at_most(name: str, value: float | None, limit: float | None, obstacle: str =
     return _judged(name, value, limit, obstacle, sign=-1)
 
 
+def is_within(value: float, most: float) -> bool:
+    return value <= most + _SLACK
+
+
 def _judged(name: str, value: float | None, limit: float | None, obstacle: str, sign: int) -> list[Verdict]:
     if limit is None:
         return []
     if value is None:
         return [Verdict(name, False, None, limit, f"not measured: {obstacle}")]
-    return [Verdict(name, bool(sign * (value - limit) >= -_SLACK), value, limit)]
+    return [Verdict(name, bool(is_within(sign * limit, sign * value)), value, limit)]

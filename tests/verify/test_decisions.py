@@ -24,7 +24,7 @@ from sklearn.metrics import f1_score, jaccard_score
 
 from modeltool.core.errors import InputError
 from modeltool.verify.decisions.facts import Facts
-from modeltool.verify.parity import ParityLimits
+from modeltool.verify.judging.limits import Limits
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -130,7 +130,7 @@ def test_photos_without_objects_give_too_few_decisions_and_the_worst_part_judges
     found = judged(empty, shaken(empty, 0.02))
     assert found.passed and found.agreement is None and not found.agreements[0].is_enough
     assert not judged(empty, blind).passed and "class scores" in judged(empty, blind).worst_part
-    assert not judged(empty, empty, limits=ParityLimits(min_agreement=90)).passed
+    assert not judged(empty, empty, limits=Limits(min_agreement=90)).passed
 
 
 def test_losing_the_rare_class_fails_although_most_samples_agree():
@@ -144,7 +144,7 @@ def test_decisions_outrank_decibels_only_where_the_kind_is_known():
     other, inputs = {"y": 0.3 * reference + 0.3 * noise(200, 4, seed=1)}, {"x": noise(200, 3)}
     in_doubt, known = (
         judged({"y": reference}, other, inputs),
-        judged({"y": reference}, other, inputs, task="classification"),
+        judged({"y": reference}, other, inputs, Limits(max_drop=100), task="classification"),
     )
     assert known.part_fidelity_db < 4 and known.passed
     assert not in_doubt.output_spec[0].is_certain and not in_doubt.passed
@@ -153,10 +153,10 @@ def test_decisions_outrank_decibels_only_where_the_kind_is_known():
 def test_only_its_own_setting_lowers_a_floor():
     reference = yolov5()
     blind = {"y": reference["y"] * (np.arange(11) != 4).astype("f")}
-    for limits in (ParityLimits(), ParityLimits(1e9), ParityLimits(min_fidelity=10), ParityLimits(min_part_fidelity=0)):
+    for limits in (Limits(), Limits(tolerance=1e9), Limits(min_fidelity=10), Limits(min_part_fidelity=0)):
         assert not judged(reference, blind, limits=limits).passed
-    assert not judged(reference, blind, limits=ParityLimits(min_agreement=0)).passed
-    assert judged(reference, blind, limits=ParityLimits(min_agreement=0, min_part_fidelity=0)).passed
+    assert not judged(reference, blind, limits=Limits(min_agreement=0)).passed
+    assert judged(reference, blind, limits=Limits(min_agreement=0, min_part_fidelity=0)).passed
 
 
 def test_the_architecture_tells_a_sigmoid_detr_from_a_softmax_one():

@@ -11,11 +11,14 @@ from modeltool.verify.boxes import matches
 from modeltool.verify.decisions.base import Seen
 from modeltool.verify.decisions.facts import Facts
 from modeltool.verify.judging.agreement import SAME_TOKENS, agreement_of, tally_of_choices
+from modeltool.verify.judging.limits import Limits
 from modeltool.verify.judging.meaning import meaning_of
 from modeltool.verify.judging.reference import Reference
-from modeltool.verify.parity import ParityLimits, judge
+from modeltool.verify.parity import comparison_of, measure
 
 ROWS = {"x": noise(400, 3)}
+
+FLOORS_ALONE = Limits(max_drop=1e9)
 
 
 def noisy(array, decibels=30, seed=5):
@@ -30,7 +33,7 @@ def changed(array, place, change):
 
 def verdict(reference, other, inputs=None, **options):
     sides = (side if isinstance(side, dict) else {"y": side} for side in (reference, other))
-    return judged(*sides, inputs, **options)
+    return judged(*sides, inputs, FLOORS_ALONE, **options)
 
 
 def note_of(found):
@@ -41,7 +44,7 @@ def judged_singly(reference, other):
     """Outputs whose length depends on the data, as a list of one dict for each sample."""
     batches = [Seen({"x": noise(1, 3, 64, 64, seed=at)}, outputs) for at, outputs in enumerate(reference)]
     meaning = meaning_of(batches, Facts(), ScoreOptions())
-    return judge("float", "other", "cpu", Reference(batches, meaning), other, ParityLimits())
+    return comparison_of("float", "other", "cpu", measure(Reference(batches, meaning), other), FLOORS_ALONE)
 
 
 @pytest.mark.parametrize("form", [lambda y: y, softmax, lambda y: y.argmax(1), lambda y: sigmoid(3 * y - 12)])

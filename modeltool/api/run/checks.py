@@ -21,7 +21,8 @@ from modeltool.stages.litert import for_backend
 from modeltool.stages.recalibrate import recalibrated
 from modeltool.stages.reference_outputs import ReferenceOutputs
 from modeltool.stages.source.job import Job, runner_for
-from modeltool.verify.parity import Absent, CompareReport, Comparison, ParityLimits, compare_report
+from modeltool.verify.judging.limits import Limits
+from modeltool.verify.parity import Absent, CompareReport, Comparison, compare_report
 from modeltool.verify.timing import interleaved
 
 _LATENCY_SECONDS, _DRIFT_SAMPLES = 0.1, 64
@@ -47,10 +48,10 @@ def float_parity(
     recipe: Recipe, backends: Backends, expected: ReferenceOutputs, source: Any, floating: OnnxModel
 ) -> CompareReport:
     """The float file, and the checkpoint on other devices, against the model that was exported."""
-    limits, found = ParityLimits(recipe.gates.max_parity_error or expected.tolerance), []
+    tolerance, found = recipe.gates.max_parity_error or expected.tolerance, []
     for backend in backends.present:
         if runs(backend, model := source if runs_checkpoints(backend) else for_backend(floating, backend)):
-            found.append(expected.judge(open_runner(model, backend), model.label, limits, side=0))
+            found.append(expected.compare(open_runner(model, backend), model.label, Limits(), tolerance, side=0))
     return backends.report(found, expected)
 
 
@@ -66,11 +67,10 @@ def quantized_parity(
     expected, shipped = judgement.expected, judgement.comparison
     assert expected and shipped
     found = [with_layers(shipped, floating, final, expected.inputs[0])]
-    gates = recipe.gates
-    limits = ParityLimits(None, shipped.min_fidelity, gates.min_agreement, gates.min_part_fidelity)
+    limits = judgement.limits.without_labels()
     for backend in recipe.required_backends:
         if backend in backends.present and runs(backend, final) and backend != f"{final.runtime}:cpu":
-            found.append(intended.judge(open_runner(final, backend), final.label, limits))
+            found.append(intended.compare(open_runner(final, backend), final.label, limits))
     return backends.report(found, expected)
 
 

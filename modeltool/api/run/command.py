@@ -104,8 +104,12 @@ def _run(recipe: Recipe, folder: RunFolder, warnings: list[str]) -> RunReport:
     logger.info("Loading %s", recipe.config.model)
 
     def gated(report: RunReport, outcome: Outcome) -> RunReport:
-        gates = check_gates(recipe.gates, report, outcome.judgement.verdicts, recipe.required_backends, baseline)
-        return replace(report, gates=gates, passed=all(gate.passed for gate in gates), warnings=tuple(warnings))
+        made, share = report.quantize or report.generation, report.quantize.integer_share if report.quantize else None
+        decision = outcome.with_speed(made.speed if made else None, share).judgement.decision
+        gates = check_gates(recipe.gates, report, decision.verdicts, recipe.required_backends, baseline)
+        passed = all(gate.passed for gate in gates)
+        doubt = decision.doubt if passed else None
+        return replace(report, gates=gates, passed=passed, doubt=doubt, warnings=tuple(warnings))
 
     if recipe.is_generative:
         sources = (recipe.config.model, recipe.calib, recipe.data)
@@ -123,7 +127,7 @@ def _run(recipe: Recipe, folder: RunFolder, warnings: list[str]) -> RunReport:
     near = recipe.config.file.parent.resolve()
     code = keys.user_code(job.model, settings, (recipe.data, recipe.calib), near)
     cache = StageCache(recipe.cache, job, settings, code, near, device)
-    command = Command(stages, settings, recipe.final_name, recipe.limits(), device, cache=cache)
+    command = Command(stages, settings, recipe.final_name, recipe.limits(), device, cache=cache, always_runs=True)
     with drive(start(job, stages), command) as outcome:
         logger.info("Comparing and timing")
         report, scores = _report(recipe, job, outcome, cache)
@@ -155,7 +159,8 @@ def _report(recipe: Recipe, job: Job, outcome: Outcome, cache: StageCache) -> tu
         quantized_compared = checks.quantized_parity(recipe, backends, judgement, intended, floating, final)
         seconds = TIMING_SECONDS if recipe.gates.min_speedup is None else _GATED_TIMING_SECONDS
         quantized = graph_report(outcome, recipe.device, seconds)
-        quantized = replace(quantized, passed=judgement.passed, budgets=judgement.verdicts)
+        decision = outcome.with_speed(quantized.speed, quantized.integer_share).judgement.decision
+        quantized = replace(quantized, passed=decision.passed, budgets=decision.verdicts, doubt=decision.doubt)
     compared = checks.float_parity(recipe, backends, intended, exported, floating)
     recalibration, exporting = outcome.report("recalibrate"), outcome.report("export")
     drift = recalibration.layers if recalibration else checks.observed_drift(job, cache, recipe.device)

@@ -1,4 +1,4 @@
-"""Gates: pure functions of reports. A gate that could not be measured fails."""
+"""The gates that only a run has, beside the verdict: devices, parity and the baseline. One not measured fails."""
 
 import functools
 import operator
@@ -6,28 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from modeltool.api.run.baseline import Baseline
-from modeltool.core.errors import some
 from modeltool.driver.config import Gates
 from modeltool.reports.run_report import RunReport
 from modeltool.verify.difference import describe_worst, worst_error, worst_fidelity
 from modeltool.verify.metrics import loss as metric_loss
 from modeltool.verify.parity import Comparison
 from modeltool.verify.retrain import worst_class
-from modeltool.verify.verdict import Verdict, at_least, at_most
+from modeltool.verify.verdict import Verdict, at_most
 
-_QUALITY = (
-    'Run modeltool analyze to see the layers at fault. Under [quantize], try effort = "best", a min_agreement to '
-    "search for, or more calibration samples."
-)
-_TOO_LOW = f"If the checkpoint scores too low itself, check its preprocessing and labels. Otherwise: {_QUALITY}"
-_TOO_LARGE = "Under [quantize], set max_size or bits = 4."
-_TOO_SLOW = "See which layers compute in float, and time the files with modeltool bench on a quiet machine."
-_IN_FLOAT = "The report lists each layer that computes in float, with the reason."
 _DIVERGES = "Run modeltool compare --layers to find the first layer that diverges."
 _NO_DEVICE = "Run modeltool doctor --device cuda, or use a machine that has the device."
 _REGRESSED = "If the change is intended, replace the baseline with this run's report.json."
-_UNMEASURED = "Give the run what this gate needs, or remove the gate."
-_NO_DATA = "it needs labelled data under [data]"
 
 
 def check_gates(
@@ -42,15 +31,13 @@ def check_gates(
         *_advised(_NO_DEVICE, devices),
         *_advised(_DIVERGES, _parity(report)),
         *judged,
-        *(verdict for advice, found in _limits(gates, report) for verdict in _advised(advice, found, _UNMEASURED)),
         *_advised(_REGRESSED, _regressions(gates, report, baseline) if baseline else ()),
     )
 
 
-def _advised(advice: str, verdicts: Iterable[Verdict], if_unmeasured: str | None = None) -> Iterator[Verdict]:
+def _advised(advice: str, verdicts: Iterable[Verdict]) -> Iterator[Verdict]:
     for verdict in verdicts:
-        text = if_unmeasured if if_unmeasured and verdict.value is None else advice
-        yield verdict if verdict.passed else replace(verdict, advice=verdict.advice or text)
+        yield verdict if verdict.passed else replace(verdict, advice=verdict.advice or advice)
 
 
 def _parity(report: RunReport) -> Iterator[Verdict]:
@@ -68,24 +55,6 @@ def _of_comparison(name: str, found: Comparison) -> Verdict:
     if found.tolerance is None:
         return Verdict(name, found.passed, worst_fidelity(found.outputs), found.min_fidelity)
     return Verdict(name, found.passed, worst_error(found.outputs), found.tolerance)
-
-
-def _limits(gates: Gates, report: RunReport) -> Iterator[tuple[str, list[Verdict]]]:
-    """Each gate that the config sets, with the advice for its failure."""
-    metrics, quantized = report.eval.metrics if report.eval else {}, report.quantize
-    speed = made.speed if (made := quantized or report.generation) else None
-    unquantized, share = None if quantized else "nothing was quantized", quantized.integer_share if quantized else None
-    unlabelled = "it needs labelled classification data under [data]"
-    yield _TOO_LOW, at_least("min_top1", metrics.get("top1"), gates.min_top1, unlabelled)
-    yield _TOO_LARGE, at_most("max_size_mb", report.size_bytes / 1e6, gates.max_size_mb)
-    untimed = unquantized or "this machine is not the target"
-    yield _TOO_SLOW, at_least("min_speedup", speed.ratio if speed else None, gates.min_speedup, untimed)
-    uncounted = unquantized or "it needs calib, and integer kernels in the runtime"
-    yield _IN_FLOAT, at_least("min_integer_share", share, gates.min_integer_share, uncounted)
-    unknown = f"the metrics are {some(metrics, 12)}" if metrics else _NO_DATA
-    for bound, judge, limits in (("min", at_least, gates.min_metrics), ("max", at_most, gates.max_metrics)):
-        for name, limit in limits.items():
-            yield _QUALITY, judge(f"{bound} {name}", metrics.get(name), limit, unknown)
 
 
 def _regressions(gates: Gates, report: RunReport, baseline: Baseline) -> Iterator[Verdict]:

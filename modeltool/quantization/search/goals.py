@@ -26,7 +26,7 @@ from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.difference import Difference, decibels, worst_fidelity
 from modeltool.verify.evaluate import Evaluation, evaluate
 from modeltool.verify.intervals import of_decibels
-from modeltool.verify.judging.floors import floors_and_limits
+from modeltool.verify.judging.floors import floors_of
 from modeltool.verify.judging.meaning import Meaning
 from modeltool.verify.judging.reference import Figures, Reference
 from modeltool.verify.paired import Collapse, pair
@@ -80,7 +80,7 @@ class Trials:
         return self.reference.measure(louder)[1]
 
     def holds_floors(self, trial: Trial, gain: float) -> bool:
-        verdicts = floors_and_limits(self.amplified(trial, gain), None, None)
+        verdicts = floors_of(self.amplified(trial, gain))
         return all(verdict.passed for verdict in verdicts) and not any(output.fault for output in trial.differences)
 
     def metric_loss(self, trial: Trial) -> Collapse | None:
@@ -131,7 +131,7 @@ def goals_for(trials: Trials, options: QuantizeOptions, scored: int | None) -> l
     if options.max_drop is not None:
         goals.append(_for_drop(trials, options.max_drop, scored))
     if goals:  # the verdict holds the floors too
-        goals.append(lambda trial: all(v.passed for v in floors_and_limits(trial.figures, agreement, part)))
+        goals.append(lambda trial: all(v.passed for v in floors_of(trial.figures, agreement, part)))
     return goals
 
 

@@ -1,5 +1,6 @@
 """From matched decisions to the percentage that survive, with its interval."""
 
+import enum
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -63,6 +64,18 @@ def tally_of_matches(hits: float, wanted: int, said: int, firm: int | None = Non
 Score = Callable[[np.ndarray], float]  # from classes × 5 counts to a share
 
 
+class Basis(enum.Enum):
+    """How a kind of decision comes about, which says where its close calls are."""
+
+    ONE_CLASS = "the highest of a row of scores, where each row counts alone"
+    CLASS_MAP = "the highest score at each place, where the places count together"
+    THRESHOLD = "each score against a threshold"
+    BOXES = "boxes with a score"
+    NEARNESS = "the distances between vectors"
+    RANKS = "an order whose scores are not seen, of which the first place counts most"
+    UNKNOWN = "the scores are not seen"
+
+
 @dataclass(frozen=True)
 class Rule:
     """How one kind of decision is scored, and below which percentages a model is a wreck.
@@ -80,6 +93,8 @@ class Rule:
     part_floor: float = 10  # in dB, for where the decisions are too few to judge by
     chooses: bool = False  # some class always wins, so that the commonest one stands for finding nothing
     has_regions: bool = False  # its decisions are pixels
+    basis: Basis = Basis.UNKNOWN
+    metric: str | None = None  # the labelled metric that `score` corresponds to
 
 
 @dataclass(frozen=True)
@@ -149,18 +164,32 @@ def _mean_overlap_of_objects(counts: np.ndarray) -> float:
 
 _RARE_CLASSES = "the same class outside the commonest", _kept_outside_commonest, 60
 _EITHER_SIDE = "recall or precision", _lower_of_recall_and_precision
+_PIXELS = "F1 of the pixels", _f1, 75
 _OBJECTS = "IoU of the objects", _mean_overlap_of_objects, 68
-SAME_CLASS = Rule("the same class", _kept, 70, *_RARE_CLASSES, part_floor=4, chooses=True)
-SAME_TOKENS = Rule("the same tokens", _kept, 70, *_RARE_CLASSES, part_floor=4, chooses=True)
-SAME_RANKING = Rule("overlap of the rankings", _kept, 62, "the same first place", _kept_exactly, 50)
-SAME_MASKS = Rule("mean IoU", _mean_overlap, 70, *_OBJECTS, chooses=True, has_regions=True)
-SAME_OVERLAPPING_MASKS = Rule("mean IoU", _mean_overlap_of_all, 68, "F1 of the pixels", _f1, 75, has_regions=True)
-SAME_LABELS = Rule("F1 of the labels", _f1, 72, *_EITHER_SIDE, 68, part_floor=6)
-SAME_BOXES = Rule("F1 of the boxes over IoU 0.5 to 0.95", _f1, 60, *_EITHER_SIDE, 72)
-SAME_TEXT = Rule("F1 of the text", _f1, 90, *_EITHER_SIDE, 85)
+SAME_CLASS = Rule(
+    "the same class", _kept, 70, *_RARE_CLASSES, part_floor=4, chooses=True, basis=Basis.ONE_CLASS, metric="top1"
+)
+SAME_TOKENS = Rule("the same tokens", _kept, 70, *_RARE_CLASSES, part_floor=4, chooses=True, basis=Basis.ONE_CLASS)
+SAME_RANKING = Rule("overlap of the rankings", _kept, 62, "the same first place", _kept_exactly, 50, basis=Basis.RANKS)
+SAME_MASKS = Rule(
+    "mean IoU", _mean_overlap, 70, *_OBJECTS, chooses=True, has_regions=True, basis=Basis.CLASS_MAP, metric="miou"
+)
+SAME_OVERLAPPING_MASKS = Rule(
+    "mean IoU", _mean_overlap_of_all, 68, *_PIXELS, has_regions=True, basis=Basis.THRESHOLD, metric="miou"
+)
+SAME_LABELS = Rule("F1 of the labels", _f1, 72, *_EITHER_SIDE, 68, part_floor=6, basis=Basis.THRESHOLD, metric="f1")
+SAME_BOXES = Rule("F1 of the boxes over IoU 0.5 to 0.95", _f1, 60, *_EITHER_SIDE, 72, basis=Basis.BOXES, metric="map")
+SAME_TEXT = Rule("F1 of the text", _f1, 90, *_EITHER_SIDE, 85, basis=Basis.CLASS_MAP, metric="cer")
 SAME_ENTRIES = Rule("F1 of the entries", _f1, 70, *_EITHER_SIDE, 65)
-SAME_NEIGHBOURS = Rule("the same nearest neighbours", _f1, 60, *_EITHER_SIDE, 60, part_floor=6)
+SAME_NEIGHBOURS = Rule("the same nearest neighbours", _f1, 60, *_EITHER_SIDE, 60, part_floor=6, basis=Basis.NEARNESS)
 _EACH_CLASS = Detail("the recall of class {}", 20)
+
+
+def score_of(tallies: Sequence[Tally], rule: Rule) -> float:
+    """The percentage of the decisions that survive, with no interval."""
+    classes = np.concatenate([[0], *(tally.classes for tally in tallies)])
+    counts = np.concatenate([np.zeros((1, 5)), *(tally.counts for tally in tallies)])
+    return 100 * rule.score(tally_of(classes, *counts.T).counts)
 
 
 def agreement_of(tallies: Sequence[Tally], rule: Rule, outputs: tuple[str, ...]) -> Agreement:

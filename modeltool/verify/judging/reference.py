@@ -1,6 +1,7 @@
 """A reference's outputs, read for what they mean, to measure any number of other models against."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from modeltool.verify.decisions.base import Section, Seen
 from modeltool.verify.difference import Difference, differences, named_like, worst_fidelity
 from modeltool.verify.intervals import of_decibels
 from modeltool.verify.judging.agreement import WANTED, Agreement, Share, Tally, agreement_of
+from modeltool.verify.judging.loss import Loss, LossEstimator
 from modeltool.verify.judging.meaning import Meaning
 from modeltool.verify.judging.parts import PartFidelity, Parts, energy
 
@@ -33,6 +35,7 @@ class Figures:
     has_real_inputs: bool = False
     agreements: tuple[Agreement, ...] = ()
     parts: tuple[PartFidelity, ...] = ()  # the worst first
+    losses: tuple[Loss, ...] = ()  # estimated without labels, the main output's first
 
     def figures(self) -> dict[str, Any]:
         """These fields alone, to put into another report."""
@@ -40,6 +43,12 @@ class Figures:
 
     def is_certain(self, agreement: Agreement) -> bool:
         return all(spec.is_certain for spec in self.output_spec if spec.outputs == agreement.outputs)
+
+    def without(self, outputs: Collection[str]) -> "Figures":
+        """The agreements and the parts of the other outputs."""
+        agreements = tuple(one for one in self.agreements if set(one.outputs).isdisjoint(outputs))
+        parts = tuple(part for part in self.parts if set(part.outputs).isdisjoint(outputs))
+        return replace(self, agreements=agreements, parts=parts)
 
 
 def _ends(section: Section, batches: Sequence[Seen]) -> tuple[float, float]:
@@ -81,9 +90,28 @@ class Reference:
         return list(decoder.match(self.decided[reading], self.decode(reading, other), spec)) if decoder.match else []
 
     def agreements(self, other: Sequence[Seen]) -> tuple[Agreement, ...]:
-        rules = [(at, spec, decoder.rule) for at, (spec, decoder) in enumerate(self.readings)]
-        found = {at: agreement_of(self.tallies(at, other), rule, spec.outputs) for at, spec, rule in rules if rule}
-        return tuple(replace(a, details=(*a.details, *self._ranges_of_chances(at, other))) for at, a in found.items())
+        found = []
+        for at, (spec, decoder) in enumerate(self.readings):
+            if decoder.rule:
+                agreement = agreement_of(self.tallies(at, other), decoder.rule, spec.outputs)
+                found.append(replace(agreement, details=(*agreement.details, *self._ranges_of_chances(at, other))))
+        return tuple(found)
+
+    @functools.cached_property
+    def _estimators(self) -> list[LossEstimator]:
+        pairs = zip(self.readings, self.decided, strict=True)
+        return [LossEstimator(spec, decoder, self.batches, decided) for (spec, decoder), decided in pairs]
+
+    def _losses(self, other: Sequence[Seen], figures: Figures) -> tuple[Loss, ...]:
+        """What a model makes of invented inputs says nothing of its task."""
+        if not self.meaning.has_real_inputs:
+            return ()
+        agreements = {agreement.outputs: agreement for agreement in figures.agreements}
+        found = []
+        for at, (spec, _) in enumerate(self.readings):
+            decode = functools.partial(self.decode, at, other)
+            found.append(self._estimators[at].estimate(decode, agreements.get(spec.outputs), figures.parts))
+        return tuple(loss for loss in found if loss is not None)
 
     def _ranges_of_chances(self, reading: int, other: Sequence[Seen]) -> Iterator[Share]:
         """How much of the probabilities' range is left. Clipping keeps every decision, but moves any threshold."""
@@ -104,12 +132,14 @@ class Reference:
         if any(output.fault for output in found):
             return found, figures
         figures = replace(figures, agreements=self.agreements(other), parts=self.parts.measure(other))
+        figures = replace(figures, losses=self._losses(other, figures))
         judged = [agreement for agreement in figures.agreements if agreement.overall]
         sure = [agreement for agreement in judged if figures.is_certain(agreement) and agreement.is_enough]
         if shares := [agreement.overall for agreement in sure or judged if agreement.overall]:
             lowest = min(shares, key=lambda share: share.value)
             figures = replace(figures, agreement=lowest.value, agreement_interval=lowest.interval)
-        for worst in figures.parts[:1]:
+        if figures.parts:
+            worst = figures.parts[0]
             figures = replace(figures, part_fidelity_db=worst.fidelity_db, part_fidelity_interval=worst.interval)
             figures = replace(figures, worst_part=worst.name)
         name = next((output.name for output in found if output.fidelity_db == worst_fidelity(found)), None)

@@ -12,7 +12,7 @@ from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays
 from modeltool.verify.decisions.base import Seen
 from modeltool.verify.difference import describe_worst, differences, named_like, worst_error
-from modeltool.verify.judging.floors import FLOOR, floors_and_limits
+from modeltool.verify.judging.floors import floors_of
 from modeltool.verify.judging.meaning import singly
 from modeltool.verify.judging.reference import Figures, Reference
 from modeltool.verify.verdict import Verdict
@@ -22,6 +22,8 @@ _SIZES, _SMALL_BATCH_BYTES = (1, 2, 3), 2**20  # small batches are also tried at
 _SAME, _MOST_NOISE = 1e-3, 0.3  # of the largest output
 _WORSE_DB, _WORSE_POINTS = 6, 20  # than in the verdict's own batches; a few samples may fall under a floor by luck
 _NUDGE = 1e-3
+_ON_BATCHES = "Export with --static-batch, or try --static."
+_ON_STREAMS = "Calibrate on states from a running stream, or try --weights-only."
 _STATE_NAMES = re.compile(r"state|cache|hidden|mem|past|prev|^[hc][\d_]*(in)?$", re.IGNORECASE)
 _DIRECTIONS = re.compile(r"^(in|out|new|next|past|present|prev)(put)?_?|_?(in|out|new|next|n|0)$", re.IGNORECASE)
 
@@ -44,10 +46,11 @@ def failed_uses(trial: Trial, tolerance: float | None) -> Iterator[Verdict]:
     """A failed verdict for each use under which the other model is wrong."""
     for size in _suspicious_sizes(trial):
         if fault := _at_batch_size(trial, size, tolerance):
-            yield Verdict("batch_size", False, None, None, f"{FLOOR}; in batches of {size}, {fault}")
+            yield Verdict("batch_size", False, None, None, f"the floor; in batches of {size}, {fault}", _ON_BATCHES)
             break
     if fault := _as_stream(trial):
-        yield Verdict("streaming", False, None, None, f"{FLOOR}; with its state fed back for {_STEPS} steps, {fault}")
+        note = f"the floor; with its state fed back for {_STEPS} steps, {fault}"
+        yield Verdict("streaming", False, None, None, note, _ON_STREAMS)
 
 
 def _joined(samples: Sequence[Arrays]) -> Arrays:
@@ -68,9 +71,13 @@ def _suspicious_sizes(trial: Trial) -> Iterator[int]:
         return
     # Run-time ranges move the outputs by about the model's own error. Coordinates could hide a wreck within that.
     is_one_scale = all(spec.kind not in ("detections", "plain numbers") for spec in trial.reference.meaning.specs)
-    allowed = max(_SAME, is_one_scale * min(_MOST_NOISE, 1.5 * worst_error(differences([(first.outputs, found)]))))
-    samples, is_small = singly(trial.inputs[0][1]), sum(a.nbytes for a in first.inputs.values()) < _SMALL_BATCH_BYTES
-    for size in (size for size in (*_SIZES, *[2 * first.count + 1] * is_small) if size != first.count):
+    allowed = _SAME
+    if is_one_scale:
+        allowed = max(_SAME, min(_MOST_NOISE, 1.5 * worst_error(differences([(first.outputs, found)]))))
+    samples, sizes = singly(trial.inputs[0][1]), [size for size in _SIZES if size != first.count]
+    if sum(array.nbytes for array in first.inputs.values()) < _SMALL_BATCH_BYTES:
+        sizes.append(2 * first.count + 1)
+    for size in sizes:
         rows = np.arange(size) % first.count
         try:
             again = trial.runners[1](_joined([samples[row] for row in rows]))
@@ -103,7 +110,7 @@ def _fault(
         return describe_worst(found)
     is_worse = (figures.part_fidelity_db or 0) < (usual.part_fidelity_db or 0) - _WORSE_DB
     is_worse |= figures.agreement is not None and figures.agreement < (usual.agreement or 0) - _WORSE_POINTS
-    failed = (verdict for verdict in floors_and_limits(figures, None, None) if is_worse and not verdict.passed)
+    failed = (verdict for verdict in floors_of(figures) if is_worse and not verdict.passed)
     return next((f"{v.name} is {v.value:.1f}, under {v.limit:g} ({v.note})" for v in failed), None)
 
 

@@ -1,0 +1,171 @@
+"""Estimating, without labels, how many points of its task's metric a model loses against its reference.
+
+One law serves every kind of output. The reference has an error of its own on the task, r. The other model departs from
+the reference by c, in a way that has nothing to do with the labels. Independent errors add in quadrature, and it loses
+
+    √(r² + c²) − r.
+
+A reference that is always right loses all that changes, and one that is often wrong loses little, since as many
+decisions flip to right as to wrong. So each kind of output gives two numbers: what changed, and the reference's own
+error, which its close calls show.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from modeltool.core.output_spec import OutputSpec
+from modeltool.verify.decisions.base import Decoder, Seen
+from modeltool.verify.decisions.scores import as_logits, yes_margin
+from modeltool.verify.intervals import Z
+from modeltool.verify.judging.agreement import Agreement, Basis, score_of
+from modeltool.verify.judging.margins import CLOSE_CALL, Margins
+from modeltool.verify.judging.parts import PartFidelity
+
+# The share by which the reference's own error may be off: where close calls show it, and where labels do. The second
+# stands for the law's own inexactness.
+_OFF_IF_ESTIMATED, _OFF_IF_KNOWN = 0.35, 0.25
+# The own error of outputs that have no close calls, in percent of their spread. A regressor is taken to explain 94 % of
+# its labels' variance. Embeddings feed a further step, which averages over their many numbers.
+_OF_A_REGRESSOR, _OF_OTHER_NUMBERS, _OF_EMBEDDINGS = 25.0, 50.0, 100.0
+_OF_OTHER_DECISIONS = 15.0
+_SAMPLES_FOR_CLOSE_CALLS = 32
+_LEAST_CHANCE = 1e-3  # a smaller probability may be rounded to 0, which is no large error
+_NEPER_DB = 20 / math.log(10)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The estimated loss on one output, or on several that are read together. All figures are in points."""
+
+    outputs: tuple[str, ...]
+    points: float
+    error: float  # the standard error of `points`
+    metric: str | None  # the one that the points are of, where the kind of output has one
+    changed: float  # the decisions that changed; for numbers, the error in percent of their spread
+    changed_error: float
+    own_error: float  # of the reference on its task
+    surely_lost: float  # decisions that changed although the reference was confident
+    samples: int
+    point: float = 1.0  # the size of one point in the metric's own units
+
+    @property
+    def output(self) -> str:
+        return ", ".join(self.outputs)
+
+    def given(self, own_error: float, off: float = _OFF_IF_KNOWN) -> "Loss":
+        """The loss of a reference with this error of its own."""
+        total = math.hypot(own_error, self.changed)
+        points = total - own_error
+        if self.surely_lost > points:
+            error = math.sqrt(100 * self.surely_lost / self.samples)
+            return replace(self, points=self.surely_lost, error=error, own_error=own_error)
+        # The derivatives of the law: c / total by c, and −points / total by r.
+        error = math.hypot(self.changed * self.changed_error, points * own_error * off) / total if total else 0.0
+        return replace(self, points=points, error=error, own_error=own_error)
+
+    def luck(self, samples: int) -> float:
+        """The standard error of a drop that is measured on so many labelled samples: each change is won or lost."""
+        return math.sqrt((self.changed**2 + self.samples * self.changed_error**2) / samples)
+
+
+class LossEstimator:
+    """Reads one kind of output of a reference once, to estimate the loss of any number of other models."""
+
+    def __init__(self, spec: OutputSpec, decoder: Decoder, batches: Sequence[Seen], decided: Sequence[Any]) -> None:
+        self._spec, self._decoder, self._batches = spec, decoder, batches
+        self._samples = sum(seen.count for seen in batches)
+        self._basis = decoder.rule.basis if decoder.rule else None
+        self._margins, self._own_error = None, _OF_OTHER_DECISIONS
+        if self._basis is Basis.ONE_CLASS and spec.scores:
+            self._margins = Margins(self._logits(decided))
+            self._own_error = 100 * self._margins.close_calls
+        elif self._basis is Basis.BOXES:
+            self._own_error = _doubt_about_boxes(decided, spec)
+        elif self._basis in (Basis.CLASS_MAP, Basis.THRESHOLD) and spec.scores:
+            self._own_error = self._at_stake_in_close_calls(decided[:_SAMPLES_FOR_CLOSE_CALLS])
+
+    def estimate(
+        self, decode: Callable[[], Sequence[Any]], agreement: Agreement | None, parts: Sequence[PartFidelity]
+    ) -> Loss | None:
+        """The other model's loss, from its decisions, its agreement and its parts. None if the samples show nothing."""
+        own_parts = [part for part in parts if part.outputs == self._spec.outputs and not part.is_broken]
+        if self._basis is None:
+            is_regressor = self._spec.is_certain and self._decoder.name == "numbers"
+            return self._of_numbers(own_parts, _OF_A_REGRESSOR if is_regressor else _OF_OTHER_NUMBERS)
+        if self._basis is Basis.NEARNESS:
+            found = [self._of_numbers(own_parts, _OF_EMBEDDINGS)]
+        elif self._margins is not None:
+            flips = self._margins.flips(self._logits(decode()))
+            found = [self._loss(100 * flips.share, 100 * flips.error, self._own_error, 100 * flips.of_confident)]
+        else:
+            found = [self._of_agreement(agreement)]
+        if (
+            not self._spec.is_certain
+        ):  # they may be plain numbers after all, and a guess may only make a verdict stricter
+            found.append(self._of_numbers(own_parts, _OF_OTHER_NUMBERS))
+        return max(filter(None, found), key=lambda loss: loss.points, default=None)
+
+    def _loss(self, changed: float, error: float, own_error: float, surely_lost: float = 0) -> Loss:
+        metric = self._decoder.rule.metric if self._decoder.rule else None
+        loss = Loss(self._spec.outputs, 0, 0, metric, changed, error, own_error, surely_lost, self._samples)
+        return loss.given(own_error, _OFF_IF_ESTIMATED)
+
+    def _of_agreement(self, agreement: Agreement | None) -> Loss | None:
+        share = agreement and (agreement.rare if self._basis is Basis.RANKS else agreement.overall)
+        if share is None:
+            return None
+        low, high = share.interval
+        return self._loss(100 - share.value, (high - low) / (2 * Z), self._own_error)
+
+    def _of_numbers(self, parts: Sequence[PartFidelity], own_error: float) -> Loss | None:
+        """Each part counts alike, whatever its units."""
+        if not parts:
+            return None
+        changed = 100 * math.sqrt(np.mean([10 ** (-part.fidelity_db / 10) for part in parts]))
+        interval = min(parts, key=lambda part: part.fidelity_db).interval
+        share_off = (interval[1] - interval[0]) / (2 * Z) / _NEPER_DB if interval else 1.0
+        loss = replace(self._loss(changed, changed * share_off, own_error), metric=None)
+        if self._decoder.name == "images":  # PSNR falls by 20·log10(1 + points / own error)
+            return replace(loss, metric="psnr", point=_NEPER_DB / own_error)
+        if self._decoder.name == "numbers":
+            return replace(loss, metric="mae", point=self._mean_deviation() / 100 or 1.0)
+        return loss
+
+    def _mean_deviation(self) -> float:
+        """The mean absolute error of a model that always gives the reference's mean."""
+        arrays = [seen.rows(self._spec.outputs[0]) for seen in self._batches]
+        has_one_shape = len({array.shape[1:] for array in arrays}) == 1
+        values = np.concatenate(arrays if has_one_shape else [array.ravel() for array in arrays])
+        values = np.where(np.isfinite(values), values, 0)
+        return float(np.abs(values - values.mean(0)).mean())
+
+    def _logits(self, decided: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if self._spec.scores == "probabilities":
+            decided = [scores.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE) for scores in decided]
+        return [as_logits(scores, self._spec) for scores in decided]
+
+    def _at_stake_in_close_calls(self, decided: Sequence[np.ndarray]) -> float:
+        """How far the reference would disagree with itself if each close call went the other way."""
+        assert self._decoder.match and self._decoder.rule
+        if self._basis is Basis.THRESHOLD:
+            logits = [yes_margin(scores, self._spec) for scores in decided]
+            reach = CLOSE_CALL * float(np.mean([np.abs(margins).mean() for margins in logits]))
+            reversed_calls = [margins - reach * np.sign(margins) for margins in logits]
+        else:
+            logits = self._logits(decided)
+            margins = [np.diff(np.partition(scores, -2)[..., -2:]) for scores in logits]
+            reach = CLOSE_CALL * float(np.mean([np.nan_to_num(margin, posinf=0).mean() for margin in margins]))
+            reversed_calls = [scores - reach * (scores == scores.max(-1, keepdims=True)) for scores in logits]
+        spec = replace(self._spec, scores="logits", threshold=None)
+        return 100 - score_of(list(self._decoder.match(logits, reversed_calls, spec)), self._decoder.rule)
+
+
+def _doubt_about_boxes(decided: Sequence[np.ndarray], spec: OutputSpec) -> float:
+    """A detector's scores are trained to be the chance that a box is right, or its overlap with the right one."""
+    scores = np.concatenate([boxes[:, 4] for boxes in decided])
+    scores = scores[scores >= (spec.threshold or 0)]
+    return 100 * (1 - float(scores.clip(0, 1).mean())) if len(scores) else _OF_OTHER_DECISIONS
