@@ -17,12 +17,11 @@ from modeltool.load.generative import is_genai
 from modeltool.options.keywords import EvaluateKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.options.sources import DataSource, ModelSource
-from modeltool.stages.score import EvalReport, eval_report
+from modeltool.stages.score import EvalReport, eval_report, pair_heads
 from modeltool.stages.source.job import open_job, open_second, runner_for
 from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.evaluate import Evaluation
 from modeltool.verify.evaluate import evaluate as score
-from modeltool.verify.paired import pair
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -65,7 +64,8 @@ def evaluate(
     result, paired = score(runner, job.data, settings.score, ranks, facts_of(job.model), second is not None), None
     if second is not None and second.data is not None:
         facts = facts_of(second.model, job.model)
-        paired = pair(score(runner_for(second.model, device), second.data, settings.score, ranks, facts), result)
+        before = score(runner_for(second.model, device), second.data, settings.score, ranks, facts)
+        paired = pair_heads(before, result)
     if table is not None and ranks.writes:
         write_text(table, _predictions(result))
     return eval_report(job.model, runner.backend, result, paired, max_drop)
@@ -79,9 +79,23 @@ def _predictions(result: Evaluation) -> str:
         for number, boxes in zip(columns["id"], columns["detections"], strict=True):
             writer.writerows([csv_cell(name(number)), *box[:5], int(box[5])] for box in boxes.tolist())
         return text.getvalue()
-    shown = {key: columns[key] for key in ("label", "prediction", "score") if key in columns}
-    writer.writerow(["sample", *("correct" if key == "score" and shown[key].dtype == bool else key for key in shown)])
-    for row, number in enumerate(columns["id"]):
-        cells = (" ".join(map(str, np.ravel(column[row] * 1))) for column in shown.values())
-        writer.writerow([csv_cell(name(number)), *cells])
+    cells = {
+        f"{head}.{title}" if head else title: by_sample
+        for head, own in result.each.items()
+        for title, by_sample in _cells(own).items()
+    }
+    writer.writerow(["sample", *map(csv_cell, cells)])
+    for number in columns["id"].tolist():
+        writer.writerow([csv_cell(name(number)), *(by_sample.get(number, "") for by_sample in cells.values())])
     return text.getvalue()
+
+
+def _cells(result: Evaluation) -> dict[str, dict[int, str]]:
+    """For each column of the table, its text for each sample that was scored."""
+    cells = {}
+    for key in ("label", "prediction", "score"):
+        if (column := result.columns.get(key)) is not None:
+            texts = (" ".join(map(str, np.ravel(row * 1))) for row in column)
+            title = "correct" if key == "score" and column.dtype == bool else key
+            cells[title] = dict(zip(result.columns["id"].tolist(), texts, strict=True))
+    return cells

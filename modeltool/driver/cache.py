@@ -29,7 +29,7 @@ from modeltool.load.tflite import read_tflite
 from modeltool.options.groups import ModelOptions
 from modeltool.options.settings import Settings
 from modeltool.stages.artifact import Artifact, Stage
-from modeltool.stages.score import EvalReport, eval_report, evaluation_from
+from modeltool.stages.score import EvalReport, eval_report, evaluation_from, stored_columns
 from modeltool.stages.source.job import Job
 from modeltool.verify.evaluate import Evaluation
 
@@ -76,8 +76,7 @@ class StageCache:
 
         def compute(files: Path) -> list[EvalReport]:
             result = evaluate()
-            columns = {name: column for name, column in result.columns.items() if not column.dtype.hasobject}
-            np.savez(files / "columns.npz", allow_pickle=False, **columns)
+            np.savez(files / "columns.npz", allow_pickle=False, **stored_columns(result))
             return [eval_report(model, "", result)]
 
         samples = self.data_digest or self.calib_digest, data.label, data.indices, self._reading

@@ -103,6 +103,8 @@ def data_digest(data: Data | None) -> str | None:
     """A digest of the samples and their labels, in their order."""
     if data is None:
         return None
+    if len(data.heads) > 1:
+        return digest({name: data_digest(data.of_head(name)) for name in data.heads})
     hasher, source = hashlib.sha256(), data.source
 
     def add(value: Any) -> None:

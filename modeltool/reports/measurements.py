@@ -1,5 +1,7 @@
 """Text for the reports of eval."""
 
+from collections.abc import Sequence
+
 from modeltool.reports.tables import blocks, facts, table
 from modeltool.stages.score import EvalReport
 from modeltool.verify.paired import Paired
@@ -10,6 +12,9 @@ _WIDEST_MATRIX, _FLIPS_SHOWN = 20, 10
 
 
 def metric_text(report: EvalReport, name: str) -> str:
+    if report.heads:
+        head, _, name = name.rpartition(".")
+        return metric_text(report.heads[head], name)
     value, interval = report.metrics[name], report.intervals.get(name)
     if not name.startswith(_PERCENT) or report.task == "custom":
         return f"{value:.4f}" + (f"  (95 %: {interval[0]:.4f} to {interval[1]:.4f})" if interval else "")
@@ -25,27 +30,34 @@ def change_text(paired: Paired) -> str:
     return text if paired.box_difference is None else f"{text}; map {paired.box_difference:+.2f}"
 
 
+def change_lines(report: EvalReport | None, title: str = "accuracy") -> list[tuple[str, str]]:
+    """A line for the change against the baseline, or one for each head."""
+    each = {} if report is None else report.heads or {title: report}
+    return [(name, change_text(own.baseline)) for name, own in each.items() if own.baseline]
+
+
 def eval_text(report: EvalReport) -> str:
-    paired = report.baseline
-    lines = facts(
+    samples = f"{report.data}, {report.samples:,} samples"
+    about = (
         ("model", f"{report.source} ({report.backend})"),
-        (
-            "data",
-            f"{report.data}, {report.samples:,} samples" + f", {len(report.skipped)} skipped" * bool(report.skipped),
-        ),
+        ("data", f"{samples}, {len(report.skipped)} skipped" if report.skipped else samples),
         ("preprocessing", report.preprocessing),
+    )
+    if not report.heads:
+        return _of_one_output(report, about)
+    return blocks(facts(*about), *(_of_one_output(head, [("output", name)]) for name, head in report.heads.items()))
+
+
+def _of_one_output(report: EvalReport, above: Sequence[tuple[str, str]]) -> str:
+    paired, agreement = report.baseline, None
+    if paired and paired.agreement is not None:
+        agreement = f"{paired.agreement:.2f} %; {paired.gained} became right, {paired.lost} wrong"
+    lines = facts(
+        *above,
         ("task", report.task + (f", from {report.output_kind}" if report.output_kind else "")),
         *((name, metric_text(report, name)) for name in report.metrics),
-        ("against baseline", paired and change_text(paired)),
-        (
-            "agreement",
-            (
-                paired
-                and paired.agreement is not None
-                and f"{paired.agreement:.2f} %; {paired.gained} became right, {paired.lost} wrong"
-            )
-            or None,
-        ),
+        *change_lines(report, "against baseline"),
+        ("agreement", agreement),
         ("verdict", None if report.passed else "FAILED: the drop is larger than --max-drop"),
     )
     flips = (

@@ -1,17 +1,19 @@
 """Scoring a model on labelled data, alone or paired with a baseline."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from modeltool.core.errors import InputError, some
 from modeltool.core.model import Model
 from modeltool.core.report import Report
 from modeltool.load.data.dataset import Data
 from modeltool.options.groups import ScoreOptions
-from modeltool.verify.evaluate import Evaluation
+from modeltool.verify.evaluate import Evaluation, head_contexts, of_heads
 from modeltool.verify.metrics import Goal, OwnMetric
-from modeltool.verify.paired import Paired, warn_if_unresolved
+from modeltool.verify.paired import Paired, pair, warn_if_unresolved
 from modeltool.verify.tasks.base import Columns, Context, Scores
 
 
@@ -38,10 +40,46 @@ class EvalReport(Report):
     goal: Goal | None = "max"  # which way the metric of drops and gates is better
     baseline: Paired | None = None
     passed: bool = True  # False only where `max_drop` is exceeded
+    # Where several outputs have labels. `metrics` then has OUTPUT.METRIC, and `baseline` is the worst head's.
+    heads: dict[str, "EvalReport"] = field(default_factory=dict)
+
+
+def pair_heads(baseline: Evaluation, model: Evaluation) -> dict[str, Paired]:
+    """A paired comparison for each of `Evaluation.each`."""
+    if baseline.each.keys() != model.each.keys():
+        ours, theirs = (some(side.heads) or "one output" for side in (model, baseline))
+        raise InputError(f"The labels are for {ours} of one model, and {theirs} of the other. See --output-key.")
+    return {name: pair(baseline.each[name], head) for name, head in model.each.items()}
 
 
 def eval_report(
-    model: Model, backend: str, result: Evaluation, paired: Paired | None = None, max_drop: float | None = None
+    model: Model,
+    backend: str,
+    result: Evaluation,
+    paired: Paired | Mapping[str, Paired] | None = None,
+    max_drop: float | None = None,
+) -> EvalReport:
+    """`paired` is the comparison with a baseline, or one for each of `result.each`."""
+    pairs = {"": paired} if isinstance(paired, Paired) else paired or {}
+    if not result.heads:
+        return _of_one(model, backend, result, pairs.get(""), max_drop)
+    heads = {name: _of_one(model, backend, head, pairs.get(name), max_drop) for name, head in result.heads.items()}
+    named = [_named(name, pairs[name]) for name in heads if name in pairs]
+    return replace(
+        _of_one(model, backend, result, None, None),
+        heads=heads,
+        baseline=max(named, key=lambda found: found.drop / (abs(found.baseline) or 1), default=None),
+        passed=all(head.passed for head in heads.values()),
+    )
+
+
+def _named(head: str, paired: Paired) -> Paired:
+    interval_of = paired.interval_of and f"{head}.{paired.interval_of}"
+    return replace(paired, metric=f"{head}.{paired.metric}", interval_of=interval_of, flipped=())
+
+
+def _of_one(
+    model: Model, backend: str, result: Evaluation, paired: Paired | None, max_drop: float | None
 ) -> EvalReport:
     scores, data, samples = result.scores, result.context.data, len(result.columns["id"])
     if paired is not None and max_drop is not None:
@@ -69,8 +107,28 @@ def eval_report(
     )
 
 
-def evaluation_from(report: EvalReport, columns: Columns, data: Data, options: ScoreOptions) -> Evaluation:
-    """The evaluation that a report was made from, given its row for each sample."""
-    confusion = None if report.confusion is None else np.array(report.confusion)
-    scores = Scores(report.metrics, report.intervals, report.per_class, confusion, report.output_kind)
-    return Evaluation(report.task, scores, columns, report.skipped, Context(data, options), report.own_metrics)
+def stored_columns(result: Evaluation) -> Columns:
+    """What `evaluation_from` needs beside the report: the rows for each sample, as POSITION_OF_HEAD/NAME."""
+    return {
+        f"{position}/{name}": column
+        for position, head in enumerate(result.each.values())
+        for name, column in head.columns.items()
+        if not column.dtype.hasobject
+    }
+
+
+def evaluation_from(report: EvalReport, stored: Columns, data: Data, options: ScoreOptions) -> Evaluation:
+    """The evaluation that a report was made from."""
+
+    def one(position: int, own: EvalReport, context: Context) -> Evaluation:
+        prefix = f"{position}/"
+        columns = {name.removeprefix(prefix): column for name, column in stored.items() if name.startswith(prefix)}
+        confusion = None if own.confusion is None else np.array(own.confusion)
+        scores = Scores(own.metrics, own.intervals, own.per_class, confusion, own.output_kind)
+        return Evaluation(own.task, scores, columns, own.skipped, context, own.own_metrics)
+
+    if not report.heads:
+        return one(0, report, Context(data, options))
+    contexts = head_contexts(data, options)
+    heads = {name: one(at, report.heads[name], context) for at, (name, context) in enumerate(contexts.items())}
+    return of_heads(heads, Context(data, options))

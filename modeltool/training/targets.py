@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modeltool.backends.base import Runner
-from modeltool.core.errors import InputError
+from modeltool.core.errors import InputError, some
 from modeltool.core.spec import shape_text
 from modeltool.load.data.dataset import Batch
 from modeltool.load.data.images import Framing
@@ -78,7 +78,13 @@ def _as_framed(mask: np.ndarray, where: Framing | None, shape: tuple[int, ...]) 
 
 def labels_for(teacher: Runner, reference: Reference, context: Context, asked: Collection[str]) -> Labels:
     """Read the task from the outputs and the labels, as `eval` does. Losses that were `asked` for must suit it."""
-    data, options, name = context.data, context.options, reference.meaning.specs[0].outputs[0]
+    data, options = context.data, context.options
+    if len(data.heads) > 1:
+        raise InputError(
+            f"'{data.label}' has labels for the outputs {some(data.heads)}, and a loss on labels trains only one. "
+            "Distil all of them, with --bits or --sparsity, or choose one with --label-key and --output-key."
+        )
+    name = context.output_name(reference.batches[0].outputs) if data.heads else reference.meaning.specs[0].outputs[0]
     if (targets := data.first().targets) is None:
         raise InputError(f"'{data.label}' has no labels. Give it some, or use --loss distill.")
     task, output = task_of(teacher, data, options, built_in=True), reference.batches[0].outputs[name]

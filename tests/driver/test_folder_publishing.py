@@ -79,9 +79,12 @@ def states_during(action, monkeypatch):
             states.append(shutil.copytree(OUT, Path(f"state-{len(states)}"), ignore=shutil.ignore_patterns(".*")))
             is_copying = False
 
+    def watched(call):
+        return lambda *args, **more: (keep(), call(*args, **more))[1]
+
     with monkeypatch.context() as patch:
         for name in ("rename", "replace", "unlink", "link", "rmdir"):
-            patch.setattr(os, name, lambda *args, call=getattr(os, name), **more: (keep(), call(*args, **more))[1])
+            patch.setattr(os, name, watched(getattr(os, name)))
         action()
     keep()
     return states

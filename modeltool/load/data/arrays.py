@@ -1,5 +1,6 @@
 """Named arrays as a data set: which split, which are inputs, and which holds the labels."""
 
+import functools
 import mmap
 import os
 import re
@@ -13,7 +14,17 @@ import numpy as np
 from modeltool.core.errors import InputError, nearest, some
 from modeltool.core.messages import warn
 from modeltool.core.spec import TensorSpec
-from modeltool.load.data.source import LABEL_NAMES, ReadRequest, Source, named_labels, split_among
+from modeltool.load.data.heads import is_named_after
+from modeltool.load.data.source import (
+    GLIMPSED,
+    LABEL_NAMES,
+    LabelColumns,
+    ReadRequest,
+    Source,
+    named_labels,
+    split_among,
+    spread,
+)
 
 INPUT_NAMES = ("x", "image", "images", "img", "imgs", "data", "input", "inputs", "features", "pixel_values",
                "audio")  # fmt: skip
@@ -29,28 +40,76 @@ class Unopened:
     open: Callable[[], np.ndarray]
 
 
+@dataclass(frozen=True)
+class Keys:
+    """What the named parts of a sample are."""
+
+    inputs: list[str]
+    others: tuple[str, ...]
+    labels: tuple[str, ...]  # among the others
+    are_stated: bool  # the labels, by --label-key
+
+
 def from_arrays(arrays: Mapping[str, Any], request: ReadRequest, source: object) -> Source:
     wanted, shares_input = request.options.input_key, any(tensor.batch_axis is None for tensor in request.spec.tensors)
     arrays = {name: array for name, array in arrays.items() if array.shape or shares_input}
     if not (wanted and all(key in arrays for key in wanted)):
         arrays = _one_split(_name_positional(arrays, request, source), request, source)
-    elif request.label_key is None and (twin := _twin(wanted[0])) in arrays.keys() - wanted:
+    elif not request.stated_keys and (twin := _twin(wanted[0])) in arrays.keys() - wanted:
         arrays = arrays | {"y": arrays[twin]}
-    input_keys, label_key = choose_keys(list(arrays), request, source)
-    used = {key: arrays[key] for key in [*input_keys, *([label_key] if label_key else [])]}
-    for key, array in used.items():
-        if array.dtype.kind not in ("biufUS" if key == label_key else "biuf"):
-            raise InputError(f"'{key}' in '{source}' holds {array.dtype}, not numbers. Save a numeric array.")
-        # One of several inputs may be a state with nothing in it yet, as a decoder's past is.
-        if 0 in array.shape[1:] and not (key in input_keys and any(0 not in used[name].shape for name in input_keys)):
-            raise InputError(f"'{key}' in '{source}' has the shape {array.shape}, so its samples are empty.")
-        used[key] = array.open() if isinstance(array, Unopened) else array
-    used |= _samples_first({key: used[key] for key in input_keys}, request.spec.tensors)
-    if len({array.shape[:1] for array in used.values()}) > 1 or not used[input_keys[0]].ndim:
-        lengths = some(f"{key} has {len(np.atleast_1d(array))}" for key, array in used.items())
+    keys = choose_keys(list(arrays), request, source)
+    # One of several inputs may be a state with nothing in it yet, as a decoder's past is.
+    may_be_empty = any(0 not in arrays[key].shape for key in keys.inputs)
+    inputs = {key: _opened(arrays[key], f"'{key}' in '{source}'", "biuf", may_be_empty) for key in keys.inputs}
+    inputs = _samples_first(inputs, request.spec.tensors)
+    size = _common_length(inputs, source)
+
+    @functools.cache
+    def column(key: str) -> np.ndarray:
+        array = _opened(arrays[key], f"'{key}' in '{source}'", "biufUS", may_be_empty=False)
+        _common_length(inputs | {key: array}, source)
+        return array
+
+    def glimpse(key: str) -> np.ndarray:
+        return column(key)[spread(size, GLIMPSED if column(key).ndim < 3 else 4)]
+
+    def read(names: Sequence[str]) -> dict[str, Any]:
+        return label_fields(side_by_side({name: column(name) for name in names}, source))
+
+    def has_a_value_each(array: Any) -> bool:
+        return array.shape[:1] == (size,) and 0 not in array.shape and array.dtype.kind in "biufUS"
+
+    names = tuple(key for key in keys.others if key in keys.labels or has_a_value_each(arrays[key]))
+    columns = LabelColumns(names, keys.labels, keys.are_stated, read, glimpse)
+    return Source(size, lambda at: {key: _row(inputs[key], at) for key in keys.inputs}, columns=columns)
+
+
+def _opened(array: Any, place: str, kinds: str, may_be_empty: bool) -> np.ndarray:
+    if array.dtype.kind not in kinds:
+        raise InputError(f"{place} holds {array.dtype}, not numbers. Save a numeric array.")
+    if 0 in array.shape[1:] and not may_be_empty:
+        raise InputError(f"{place} has the shape {array.shape}, so its samples are empty.")
+    return array.open() if isinstance(array, Unopened) else array
+
+
+def _common_length(arrays: Mapping[str, np.ndarray], source: object) -> int:
+    first = next(iter(arrays.values()))
+    if len({array.shape[:1] for array in arrays.values()}) > 1 or not first.ndim:
+        lengths = some(f"{key} has {len(np.atleast_1d(array))}" for key, array in arrays.items())
         raise InputError(f"The arrays in '{source}' differ in length: {lengths}. Check --input-key and --label-key.")
-    labels = label_fields(used[label_key]) if label_key else {}
-    return Source(len(used[input_keys[0]]), lambda at: {key: _row(used[key], at) for key in input_keys}, **labels)
+    return len(first)
+
+
+def side_by_side(columns: Mapping[str, Any], source: object) -> Any:
+    """The labels of one output: a column as it is, or several as a row of numbers for each sample."""
+    if len(columns) == 1:
+        return next(iter(columns.values()))
+    arrays = [np.asarray(column) for column in columns.values()]
+    if any(array.dtype.kind not in "biuf" or array.ndim > 2 for array in arrays):
+        raise InputError(
+            f"{some(columns)} of '{source}' are all for one output, so they must hold numbers. Check --label-key."
+        )
+    return np.column_stack(arrays)
 
 
 def _samples_first(arrays: dict[str, np.ndarray], tensors: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
@@ -93,8 +152,10 @@ def label_fields(array: Any) -> dict[str, Any]:
     return named_labels(labels.astype(str).tolist()) if labels.dtype.kind in "US" else {"labels": labels}
 
 
-def choose_keys(names: list[str], request: ReadRequest, source: object) -> tuple[list[str], str | None]:
-    for key in (*request.options.input_key, *([request.label_key] if request.label_key else [])):
+def choose_keys(names: list[str], request: ReadRequest, source: object, stated: tuple[str, ...] | None = None) -> Keys:
+    """`stated` are those of the --label-key that are among these names, where others may be elsewhere."""
+    stated = request.label_keys(names.__contains__) if stated is None else stated
+    for key in (*request.options.input_key, *stated):
         if key not in names:
             raise InputError(f"'{source}' has no '{key}'.{nearest(key, names)} It has: {some(names, 12)}.")
     lowered = {name.lower(): name for name in names}
@@ -102,24 +163,34 @@ def choose_keys(names: list[str], request: ReadRequest, source: object) -> tuple
     needed = [name for name in request.model_inputs if name in names or name != "token_type_ids"]
     if not inputs and all(name in names for name in needed):
         inputs = needed
-    known = [lowered[name] for name in LABEL_NAMES if name in lowered and lowered[name] not in inputs]
-    label = request.label_key or next(iter(known), None)
-    rest = [name for name in names if name != label]
-    if not inputs and len(request.model_inputs) > 1:
-        inputs = rest if len(rest) == len(request.model_inputs) else []
-    elif not inputs:
-        inputs = rest if len(rest) == 1 else [lowered[name] for name in INPUT_NAMES if name in lowered][:1]
+    usual = [lowered[name] for name in LABEL_NAMES if name in lowered and lowered[name] not in inputs]
+    labels = stated or tuple(usual[:1])
+    rest = [name for name in names if name not in labels]
+    inputs = inputs or _inputs_among(rest, request)
+    if not inputs:
+        outputs = request.output_names()
+        inputs = _inputs_among([name for name in rest if not any(is_named_after(name, o) for o in outputs)], request)
     if not inputs:
         raise InputError(
             f"Cannot tell the inputs in '{source}' among {some(names, 12) or 'no arrays'}. "
             "Name them with --input-key, and the labels with --label-key."
         )
-    return inputs, label
+    others = tuple(name for name in names if name in labels or name not in inputs)
+    return Keys(inputs, others, labels, bool(stated))
+
+
+def _inputs_among(names: list[str], request: ReadRequest) -> list[str]:
+    if len(names) == max(1, len(request.model_inputs)):
+        return names
+    if len(request.model_inputs) > 1:
+        return []
+    lowered = {name.lower(): name for name in names}
+    return [lowered[name] for name in INPUT_NAMES if name in lowered][:1]
 
 
 def _name_positional(arrays: dict[str, Any], request: ReadRequest, source: object) -> dict[str, Any]:
     """Name the arrays that np.savez(file, a, b, ...) or a tuple leaves unnamed."""
-    if request.label_key or list(arrays) != [f"arr_{at}" for at in range(len(arrays))]:
+    if set(request.stated_keys) & arrays.keys() or list(arrays) != [f"arr_{at}" for at in range(len(arrays))]:
         return arrays
     listed = list(arrays.values())
     if len(listed) == len(request.model_inputs) > 1:
@@ -147,7 +218,7 @@ def _one_split(arrays: dict[str, Any], request: ReadRequest, source: object) -> 
     if not by_split:
         request.require_no_split(source)
         return arrays
-    named = {key: array for key, array in arrays.items() if key == request.label_key}
+    named = {key: array for key, array in arrays.items() if key in request.stated_keys}
     return by_split[request.choose_split(by_split, source)] | named
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -18,16 +18,17 @@ from modeltool.core.ranks import ALONE, Ranks
 from modeltool.core.spec import InputSpec
 from modeltool.load.data import images
 from modeltool.load.data.images import Framing
-from modeltool.load.data.loaders import Loader, RawBatch
+from modeltool.load.data.loaders import Loader
 from modeltool.load.data.prepare import is_image, prepare
 from modeltool.load.data.selection import held_out, in_proportion
 from modeltool.load.data.source import Source
+from modeltool.load.data.streams import RawBatch, joined
 from modeltool.options.groups import DataOptions
 
 DEFAULT_BATCH_SIZE = 32
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
-_Sample = tuple[int, dict[str, np.ndarray], Framing | None, Any]  # its number, inputs, framing and target
+_Sample = tuple[int, dict[str, np.ndarray], Framing | None, list[Any]]  # its number, inputs, framing and targets
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,19 @@ class Batch:
     ids: np.ndarray  # the samples' numbers in the source
     targets: Sequence[Any] | None
     framings: Sequence[Framing | None]
+    head_targets: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # for each of the data's `heads`
+
+    def of_head(self, name: str) -> "Batch":
+        return replace(self, targets=self.head_targets[name])
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """The labels for one of a model's several outputs."""
+
+    source: Source | Loader  # the data's, with these labels
+    position: int  # of the output, for a model that gives its outputs other names
+    has_the_classes: bool  # whether the model's list of class names is about this output
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +62,8 @@ class Data:
     function: Callable[..., Any] | None = None
     skipped: set[str] = field(default_factory=set)
     largest_batch: int = 2**31
+    # The outputs that have labels. `source` has those of the first. If it is empty, labels are for the main output.
+    heads: Mapping[str, Head] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -63,6 +79,14 @@ class Data:
 
     def name(self, number: int) -> str:
         return self.source.name(number) if isinstance(self.source, Source) else str(number)
+
+    def of_head(self, name: str) -> "Data":
+        """The data with the labels for this output alone."""
+        return replace(self, source=self.heads[name].source, heads={name: self.heads[name]})
+
+    @property
+    def labelled_sources(self) -> list[Source | Loader]:
+        return [head.source for head in self.heads.values()] or [self.source]
 
     def at_most(self, count: int) -> "Data":
         """A seeded choice of samples, with the classes in proportion."""
@@ -104,10 +128,8 @@ class Data:
         samples = []
         for number in numbers:
             try:
-                target = self.source.target(number) if self.source.target else None
-                target = images.decode_mask(target) if isinstance(target, bytes) else target
-                target = target if self.source.labels is None else self.source.labels[number]
-                samples.append((number, *prepare(self.source.inputs(number), self.spec, self.function), target))
+                targets = [_target(source, number) for source in self.labelled_sources if isinstance(source, Source)]
+                samples.append((number, *prepare(self.source.inputs(number), self.spec, self.function), targets))
             except UNREADABLE as error:
                 if not self.options.skip_unreadable:
                     cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else brief(error)
@@ -115,14 +137,15 @@ class Data:
                         f"Cannot read '{self.name(number)}': {cause}. Remove it, or pass --skip-unreadable."
                     ) from error
                 self.skipped.add(self.name(number))
-        return _stacked(samples, self.spec)
+        return _stacked(samples, self.spec, list(self.heads))
 
     def _prepared(self, numbers: list[int], batch: RawBatch) -> list[Batch]:
-        samples = []
+        samples, label_keys = [], [source.label_keys for source in self.labelled_sources if isinstance(source, Loader)]
         for row, number in enumerate(numbers):
-            prepared = prepare({key: array[row] for key, array in batch[0].items()}, self.spec, self.function)
-            samples.append((number, *prepared, None if batch[1] is None else batch[1][row]))
-        return _stacked(samples, self.spec)
+            prepared = prepare({key: array[row] for key, array in batch.inputs.items()}, self.spec, self.function)
+            targets = [joined([batch.others[key][row] for key in keys]) if keys else None for keys in label_keys]
+            samples.append((number, *prepared, targets))
+        return _stacked(samples, self.spec, list(self.heads))
 
     def _augmented(self, batch: Batch) -> Batch:
         name, array = next(iter(batch.inputs.items()))
@@ -167,7 +190,14 @@ class Data:
             yield from zip(batch.ids.tolist(), map(digest, zip(*batch.inputs.values(), strict=True)), strict=True)
 
 
-def _stacked(samples: list[_Sample], spec: InputSpec) -> list[Batch]:
+def _target(source: Source, number: int) -> Any:
+    if source.labels is not None:
+        return source.labels[number]
+    target = source.target(number) if source.target else None
+    return images.decode_mask(target) if isinstance(target, bytes) else target
+
+
+def _stacked(samples: list[_Sample], spec: InputSpec, heads: list[str]) -> list[Batch]:
     """Stack samples into batches: one for each run that agrees in its sizes, and in any input that a batch shares."""
     shared = {tensor.name for tensor in spec.tensors if tensor.batch_axis is None}
 
@@ -178,7 +208,9 @@ def _stacked(samples: list[_Sample], spec: InputSpec) -> list[Batch]:
     for _, run in groupby(samples, kind):
         numbers, inputs, framings, targets = zip(*run, strict=True)
         stacked = {name: np.stack([value[name] for value in inputs]) for name in inputs[0]}
-        batches.append(Batch(stacked, np.array(numbers), None if targets[0] is None else list(targets), framings))
+        columns = [list(column) for column in zip(*targets, strict=True)]
+        first = None if columns[0][0] is None else columns[0]
+        batches.append(Batch(stacked, np.array(numbers), first, framings, dict(zip(heads, columns, strict=False))))
     return batches
 
 

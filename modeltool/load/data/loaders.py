@@ -1,19 +1,18 @@
 """torch Datasets, DataLoaders and plain iterables of batches."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from modeltool.core.errors import InputError
+from modeltool.core.errors import InputError, nearest, some
 from modeltool.core.usercode import user_code
-from modeltool.load.data.arrays import choose_keys, to_numpy
-from modeltool.load.data.source import ReadRequest, Source
-from modeltool.load.data.streams import spooled
-
-RawBatch = tuple[dict[str, np.ndarray], Any]
+from modeltool.load.data.arrays import Keys, choose_keys, to_numpy
+from modeltool.load.data.source import LABEL_NAMES, LabelColumns, ReadRequest, Source, spread
+from modeltool.load.data.streams import GLIMPSED_WHOLE, RawBatch, spooled, stacked_if_alike
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +24,8 @@ class Loader:
     batch_size: int | None = None
     labels: np.ndarray | None = None
     index_names: tuple[str, ...] | None = None
+    label_keys: Sequence[str] = ()  # the parts of a batch that are its labels
+    columns: LabelColumns | None = None
 
 
 def from_object(given: Any, request: ReadRequest, limit: int | None) -> Loader | Source:
@@ -70,14 +71,34 @@ def from_object(given: Any, request: ReadRequest, limit: int | None) -> Loader |
     has_targets = hasattr(targets, "__len__") and len(targets) == len(dataset) > 0
     labels = to_numpy(targets)[numbers] if has_targets and isinstance(targets[0], int | np.integer) else None
     names = tuple(map(str, dataset.classes)) if isinstance(getattr(dataset, "classes", None), list) else None
-    return Loader(len(numbers), batches, batch_size, labels, names)
+    found = Loader(len(numbers), batches, batch_size)
+    return _with_columns(found, {"labels": labels, "index_names": names}) if numbers else found
+
+
+def _with_columns(loader: Loader, declared: dict[str, Any]) -> Loader:
+    """Offer the other parts of a batch as labels. What the data set `declared` is about the usual ones."""
+    keys = next(loader.batches([[0]])).keys
+
+    def read(names: Sequence[str]) -> dict[str, Any]:
+        is_usual = tuple(names) == keys.labels[:1] and (not keys.are_stated or len(keys.others) == 1)
+        return {"label_keys": tuple(names), **(declared if is_usual else {})}
+
+    @functools.cache
+    def few() -> RawBatch:
+        return next(loader.batches([spread(loader.size, GLIMPSED_WHOLE).tolist()]))
+
+    def glimpse(name: str) -> np.ndarray:
+        return stacked_if_alike(few().others[name])
+
+    return replace(loader, columns=LabelColumns(keys.others, keys.labels, keys.are_stated, read, glimpse))
 
 
 def _joined(singles: list[RawBatch]) -> RawBatch:
     """One batch, whose inputs and labels are lists with an entry for each sample."""
-    inputs, labels = zip(*singles, strict=True)
-    rows: dict[str, Any] = {key: [sample[key][0] for sample in inputs] for key in inputs[0]}
-    return rows, None if labels[0] is None else [label[0] for label in labels]
+    first = singles[0]
+    inputs = {key: [single.inputs[key][0] for single in singles] for key in first.inputs}
+    others = {key: [single.others[key][0] for single in singles] for key in first.others}
+    return RawBatch(inputs, others, first.keys)
 
 
 def _sampled(loader: Any) -> tuple[list[Any], int | None]:
@@ -109,19 +130,62 @@ def _collate(samples: list[Any]) -> Any:
 
 
 def _parse(batch: Any, request: ReadRequest) -> RawBatch:
-    label = None
+    """Tell a batch's inputs from the rest. Of a tuple, the parts after the inputs go by their number, from 1."""
+    count = 1
+    rest: Sequence[Any] = ()
     if isinstance(batch, tuple | list):
         nested = isinstance(batch[0], Mapping | tuple | list)
         count = 1 if nested else max(1, len(request.model_inputs) or len(batch) - 1)
-        label = batch[count] if len(batch) > count else None
-        batch = batch[0] if count == 1 else batch[:count]
-    if isinstance(batch, Mapping):
-        arrays = {key: value for key, value in batch.items() if hasattr(value, "shape")}
-        keys, label_key = choose_keys(list(arrays), request, "a batch")
-        inputs, label = {key: arrays[key] for key in keys}, arrays.get(label_key, label)
-    else:
-        inputs = {f"arr_{at}": item for at, item in enumerate(batch if isinstance(batch, tuple | list) else [batch])}
+        batch, rest = batch[0] if count == 1 else batch[:count], tuple(batch[count:])
+    inputs, beside = _inputs_of(batch, request)
     if not all(hasattr(value, "shape") and value.ndim for value in inputs.values()):
         raise InputError("A batch must be a tensor, or a tuple or dict of tensors, with the labels last.")
-    is_numeric = hasattr(label, "shape") or (isinstance(label, list | tuple) and np.isscalar(label[0]))
-    return {key: to_numpy(value) for key, value in inputs.items()}, to_numpy(label) if is_numeric else None
+    size = len(next(iter(inputs.values())))
+    after = _named_parts(rest, count + 1, size)
+    others = {key: value for key, value in (beside | after).items() if _has_a_value_each(value)}
+    keys = _keys_among(list(inputs), list(others), [key for key in after if key in others], request)
+    inputs, others = ({key: to_numpy(value) for key, value in side.items()} for side in (inputs, others))
+    others = {key: value for key, value in others.items() if len(value) == size or key in keys.labels}
+    return RawBatch(inputs, others, replace(keys, others=tuple(others)))
+
+
+def _inputs_of(given: Any, request: ReadRequest) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The inputs, and what else a dict holds beside them."""
+    if not isinstance(given, Mapping):
+        return {f"arr_{at}": item for at, item in enumerate(given if isinstance(given, tuple | list) else [given])}, {}
+    arrays = {str(key): value for key, value in given.items() if hasattr(value, "shape")}
+    present = tuple(key for key in request.stated_keys if key in arrays)
+    keys = choose_keys(list(arrays), request, "a batch", present)
+    return {key: arrays[key] for key in keys.inputs}, {key: arrays[key] for key in keys.others}
+
+
+def _named_parts(parts: Sequence[Any], first_number: int, size: int) -> dict[str, Any]:
+    """A dict among the parts gives its entries their names, and a tuple is unpacked."""
+    flat = [item for part in parts for item in (part if _is_tuple_of_arrays(part, size) else [part])]
+    named: dict[str, Any] = {}
+    for number, part in enumerate(flat, first_number):
+        named |= {str(key): value for key, value in part.items()} if isinstance(part, Mapping) else {str(number): part}
+    return named
+
+
+def _is_tuple_of_arrays(part: Any, size: int) -> bool:
+    """Whether it holds several batches of labels. A list with an array for each sample, as of boxes, does not."""
+    is_sequence = isinstance(part, tuple | list) and len(part) > 1
+    return is_sequence and all(hasattr(item, "shape") and tuple(item.shape[:1]) == (size,) for item in part)
+
+
+def _has_a_value_each(part: Any) -> bool:
+    if hasattr(part, "shape"):
+        return len(part.shape) > 0
+    return isinstance(part, list | tuple) and len(part) > 0 and np.isscalar(part[0])
+
+
+def _keys_among(inputs: list[str], others: list[str], after: list[str], request: ReadRequest) -> Keys:
+    """The labels are those that are stated, or have a usual name, or come right after the inputs."""
+    stated = request.label_keys(others.__contains__)
+    for key in stated:
+        if key not in others:
+            raise InputError(f"A batch has no labels '{key}'.{nearest(key, others)} It has: {some(others) or 'none'}.")
+    usual = [key for name in LABEL_NAMES for key in others if key.lower() == name]
+    following = [key for key in after[:1] if key.isdecimal() or len(after) == 1]
+    return Keys(inputs, tuple(others), stated or tuple(usual + following)[:1], bool(stated))

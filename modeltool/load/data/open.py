@@ -1,5 +1,6 @@
 """Opening the data to score and the data to calibrate on."""
 
+import functools
 import os
 from dataclasses import replace
 from typing import Any
@@ -13,34 +14,37 @@ from modeltool.core.usercode import import_callable, names_module, names_python_
 from modeltool.load.data.arrays import as_arrays, from_arrays
 from modeltool.load.data.audio import decoded, holds_sound
 from modeltool.load.data.dataset import Data
+from modeltool.load.data.labels import Outputs, output_names, with_labels
 from modeltool.load.data.loaders import Loader, from_object
 from modeltool.load.data.readers.find import read_source
 from modeltool.load.data.source import ReadRequest, Source
 from modeltool.options.groups import DataOptions
 
 
-def open_data(given: Any, spec: InputSpec, options: DataOptions) -> Data:
-    """Open the samples to score. Those that --holdout sets aside are not among them."""
-    return _open(given, spec, options, "data", held_out=False)
+def open_data(given: Any, spec: InputSpec, options: DataOptions, outputs: Outputs | None = None) -> Data:
+    """Open the samples to score, with labels for the model's `outputs`. Those that --holdout takes are left out."""
+    return _open(given, spec, options, outputs, "data", held_out=False)
 
 
-def open_calibration(calib: Any, data: Any, spec: InputSpec, options: DataOptions) -> Data | None:
+def open_calibration(
+    calib: Any, data: Any, spec: InputSpec, options: DataOptions, outputs: Outputs | None = None
+) -> Data | None:
     if calib is not None:
         if options.holdout:
             raise InputError("--holdout cuts the calibration set from --data. Pass it or --calib, not both.")
-        return _open(calib, spec, options, "calib", held_out=False)
+        return _open(calib, spec, options, outputs, "calib", held_out=False)
     if options.holdout and data is None:
         raise InputError("--holdout cuts the calibration set from --data, which is missing.")
     if data is not None and (options.holdout or options.calib_split):
-        return _open(data, spec, options, "data" if options.holdout else "calib", bool(options.holdout))
+        return _open(data, spec, options, outputs, "data" if options.holdout else "calib", bool(options.holdout))
     return None
 
 
-def _open(given: Any, spec: InputSpec, options: DataOptions, role: str, held_out: bool) -> Data:
-    # In a table of features, the label column must be known even where labels are not needed.
-    is_table = isinstance(given, str | os.PathLike) and os.fspath(given).lower().endswith((".csv", ".tsv"))
+def _open(
+    given: Any, spec: InputSpec, options: DataOptions, outputs: Outputs | None, role: str, held_out: bool
+) -> Data:
     split = options.split if role == "data" else options.calib_split
-    request = ReadRequest(spec, options, role, split, options.label_key if role == "data" or is_table else None)
+    request = ReadRequest(spec, options, role, split, functools.cache(lambda: output_names(outputs, spec)))
     label = os.fspath(given) if isinstance(given, str | os.PathLike) else f"the {type(given).__name__}"
     limit = options.limit if role == "data" and not held_out else options.calib_limit or options.limit
     try:
@@ -53,7 +57,7 @@ def _open(given: Any, spec: InputSpec, options: DataOptions, role: str, held_out
         spec = source.spec or spec
         source = decoded(source, spec, options.preprocess is not None) if holds_sound(source) else source
     function = None if options.preprocess is None else import_callable(options.preprocess, "--preprocess")
-    data = Data(label, source, np.arange(source.size), spec, options, function)
+    data = with_labels(Data(label, source, np.arange(source.size), spec, options, function), request, outputs)
     if options.holdout and role == "data":
         if options.holdout >= data.size:
             raise InputError(f"--holdout {options.holdout} leaves nothing to score: the data has {data.size} samples.")

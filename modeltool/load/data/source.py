@@ -13,6 +13,7 @@ import numpy as np
 from modeltool.core.errors import InputError, brief, nearest, some
 from modeltool.core.files import note_inputs
 from modeltool.core.spec import InputSpec
+from modeltool.options.declare import listed
 from modeltool.options.groups import DataOptions
 
 # The last few of each kind need a plug-in. They count, so that they are refused by name and not passed over.
@@ -25,6 +26,8 @@ SPLITS = ("train", "training", "calib", "calibration", "val", "valid", "validati
 LABEL_NAMES = ("label", "labels", "target", "targets", "y", "class", "classes", "class_id", "category",
                "fine_label", "mask", "masks", "annotation", "cls", "gt")  # fmt: skip
 TRANSCRIPT_NAMES = ("text", "transcript", "transcription", "sentence")
+NO_LABELS = "none"  # as a --label-key
+GLIMPSED = 256  # samples that show what kind of values a column holds
 
 Item = TypeVar("Item")
 
@@ -37,7 +40,21 @@ class ReadRequest:
     options: DataOptions
     role: str  # data or calib
     split: str | None
-    label_key: str | None
+    output_names: Callable[[], Sequence[str]] = tuple  # it may have to run the model, so ask only in doubt
+
+    @property
+    def stated_keys(self) -> tuple[str, ...]:
+        return listed(self.options.label_key) or ()
+
+    @property
+    def wants_no_labels(self) -> bool:
+        return self.stated_keys == (NO_LABELS,)
+
+    def label_keys(self, is_present: Callable[[str], bool]) -> tuple[str, ...]:
+        """The columns that --label-key names. Calibration data need not have them."""
+        keys = self.stated_keys
+        is_optional = self.role == "calib" or self.wants_no_labels
+        return () if is_optional and not all(map(is_present, keys)) else keys
 
     @property
     def model_inputs(self) -> list[str]:
@@ -85,6 +102,17 @@ class Pairs:
 
 
 @dataclass(frozen=True, eq=False)
+class LabelColumns:
+    """The columns, arrays or batch keys beside the inputs. Any of them may be labels, and is read only if it is."""
+
+    names: tuple[str, ...]
+    chosen: tuple[str, ...]  # by --label-key, in its order, or else by a usual name
+    are_stated: bool  # by --label-key
+    read: Callable[[Sequence[str]], dict[str, Any]]  # the source's fields, with these columns as its labels
+    glimpse: Callable[[str], np.ndarray]  # a column's values for some samples from across the data
+
+
+@dataclass(frozen=True, eq=False)
 class Source:
     size: int
     inputs: Callable[[int], dict[str, Any]]  # each value is an array, or the bytes of an image or sound file
@@ -93,6 +121,7 @@ class Source:
     target: Callable[[int], Any] | None = None  # masks and other large targets
     class_names: tuple[str, ...] | None = None  # then `labels` are positions in this
     index_names: tuple[str, ...] | None = None  # what the file itself calls the label values 0, 1, ...
+    columns: LabelColumns | None = None  # the fields above are filled from these when the data is opened
     named_by_folder: bool = False
     coco: dict[str, Any] | None = None
     has_pictures: bool = False  # each target is an image that the output should look like
@@ -135,6 +164,11 @@ def named_labels(names: Sequence[str], every_name: Iterable[str] = ()) -> dict[s
     classes = tuple(sorted({*names, *every_name}))
     position = {name: at for at, name in enumerate(classes)}
     return {"labels": np.array([position[name] for name in names], np.int64), "class_names": classes}
+
+
+def spread(size: int, count: int = GLIMPSED) -> np.ndarray:
+    """Up to `count` positions from across this many samples. Evenly spaced ones could all meet the same class."""
+    return np.sort(np.random.default_rng(0).choice(size, min(size, count), replace=False))
 
 
 def split_among(words: Iterable[str]) -> str | None:

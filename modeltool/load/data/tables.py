@@ -5,7 +5,7 @@ import io
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,16 @@ import numpy as np
 from modeltool.core.errors import InputError, nearest, some
 from modeltool.core.files import read_text
 from modeltool.core.messages import warn
-from modeltool.load.data.source import LABEL_NAMES, SAMPLE_SUFFIXES, damaged_if, is_sample_name, named_labels
+from modeltool.load.data.source import (
+    LABEL_NAMES,
+    SAMPLE_SUFFIXES,
+    LabelColumns,
+    ReadRequest,
+    damaged_if,
+    is_sample_name,
+    named_labels,
+    spread,
+)
 
 Row = tuple[int, list[str]]  # the line number and the cells
 
@@ -143,10 +152,8 @@ def plain_name(text: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", text)).strip().casefold()
 
 
-def label_column(header: list[str], wanted: str | None, path: Path) -> int | None:
-    """The position of the column with this name or number, or else of one with a usual name for labels."""
-    if wanted is None:
-        return next((header.index(name) for name in map(plain_name, LABEL_NAMES) if name in header), None)
+def column_named(header: list[str], wanted: str, path: Path) -> int:
+    """The position of the column with this name or number."""
     key = plain_name(wanted)
     if key in header:
         return header.index(key)
@@ -156,6 +163,60 @@ def label_column(header: list[str], wanted: str | None, path: Path) -> int | Non
         f"'{path}' has no column '{wanted}'.{nearest(key, header)} "
         f"Give a name ({some(header) or 'it has no header'}) or a column number, from 1."
     )
+
+
+def stated_labels(header: list[str], request: ReadRequest, path: Path) -> list[int]:
+    """The positions of the columns that --label-key names."""
+    keys = request.label_keys(lambda key: key.isdecimal() or plain_name(key) in header)
+    return [column_named(header, key, path) for key in keys]
+
+
+def usual_labels(header: list[str], names: Iterable[str] = LABEL_NAMES) -> list[int]:
+    """The position of the column with the most usual of these names, if there is one."""
+    return [header.index(name) for name in map(plain_name, names) if name in header][:1]
+
+
+def column_cells(body: Sequence[Row], column: int, path: Path) -> list[str]:
+    for line, cells in body:
+        if column >= len(cells) or not cells[column].strip():
+            raise InputError(f"Line {line} of '{path}' has nothing in column {column + 1}. Fill or remove it.")
+    return [cells[column].strip() for _, cells in body]
+
+
+def label_columns(
+    header: list[str],
+    body: Sequence[Row],
+    others: Sequence[int],
+    chosen: Sequence[int],
+    are_stated: bool,
+    read: Callable[[list[int]], dict[str, Any]],
+) -> LabelColumns:
+    """The columns of a table that are no inputs. One that has no name of its own goes by its number."""
+
+    def name(at: int) -> str:
+        is_named = at < len(header) and header.index(header[at]) == at
+        return header[at].replace(" ", "_") if is_named else str(at + 1)
+
+    positions = {name(at): at for at in (*others, *chosen)}
+
+    def glimpse(column: str) -> np.ndarray:
+        at, some_rows = positions[column], (body[row][1] for row in spread(len(body)))
+        texts = [cells[at].strip() for cells in some_rows if at < len(cells) and cells[at].strip()]
+        values = np.array([number(text) for text in texts], np.float64)
+        is_number = np.isfinite(values)
+        return values[is_number] if 2 * is_number.sum() > len(texts) else np.array(texts, object)
+
+    return LabelColumns(
+        tuple(positions),
+        tuple(map(name, chosen)),
+        are_stated,
+        lambda columns: read([positions[column] for column in columns]),
+        glimpse,
+    )
+
+
+def labels_in(body: Sequence[Row], columns: Sequence[int], path: Path) -> dict[str, Any]:
+    return parse_labels([column_cells(body, at, path) for at in columns], [line for line, _ in body], path)
 
 
 def parse_labels(columns: list[list[str]], line_numbers: Sequence[int], path: Path) -> dict[str, Any]:

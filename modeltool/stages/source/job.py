@@ -9,6 +9,7 @@ from modeltool.backends.base import Runner
 from modeltool.backends.table import RUNTIMES, open_runner
 from modeltool.backends.torch.runner import TorchRunner
 from modeltool.core.errors import InputError
+from modeltool.core.examples import Arrays
 from modeltool.core.manifest import Manifest
 from modeltool.core.model import Model, narrowed
 from modeltool.core.provenance import Source
@@ -21,18 +22,21 @@ from modeltool.load.checkpoint.open import open_checkpoint, possible_models
 from modeltool.load.checkpoint.programs import open_program
 from modeltool.load.checkpoint.read import Checkpoint
 from modeltool.load.data.dataset import Data
+from modeltool.load.data.labels import Outputs, require_labelled_output
 from modeltool.load.data.open import check_preprocessing, open_calibration, open_data, without_overlap
 from modeltool.load.data.settings import resolve_inputs
 from modeltool.load.onnx import open_onnx, open_tflite, own_manifest, with_outputs
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.paths import is_onnx, is_program, is_tflite
 from modeltool.load.tflite import WRITING_STEP
+from modeltool.options.declare import listed
 from modeltool.options.settings import Settings
 from modeltool.options.sources import ModelSource
 from modeltool.stages.source import lookalikes
 from modeltool.stages.source.fixed_shapes import with_fixed_length, with_fixed_shapes, with_sizes_of
 from modeltool.stages.source.normalisation import check_normalisation
 from modeltool.stages.source.samples import few_samples, shaped_like, usable, with_working_size
+from modeltool.verify.difference import named_like
 
 
 @dataclass(frozen=True)
@@ -78,20 +82,25 @@ def open_job(
     converts: bool = True,
     recalibrates: bool = False,
     only_runs: bool = False,
+    scores: bool = True,
 ) -> Job:
     """Open a model with its data. A TorchScript or torch.export archive becomes ONNX, unless `converts` is off.
 
     A model that this one is held against lends what it knows of the inputs: `first` if it is open, or else the file
     `partner`. Where the command `recalibrates`, the data is expected to disagree with the BN statistics. One that
-    `only_runs` the model takes a LiteRT file too.
+    `only_runs` the model takes a LiteRT file too. One that `scores` refuses data whose labels are unclear.
     """
     lender = first.manifest if first else own_manifest(partner)
 
+    output_keys = listed(settings.score.output_key) or ()
+
     def opened(model: Model) -> Job:
-        calibration = open_calibration(calib, data, _spec_for_data(model), settings.data)
+        outputs = Outputs(_lazy_runner(model, first), output_keys, scores)
+        calibration = open_calibration(calib, data, _spec_for_data(model), settings.data, outputs)
         if calibration and calibration.spec.columns:  # every later table is held to their order
             model = model.with_inputs(replace(model.inputs, columns=calibration.spec.columns))
-        return Job(model, None if data is None else open_data(data, _spec_for_data(model), settings.data), calibration)
+        scored = None if data is None else open_data(data, _spec_for_data(model), settings.data, outputs)
+        return Job(model, scored, calibration)
 
     def any_data(model: Model) -> Data:
         job = opened(_borrowing(model, lender, settings))
@@ -118,9 +127,24 @@ def open_job(
     is_checked = first is not None and first.inputs.preprocess == job.model.inputs.preprocess
     for given in () if is_checked else filter(None, (job.calib, job.data)):
         check_normalisation(job.model, runner, given, recalibrates)
+    if job.data and scores and first is None:
+        require_labelled_output(job.data, Outputs(lambda inputs: runner()(inputs), output_keys))
     if isinstance(job.model, TorchModel) and converts and is_program(source):
         return replace(job, model=with_outputs(export_model(job.model, settings.export).model, settings.model.outputs))
     return job
+
+
+def _lazy_runner(model: Model, first: Model | None) -> Callable[[Arrays], Arrays]:
+    """Run the model, which starts only if it is called. Its outputs get the names that `first` has for them."""
+    runner = functools.cache(lambda: runner_for(model, "cpu"))
+
+    def run(inputs: Arrays) -> Arrays:
+        outputs = runner()(inputs)
+        if first is None or not first.samples or len(outputs) < 2:
+            return outputs
+        return dict(named_like(runner_for(first, "cpu")(first.samples[0]), outputs))
+
+    return run
 
 
 def _borrowing(model: Model, lender: Manifest | None, settings: Settings) -> Model:

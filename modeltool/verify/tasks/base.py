@@ -10,6 +10,7 @@ from modeltool.backends.base import Runner
 from modeltool.core.errors import InputError, VerificationError, nearest, some
 from modeltool.load.data.classes import look_up, output_positions
 from modeltool.load.data.dataset import Batch, Data
+from modeltool.load.data.heads import main_output
 from modeltool.load.data.source import Source
 from modeltool.options.groups import ScoreOptions
 
@@ -46,16 +47,27 @@ class Context:
     def threshold(self) -> float:
         return 0.5 if self.options.threshold is None else self.options.threshold
 
-    def output(self, outputs: Mapping[str, np.ndarray], batch: Batch) -> np.ndarray:
-        key = self.options.output_key
+    @property
+    def known_classes(self) -> tuple[str, ...] | None:
+        """The model's class names, unless they are about another output than the labels."""
+        head = next(iter(self.data.heads.values()), None)
+        return self.data.spec.classes if head is None or head.has_the_classes else None
+
+    def output_name(self, outputs: Mapping[str, np.ndarray]) -> str:
+        """The output that the labels are for."""
         if not outputs:
             raise InputError("The model returns no tensors, so there is nothing to score.")
-        if key is not None and key not in outputs:
-            raise InputError(f"The model has no output '{key}'.{nearest(key, outputs)} It has: {some(outputs)}.")
-        usual = [name for name in ("sentence_embedding", "logits", "out") if name in outputs]
-        # A converted classifier gives its chosen label first, and then the scores that the metrics need.
-        scores = [name for name, array in outputs.items() if array.dtype.kind == "f" or array.ndim > 1]
-        key = key or (*usual, *scores, *outputs)[0]
+        key = next(iter(self.data.heads), self.options.output_key)
+        if key is None:
+            return main_output(outputs)
+        if key in outputs:
+            return key
+        if key in self.data.heads and self.data.heads[key].position < len(outputs):
+            return list(outputs)[self.data.heads[key].position]
+        raise InputError(f"The model has no output '{key}'.{nearest(key, outputs)} It has: {some(outputs)}.")
+
+    def output(self, outputs: Mapping[str, np.ndarray], batch: Batch) -> np.ndarray:
+        key = self.output_name(outputs)
         values = (
             outputs[key][None]
             if outputs[key].size and len(batch.ids) == 1 and outputs[key].shape[:1] != (1,)
@@ -84,18 +96,18 @@ class Context:
         return np.where(known, self._positions[classes][np.where(known, labels, 0)], labels)
 
     def _find_positions(self, classes: int) -> np.ndarray:
-        source, known = self.data.source, self.data.spec.classes
+        source, known = self.data.source, self.known_classes
         if isinstance(source, Source) and source.class_names:
             return output_positions(source.class_names, classes, known, source.named_by_folder, self.data.label)
         # A data set that names its own indices may number the classes otherwise than the model does.
         if source.index_names and known and None not in (found := look_up(source.index_names, known)):
             return np.array(found)
-        if source.index_names and (1 < len(source.index_names) < classes or self.data.options.classes):
+        if source.index_names and (1 < len(source.index_names) < classes or (known and self.data.options.classes)):
             return output_positions(source.index_names, classes, known, True, self.data.label)
         return np.empty(0, np.int64)
 
     def class_name(self, index: int, classes: int) -> str:
-        source, known = self.data.source, self.data.spec.classes
+        source, known = self.data.source, self.known_classes
         if known and len(known) == classes:
             return known[index]
         names = (source.class_names if isinstance(source, Source) else None) or source.index_names or ()

@@ -12,7 +12,7 @@ from modeltool.verify.metrics import Goal, OwnMetric
 from modeltool.verify.tasks.base import Columns, Context, Records, Scores
 
 SCORE = None
-_PREFIX = "output:"
+_PREFIX, _TARGET_PREFIX = "output:", "target:"
 _SHUFFLES, _CLEAR = 8, 4  # a value tells if it lies this many standard deviations from theirs
 
 
@@ -21,11 +21,19 @@ def record(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) ->
     for name, values in outputs.items():
         is_batched = values.shape[:1] == batch.ids.shape
         columns[_PREFIX + name] = _boxed(values if is_batched else [values] * len(batch.ids))
-    if batch.targets is not None:
-        is_named = getattr(context.data.source, "class_names", None)
-        classes = max(2, context.output(outputs, batch).shape[-1]) if is_named else 0
-        columns["target"] = _boxed(context.labels(batch, classes) if is_named else batch.targets)
+    if len(context.data.heads) > 1:
+        for name in context.data.heads:
+            own = Context(context.data.of_head(name), context.options)
+            columns[_TARGET_PREFIX + name] = _targets(outputs, batch.of_head(name), own)
+    elif batch.targets is not None:
+        columns["target"] = _targets(outputs, batch, context)
     return Records(columns)
+
+
+def _targets(outputs: Mapping[str, np.ndarray], batch: Batch, context: Context) -> np.ndarray:
+    if not getattr(context.data.source, "class_names", None):
+        return _boxed(batch.targets)
+    return _boxed(context.labels(batch, max(2, context.output(outputs, batch).shape[-1])))
 
 
 def _boxed(rows: Any) -> np.ndarray:
@@ -41,11 +49,14 @@ def _unboxed(boxes: np.ndarray) -> Any:
 
 def _values(columns: Columns, context: Context, order: np.ndarray | slice = slice(None)) -> dict[str, float]:
     function, key = import_callable(context.options.metric, "--metric"), context.options.output_key
+    targets = _unboxed(columns["target"]) if "target" in columns else None
+    if len(context.data.heads) > 1:
+        key, targets = None, {name: _unboxed(columns[_TARGET_PREFIX + name]) for name in context.data.heads}
     names = [name for name in columns if name.startswith(_PREFIX)]
     outputs = {name.removeprefix(_PREFIX): _unboxed(columns[name][order]) for name in names}
     with user_code("The --metric function"):
         given = outputs[key] if key else next(iter(outputs.values())) if len(outputs) == 1 else outputs
-        result = function(given, _unboxed(columns["target"]) if "target" in columns else None)
+        result = function(given, targets)
         named = result if isinstance(result, Mapping) else {getattr(function, "__name__", "metric"): result}
         return {str(name): float(value) for name, value in named.items()}
 

@@ -5,13 +5,26 @@ from dataclasses import replace
 from itertools import islice
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from modeltool.core.errors import InputError, some
 from modeltool.core.spec import FREE
+from modeltool.load.data.heads import is_named_after
 from modeltool.load.data.source import ReadRequest, Source
-from modeltool.load.data.tables import Row, label_column, number, parse_labels, plain_name, require_clear_numbers, rows
+from modeltool.load.data.tables import (
+    Row,
+    column_named,
+    label_columns,
+    number,
+    parse_labels,
+    plain_name,
+    require_clear_numbers,
+    rows,
+    stated_labels,
+    usual_labels,
+)
 
 _GAPS = ("n/a", "#n/a", "na", "null", "none", "missing", "?", "-")
 
@@ -27,17 +40,12 @@ def read_features(path: Path, request: ReadRequest) -> Source:
     first = next((at for at in range(first) if _is_data_with_a_gap(top[at][1], top[:at], width)), first)
     header = [plain_name(cell) for cell in top[first - 1][1]] if first else []
     header = header if len(header) == width else []
-    label = label_column(header, request.label_key, path)
-    columns = [at for at in range(width) if at != label and header[at : at + 1] not in ([""], ["id"], ["index"])]
-    shapes = [tensor.shape[1:] for tensor in request.spec.tensors[:1] if FREE not in tensor.shape[1:]]
-    if request.options.input_key:
-        columns = [label_column(header, key, path) or 0 for key in request.options.input_key]
-    elif label is None and shapes and prod(shapes[0]) == len(columns) - 1:
-        raise InputError(f"One column of '{path}' must be the label. Name it or its number with --label-key.")
-    if not columns:
-        raise InputError(f"'{path}' has no columns but ids and labels. Choose the features with --input-key.")
-    if max([*columns, label or 0]) >= width:
+    stated = stated_labels(header, request, path)
+    chosen = stated or usual_labels(header)
+    columns = _feature_columns(header, width, chosen, request, path)
+    if max([*columns, *chosen]) >= width:
         raise InputError(f"'{path}' has only {width} columns. Check --label-key and --input-key.")
+    others = [at for at in range(width) if at not in columns]
     names = tuple(header[at] for at in columns) if header else None
     if names and (known := request.spec.columns) and names != known:
         if sorted(known) == sorted(set(names)) == sorted(names):
@@ -48,7 +56,8 @@ def read_features(path: Path, request: ReadRequest) -> Source:
                 "Give them the same names, or name them in that order with --input-key."
             )
 
-    features, labels, line_numbers, are_bytes, has_commas = [], [], [], True, False
+    features, body, are_bytes, has_commas = [], [], True, False
+    kept = sorted({*others, *chosen})
     for line, cells in islice(table(), first, None):
         if len(cells) != width:
             raise InputError(f"Line {line} of '{path}' has {len(cells)} values, and the others {width}.")
@@ -62,19 +71,47 @@ def read_features(path: Path, request: ReadRequest) -> Source:
         are_bytes = are_bytes and bool((values == values.round().clip(0, 255)).all())
         has_commas = has_commas or "," in "".join(cells[at] for at in columns)
         features.append(values)
-        line_numbers.append(line)
-        labels += [] if label is None else [cells[label]]
+        body.append((line, [cells[at] for at in kept]))
     if has_commas:
         require_clear_numbers(((n, row[at]) for n, row in islice(table(), first, None) for at in columns), path)
     stacked = np.array(features, np.int16 if are_bytes else np.float32)  # integers may be pixels
-    parsed = parse_labels([labels] if labels else [], line_numbers, path)
+
+    def read(positions: list[int]) -> dict[str, Any]:
+        return parse_labels([[cells[at] for _, cells in body] for at in positions], [line for line, _ in body], path)
+
+    kept_header = [header[at] if header else str(at + 1) for at in kept]
+    beside = label_columns(kept_header, body, range(len(kept)), [kept.index(at) for at in chosen], bool(stated), read)
     return Source(
         len(stacked),
         lambda at: {"features": stacked[at]},
-        lambda at: f"line {line_numbers[at]}",
+        lambda at: f"line {body[at][0]}",
         spec=replace(request.spec, columns=request.spec.columns or names),
-        **parsed,
+        columns=beside,
     )
+
+
+def _feature_columns(header: list[str], width: int, labels: list[int], request: ReadRequest, path: Path) -> list[int]:
+    if request.options.input_key:
+        return [column_named(header, key, path) for key in request.options.input_key]
+    columns = [at for at in range(width) if at not in labels and header[at : at + 1] not in ([""], ["id"], ["index"])]
+    shapes = [tensor.shape[1:] for tensor in (request.spec.tensors or request.spec.guessed)[:1]]
+    taken = prod(shapes[0]) if shapes and FREE not in shapes[0] else None
+    if header and taken != len(columns):
+        outputs = request.output_names()
+        columns = [at for at in columns if not any(is_named_after(header[at], output) for output in outputs)]
+    if header and request.spec.columns and set(request.spec.columns) < {header[at] for at in columns}:
+        return [at for at in columns if header[at] in request.spec.columns]
+    is_fixed = bool(request.spec.tensors) and taken is not None and request.options.preprocess is None
+    if is_fixed and taken == len(columns) - 1 and not labels:
+        raise InputError(f"One column of '{path}' must be the label. Name it or its number with --label-key.")
+    if is_fixed and taken is not None and taken < len(columns) and len(request.spec.tensors[0].shape) == 2:
+        raise InputError(
+            f"'{path}' has {len(columns)} columns of features, and the model takes {taken}. Name each column of "
+            "labels with --label-key, or the features with --input-key."
+        )
+    if not columns:
+        raise InputError(f"'{path}' has no columns but ids and labels. Choose the features with --input-key.")
+    return columns
 
 
 def _is_numeric(cells: list[str], later: list[str]) -> bool:

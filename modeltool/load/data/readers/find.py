@@ -148,4 +148,4 @@ def _with_labels(source: Source, path: Path, encoding: str | None) -> Source:
         fields = parse_labels([[text for _, text in numbered]], [line for line, _ in numbered], path)
     if count != source.size:
         raise InputError(f"'{path}' has {count} labels for {source.size} samples. Give one for each, and no header.")
-    return replace(replace(source, labels=None, target=None, class_names=None), **fields)
+    return replace(replace(source, labels=None, target=None, class_names=None, columns=None), **fields)

@@ -1,10 +1,11 @@
 """Label lists: a table with a column of image or sound paths."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from modeltool.core.errors import InputError, some
+from modeltool.core.files import note_inputs
 from modeltool.load.data.source import (
     LABEL_NAMES,
     TRANSCRIPT_NAMES,
@@ -17,7 +18,17 @@ from modeltool.load.data.source import (
     named_labels,
     sample_files,
 )
-from modeltool.load.data.tables import Row, label_column, number, parse_labels, plain_name, rows
+from modeltool.load.data.tables import (
+    Row,
+    column_cells,
+    label_columns,
+    labels_in,
+    number,
+    plain_name,
+    rows,
+    stated_labels,
+    usual_labels,
+)
 
 _IGNORED_COLUMNS = ("", "id", "index", "unnamed: 0", "split")
 _PATH_NAMES = ("path", "file", "filename", "file_name", "filepath", "image", "image_path", "img", "audio")
@@ -39,15 +50,23 @@ def read_list(path: Path, request: ReadRequest, images: Path | None = None) -> S
     paths = _locate([(line, cells[column]) for line, cells in body], path, images)
     others = [at for at in range(max(len(cells) for _, cells in body)) if at != column]
     others = [at for at in others if any(at < len(cells) and cells[at] for _, cells in body)]
+    stated = stated_labels(header, request, path)
+    chosen = stated or _usual_columns(header, others)
     spoken = [header.index(name) for name in TRANSCRIPT_NAMES if name in header and is_sound_name(paths[0].name)]
-    if spoken and label_column(header, request.label_key, path) in (None, *spoken):
-        at = label_column(header, request.label_key, path)
-        return sample_files(paths, **named_labels(column_cells(body, spoken[0] if at is None else at, path)))
-    columns = [column_cells(body, at, path) for at in _label_columns(header, others, request, path)]
-    if len(columns) == 1 and all(map(is_image_name, columns[0])):
-        masks = _locate([(row[0], cell) for row, cell in zip(body, columns[0], strict=True)], path, images)
-        return sample_files(paths, masks, target=lambda at: masks[at].read_bytes())
-    return sample_files(paths, **parse_labels(columns, [line for line, _ in body], path))
+    if spoken and not stated and not usual_labels(header):
+        chosen = spoken[:1]
+
+    def read(columns: list[int]) -> dict[str, Any]:
+        cells = column_cells(body, columns[0], path)
+        if len(columns) == 1 and columns[0] in spoken:
+            return named_labels(cells)
+        if len(columns) == 1 and all(map(is_image_name, cells)):
+            masks = _locate([(row[0], cell) for row, cell in zip(body, cells, strict=True)], path, images)
+            note_inputs(masks)
+            return {"target": lambda at: masks[at].read_bytes()}
+        return labels_in(body, columns, path)
+
+    return sample_files(paths, columns=label_columns(header, body, others, chosen, bool(stated), read))
 
 
 def _header(above: list[Row], body: list[Row], column: int, path: Path) -> list[str]:
@@ -73,20 +92,11 @@ def _has_usual_names(cells: list[str], column: int) -> bool:
     return has_path_name or (has_label_name and not _FILE_NAME.search(cells[column]))
 
 
-def _label_columns(header: list[str], others: list[int], request: ReadRequest, path: Path) -> list[int]:
-    if request.label_key is not None or (header and len(others) > 1):
-        named = label_column(header, request.label_key, path)
-        if named is not None:
-            return [named]
-        return [at for at in others if at >= len(header) or header[at] not in _IGNORED_COLUMNS]
+def _usual_columns(header: list[str], others: list[int]) -> list[int]:
+    """The column with a usual name for labels, or else all but those of ids and splits."""
+    if header and len(others) > 1:
+        return usual_labels(header) or [at for at in others if at >= len(header) or header[at] not in _IGNORED_COLUMNS]
     return [at for at in others if header[at : at + 1] != ["split"]]
-
-
-def column_cells(body: Sequence[Row], column: int, path: Path) -> list[str]:
-    for line, cells in body:
-        if column >= len(cells) or not cells[column]:
-            raise InputError(f"Line {line} of '{path}' has nothing in column {column + 1}. Fill or remove it.")
-    return [cells[column] for _, cells in body]
 
 
 def _locate(names: list[tuple[int, str]], listing: Path, images: Path | None) -> list[Path]:

@@ -41,6 +41,7 @@ def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> Un
         read_header = np.lib.format.read_array_header_1_0 if is_short else np.lib.format.read_array_header_2_0
         (shape, by_column, dtype), start = read_header(stream), stream.tell()
 
+    @damaged_if(DAMAGE, path)
     def mapped() -> np.ndarray:
         if member.file_size < start + prod(shape) * dtype.itemsize:
             raise ValueError("the array is cut off")
@@ -48,7 +49,7 @@ def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> Un
             fields = np.fromfile(path, "<u2", 2, offset=member.header_offset + 26)
             offset = member.header_offset + 30 + int(fields.sum()) + start
             return np.memmap(path, dtype, "r", offset, shape, "F" if by_column else "C")
-        with tempfile.TemporaryFile() as unpacked, archive.open(member) as stream:
+        with tempfile.TemporaryFile() as unpacked, zipfile.ZipFile(path) as again, again.open(member) as stream:
             shutil.copyfileobj(stream, unpacked)
             return np.memmap(unpacked, dtype, "r", start, shape, "F" if by_column else "C")
 

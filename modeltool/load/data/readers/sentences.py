@@ -15,8 +15,17 @@ from modeltool.core.errors import InputError, some
 from modeltool.core.limits import check_limit
 from modeltool.core.spec import FREE
 from modeltool.load.data import processors
-from modeltool.load.data.source import Pairs, ReadRequest, Source
-from modeltool.load.data.tables import Row, label_column, lines, parse_labels, plain_name, verbatim_rows
+from modeltool.load.data.source import LABEL_NAMES, Pairs, ReadRequest, Source
+from modeltool.load.data.tables import (
+    Row,
+    label_columns,
+    labels_in,
+    lines,
+    plain_name,
+    stated_labels,
+    usual_labels,
+    verbatim_rows,
+)
 
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
 _TEXT_COLUMNS = ("text", "sentence", "review", "content", "document", "comment")
@@ -27,6 +36,7 @@ _PAIRED_COLUMNS = (
       for second in ("passage", "document", "context", "sentence", "answer", "positive")),
     ("premise", "hypothesis"), ("anchor", "positive"), ("text", "text pair"),
 )  # fmt: skip
+_LABEL_COLUMNS = (*LABEL_NAMES, "sentiment", "polarity", "intent", "emotion")
 _SCORE_COLUMNS = ("score", "similarity", "similarity score", "relevance", "relevant", "is duplicate")
 _MOST_KEYS = 1000
 _TOKENIZING = threading.Lock()  # a tokenizer keeps the settings of a call on itself
@@ -35,15 +45,25 @@ _TOKENIZING = threading.Lock()  # a tokenizer keeps the settings of a call on it
 def read_sentences(path: Path, request: ReadRequest) -> Source:
     spec, options, embedder = request.spec, request.options, request.spec.embedder
     request.require_no_split(path)
-    names, records = _records(path, request)
-    numbers, texts = [number for number, _, _ in records], [text for _, text, _ in records]
-    labels = [label for _, _, label in records if label is not None]
-    if labels and (unlabelled := [number for number, _, label in records if label is None]):
-        raise InputError(f"Line {unlabelled[0]} of '{path}' has no label, and others do. Label all or none.")
-    fields, task = parse_labels([labels] if labels else [], numbers, path), None
-    if len(names) == 2 and "class_names" not in fields:
+    header, text_columns, body = _table(path, request)
+    names, numbers = [header[at] for at in text_columns], [number for number, _ in body]
+    texts = [[cells[at] for at in text_columns] for _, cells in body]
+    stated = [] if path.suffix.lower() == ".txt" else stated_labels(header, request, path)
+    chosen = stated or usual_labels(header, _LABEL_COLUMNS + _SCORE_COLUMNS if len(names) == 2 else _LABEL_COLUMNS)
+    if not stated and not any(at < len(cells) and cells[at].strip() for at in chosen for _, cells in body):
+        chosen = []
+    others = [at for at in range(len(header)) if at not in text_columns]
+
+    def read(positions: list[int]) -> dict[str, Any]:
+        for number, cells in body:
+            if any(at >= len(cells) or not cells[at].strip() for at in positions):
+                raise InputError(f"Line {number} of '{path}' has no label, and others do. Label all or none.")
+        return labels_in(body, positions, path)
+
+    columns, labels, task = label_columns(header, body, others, chosen, bool(stated), read), None, None
+    if len(names) == 2 and "class_names" not in (fields := read(chosen[:1])):
         task = _task_of_pairs(names, texts, fields.get("labels"), embedder is not None)
-        fields = fields or ({"labels": np.ones(len(texts), np.int64)} if task else {})
+        labels = np.ones(len(texts), np.int64) if task and not chosen else None
     tokenizer = processors.tokenizer(spec)
     ids = next(tensor for tensor in spec.tensors if tensor.name == "input_ids")
     length = ids.shape[-1]
@@ -75,7 +95,8 @@ def read_sentences(path: Path, request: ReadRequest) -> Source:
         preparation=f"the tokenizer of {spec.tokenizer or spec.tokenizer_folder}",
         spec=spec,
         pairs=Pairs(texts, task, partial(tokens, side=1) if embedder else None) if len(names) == 2 else None,
-        **fields,
+        columns=columns,
+        labels=labels,
     )
 
 
@@ -89,10 +110,10 @@ def _task_of_pairs(names: Sequence[str], texts: list[list[str]], labels: Any, em
     return "similarity" if embeds or labels.dtype.kind == "f" or len(np.unique(labels)) > 2 else None
 
 
-def _records(path: Path, request: ReadRequest) -> tuple[Sequence[str], list[tuple[int, list[str], str | None]]]:
-    """The names of the text columns, and each sample's line number, its one or two texts, and its label."""
+def _table(path: Path, request: ReadRequest) -> tuple[list[str], list[int], list[Row]]:
+    """The header, the positions of the one or two text columns, and the rows."""
     if path.suffix.lower() == ".txt":
-        return ["text"], [(number, [text], None) for number, text in lines(path, request.encoding)]
+        return ["text"], [0], [(number, [text]) for number, text in lines(path, request.encoding)]
     if len(keys := tuple(map(plain_name, request.options.input_key))) > 2:
         raise InputError("A tokenizer takes one text or a pair. Give --input-key at most twice.")
     choices = [keys] if keys else [*_PAIRED_COLUMNS, *((name,) for name in _TEXT_COLUMNS)]
@@ -104,22 +125,17 @@ def _records(path: Path, request: ReadRequest) -> tuple[Sequence[str], list[tupl
             break
     else:
         raise InputError(f"'{path}' has no header with a text column ({some(keys or _TEXT_COLUMNS)}). See --input-key.")
-    columns, label = [header.index(name) for name in found], label_column(header, request.label_key, path)
-    if label is None and len(found) == 2:
-        label = next((header.index(name) for name in _SCORE_COLUMNS if name in header), None)
-    records = []
+    columns, body = [header.index(name) for name in found], []
     for number, cells in table:
-        if len(cells) > len(header) or max(*columns, label or 0) >= len(cells):
+        if len(cells) > len(header) or max(columns) >= len(cells):
             raise InputError(
                 f"Line {number} of '{path}' has {len(cells)} cells, and the header {len(header)}. Mend it."
             )
         if empty := [header[at] for at in columns if not cells[at].strip()]:
             raise InputError(f"Line {number} of '{path}' has no text in '{empty[0]}'. Fill or remove it.")
         if [plain_name(cell) for cell in cells] != header:  # files that were joined repeat it
-            records.append(
-                (number, [cells[at] for at in columns], None if label is None else cells[label].strip() or None)
-            )
-    return found, records
+            body.append((number, cells))
+    return header, columns, body
 
 
 def _json_rows(path: Path, encoding: str | None) -> list[Row]:

@@ -50,7 +50,7 @@ def read_tar(paths: list[Path], request: ReadRequest) -> Source:
     members = [member for path in paths for member in _index(path)]
     images = [] if takes_sound(request.spec) else [m for m in members if is_image_name(m.name)]
     images = sorted(images or (m for m in members if is_sound_name(m.name)), key=lambda m: (m.archive, m.name))
-    suffixes = [f".{request.label_key}"] if request.label_key else [".cls", ".label", ".json"]
+    suffixes = [f".{key}" for key in _label_keys(request)] or [".cls", ".label"]
     samples = {image.sample for image in images}
     for suffix in [*suffixes, ".json"]:
         labels = {m.sample: m for m in members if m.name.endswith(suffix) and m.sample in samples}
@@ -58,6 +58,13 @@ def read_tar(paths: list[Path], request: ReadRequest) -> Source:
             request.require_no_split(paths[0])
             return _web_dataset([image for image in images if not image.name.endswith(suffix)], labels, request)
     return _class_folders(images, request, paths[0])
+
+
+def _label_keys(request: ReadRequest) -> tuple[str, ...]:
+    keys = request.label_keys(lambda _: False)
+    if len(keys) > 1:
+        raise InputError("A tar archive gives one label a sample. For several, write a label list or Parquet.")
+    return keys
 
 
 def _index(path: Path) -> list[_Member]:
@@ -106,7 +113,7 @@ def _label_text(member: _Member, request: ReadRequest) -> str | None:
         return None
     if not isinstance(record, dict):
         return str(record)
-    return next((str(record[key]) for key in (request.label_key, *LABEL_NAMES) if key in record), None)
+    return next((str(record[key]) for key in _label_keys(request) or LABEL_NAMES if key in record), None)
 
 
 def _class_folders(images: list[_Member], request: ReadRequest, path: Path, may_split: bool = True) -> Source:
