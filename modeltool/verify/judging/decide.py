@@ -58,12 +58,17 @@ def _fidelity(found: Measurements) -> float | None:
     return worst_fidelity(found.differences) if found.differences else None
 
 
+def _lowest_top1(found: Measurements) -> float | None:
+    """Of several heads, each has its own under OUTPUT.top1."""
+    return min((value for name, value in found.metrics.items() if name.rpartition(".")[2] == "top1"), default=None)
+
+
 _ROWS = (
     _Row("min_fidelity", _fidelity, "it needs outputs to compare; a generative model takes max_kl"),
     _Row("min_agreement", lambda found: found.figures.agreement, "the outputs hold too few decisions; see --decode"),
     _Row("min_part_fidelity", lambda found: found.figures.part_fidelity_db, "no output holds floats"),
     _Row("max_kl", lambda found: found.kl_divergence, "it needs a generative model and its original"),
-    _Row("min_top1", lambda found: found.metrics.get("top1"), "it needs labelled classification data"),
+    _Row("min_top1", _lowest_top1, "it needs labelled classification data"),
     _Row("max_size", lambda found: found.size_mb),
     _Row("max_size_mb", lambda found: found.size_mb),
     _Row("min_speedup", lambda found: found.speedup, "it needs a quantized model whose target is this machine"),

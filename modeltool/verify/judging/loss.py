@@ -32,6 +32,7 @@ _OFF_IF_ESTIMATED, _OFF_IF_KNOWN = 0.35, 0.25
 # its labels' variance. Embeddings feed a further step, which averages over their many numbers.
 _OF_A_REGRESSOR, _OF_OTHER_NUMBERS, _OF_EMBEDDINGS = 25.0, 50.0, 100.0
 _OF_OTHER_DECISIONS = 15.0
+_MANY_CLOSE_CALLS = 12.0  # percent
 _SAMPLES_FOR_CLOSE_CALLS = 32
 _LEAST_CHANCE = 1e-3  # a smaller probability may be rounded to 0, which is no large error
 _NEPER_DB = 20 / math.log(10)
@@ -82,11 +83,11 @@ class LossEstimator:
         self._margins, self._own_error = None, _OF_OTHER_DECISIONS
         if self._basis is Basis.ONE_CLASS and spec.scores:
             self._margins = Margins(self._logits(decided))
-            self._own_error = 100 * self._margins.close_calls
+            self._own_error = _own_error_from(100 * self._margins.close_calls)
         elif self._basis is Basis.BOXES:
             self._own_error = _doubt_about_boxes(decided, spec)
         elif self._basis in (Basis.CLASS_MAP, Basis.THRESHOLD) and spec.scores:
-            self._own_error = self._at_stake_in_close_calls(decided[:_SAMPLES_FOR_CLOSE_CALLS])
+            self._own_error = _own_error_from(self._at_stake_in_close_calls(decided[:_SAMPLES_FOR_CLOSE_CALLS]))
 
     def estimate(
         self, decode: Callable[[], Sequence[Any]], agreement: Agreement | None, parts: Sequence[PartFidelity]
@@ -162,6 +163,11 @@ class LossEstimator:
             reversed_calls = [scores - reach * (scores == scores.max(-1, keepdims=True)) for scores in logits]
         spec = replace(self._spec, scores="logits", threshold=None)
         return 100 - score_of(list(self._decoder.match(logits, reversed_calls, spec)), self._decoder.rule)
+
+
+def _own_error_from(close_calls: float) -> float:
+    """A model with many close calls errs about as often. One with few has its classes apart, and wins most of them."""
+    return close_calls * min(1, close_calls / _MANY_CLOSE_CALLS)
 
 
 def _doubt_about_boxes(decided: Sequence[np.ndarray], spec: OutputSpec) -> float:

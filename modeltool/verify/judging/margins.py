@@ -10,10 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# A choice whose margin is under this share of the mean margin is a close call. Trained models get about as many
-# samples wrong as they have close calls, whatever the scale of their logits.
-CLOSE_CALL = 0.25
-_FEWEST_IN_A_BIN = 8
+CLOSE_CALL = 0.25  # a choice whose margin is under this share of the mean margin, whatever the scale of the logits
+_MASKED = 1e4  # a logit this large only forbids a class
+_BETWEEN_KNOTS, _FEWEST_IN_A_BIN = 4, 8
 
 
 @dataclass(frozen=True)
@@ -33,11 +32,14 @@ class Margins:
         self._choices = [rows.argmax(1) for rows in samples]
         self._owners = np.repeat(np.arange(len(samples)), [len(rows) for rows in samples])
         self._margins = self._leads(samples)
-        # Margins are taken to be spread evenly within each bin. The first starts at 0, where the flips happen.
         count = len(self._margins)
-        bins = max(1, round(count / max(_FEWEST_IN_A_BIN, 1.5 * math.sqrt(count))))
-        self._edges = np.quantile(self._margins, np.linspace(0, 1, bins + 1))
-        self._edges[0] = 0
+        # The margins' distribution, drawn through every few of them. It starts at 0, where the flips happen.
+        self._shares = np.linspace(0, 1, 1 + math.ceil(count / _BETWEEN_KNOTS))
+        self._knots = np.quantile(self._margins, self._shares)
+        self._knots[0] = 0
+        # Errors depend on the margin, so only rows in one bin of similar margins exchange theirs.
+        self._bin_count = max(1, round(count / max(_FEWEST_IN_A_BIN, 1.5 * math.sqrt(count))))
+        self._bins = self._margins.argsort(kind="stable").argsort() * self._bin_count // count
 
     def _leads(self, samples: Sequence[np.ndarray]) -> np.ndarray:
         """How far the reference's choice lies ahead of its best rival in each row. A flip is a negative lead."""
@@ -52,32 +54,40 @@ class Margins:
     @property
     def close_calls(self) -> float:
         """The share of the choices that are close calls."""
-        shares = np.linspace(0, 1, len(self._edges))
-        return float(np.interp(CLOSE_CALL * self._margins.mean(), self._edges, shares))
+        return float(np.interp(CLOSE_CALL * self._margins.mean(), self._knots, self._shares))
 
     def flips(self, other: Sequence[np.ndarray]) -> Flips:
         margins, leads = self._margins, self._leads(other)
         counted = leads < 0
         # Logits that only shrink or grow flip nothing, so errors are measured after taking out a common scale.
-        scale = float(leads @ margins / (margins @ margins)) if margins.any() else 0.0
+        scale = self._scale(other)
         likely = np.zeros(len(margins))
         if scale > 0:
             mirrored = [2 * scale * ours - theirs for ours, theirs in zip(self._samples, other, strict=True)]
             likely = (self._chances(leads / scale) + self._chances(self._leads(mirrored) / scale)) / 2
         share, error = self._mean(likely)
-        # The mean of the margins' density is itself only known from the samples that lie within the errors' reach.
+        # The margins' density is itself only known from the samples that lie within the errors' reach.
         error = math.hypot(error, share / math.sqrt(max(_FEWEST_IN_A_BIN, 4 * share * len(margins))))
         counted_share, counted_error = self._mean(counted)
         if counted_share - counted_error > share:  # errors that go one way only, which mirroring would halve
             share, error = counted_share, counted_error
         return Flips(share, error, float((counted & (margins > margins.mean())).mean()))
 
+    def _scale(self, other: Sequence[np.ndarray]) -> float:
+        """The least-squares slope of the other model's logits on the reference's, each row less its mean."""
+        product = energy = 0.0
+        for ours, theirs in zip(self._samples, other, strict=True):
+            is_used = np.isfinite(ours) & np.isfinite(theirs) & (np.abs(ours) < _MASKED)
+            kept = np.where(is_used, ours, 0)
+            centred = is_used * (kept - kept.sum(1, keepdims=True) / is_used.sum(1, keepdims=True).clip(min=1))
+            product += float((centred * np.where(is_used, theirs, 0)).sum())
+            energy += float(np.square(centred).sum())
+        return product / energy if energy else 0.0
+
     def _chances(self, leads: np.ndarray) -> np.ndarray:
         """For each row, the share of the margins in its bin that its error would overturn."""
-        bins = np.searchsorted(self._edges[1:-1], self._margins)
-        low, high = self._edges[bins], self._edges[bins + 1]
-        errors = self._margins - leads
-        return ((errors - low) / np.maximum(high - low, 1e-30)).clip(0, 1)
+        overturned = np.interp(self._margins - leads, self._knots, self._shares, left=0)
+        return (overturned * self._bin_count - self._bins).clip(0, 1)
 
     def _mean(self, values: np.ndarray) -> tuple[float, float]:
         """The mean over the rows, and its standard error. The rows of one sample go together."""
