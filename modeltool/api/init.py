@@ -12,7 +12,6 @@ from modeltool.core.files import PathLike, check_output, write_text
 from modeltool.core.report import Report, plain, with_warnings
 from modeltool.core.usercode import names_python_file, parse_arguments
 from modeltool.driver.config import CONFIG_NAME, CONFIG_VERSION, is_path
-from modeltool.driver.first_gates import first_gates
 from modeltool.load.paths import is_named
 from modeltool.options.declare import option_names
 from modeltool.options.groups import DataOptions, ModelOptions
@@ -101,8 +100,8 @@ def _text(job: Job, model: list[str], data: list[str], calibrates: bool, is_labe
         '# effort = "best"  # slower to make, and more faithful',
         "# min_agreement = 98  # search for the cheapest mix of precisions that keeps this share of the decisions",
         "",
-        "[gates]  # any that fails makes the run exit 1, and so does a wreck",
-        *first_gates(job, is_labelled),
+        "[gates]  # a run exits 1 if the model loses more than a point on its task, or if one of these fails",
+        "# max_drop = 2  # allow another loss, in the units of the metric",
         "# min_speedup = 1.2",
         "# max_size_mb = 25",
     ]

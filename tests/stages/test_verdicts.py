@@ -88,21 +88,22 @@ def test_a_collapse_of_the_users_own_metric_fails_in_the_direction_that_its_name
 
 
 @pytest.mark.parametrize("unit", [1e-3, 1e3])
-def test_init_gates_a_regressor_in_its_own_units(unit):
+def test_a_regressor_is_held_to_a_share_of_its_skill_whatever_its_units(unit):
     graph("(float[N,4] x) => (float[N,4] y)", f"{LAYERS}  y = Mul(z, k)", k=np.float32(unit), **THROUGH)
     np.savez("test.npz", x=noise(200, 4), y=unit * (noise(200, 4) + 0.1 * noise(200, 4, seed=1)))
     np.save("calib.npy", noise(300, 4))
-    assert f"max_drop = {0.02 * unit:g}" in modeltool.init("m.onnx", calib="calib.npy", data="test.npz").text
+    modeltool.init("m.onnx", calib="calib.npy", data="test.npz")
     assert modeltool.run().passed
     np.save("calib.npy", 0.4 * noise(300, 4))
     assert "max_drop" in failed(modeltool.run().to_dict())
 
 
-def test_init_gates_on_agreement_where_there_are_no_labels():
+def test_the_config_that_init_writes_keeps_the_promise_without_labels():
     classifier()
-    assert "\nmin_agreement = 85" in modeltool.init("m.onnx", calib="calib.npy").text
+    modeltool.init("m.onnx", calib="calib.npy")
     report = modeltool.run()
-    assert report.passed and report.samples == 16 and any("too few to be sure" in one for one in report.warnings)
+    assert report.passed and "max_drop" in [gate.name for gate in report.gates]
+    assert report.doubt.startswith(f"{report.samples} samples are too few")
 
 
 def two_heads():
@@ -200,7 +201,7 @@ def test_an_output_of_varying_length_is_judged_by_its_entries():
     assert report.passed and report.fidelity_db > 25 and 90 < report.agreement <= 100
     assert not modeltool.compare("m.onnx", "blind.onnx", data=noise(20, 3, 8, 8)).passed
     assert modeltool.compare("m.onnx", data=noise(20, 3, 8, 8), save="recording.npz").passed
-    assert modeltool.compare(report.output, against="recording.npz").passed
+    assert modeltool.compare(report.output, against="recording.npz", min_agreement=85).passed
 
 
 def test_the_integer_share_counts_every_kernel_that_carries_weights():
