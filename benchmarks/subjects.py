@@ -22,7 +22,7 @@ TIMM = {
 }
 CONVOLUTIONAL = ("resnet18", "resnet50", "lite0", "resnet20", "sample", "detr")
 TRANSFORMERS = ("vit", "dinov2", "distilbert")
-_DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _FORTUNES, _TOKENS = Path("/usr/share/games/fortunes"), 32
 
 
@@ -54,7 +54,7 @@ def _recipe(name: str, data: Path) -> Recipe:
         "detr": Recipe("hf:facebook/detr-resnet-50", "detr", {"resize": "320x320"}),
         "vit": Recipe("hf:google/vit-base-patch16-224", "vit"),
         "dinov2": Recipe("hf:facebook/dinov2-small", "dinov2"),
-        "distilbert": Recipe(f"hf:{_DISTILBERT}", "text"),
+        "distilbert": Recipe(f"hf:{DISTILBERT}", "text"),
     }[name]
 
 
@@ -77,14 +77,14 @@ def _arrays(kind: str, data: Path) -> Iterator[np.ndarray]:
     from torchvision.transforms import v2
 
     if kind == "text":
-        rows = quotations(_DISTILBERT, _TOKENS)
+        rows = quotations(DISTILBERT, _TOKENS)
         yield from (rows[:250], rows[250:], np.array([]))
         return
     if kind in ("cifar10", "fashion"):
         folder, first = (data / kind, "train") if kind == "cifar10" else (ROOT / "sample_models", "calib")
         calib, test = (np.load(folder / f"{part}.npz") for part in (first, "test"))
-        statistics = IMAGENET if kind == "cifar10" else _sample_statistics()
-        yield from (_stacked(map(Image.fromarray, part["x"]), [], statistics) for part in (calib, test))
+        statistics = IMAGENET if kind == "cifar10" else sample_statistics()
+        yield from (stacked(map(Image.fromarray, part["x"]), [], statistics) for part in (calib, test))
         yield test["y"]
         return
     geometry, statistics, every = {
@@ -96,7 +96,7 @@ def _arrays(kind: str, data: Path) -> Iterator[np.ndarray]:
     rows = [line.split(",") for line in (data / "imagenet-val/dataset.txt").read_text().splitlines()][::every]
     calib_paths = sorted((data / "imagenet-calib").glob("*.JPEG"))[:: 1 if kind == "imagenet" else 2]
     for paths in (calib_paths, [data / "imagenet-val" / path for path, _ in rows]):
-        yield _stacked(map(Image.open, paths), geometry, statistics)
+        yield stacked(map(Image.open, paths), geometry, statistics)
     yield np.array([] if kind in ("detr", "dinov2") else [int(label) for _, label in rows])
 
 
@@ -109,14 +109,14 @@ def quotations(tokenizer: str, tokens: int) -> np.ndarray:
     return np.random.default_rng(0).permutation([row for row in found if len(row) == tokens])
 
 
-def _sample_statistics() -> dict[str, Any]:
+def sample_statistics() -> dict[str, Any]:
     import modeltool
 
     recorded: Any = modeltool.inspect(ROOT / "sample_models/fashion.pth").manifest
     return {"mean": recorded.inputs.preprocess.mean, "std": recorded.inputs.preprocess.std}
 
 
-def _stacked(images: Iterator[Image.Image], geometry: list[Any], statistics: dict[str, Any]) -> np.ndarray:
+def stacked(images: Iterator[Image.Image], geometry: list[Any], statistics: dict[str, Any]) -> np.ndarray:
     import torch
     from torchvision.transforms import v2
 

@@ -22,7 +22,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import nn
 from torch.nn import functional
 
-_FASHION = Path("/usr/share/datasets/fashion-mnist")
+FASHION = Path("/usr/share/datasets/fashion-mnist")
 _CALIB, _TEST = 64, 256
 Outputs = list[np.ndarray]
 
@@ -170,10 +170,10 @@ def _minilm(data: Path, model: Path) -> tuple[np.ndarray, np.ndarray, Any]:
 # Small networks, trained here on scenes made of Fashion-MNIST (Zalando Research).
 
 
-def _scenes(split: str, count: int) -> dict[str, torch.Tensor]:
+def scenes(split: str, count: int) -> dict[str, torch.Tensor]:
     """One garment at a random place on 40 × 40 pixels of noise, and what can be asked of such a scene."""
     images, labels = (
-        np.frombuffer(gzip.decompress((_FASHION / f"{split}-{part}-ubyte.gz").read_bytes()), np.uint8, offset=start)
+        np.frombuffer(gzip.decompress((FASHION / f"{split}-{part}-ubyte.gz").read_bytes()), np.uint8, offset=start)
         for part, start in (("images-idx3", 16), ("labels-idx1", 8))
     )
     random, clean = np.random.default_rng(0), np.zeros((count, 1, 40, 40), np.float32)
@@ -196,11 +196,11 @@ def _block(before: int, after: int, step: int = 1) -> nn.Module:
     return nn.Sequential(nn.Conv2d(before, after, 3, step, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU())
 
 
-def _encoder(width: int) -> nn.Module:
+def encoder(width: int) -> nn.Module:
     return nn.Sequential(_block(1, 12, 2), _block(12, 24, 2), _block(24, 32, 2), nn.Flatten(), nn.Linear(800, width))
 
 
-class _Segmenter(nn.Module):
+class Segmenter(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.near, self.far = _block(1, 8), nn.Sequential(_block(8, 16, 2), _block(16, 16, 2), _block(16, 8, 2))
@@ -232,7 +232,7 @@ def _trained(
 ) -> Callable[[Path, Path], tuple[np.ndarray, np.ndarray, Any]]:
     def build(_: Path, file: Path) -> tuple[np.ndarray, np.ndarray, Any]:
         torch.manual_seed(0)
-        model, train, test, steps = make(), _scenes("train", 8000), _scenes("t10k", _TEST), 250
+        model, train, test, steps = make(), scenes("train", 8000), scenes("t10k", _TEST), 250
         optimizer = torch.optim.Adam(model.parameters())
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps)
         for chosen in torch.randperm(8000).view(steps, -1):
@@ -270,17 +270,17 @@ TASKS = {
     "classifier": Task(
         "class scores",
         "accuracy above chance",
-        _trained(lambda: _encoder(10), "label", functional.cross_entropy),
+        _trained(lambda: encoder(10), "label", functional.cross_entropy),
         _accuracy,
     ),
     "tagger": Task(
         "multi-label scores",
         "F1 of the tags",
-        _trained(lambda: _encoder(5), "tags", functional.binary_cross_entropy_with_logits, nn.Sigmoid),
+        _trained(lambda: encoder(5), "tags", functional.binary_cross_entropy_with_logits, nn.Sigmoid),
         lambda outputs, truth, _: _f1(outputs[0] > 0.5, truth > 0.5),
     ),
     "segmenter": Task(
-        "masks", "IoU of the objects", _trained(_Segmenter, "mask", functional.cross_entropy), _objects_iou
+        "masks", "IoU of the objects", _trained(Segmenter, "mask", functional.cross_entropy), _objects_iou
     ),
     "ppocr-det": Task(
         "masks",
@@ -297,7 +297,7 @@ TASKS = {
     "embedder": Task(
         "embeddings",
         "nearest neighbour's class",
-        _trained(lambda: _encoder(64), "label", _contrastive),
+        _trained(lambda: encoder(64), "label", _contrastive),
         _nearest_has_the_label,
     ),
     "minilm": Task("embeddings", "finding a text's other half", _minilm, _nearest_has_the_label),
@@ -308,6 +308,6 @@ TASKS = {
         lambda outputs, truth, _: 1 - np.square(outputs[0] - truth).mean() / 0.01,
     ),
     "regressor": Task(
-        "plain numbers", "mean R²", _trained(lambda: _encoder(3), "numbers", functional.mse_loss, _InUnits), _explained
+        "plain numbers", "mean R²", _trained(lambda: encoder(3), "numbers", functional.mse_loss, _InUnits), _explained
     ),
 }

@@ -1,4 +1,4 @@
-"""Damage trained models in several ways, and see whether `compare`, with no flag, fails the right files.
+"""Damage trained models in several ways, and see whether the floors alone fail the right files.
 
     python benchmarks/verdicts.py DATA [--models NAME ...] [--damages NAME ...]
 
@@ -110,9 +110,7 @@ def judged(name: str, damages: list[str], data: Path, work: Path) -> list[dict]:
             found = [float(task.skill(side, truth, reference())) for side in (reference(), _outputs(file, test))]
             scores.write_text(json.dumps(found))
         before, after = json.loads(scores.read_text())
-        # A dead head leaves a float file, and any difference fails that. This judges it by the floors alone.
-        lenient = {"tolerance": 1e30} if make is _dead_head else {}
-        report = modeltool.compare(model, file, data=_feeds(model, test), **lenient)
+        report = modeltool.compare(model, file, data=_feeds(model, test), max_drop=1e30)
         figures = {key: getattr(report, key) for key in ("passed", "agreement", "part_fidelity_db")}
         rows.append({"damage": damage, "lost": 100 * (1 - after / before), "spec": report.output_spec[0], **figures})
         print(name, damage, f"{before:.3f} → {after:.3f}", figures, flush=True)
