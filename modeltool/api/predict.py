@@ -50,8 +50,15 @@ class PredictReport(Report):
 
     def to_dict(self) -> dict[str, Any]:
         document = super().to_dict()
-        stated = [{key: item for key, item in entry.items() if item is not None} for entry in document["predictions"]]
-        return document | {"predictions": stated}
+        entries = [_without_nulls(entry) for entry in document["predictions"]]
+        for entry in entries:
+            if "heads" in entry:
+                entry["heads"] = {name: _without_nulls(head) for name, head in entry["heads"].items()}
+        return document | {"predictions": entries}
+
+
+def _without_nulls(entry: dict[str, Any]) -> dict[str, Any]:
+    return {key: item for key, item in entry.items() if item is not None}
 
 
 @with_warnings
@@ -94,7 +101,7 @@ def predict(
                 cause = str(error).removesuffix(" Remove it, or pass --skip-unreadable.")
                 prediction = Prediction(name, error=cause if name in cause else f"'{name}': {cause}")
                 warn(prediction.error or "")
-            predictions.append(replace(prediction, picture=None))
+            predictions.append(prediction.without_pictures())
     passed = not any(prediction.error for prediction in predictions)
     return PredictReport(
         source=job.model.label, backend=predictor.backend, passed=passed, predictions=tuple(predictions)

@@ -117,8 +117,13 @@ def _add_sources(document: dict[str, Any]) -> None:
         else:
             source = Source.ASSUMED if preprocess.get("assumed") else Source.STATED
         preprocess.update(source=source, size_source=source)
-    for output in document.get("outputs", ()):
-        if "source" not in output and output["evidence"].startswith("--"):
+    outputs = document.get("outputs", [])
+    if not outputs or "source" in outputs[0]:
+        return
+    for output in outputs:
+        if output["evidence"].startswith("--"):
             output["source"] = Source.STATED
-        elif "source" not in output and output["evidence"] == "the labels":
+        elif output["evidence"] == "the labels":
             output["source"] = Source.SHOWN
+    if document.get("inner"):  # the steps in its graph decode the main output, and return no other
+        document["outputs"] = [{"source": Source.ASSUMED} | outputs[0]]

@@ -143,3 +143,10 @@ def parse_input_shapes(texts: Sequence[str]) -> tuple[TensorSpec, ...]:
     if len({spec.name for spec in specs}) < len(specs):
         raise InputError("Two --input-shape options have the same name. Give each input its own.")
     return tuple(specs)
+
+
+def unknown_normalisation(label: str, purpose: str) -> InputError:
+    return InputError(
+        f"'{label}' does not record how its pictures were normalised, and {purpose} needs that. Pass the --mean and "
+        "--std of training. For pixels from 0 to 1, pass --mean 0 --std 1."
+    )

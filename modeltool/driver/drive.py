@@ -19,8 +19,9 @@ from modeltool.load.onnxfile.inner import inner_model
 from modeltool.load.onnxfile.read import read_onnx
 from modeltool.load.tflite import read_tflite
 from modeltool.options.settings import Settings
+from modeltool.processing.shipping import require_pictures
 from modeltool.stages.artifact import Artifact, Judged, Stage
-from modeltool.stages.end_to_end import described, require_pictures
+from modeltool.stages.end_to_end import described
 from modeltool.stages.hub import read_hub_folder
 from modeltool.stages.source.job import Job
 from modeltool.stages.source.saving import size_of

@@ -1,85 +1,121 @@
 """STEM.model.json: all that an application must know to use a model file. model.schema.json defines it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 from modeltool.core.manifest import Manifest
-from modeltool.core.output_spec import OutputSpec
+from modeltool.core.provenance import Source
 from modeltool.core.spec import FREE, InputSpec, TensorSpec
 from modeltool.core.steps import Step
-from modeltool.load.data.settings import image_shape, is_channels_last
+from modeltool.load.data.image_steps import Normalise
+from modeltool.load.data.settings import is_channels_last
+from modeltool.load.onnxfile.graph import graph_inputs, tensor_spec
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.tflite import LiteRtModel
 from modeltool.processing.after import MapsToPicture
-from modeltool.processing.plan import for_answers, has_more_than_boxes, steps_after, steps_before
+from modeltool.processing.heads import Head, heads_of
+from modeltool.processing.layouts import layouts_of
+from modeltool.processing.names import class_names
+from modeltool.processing.plan import for_answers, has_more_than_boxes, is_normalisation_guessed, steps_before
 from modeltool.verify.decisions.base import Seen
-from modeltool.verify.decisions.classes import IMAGENET_CLASSES
 
 DESCRIPTION_VERSION = 1
+Document = dict[str, Any]
 
 
-def class_names(manifest: Manifest, count: int | None, label: str = "") -> tuple[str, ...] | None:
-    """The names that the model records. timm's ImageNet weights record none, and timm knows them."""
-    sources = (label, *manifest.origins)
-    if manifest.inputs.classes or count != IMAGENET_CLASSES:
-        return manifest.inputs.classes
-    if not any(source.startswith("hf:timm/") and source.partition("@")[0].endswith("in1k") for source in sources):
-        return None
-    from timm.data import ImageNetInfo
+def describe(model: OnnxModel | LiteRtModel, manifest: Manifest, seen: Seen) -> Document:
+    """Describe a file, given what its model made of one sample. What is only guessed is left out.
 
-    return tuple(ImageNetInfo().label_descriptions())
-
-
-def describe(
-    manifest: Manifest, model_format: str, stored: tuple[Sequence[TensorSpec], ...], seen: Seen, is_end_to_end: bool
-) -> dict[str, Any]:
-    """Describe a model, given its inputs and outputs as the file has them and what it made of one sample."""
-    spec, (inputs, outputs) = next(iter(manifest.outputs), None), stored
-    spec = spec if spec and spec.is_certain else None
-    own = for_answers(manifest.inputs, spec) if spec else manifest.inputs
-    after = steps_after(spec, seen, own.preprocess) if spec else None
-    turned = {tensor.name for tensor in outputs if model_format == "tflite" and len(tensor.shape) == 4}
-    after = after and [_turned(step, turned) for step in after]
-    steps = {
-        "before": _before(own if is_end_to_end else replace(own, tensors=tuple(inputs))),
-        "after": _after(after, spec),
-    }
+    Of an end-to-end file, `manifest` and `seen` are those of the model inside.
+    """
+    turned: set[str] = set()
+    if isinstance(model, OnnxModel):
+        inputs, outputs = list(graph_inputs(model.ir_model)), [tensor_spec(value) for value in model.graph.outputs]
+    else:
+        inputs, outputs = ([port.stored for port in side] for side in model.ports)
+        turned = {port.stored.name for side in model.ports for port in side if port.is_turned}
+    own = for_answers(manifest.inputs, manifest.outputs[0]) if manifest.outputs else manifest.inputs
+    heads, names = heads_of(manifest.outputs, seen, own.preprocess), class_names(manifest, manifest.outputs)
+    entries = [_head(head, names.get(head.name), turned) for head in heads]
+    main = entries[0] if entries else {"kind": None, "classes": None, "after": None}
+    steps: Document = {"before": _before(own, turned), "after": main["after"]}
+    layouts: Document = {**layouts_of(model)}
+    if model.manifest.inner is not None:
+        steps = {"before": [], "after": [], "inside": steps}
+        layouts |= {"image": "HWC"} | {head.key("mask"): "HW" for head in heads}
+    else:
+        layouts = _by_meaning(inputs, heads) | layouts
     return {
         "version": DESCRIPTION_VERSION,
-        "format": model_format,
-        "inputs": [_tensor(tensor, _layout(tensor, is_end_to_end)) for tensor in inputs],
-        "outputs": [_tensor(tensor, _output_layout(tensor, spec, tensor.name in turned)) for tensor in outputs],
-        "kind": spec and spec.kind,
-        "classes": class_names(manifest, spec and spec.classes),  # type: ignore[arg-type]
-        **({"before": [], "after": [], "inside": steps} if is_end_to_end else steps),
+        "format": model.model_format,
+        "inputs": [_tensor(tensor, layouts) for tensor in inputs],
+        "outputs": [_tensor(tensor, layouts) for tensor in outputs],
+        "kind": main["kind"],
+        "classes": main["classes"] if heads and heads[0].steps else main["classes"] or manifest.inputs.classes,
+        **steps,
+        "heads": entries,
+        "sources": _sources(own, heads),
         "preprocessing_is_assumed": bool(own.preprocess and own.preprocess.assumed),
-        "has_further_columns": has_more_than_boxes(after or ()),
+        "has_further_columns": any(has_more_than_boxes(head.steps) for head in heads),
     }
 
 
-def _turned(step: Step, outputs: set[str]) -> Step:
+def _head(head: Head, names: Sequence[str] | None, turned: Collection[str]) -> Document:
+    spec = head.spec
+    after = [_turned(step, turned).describe() for step in head.steps]
+    if spec.decoder == "ctc" and spec.source.is_usable:
+        after = [{"step": "decode_ctc", "output": head.name, "blank": spec.background}]
+    return {
+        "outputs": list(spec.outputs),
+        "kind": spec.kind if spec.source.is_usable else None,
+        "source": spec.source.value,
+        "classes": names,
+        "after": after or None,
+    }
+
+
+def _sources(inputs: InputSpec, heads: Sequence[Head]) -> dict[str, str]:
+    sources: dict[str, Source] = {"task": heads[0].spec.source} if heads else {}
+    if inputs.preprocess:
+        sources |= {"normalisation": inputs.preprocess.source, "size": inputs.preprocess.size_source}
+    if inputs.classes:
+        sources["classes"] = inputs.classes_source
+    return {fact: source.value for fact, source in sources.items()}
+
+
+def _turned(step: Step, outputs: Collection[str]) -> Step:
     return replace(step, layout="NHWC") if isinstance(step, MapsToPicture) and step.output in outputs else step
 
 
-def _tensor(tensor: TensorSpec, layout: str | None) -> dict[str, Any]:
+def _by_meaning(inputs: Sequence[TensorSpec], heads: Sequence[Head]) -> dict[str, str]:
+    """The layouts of pictures and of masks, for where the graph shows none."""
+    layouts = {}
+    for tensor in inputs:
+        if is_channels_last(tensor):
+            layouts[tensor.name] = "NHWC"
+        elif len(tensor.shape) == 4 and tensor.shape[1] in (1, 3):
+            layouts[tensor.name] = "NCHW"
+    for head in heads:
+        if head.spec.kind in ("masks", "images") and head.spec.source.is_usable:
+            layouts[head.name] = "NCHW" if head.spec.axis == 1 else "NHWC"
+    return layouts
+
+
+def _tensor(tensor: TensorSpec, layouts: Document) -> Document:
     shape = [None if size == FREE else size for size in tensor.shape]
-    return {"name": tensor.name, "dtype": tensor.dtype, "shape": shape, "layout": layout}
+    layout = layouts.get(tensor.name)
+    fits = layout is not None and len(layout) == len(shape)
+    return {"name": tensor.name, "dtype": tensor.dtype, "shape": shape, "layout": layout if fits else None}
 
 
-def _layout(tensor: TensorSpec, is_end_to_end: bool) -> str | None:
-    if is_end_to_end or image_shape(tensor) is None:
-        return "HWC" if is_end_to_end else None
-    return "NHWC" if is_channels_last(tensor) else "NCHW"
-
-
-def _output_layout(tensor: TensorSpec, spec: OutputSpec | None, is_turned: bool) -> str | None:
-    if len(tensor.shape) == 4 and (is_turned or (spec and spec.kind in ("masks", "images"))):
-        return "NHWC" if is_turned or (spec and spec.axis != 1) else "NCHW"
-    return "HW" if tensor.name == "mask" and len(tensor.shape) == 2 else None
-
-
-def _before(inputs: InputSpec) -> list[dict[str, Any]] | None:
+def _before(inputs: InputSpec, turned: Collection[str]) -> list[Document] | None:
     settings, processor = inputs.preprocess, inputs.tokenizer
     if (steps := steps_before(inputs)) is not None:
+        if is_normalisation_guessed(inputs):
+            return None
+        if inputs.tensors[0].name in turned:
+            steps = [replace(step, layout="NHWC") if isinstance(step, Normalise) else step for step in steps]
         return [step.describe() for step in steps]
     if settings and (name := settings.function or settings.unsupported):
         return [{"step": "call", "function": name}]
@@ -88,12 +124,6 @@ def _before(inputs: InputSpec) -> list[dict[str, Any]] | None:
         text = {"prefix": embedder.prompt if embedder else "", "lower_case": bool(embedder and embedder.lower_case)}
         return [{"step": "tokenize", "tokenizer": processor, "max_tokens": inputs.max_tokens, **text}]
     if inputs.sample_rate:
-        features = [{"step": "extract_features", "extractor": processor}] * inputs.has_processor
+        features = [{"step": "extract_features", "extractor": processor}] if inputs.has_processor else []
         return [{"step": "read_sound", "sample_rate": inputs.sample_rate}, *features]
     return [{"step": "take_columns", "columns": list(inputs.columns)}] if inputs.columns else None
-
-
-def _after(steps: Sequence[Step] | None, spec: OutputSpec | None) -> list[dict[str, Any]] | None:
-    if spec and spec.decoder == "ctc":
-        return [{"step": "decode_ctc", "output": spec.outputs[0], "blank": spec.background}]
-    return None if steps is None else [step.describe() for step in steps]

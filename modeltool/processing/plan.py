@@ -13,7 +13,8 @@ from modeltool.core.spec import FREE, InputSpec, Preprocess
 from modeltool.core.steps import Step, Values
 from modeltool.load.data import image_steps
 from modeltool.load.data.images import Framing
-from modeltool.load.data.settings import image_shape, is_channels_last
+from modeltool.load.data.settings import image_shape, is_channels_last, resolve_inputs
+from modeltool.options.groups import DataOptions
 from modeltool.processing import after
 from modeltool.processing.after import Activation, Columns
 from modeltool.verify.decisions import yolo
@@ -22,14 +23,27 @@ from modeltool.verify.decisions.detections import Cut, in_shares
 from modeltool.verify.decisions.recognise import LAYOUTS
 
 _BEST_CLASSES = 5
+ANSWER_KEYS = ("boxes", "scores", "labels", "mask")
 
 
 def for_answers(inputs: InputSpec, output: OutputSpec) -> InputSpec:
-    """A segmenter must answer for every pixel, so its picture is stretched to the crop's size instead of cropped."""
+    """How a picture of any size is prepared for an answer.
+
+    A segmenter must answer for every pixel, so its picture is stretched to the crop's size instead of cropped.
+    """
     settings = inputs.preprocess
-    if output.kind != "masks" or settings is None or not settings.crop:
+    if settings and not (settings.size or settings.function or settings.processor):  # only the samples gave the size
+        inputs = resolve_inputs(inputs, (), DataOptions(), shape_is_fixed=True)
+        settings = inputs.preprocess
+    if output.kind != "masks" or not output.source.is_usable or settings is None or not settings.crop:
         return inputs
     return replace(inputs, preprocess=replace(settings, resize=settings.crop, crop=None, processor=None))
+
+
+def is_normalisation_guessed(inputs: InputSpec) -> bool:
+    """Whether nothing tells how pixels become this model's input. One that takes bytes normalises them itself."""
+    takes_bytes = any(tensor.dtype == "uint8" for tensor in inputs.tensors[:1])
+    return not takes_bytes and not (inputs.preprocess or Preprocess()).source.is_usable
 
 
 def steps_before(inputs: InputSpec) -> list[Step] | None:
@@ -64,7 +78,7 @@ def answer(steps: Sequence[Any], outputs: Arrays, framing: Framing | None) -> Va
         values |= {"original": framing.original, "resized": resized, "offset": framing.offset}
     for step in steps:
         values |= step.run(values)
-    return {name: values[name] for name in ("boxes", "scores", "labels", "mask") if name in values}
+    return {name: values[name] for name in ANSWER_KEYS if name in values}
 
 
 def _of_classes(spec: OutputSpec, seen: Seen, _: Preprocess) -> list[Step] | None:
@@ -126,13 +140,14 @@ def _of_queries(spec: OutputSpec, seen: Seen, _: Preprocess) -> list[Step] | Non
 def _of_list(spec: OutputSpec, seen: Seen, _: Preprocess) -> list[Step] | None:
     """The boxes' output may hold the scores and the labels too. Those that it lacks are outputs of their own."""
     first, *others = spec.outputs
-    inside = [_columns(seen, first, at, at + 1) for at in range(4, seen.outputs[first].shape[-1])]
-    scores, *labels = (*inside, *(Columns(name, 1, 0, 1) for name in others))
-    if len(labels) > 1:
+    width = seen.outputs[first].shape[-1]
+    columns = [*(_columns(seen, first, at, at + 1) for at in range(width)), *(Columns(n, 1, 0, 1) for n in others)]
+    order = spec.columns or range(len(columns))
+    if len(order) != len(columns) or len(columns) > 6:  # masks, key points, a count or the picture's number
         return None
-    return _detection(
-        spec, seen, _columns(seen, first, 0, 4), after.ScoreBoxes(scores, labels=next(iter(labels), None))
-    )
+    scores, *labels = (columns[at] for at in order[4:])
+    scoring = after.ScoreBoxes(scores, labels=next(iter(labels), None))
+    return _detection(spec, seen, _columns(seen, first, order[0], order[0] + 4), scoring)
 
 
 _AFTER: dict[str, Callable[[OutputSpec, Seen, Preprocess], list[Step] | None]] = {
@@ -146,5 +161,8 @@ _AFTER: dict[str, Callable[[OutputSpec, Seen, Preprocess], list[Step] | None]] =
 
 def has_more_than_boxes(steps: Sequence[Step]) -> bool:
     """Whether a detector's rows go on past the columns that the steps read, with masks or key points."""
-    scoring = next((step for step in steps if isinstance(step, after.ScoreBoxes)), None)
-    return scoring is not None and (last := scoring.labels or scoring.scores).stop < last.width
+    read = [step.boxes for step in steps if isinstance(step, after.ReadBoxes)]
+    for step in steps:
+        if isinstance(step, after.ScoreBoxes):
+            read += [step.scores, step.labels or step.scores]
+    return any(max(other.stop for other in read if other.output == own.output) < own.width for own in read)

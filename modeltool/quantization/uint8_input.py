@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modeltool.core.errors import InputError
-from modeltool.core.spec import Preprocess, TensorSpec
+from modeltool.core.spec import Preprocess, TensorSpec, unknown_normalisation
 from modeltool.core.targets import Target
 from modeltool.load.data.settings import image_shape, is_channels_last
 from modeltool.load.onnxfile.graph import Builder, redirect, tidy
@@ -18,6 +18,8 @@ def require_image_input(model: OnnxModel) -> tuple[TensorSpec, Preprocess]:
     spec, settings = model.inputs.tensors[0], model.inputs.preprocess
     if image_shape(spec) is None or spec.dtype != "float32" or settings is None or settings.function:
         raise InputError("--uint8-input needs a float image input whose normalisation is a --mean and a --std.")
+    if not settings.source.is_usable:
+        raise unknown_normalisation(model.label, "--uint8-input")
     return spec, settings
 
 

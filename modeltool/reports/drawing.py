@@ -19,8 +19,8 @@ def colour(label: float) -> tuple[int, ...]:
 
 def save_drawing(prediction: Prediction, path: Path) -> None:
     assert prediction.picture is not None
-    image = Image.fromarray(prediction.picture.pixels())
-    for label, mask in prediction.picture.masks():
+    image = Image.fromarray(prediction.picture())
+    for label, mask in prediction.masks():
         image.paste(colour(label), mask=Image.fromarray(mask.astype(np.uint8) * _OPACITY))
     pen, width = ImageDraw.Draw(image), max(1, max(image.size) // 300)
     font = ImageFont.load_default(max(9, 7 * width))

@@ -1,6 +1,6 @@
 """Holding an end-to-end file to a model and its own library, from the pictures to the answers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,8 @@ from modeltool.load.data.dataset import Data
 from modeltool.load.data.prepare import prepare
 from modeltool.load.onnxfile.inner import INNER_PREFIX
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.processing.plan import answer, for_answers, steps_after
+from modeltool.processing.heads import Head, answers, heads_of, raw_key
+from modeltool.processing.plan import for_answers
 from modeltool.stages.source.job import runner_for
 from modeltool.verify.decisions.base import Seen
 from modeltool.verify.decisions.recognise import DECODERS
@@ -48,9 +49,9 @@ def pictures_of(data: Data | None) -> Iterator[np.ndarray]:
 
 def compare_answers(original: Model, inner: OnnxModel, data: Data | None, limits: Limits) -> Comparison:
     """The answers of the file around `inner` against those of the original, whose pictures its library prepares."""
-    whole, spec, data = inner.whole, inner.manifest.outputs[0], data if data and data.is_preprocessed() else None
+    whole, specs, data = inner.whole, inner.manifest.outputs, data if data and data.is_preprocessed() else None
     assert whole is not None
-    inputs = for_answers(original.inputs if original.inputs.preprocess else inner.inputs, spec)
+    inputs = for_answers(original.inputs if original.inputs.preprocess else inner.inputs, specs[0])
     reference, runner = runner_for(original, "cpu"), runner_as_deployed(whole)
     preparing = OnnxRunner(whole, inner=[INNER_PREFIX + inner.inputs.tensors[0].name])
     outputs_of, wanted, found, errors = {value.name or "": value for value in inner.graph.outputs}, [], [], []
@@ -58,12 +59,12 @@ def compare_answers(original: Model, inner: OnnxModel, data: Data | None, limits
         arrays, framing = prepare({"image": picture}, replace(inputs, tensors=inner.inputs.tensors), None)
         batch = {name: array[None] for name, array in arrays.items()}
         seen = Seen(batch, dict(named_like(outputs_of, reference(batch))))  # type: ignore[arg-type]
-        steps = steps_after(spec, seen, inputs.preprocess) or ()
-        wanted.append(_comparable(answer(steps, seen.outputs, framing), spec))
-        found.append(_comparable(runner({"image": picture}), spec))
+        heads = heads_of(specs, seen, inputs.preprocess)
+        wanted.append(_comparable(answers(heads, seen.outputs, framing), heads))
+        found.append(_comparable(runner({"image": picture}), heads))
         (ours,), (theirs,) = preparing({"image": picture}).values(), batch.values()
         errors.append(np.square(ours - theirs).mean() if ours.shape == theirs.shape else np.inf)
-    meaning = _meaning(wanted[0], spec, data is not None)
+    meaning = _meaning(wanted[0], heads, data is not None)
     batches = [Seen({"image": np.zeros((1, 1))}, outputs) for outputs in wanted]
     title, limits = (
         f"{original.label}, from {len(wanted)} pictures",
@@ -89,26 +90,41 @@ def check_answers(original: Model, inner: Model, data: Data | None, limits: Limi
     return [replace(verdict, advice=_ABOUT_STEPS) for verdict in found.verdicts]
 
 
-def _comparable(found: Arrays, spec: OutputSpec) -> Arrays:
-    """An answer as outputs of a kind that the verdict knows."""
-    if "mask" in found:
-        rows, columns = (np.linspace(0, side - 1, _MASK_SIDE).astype(int) for side in found["mask"].shape)
-        return {"mask": found["mask"][None, rows][..., columns].astype(np.int64)}
-    if "boxes" in found:
-        return {
-            name: found[name].astype(np.int64 if name == "labels" else np.float32)
-            for name in ("boxes", "scores", "labels")
-        }
-    chances = np.zeros((1, max(2, spec.classes or 0)), np.float32)
-    chances[0, found["labels"]] = found["scores"]
-    return {"scores": chances}
+def _comparable(found: Arrays, heads: Sequence[Head]) -> Arrays:
+    """The answers as outputs of kinds that the verdict knows."""
+    outputs: Arrays = {}
+    for head in heads:
+        mask, boxes, scores, labels = (head.key(part) for part in ("mask", "boxes", "scores", "labels"))
+        if not head.steps:
+            outputs |= {raw_key(name): found[raw_key(name)] for name in head.spec.outputs}
+        elif mask in found:
+            rows, columns = (np.linspace(0, side - 1, _MASK_SIDE).astype(int) for side in found[mask].shape)
+            outputs[mask] = found[mask][None, rows][..., columns].astype(np.int64)
+        elif boxes in found:
+            outputs |= {name: found[name].astype(np.float32) for name in (boxes, scores)}
+            outputs[labels] = found[labels].astype(np.int64)
+        else:
+            outputs[scores] = np.zeros((1, max(2, head.spec.classes or 0)), np.float32)
+            outputs[scores][0, found[labels]] = found[scores]
+    return outputs
 
 
-def _meaning(outputs: Arrays, spec: OutputSpec, has_real_inputs: bool) -> Meaning:
-    decoder = DECODERS["masks" if "mask" in outputs else "boxes" if "boxes" in outputs else "classes"]
-    read = OutputSpec(
-        decoder.kind, decoder.name, tuple(outputs), "the answer", scores=None if "mask" in outputs else "probabilities"
-    )
-    if "boxes" in outputs:
-        read = replace(read, boxes="corners", threshold=(spec.threshold or 0) + _NEAR_THE_THRESHOLD)
-    return Meaning(((read, decoder),), frozenset(outputs if "boxes" in outputs else ()), has_real_inputs, True)
+def _meaning(outputs: Arrays, heads: Sequence[Head], has_real_inputs: bool) -> Meaning:
+    readings = []
+    varying: set[str] = set()
+    for head in heads:
+        spec, (mask, boxes, scores, labels) = head.spec, map(head.key, ("mask", "boxes", "scores", "labels"))
+        if not head.steps:
+            spec = replace(spec, outputs=tuple(map(raw_key, spec.outputs)))
+        elif mask in outputs:
+            spec = OutputSpec("masks", "masks", (mask,), "the answer")
+        elif boxes in outputs:
+            spec = OutputSpec("detections", "boxes", (boxes, scores, labels), "the answer", scores="probabilities")
+            spec = replace(spec, boxes="corners", threshold=(head.spec.threshold or 0) + _NEAR_THE_THRESHOLD)
+            varying.update(spec.outputs)
+        else:
+            spec = OutputSpec("class scores", "classes", (scores,), "the answer", scores="probabilities")
+        if spec.decoder == "list":
+            varying.update(spec.outputs)
+        readings.append((spec, DECODERS.get(spec.decoder, DECODERS["numbers"])))
+    return Meaning(tuple(readings), frozenset(varying), has_real_inputs, True)

@@ -11,28 +11,29 @@ from modeltool.core.messages import warn
 from modeltool.load.data.dataset import Data
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.groups import ScoreOptions
+from modeltool.processing.names import class_names
 from modeltool.quantization.samples import finite_inputs
 from modeltool.verify.decisions.base import Seen
 from modeltool.verify.decisions.facts import facts_of
-from modeltool.verify.evaluate import has_metric, task_of
 from modeltool.verify.judging.agreement import WANTED
 from modeltool.verify.judging.meaning import Meaning, meaning_of, observe
 from modeltool.verify.judging.reference import Reference
+from modeltool.verify.labelled_tasks import labelled_tasks
 
 _SAMPLES, _FEWEST, _FEWEST_TO_TELL = 24, 4, 10
 _MOST_BYTES = 2**26  # of inputs
 
 
 def inspect_calibration(model: OnnxModel, calib: Data | None, options: ScoreOptions, scored: Data | None) -> Meaning:
-    """Recognise the outputs, and warn about degenerate samples. The task that `scored` poses overrides a guess."""
+    """Recognise the outputs, and warn about degenerate samples. The labels of either set may show their task."""
     runner, facts = OnnxRunner(model), facts_of(model)
     if calib is None:
         batches = observe(runner, [seeded_inputs(model.inputs.tensors, None, 0)], facts)
         return meaning_of(batches, facts, options, has_real_inputs=False)
     count = int(np.clip(_MOST_BYTES // calib.sample_bytes(), _FEWEST, _SAMPLES))
     batches = observe(runner, finite_inputs(calib.at_most(count).in_batches_of(8)), facts)
-    task = task_of(runner, scored, options) if scored and has_metric(options) else None
-    meaning = meaning_of(batches, facts, options, labelled_task=task)
+    meaning = meaning_of(batches, facts, options, labelled=labelled_tasks(runner, (calib, scored), options))
+    class_names(model.manifest, meaning.specs)  # a list that does not fit is better refused before the work
     if fault := _fault_of_inputs(batches, calib) or _fault_of_decisions(Reference(batches, meaning)):
         warn(f"The calibration data '{calib.label}' {fault}")
     return meaning

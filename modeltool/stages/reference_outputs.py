@@ -23,10 +23,11 @@ from modeltool.verify.decisions.base import Seen
 from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.difference import worst_error
 from modeltool.verify.judging.limits import Limits
-from modeltool.verify.judging.meaning import first_of, meaning_of, must_run_singly, singly, task_that_labels_fit
+from modeltool.verify.judging.meaning import first_of, meaning_of, must_run_singly, singly
 from modeltool.verify.judging.measurements import Measurements
 from modeltool.verify.judging.reference import Reference
 from modeltool.verify.judging.uses import Trial, failed_uses
+from modeltool.verify.labelled_tasks import labelled_tasks
 from modeltool.verify.parity import Comparison, comparison_of, float32_tolerance, measure
 from modeltool.verify.recording import SEEDED
 
@@ -113,9 +114,9 @@ def run_reference(
     if not any(np.any(array) for seen in batches for array in seen.outputs.values()):
         warn("The reference gives only zeros or nothing on these inputs, so agreeing with it proves little.")
     meaning = meaning_of(batches, facts, settings.score, has_real_inputs=first.data is not None)
-    is_open = meaning.specs and not meaning.specs[0].is_certain and not meaning.varying
-    if labelled and is_open and (task := task_that_labels_fit(runner, labelled, settings.score)):
-        meaning = meaning_of(batches, facts, settings.score, labelled_task=task)
+    is_open = any(not spec.is_certain for spec in meaning.specs) and not meaning.varying
+    if is_open and (tasks := labelled_tasks(runner, [labelled], settings.score)):
+        meaning = meaning_of(batches, facts, settings.score, labelled=tasks)
     title, tolerance = (
         f"{first.model.label} ({runner.backend})",
         float32_tolerance(runner, first_of(inputs[0][0], 4)),

@@ -9,15 +9,42 @@ import onnxruntime
 from PIL import Image, ImageOps
 
 
+def description_of(model):
+    return json.loads(Path(model).with_suffix(".model.json").read_text())
+
+
 def answer(model, picture):
-    model = Path(model)
-    description = json.loads(model.with_suffix(".model.json").read_text())
+    """The main head's answer."""
+    return next(iter(answers(model, picture).values()))
+
+
+def answers(model, picture):
+    """Each head's answer, by its output. One without steps has the output's `values`."""
+    description = description_of(model)
     pixels = np.asarray(ImageOps.exif_transpose(Image.open(picture)).convert("RGB"))
     state = {"image": pixels, "original": pixels.shape[:2], "resized": pixels.shape[:2], "offset": (0, 0)}
     _follow(description["before"], state)
-    state["outputs"] = _RUNTIMES[description["format"]](model, description, state["image"][None])
-    _follow(description["after"], state)
-    return state | {"names": [description["classes"][at] for at in state.get("labels", ())]}
+    is_end_to_end = "inside" in description
+    state["outputs"] = outputs = run(model, state["image"] if is_end_to_end else state["image"][None])
+    found = {}
+    for at, head in enumerate(description["heads"]):
+        name, result = head["outputs"][0], dict(state)
+        if head["after"] is None:
+            result = {"values": outputs[name]}
+        elif is_end_to_end:
+            keys = {part: f"{name}.{part}" if at else part for part in ("boxes", "scores", "labels", "mask")}
+            result = {part: outputs[key] for part, key in keys.items() if key in outputs}
+        else:
+            _follow(head["after"], result)
+        if head["classes"]:
+            result["names"] = [head["classes"][label] for label in result.get("labels", ())]
+        found[name] = result
+    return found
+
+
+def run(model, batch):
+    description = description_of(model)
+    return _RUNTIMES[description["format"]](model, description, np.ascontiguousarray(batch))
 
 
 def _follow(steps, state):

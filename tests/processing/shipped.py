@@ -12,6 +12,7 @@ from yolo import lively_yolo, save
 
 NAMES = ["ant", "bee", "cow", "doe"]
 NORMALISED = ["--mean", "0.5,0.4,0.3", "--std", "0.2,0.3,0.25"]
+PLAIN = ["--mean", 0, "--std", 1]
 
 
 def _named(*flags, count=4):
@@ -48,7 +49,7 @@ def _file(build, channels=3):
 CROPPED = ["--resize", 37, "--crop", 32, "--interpolation", "bicubic"]
 MODELS = {
     "classifier": lambda: _named(*_file(classifying), "--task", "classification", *CROPPED, *NORMALISED),
-    "grey binary": lambda: _named(*_file(binary, 1), "--task", "binary", "--resize", "32x32", count=2),
+    "grey binary": lambda: _named(*_file(binary, 1), "--task", "binary", "--resize", "32x32", *PLAIN, count=2),
     "detector": lambda: [save(lively_yolo("Detect"))],
     "segmenter": lambda: _named(*_file(segmenting), "--task", "segmentation", *CROPPED, "--color", "bgr", *NORMALISED),
 }

@@ -19,12 +19,12 @@ from modeltool.load.onnx import own_manifest
 from modeltool.options.settings import Settings
 from modeltool.processing.plan import answer, steps_after
 from modeltool.reports.run_report import RunReport
-from modeltool.stages.end_to_end import meaning_for_answers
 from modeltool.stages.source.job import as_taken_by, open_second
 from modeltool.stages.source.saving import size_of
 from modeltool.verify.decisions.base import Seen
 from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.evaluate import Evaluation, evaluate
+from modeltool.verify.judging.meaning import meaning_of
 from modeltool.verify.retrain import Hits, Retrain, WentWrong, of_class_metrics, of_samples
 
 _FIGURES = ("passed", "metric", "accuracy", "fidelity_db", "size_bytes", "data_digest")
@@ -112,7 +112,7 @@ def _right_by_name(old: Any, data: Data, new: Evaluation, model: Any, settings: 
         seen = Seen(batch.inputs, runner(batch.inputs))
         if steps is None:
             options = replace(settings.score, task="binary" if new.task == "binary" else "classification")
-            steps = steps_after(meaning_for_answers(old, [seen], options, True).specs[0], seen, None)
+            steps = steps_after(meaning_of([seen], facts_of(old), options).specs[0], seen, None)
         if not steps:
             raise InputError(f"The baseline '{old.label}' gives no class scores.")
         for row, number in enumerate(batch.ids.tolist()):

@@ -100,10 +100,6 @@ def check_preprocessing(data: Data) -> None:
             f"This model's inputs are prepared by your function, and a model file never chooses code to run. "
             f"Name it again, with its path: --preprocess {settings.function}"
         )
-    elif settings.assumed and not settings.mean:
-        warn("The model's normalisation is not known, so pixels are only scaled to 0..1. See --mean and --std.")
-    elif settings.assumed:
-        warn(f"The file does not record its preprocessing, so this is assumed: {settings}.")
 
 
 def without_overlap(calibration: Data, scored: Data) -> tuple[Data, Data]:

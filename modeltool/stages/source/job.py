@@ -13,7 +13,7 @@ from modeltool.core.examples import Arrays
 from modeltool.core.manifest import Manifest
 from modeltool.core.model import Model, narrowed
 from modeltool.core.provenance import Source
-from modeltool.core.spec import Embedder, InputSpec
+from modeltool.core.spec import Embedder, InputSpec, Preprocess
 from modeltool.exporter.export import export_model
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.example import first_layer_spec, with_example
@@ -34,8 +34,9 @@ from modeltool.options.settings import Settings
 from modeltool.options.sources import ModelSource
 from modeltool.stages.source import lookalikes
 from modeltool.stages.source.fixed_shapes import with_fixed_length, with_fixed_shapes, with_sizes_of
-from modeltool.stages.source.normalisation import check_normalisation
+from modeltool.stages.source.normalisation import checked_normalisation
 from modeltool.stages.source.samples import few_samples, shaped_like, usable, with_working_size
+from modeltool.stages.source.size import with_shown_size
 from modeltool.verify.difference import named_like
 
 
@@ -124,14 +125,23 @@ def open_job(
         calibration, scored = without_overlap(job.calib, job.data)
         job = Job(job.model, scored, calibration)
     runner = functools.cache(lambda: runner_for(job.model, "cpu"))
-    is_checked = first is not None and first.inputs.preprocess == job.model.inputs.preprocess
-    for given in () if is_checked else filter(None, (job.calib, job.data)):
-        check_normalisation(job.model, runner, given, recalibrates)
+    if first is None or first.inputs.preprocess != job.model.inputs.preprocess:
+        sets = [given for given in (job.calib, job.data) if given is not None]
+        job = _with_preprocessing(job, checked_normalisation(job.model, runner, sets, recalibrates))
     if job.data and scores and first is None:
         require_labelled_output(job.data, Outputs(lambda inputs: runner()(inputs), output_keys))
     if isinstance(job.model, TorchModel) and converts and is_program(source):
         return replace(job, model=with_outputs(export_model(job.model, settings.export).model, settings.model.outputs))
     return job
+
+
+def _with_preprocessing(job: Job, preprocess: Preprocess | None) -> Job:
+    if preprocess == job.model.inputs.preprocess:
+        return job
+    data, calib = (
+        given and replace(given, spec=replace(given.spec, preprocess=preprocess)) for given in (job.data, job.calib)
+    )
+    return Job(job.model.with_inputs(replace(job.model.inputs, preprocess=preprocess)), data, calib)
 
 
 def _lazy_runner(model: Model, first: Model | None) -> Callable[[Arrays], Arrays]:
@@ -187,7 +197,8 @@ def _with_samples(job: Job, opened: Callable[[Model], Job]) -> Job:
             )
     samples = few_samples(sets[0])
     if isinstance(model, TorchModel):
-        if sets[0].is_preprocessed() and (sized := with_working_size(model, samples)) is not model:
+        sized = with_shown_size(with_working_size(model, samples), sets[0]) if sets[0].is_preprocessed() else model
+        if sized is not model:
             return _with_samples(opened(sized), opened)
         model = shaped_like(model, samples)
     return replace(job, model=model.with_samples(usable(samples)))

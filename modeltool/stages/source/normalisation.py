@@ -1,80 +1,121 @@
-"""Testing a normalisation that had to be assumed against the BN statistics and the labels.
+"""Testing a normalisation that is assumed or guessed against the BN statistics, the labels and the data's values.
 
-Evidence only refuses. It never picks a setting, since the samples that it comes from may be the scored ones.
+Statistics and labels confirm it, weaken it or refuse it. They never pick another, since their samples may be scored.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from modeltool.backends.base import Runner
-from modeltool.core.errors import InputError, VerificationError
-from modeltool.core.formats import PROGRAMS
+from modeltool.core.errors import InputError
 from modeltool.core.messages import warn
-from modeltool.core.spec import Preprocess
-from modeltool.load.checkpoint.assemble import TorchModel
-from modeltool.load.checkpoint.edits import batch_norms
+from modeltool.core.model import Model
+from modeltool.core.provenance import Source
+from modeltool.core.spec import FREE, Preprocess
+from modeltool.core.yolo import has_yolo_grid
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.settings import is_channels_last
-from modeltool.options.groups import ScoreOptions
-from modeltool.verify.bn_fit import SAMPLES, mismatches
-from modeltool.verify.tasks.base import Context
+from modeltool.load.onnxfile.graph import tensor_spec
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.stages.source.evidence import can_gain, clear_gain, divergences, predictions
+from modeltool.stages.source.prepared_arrays import USUAL, shown_by_arrays
+from modeltool.verify.bn_fit import SAMPLES
 
-_USUAL = (  # mean and standard deviation, of pixels in 0..1
-    ((0.0,), (1.0,)),
-    ((0.5,), (0.5,)),
-    ((0.0,), (1 / 255,)),
-    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-    ((0.485, 0.458, 0.408), (1 / 255,)),
-)
+_USUAL = (*USUAL, ((0.0,), (1 / 255,)), ((0.485, 0.458, 0.408), (1 / 255,)))
 # Divergences from the stored BN statistics. Photos give a ResNet 0.01 to 0.2 at its first layer, and a wrong
 # normalisation 0.5 to 7. So does another domain, which is why a refusal needs a normalisation that does fit.
 _SUSPICIOUS, _FITS, _FITS_THROUGHOUT = 0.25, 0.15, 0.04
-_LABELLED = 96
 
 
-def check_normalisation(model: Any, runner: Callable[[], Runner], data: Data, recalibrates: bool) -> None:
-    """Refuse a guessed normalisation if the BN statistics or the labels clearly favour another one."""
-    guess, is_raw = data.spec.preprocess or Preprocess(), any(spec.dtype == "uint8" for spec in data.spec.tensors[:1])
-    is_guessed = guess.assumed and not is_raw and data.is_preprocessed()
-    own, baseline = _divergences(model, data), functools.cache(lambda: _predictions(runner, data.at_most(_LABELLED)))
+def checked_normalisation(
+    model: Model, runner: Callable[[], Runner], sets: Sequence[Data], recalibrates: bool
+) -> Preprocess | None:
+    """The model's preprocessing, with the source that its normalisation has in the light of the data `sets`."""
+    recorded = _of_a_known_family(model) or model.inputs.preprocess
+    settings = recorded or Preprocess()
+    takes_bytes = any(tensor.dtype == "uint8" for tensor in model.inputs.tensors[:1])
+    pictures = [data for data in sets if data.is_preprocessed()]
+    for data in sets:
+        if data not in pictures:
+            settings = shown_by_arrays(replace(data, spec=replace(data.spec, tensors=model.inputs.tensors)), settings)
+    for data in pictures:
+        data = replace(data, spec=replace(data.spec, preprocess=settings))
+        own = divergences(model, data)
+        if settings.assumed and not takes_bytes:
+            settings = _tested(model, runner, data, own, recalibrates)
+        if own and own[0] > _SUSPICIOUS:
+            warn(
+                f"The inputs from '{data.label}' disagree with the first BN layer's stored statistics (divergence "
+                f"{own[0]:.2f}; healthy is below {_SUSPICIOUS}). They come from another domain, or the normalisation "
+                "is not that of training: check --mean, --std and --pixel-max."
+            )
+    if pictures and settings.assumed and not takes_bytes:
+        _name_doubt(settings)
+    return recorded if settings == Preprocess() else settings
+
+
+def _name_doubt(settings: Preprocess) -> None:
+    if settings.source is Source.GUESSED and not settings.mean:
+        warn("The model's normalisation is not known, so pixels are only scaled to 0..1. See --mean and --std.")
+    else:
+        warn(f"The file does not record its preprocessing, so this is {settings.source}: {settings}.")
+
+
+def _of_a_known_family(model: Model) -> Preprocess | None:
+    """An ONNX file whose output has YOLO's grids comes from a library that takes pixels from 0 to 1."""
+    settings = model.inputs.preprocess
+    if not (isinstance(model, OnnxModel) and settings and settings.size and settings.source is Source.GUESSED):
+        return None
+    shape, (height, width) = tensor_spec(model.graph.outputs[0]).shape, settings.size
+    if settings.mean or FREE in shape[1:] or not has_yolo_grid(shape, (height, width)):
+        return None
+    return replace(settings, origin="YOLO's defaults", source=Source.ASSUMED)
+
+
+def _tested(model: Model, runner: Callable[[], Runner], data: Data, own: list[float], recalibrates: bool) -> Preprocess:
+    """Hold the data's normalisation against each usual one. `own` is its divergence at the first BN layer."""
+    guess = data.spec.preprocess or Preprocess()
+    is_guessed = guess.source is Source.GUESSED
     if own and own[0] <= _SUSPICIOUS:
-        return
-    for flags, other, is_weak in _alternatives(data) if is_guessed else ():
-        found = _divergences(model, other, first_only=not is_weak) if own else []
+        return _shown(guess, "the BN statistics") if is_guessed and _fits_alone(model, data, own[0]) else guess
+    baseline = functools.cache(lambda: predictions(runner, data))
+    is_doubted, is_best = False, is_guessed and not own
+    for flags, other, is_weak in _alternatives(data):
+        found = divergences(model, other, first_only=not is_weak) if own else []
         fits = bool(found) and own[0] > 4 * found[0] and np.mean(found) < (_FITS_THROUGHOUT if is_weak else _FITS)
         if is_weak and (recalibrates or not fits):
             continue
         if fits and not (is_weak and len(baseline()[0])):
             raise _contradicted(guess, f"the BN statistics (divergence {own[0]:.2f}, and {found[0]:.2f})", flags)
-        if evidence := _gain(runner, other.at_most(_LABELLED), *baseline()):
-            raise _contradicted(guess, evidence, flags)
-    if own:
-        warn(
-            f"The inputs from '{data.label}' disagree with the first BN layer's stored statistics (divergence "
-            f"{own[0]:.2f}; healthy is below {_SUSPICIOUS}). They come from another domain, or the normalisation "
-            "is not that of training: check --mean, --std and --pixel-max."
-        )
+        if found and not is_weak and not recalibrates and found[0] < min(own[0] / 2, _SUSPICIOUS):
+            is_doubted = True
+        if is_best or can_gain(baseline()):
+            under_other = predictions(runner, other) if len(baseline()[0]) else baseline()
+            if evidence := clear_gain(baseline(), under_other):
+                raise _contradicted(guess, evidence, flags)
+            is_best = is_best and clear_gain(under_other, baseline()) is not None
+    if is_doubted:
+        return replace(guess, source=Source.GUESSED)
+    return _shown(guess, "the labels") if is_best else guess
 
 
-def _gain(runner: Callable[[], Runner], other: Data, labels: np.ndarray, predictions: np.ndarray) -> str | None:
-    """Describe the gain in accuracy under another normalisation, if it is beyond chance (McNemar's test, at 3 σ)."""
-    if (~(before := predictions == labels)).sum() <= 9:
-        return None
-    after = np.equal(*_predictions(runner, other))
-    if len(after) != len(before):
-        return None
-    gained, lost = (after & ~before).sum(), (before & ~after).sum()
-    commonest = np.unique(labels, return_counts=True)[1].max() / len(labels)
-    is_clear = gained - lost > 3 * np.sqrt(gained + lost) and after.mean() > commonest + 0.3 * (1 - commonest)
-    return f"the labels ({before.mean():.0%} right, and {after.mean():.0%})" if is_clear else None
+def _fits_alone(model: Model, data: Data, own: float) -> bool:
+    """Whether the BN statistics fit the data's normalisation well, and each other usual one clearly worse."""
+    if own > _FITS or np.mean(divergences(model, data, first_only=False)) > _FITS:
+        return False
+    return all(divergences(model, other)[0] > max(2 * own, _FITS) for _, other, _ in _alternatives(data))
+
+
+def _shown(guess: Preprocess, evidence: str) -> Preprocess:
+    return replace(guess, origin=evidence, source=Source.SHOWN)
 
 
 def _alternatives(data: Data) -> Iterator[tuple[str, Data, bool]]:
-    """Each usual normalisation as flags, the data under it, and whether a good fit under it proves little.
+    """Each other usual normalisation as flags, the data under it, and whether a good fit under it proves little.
 
     Standardised by its own statistics, any domain fits the first layer of a model that was trained on such inputs.
     """
@@ -88,7 +129,8 @@ def _alternatives(data: Data) -> Iterator[tuple[str, Data, bool]]:
     channels = np.moveaxis(pixels, axis, 0).reshape(pixels.shape[axis] if pixels.ndim == 4 else 1, -1)
     standard = tuple(channels.mean(1).tolist()), tuple(channels.std(1).clip(1e-3).tolist())
     for mean, std in (*_USUAL, standard):
-        if len(mean) in (1, len(channels)):
+        is_own = (mean, std, 1) == (guess.mean or (0,), guess.std or (1,), guess.pixel_max)
+        if len(mean) in (1, len(channels)) and not is_own:
             yield _flags(mean, std), under(mean, std), (mean, std) == standard and guess.mean is not None
 
 
@@ -102,32 +144,3 @@ def _contradicted(guess: Preprocess, evidence: str, flags: str) -> InputError:
         "Pass the --mean and --std of training. If the assumed one is right, and these pictures just differ from "
         f"those of training, pass {_flags(guess.mean or [0], guess.std or [1])}"
     )
-
-
-def _divergences(model: Any, data: Data, first_only: bool = True) -> list[float]:
-    if (
-        not isinstance(model, TorchModel)
-        or model.manifest.edits
-        or model.checkpoint.format in PROGRAMS
-        or not batch_norms(model.module)
-    ):
-        return []
-    batch = data.first(SAMPLES)
-    return mismatches(model, batch.inputs, first_only) if len(batch.ids) >= 8 else []
-
-
-def _predictions(runner: Callable[[], Runner], data: Data) -> tuple[np.ndarray, np.ndarray]:
-    """Each sample's class and the predicted one. Both are empty unless this is single-label classification."""
-    context, pairs = Context(data, ScoreOptions()), [np.empty((0, 2), int)]
-    try:
-        for batch in replace(data, skipped=set()).batches() if getattr(data.source, "coco", None) is None else ():
-            if batch.targets is None or np.size(batch.targets[0]) != 1:
-                break
-            scores = context.output(runner()(batch.inputs), batch)
-            if scores.ndim != 2 or scores.shape[1] < 2:
-                break
-            pairs.append(np.c_[context.labels(batch, scores.shape[1]), scores.argmax(1)])
-    except (InputError, VerificationError):  # a command that needs these labels reports the fault itself
-        del pairs[1:]
-    labels, predictions = np.concatenate(pairs).T
-    return labels, predictions

@@ -46,7 +46,8 @@ def recognise(clues: Clues, name: str) -> Guess | None:
         fitting = [order for order in _ORDERS[table.shape[1]] if _is_alike(table[:, order])]
         is_named = boxes.endswith("boxes") and any(score.endswith("scores") for score in scores)
         is_alike = bool(fitting) and table.shape[1] > 5 and (len(table) > 0 or boxes in clues.varying)
-        is_certain = is_named or (is_alike and (seen.image_size is not None or len(table) >= _BEST))
+        is_one_row = array.size == seen.count * width and boxes not in clues.varying  # as a classifier's scores are
+        is_certain = is_named or (is_alike and not is_one_row and (seen.image_size is not None or len(table) >= _BEST))
         details = _DETAILS | {"columns": (fitting or _ORDERS[table.shape[1]])[0]}
         return Guess(Fit.CERTAIN if is_certain else Fit.POSSIBLE, outputs, "a list of scored boxes", details)
     return None

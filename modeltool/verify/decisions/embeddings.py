@@ -9,7 +9,7 @@ from modeltool.core.output_spec import OutputSpec
 from modeltool.verify.decisions.base import Clues, Decoder, Fit, Guess, Seen, whole_output
 from modeltool.verify.judging.agreement import SAME_NEIGHBOURS, Tally, tally_of_matches
 
-_NAMES = re.compile(r"embed|hidden_state|pooler|feature", re.IGNORECASE)
+EMBEDDING_NAMES = re.compile(r"embed|hidden_state|pooler|feature", re.IGNORECASE)
 _NEIGHBOURS, _LEAST_WIDTH = 5, 32
 _TIE = 0.05  # of the spread of the similarities
 _MOST_NEARER = 0.25  # the share of the reference's vectors that may lie nearer to a sample than its own does
@@ -21,7 +21,7 @@ def recognise(clues: Clues, name: str) -> Guess | None:
     if array.dtype.kind != "f" or array.ndim not in (2, 3) or array.shape[-1] < 2:
         return None
     fit, evidence = Fit.POSSIBLE, "its shape"
-    if array.shape[-1] >= 8 and _NAMES.search(name):
+    if array.shape[-1] >= 8 and EMBEDDING_NAMES.search(name):
         fit, evidence = Fit.CERTAIN, "its name"
     elif array.shape[-1] >= 8 and np.allclose(np.linalg.norm(clues.columns(name), axis=1), 1, atol=1e-2):
         fit, evidence = Fit.CERTAIN, "vectors of length 1"

@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 from modeltool.core.manifest import Manifest
 from modeltool.core.output_spec import OutputSpec
+from modeltool.core.provenance import Fact, Source
+from modeltool.load.data.classes import real_names
 from modeltool.load.onnxfile.graph import is_op
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.tflite import LiteRtModel
@@ -15,6 +17,14 @@ from modeltool.load.tflite import LiteRtModel
 _KEEP_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Resize",
                 "QuantizeLinear", "DequantizeLinear")  # fmt: skip
 _CHOOSE_A_LENGTH = ("NonZero", "NonMaxSuppression", "Unique", "Compress", "Loop")
+_LITERT_MAKERS = {"SOFTMAX": "Softmax", "LOG_SOFTMAX": "LogSoftmax", "LOGISTIC": "Sigmoid", "ARG_MAX": "ArgMax",
+                  "FULLY_CONNECTED": "Gemm", "CONV_2D": "Conv"}  # fmt: skip
+_LITERT_KEEP_VALUES = ("RESHAPE", "TRANSPOSE", "SQUEEZE", "QUANTIZE", "DEQUANTIZE", "RESIZE_BILINEAR")
+_PROBLEM_TYPES = {
+    "single_label_classification": "classification",
+    "multi_label_classification": "multilabel",
+    "regression": "regression",
+}
 
 
 class Described(Protocol):
@@ -26,6 +36,10 @@ class Described(Protocol):
 class Facts:
     architecture: str = ""  # in lower case
     class_count: int | None = None
+    named_classes: int | None = None  # as `class_count`, but placeholders such as LABEL_0 name nothing
+    has_classifier: bool = True  # False where the architecture was built with no classes, to give features
+    task: Fact[str] | None = None  # of the main output, as the config states it
+    blank: int | None = None  # CTC's, as the config states it
     is_single_class: bool = False  # it was trained to take the objects of all classes for one
     names: tuple[str, ...] = ()  # of the graph's outputs
     makers: dict[str, str] = field(default_factory=dict)  # for each output, the last operator that changes values
@@ -52,9 +66,15 @@ def facts_of(*models: Described) -> Facts:
     architecture = next((manifest.architectures[0] for manifest in manifests if manifest.architectures), None)
     # The names of classes say nothing of the architecture: a "bowl" is no OWL detector.
     args = {key: value for key, value in architecture.args.items() if "label" not in key} if architecture else {}
+    classes = next((manifest.inputs.classes for manifest in manifests if manifest.inputs.classes), None)
+    task = _PROBLEM_TYPES.get(str(args.get("problem_type")))
     facts = Facts(
         architecture=f"{architecture.name} {args}".lower() if architecture else "",
-        class_count=next((len(manifest.inputs.classes) for manifest in manifests if manifest.inputs.classes), None),
+        class_count=len(classes) if classes else None,
+        named_classes=len(classes) if classes and real_names(classes) else None,
+        has_classifier=args.get("num_classes") != 0,
+        task=Fact(task, Source.STATED, "the config's problem_type") if task else None,
+        blank=args.get("pad_token_id") if architecture and architecture.name.endswith("ForCTC") else None,
         is_single_class=bool(architecture and architecture.args.get("single_cls")),
     )
     files = [model for model in models if isinstance(model, OnnxModel | LiteRtModel)]
@@ -66,7 +86,7 @@ def facts_of(*models: Described) -> Facts:
     )
     facts = replace(facts, names=names, recorded=next((record.named(names).recorded for record in records), ()))
     if not isinstance(files[0], OnnxModel):
-        return facts
+        return replace(facts, makers=_litert_makers(files[0]))
     outputs, behind = dict(zip(names, files[0].graph.outputs, strict=True)), _behind_chosen_lengths(files[0].graph)
     return replace(
         facts,
@@ -81,6 +101,14 @@ def _maker(value: ir.Value | None) -> str | None:
             return None if is_op(node, "If", "Concat") else node.op_type
         value = node.inputs[0]
     return None
+
+
+def _litert_makers(model: LiteRtModel) -> dict[str, str]:
+    makers: dict[int, str | None] = {}
+    for name, operator in model.operators:
+        keeps_values = name in _LITERT_KEEP_VALUES
+        makers[operator.outputs[0]] = makers.get(operator.inputs[0]) if keeps_values else _LITERT_MAKERS.get(name)
+    return {port.stored.name: maker for port in model.ports[1] if (maker := makers.get(port.index))}
 
 
 def _behind_chosen_lengths(graph: ir.Graph) -> set[ir.Value]:

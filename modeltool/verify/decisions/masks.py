@@ -23,18 +23,30 @@ from modeltool.verify.judging.known import follows_input
 
 SEGMENTERS = re.compile(r"deeplab|fcn_|lraspp|semanticsegmentation|segmentation_models")
 _TILES, _FEWEST_PIXELS, _PATCHES = 32, 4, Detail("patches of up to {} pixels", 40)
-_MASK_NAMES = re.compile(r"mask|seg|logits", re.IGNORECASE)
+MASK_NAMES = re.compile(r"mask|seg|logits", re.IGNORECASE)
 
 
-def _class_axis(array: np.ndarray) -> int:
-    return -1 if array.shape[-1] < array.shape[1] and array.shape[-1] < array.shape[-2] <= 4 * array.shape[1] else 1
+def class_axis(clues: Clues, name: str) -> int:
+    """Whether the maps' channels come first or last: the other axes have the proportions of the input's."""
+    shape, size = clues.first(name).shape, clues.batches[0].image_size
+    if len(shape) == 4 and size:
+        fits_first, fits_last = (_is_in_proportion(sides, size) for sides in (shape[2:], shape[1:3]))
+        if fits_first and fits_last:
+            return 1 if next(iter(clues.batches[0].inputs.values())).shape[2:] == size else -1
+        if fits_first or fits_last:
+            return 1 if fits_first else -1
+    return -1 if shape[-1] < shape[1] and shape[-1] < shape[-2] <= 4 * shape[1] else 1
+
+
+def _is_in_proportion(sides: tuple[int, ...], size: tuple[int, int]) -> bool:
+    return sides[0] * size[1] == sides[1] * size[0]
 
 
 def _has_queries(clues: Clues, name: str) -> bool:
     """Whether each map belongs to an instance, which has a row of scores in another output. They are no rivals."""
     count, outputs = clues.first(name).shape[1], clues.batches[0].outputs.values()
     return (
-        _MASK_NAMES.search(name) is not None
+        MASK_NAMES.search(name) is not None
         and count > 4
         and any(array.ndim == 3 and array.shape[1] == count for array in outputs)
     )
@@ -50,7 +62,7 @@ def recognise(clues: Clues, name: str) -> Guess | None:
         return None
     if _has_queries(clues, name):
         return None
-    axis = _class_axis(array)
+    axis = class_axis(clues, name)
     rows = clues.columns(name, axis)
     if rows.shape[1] > 1:
         fit, evidence = competition(clues, name, rows)
@@ -64,7 +76,7 @@ def recognise(clues: Clues, name: str) -> Guess | None:
     is_sigmoid = rows.shape[1] > 1 and form_of(rows) == "probabilities" and not sums_to_one(rows)
     if not is_sigmoid and SEGMENTERS.search(clues.architecture):
         fit, evidence = Fit.CERTAIN, "the architecture"
-    elif not is_sigmoid and _MASK_NAMES.search(name):
+    elif not is_sigmoid and MASK_NAMES.search(name):
         fit, evidence = Fit.CERTAIN, "its name"
     details = {"scores": form_of(rows), "axis": axis, "classes": rows.shape[1]}
     return None if is_sigmoid else Guess(fit, (name,), evidence, details)
@@ -72,7 +84,7 @@ def recognise(clues: Clues, name: str) -> Guess | None:
 
 def recognise_overlapping(clues: Clues, name: str) -> Guess | None:
     array = clues.first(name)
-    if array.dtype.kind != "f" or array.ndim not in (4, 5) or array.shape[axis := _class_axis(array)] < 2:
+    if array.dtype.kind != "f" or array.ndim not in (4, 5) or array.shape[axis := class_axis(clues, name)] < 2:
         return None
     rows = clues.columns(name, axis)
     details = {"scores": form_of(rows), "axis": axis, "classes": rows.shape[1]}

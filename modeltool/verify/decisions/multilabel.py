@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from modeltool.core.output_spec import OutputSpec
-from modeltool.verify.decisions.base import Clues, Decoder, Fit, Guess, Seen, whole_output
-from modeltool.verify.decisions.scores import form_of, is_yes_or_no, sums_to_one, tie_margin, yes_margin
+from modeltool.verify.decisions.base import Clues, Decoder, Guess, Seen, whole_output
+from modeltool.verify.decisions.scores import form_of, is_yes_or_no, tie_margin, yes_margin
 from modeltool.verify.judging.agreement import SAME_LABELS, Tally, tally_of
 
 
@@ -16,8 +16,6 @@ def recognise(clues: Clues, name: str) -> Guess | None:
         return None
     rows = clues.columns(name)
     fit, evidence = is_yes_or_no(clues, name, rows), "a sigmoid on each column"
-    if "multi_label_classification" in clues.architecture and not sums_to_one(rows):
-        fit, evidence = Fit.CERTAIN, "the architecture"
     return Guess(fit, (name,), evidence, {"scores": form_of(rows), "classes": array.shape[1]})
 
 

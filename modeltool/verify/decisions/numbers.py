@@ -9,6 +9,7 @@ from modeltool.verify.decisions.scores import are_rivals, competition, is_yes_or
 from modeltool.verify.judging.known import follows_input
 
 _MOST_COORDINATES = 2048
+_FEWEST_ROWS = 8
 
 
 def recognise_images(clues: Clues, name: str) -> Guess | None:
@@ -32,8 +33,9 @@ def recognise_images(clues: Clues, name: str) -> Guess | None:
 def recognise(clues: Clues, name: str) -> Guess:
     details = {"axis": _axis_of_meaning(clues, name)}
     if clues.first(name).ndim <= 2 and clues.has_real_inputs:
-        spreads = clues.columns(name).std(0) if clues.first(name).ndim == 2 else np.ones(1)
-        if 1 < len(spreads) <= 32 and spreads.max() > 10 * spreads.min():
+        rows = clues.columns(name) if clues.first(name).ndim == 2 else np.ones((1, 1))
+        spreads = rows.std(0)
+        if len(rows) >= _FEWEST_ROWS and 1 < len(spreads) <= 32 and spreads.max() > 10 * spreads.min():
             return Guess(Fit.CERTAIN, (name,), "columns of different scales", details)
     return Guess(Fit.LIKELY, (name,), "no other kind fits", details)
 
@@ -66,5 +68,5 @@ def sections(spec: OutputSpec) -> list[Section]:
     return [whole, Section(f"{name}, flattened", points, is_decided=False, is_only_channels=True)]
 
 
-IMAGES = Decoder("images", "images", ("restoration",), recognise_images, sections)
+IMAGES = Decoder("images", "images", ("restoration", "regression"), recognise_images, sections)
 DECODER = Decoder("numbers", "plain numbers", ("regression", "similarity", "retrieval"), recognise, sections)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from modeltool.core.output_spec import OutputSpec
-from modeltool.core.yolo import yolo_task
+from modeltool.core.yolo import grid_cells, yolo_task
 from modeltool.verify import oriented
 from modeltool.verify.boxes import is_ranked
 from modeltool.verify.decisions import box_lists
@@ -57,8 +57,7 @@ def _has_objectness(seen: Seen, scores: np.ndarray, axis: int, anchors: int) -> 
         return False
     if scores.shape[1] > 1 and np.median(scores[:, 1:].max(1)) > max(0.05, 4 * np.median(scores[:, 0])):
         return True
-    height, width = seen.image_size or (0, 0)
-    return anchors != sum(-(-height // stride) * -(-width // stride) for stride in (8, 16, 32)) and anchors != 300
+    return anchors not in (grid_cells(seen.image_size or (0, 0)), 300)
 
 
 def _recognise_best_rows(clues: Clues, name: str) -> Guess | None:

@@ -1,6 +1,6 @@
 """Running a reference model, and working out from its outputs what they mean."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,14 +8,12 @@ import numpy as np
 from modeltool.backends.base import Runner
 from modeltool.core.examples import Arrays
 from modeltool.core.output_spec import OutputSpec
-from modeltool.load.data.dataset import Data
 from modeltool.options.groups import ScoreOptions
 from modeltool.verify.decisions.base import Clues, Seen
 from modeltool.verify.decisions.facts import Facts
-from modeltool.verify.decisions.recognise import Reading, main_first, recognise
+from modeltool.verify.decisions.recognise import Reading, recognise
 
-_PROBED, _LABELLED = 3, 64
-_ABOVE_CHANCE = 0.2
+_PROBED = 3
 
 
 @dataclass(frozen=True)
@@ -63,15 +61,15 @@ def meaning_of(
     options: ScoreOptions,
     *,
     has_real_inputs: bool = True,
-    labelled_task: str | None = None,
+    labelled: Mapping[str, str] | None = None,
 ) -> Meaning:
-    """Recognise each output of the reference."""
+    """Recognise each output of the reference. `labelled` has the task that labels show, by output."""
     names = [name for name in batches[0].outputs if all(name in seen.outputs for seen in batches)]
     facts = facts.named(names)
     found = frozenset(name for name in names if _varies(batches, name, name in facts.may_vary))
     clues = Clues(batches, names, facts.architecture, facts.makers, found, facts.class_count, has_real_inputs)
     with np.errstate(all="ignore"):
-        readings = recognise(clues, options, facts.recorded, labelled_task) if names else []
+        readings = recognise(clues, options, facts, labelled or {}) if names else []
     return Meaning(tuple(readings), found, has_real_inputs, all(seen.count == 1 for seen in batches))
 
 
@@ -82,36 +80,3 @@ def _varies(batches: Sequence[Seen], name: str, may_vary: bool) -> bool:
         if shapes.setdefault(of_inputs, shape) != shape or 0 in shape or (may_vary and shape[:1] != (seen.count,)):
             return True
     return False
-
-
-def task_that_labels_fit(runner: Runner, data: Data, options: ScoreOptions) -> str | None:
-    """Tell class scores from plain numbers by the labels, if the main output clearly predicts those."""
-    outputs, labels = [], []
-    if data.first().targets is None:
-        return None
-    for batch in data.at_most(_LABELLED).batches():
-        if batch.targets is None or len({np.shape(target) for target in batch.targets}) > 1:
-            return None
-        found = runner(batch.inputs)
-        outputs.append(found[main_first(list(found), options.output_key)[0]])
-        labels.append(np.asarray(batch.targets))
-    if any(len({array.shape[1:] for array in side}) > 1 for side in (outputs, labels)) or not outputs[0].ndim:
-        return None
-    said, truth = np.concatenate(outputs), np.concatenate(labels)
-    if len(said) != len(truth) or truth.dtype.kind not in "biuf" or said.dtype.kind != "f":
-        return None
-    if said.size == truth.size and truth.std() > 0 and said.std() > 0:
-        if np.corrcoef(said.ravel(), truth.ravel())[0, 1] < 2 * _ABOVE_CHANCE:
-            return None
-        if not np.isin(truth, (0, 1)).all():
-            return "regression"
-        is_one_hot = said.ndim == 2 and (truth.reshape(len(truth), -1).sum(1) == 1).all()
-        return (
-            "segmentation" if said.ndim > 3 else "classification" if is_one_hot or said[0].size == 1 else "multilabel"
-        )
-    if said.ndim not in (2, 4) or said[:, 0].size != truth.size:
-        return None
-    chosen, truth = said.argmax(1).ravel(), truth.ravel()
-    recalls = [(chosen[truth == label] == label).mean() for label in np.unique(truth)[:1000]]
-    fits = len(recalls) > 1 and np.mean(recalls) > 1 / len(recalls) + _ABOVE_CHANCE
-    return None if not fits else "classification" if said.ndim == 2 else "segmentation"

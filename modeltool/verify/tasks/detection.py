@@ -50,7 +50,8 @@ def prepared(runner: Runner, context: Context, facts: Facts) -> Context:
     """Recognise the layout of the outputs on a few images, and pair the model's classes with the data's."""
     data, few = context.data, replace(context.data.at_most(_RECOGNISED_ON), skipped=set())
     batches = observe(runner, (batch.inputs for batch in few.batches()), facts)
-    spec, _ = reading = meaning_of(batches, facts, context.options, labelled_task="detection").readings[0]
+    labelled = dict.fromkeys(batches[0].outputs, "detection")
+    spec, _ = reading = meaning_of(batches, facts, context.options, labelled=labelled).readings[0]
     if spec.kind != "detections" or spec.boxes == "anchors":
         shapes = some(f"{name} {shape_text(array.shape)}" for name, array in batches[0].outputs.items())
         raise InputError(
