@@ -1,11 +1,13 @@
 """Importing a function that the user named on the command line, in the config or in a call."""
 
 import ast
+import atexit
 import functools
 import hashlib
 import importlib
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +16,14 @@ from typing import Any
 
 from modeltool.core.errors import InputError, ModeltoolError, brief, nearest
 from modeltool.core.files import existing
+
+# Where processes are spawned, as on macOS and Windows, a DataLoader's worker imports the user's classes by the name
+# of their module. It inherits the path, and finds this file under that name.
+_STUB = """import pathlib, sys
+from modeltool.core.usercode import import_as
+del sys.modules[__name__]
+import_as(pathlib.Path({path!r}), __name__, {has_relative_imports})
+"""
 
 
 def names_python_file(reference: object) -> bool:
@@ -77,16 +87,35 @@ def _import_file(path: Path) -> ModuleType:
         _search_also(folder)
     source = path.read_bytes()
     name = "modeltool_user_" + hashlib.sha256(bytes(path) + source).hexdigest()[:16]
-    if dots := re.findall(rb"^\s*from (\.+)", source, re.MULTILINE):
-        depth = max(map(len, dots))
-        return importlib.import_module(".".join(package)) if len(package) > depth else _import_inside(path, name)
+    dots = re.findall(rb"^\s*from (\.+)", source, re.MULTILINE)
+    if dots and len(package) > max(map(len, dots)):
+        return importlib.import_module(".".join(package))
+    module = import_as(path, name, has_relative_imports=bool(dots))
+    stub = _STUB.format(path=str(path), has_relative_imports=bool(dots))
+    stubs = Path(_stub_folder().name)
+    (stubs / f"{name}.py").write_text(stub, encoding="utf-8")
+    _search_also(stubs)
+    return module
+
+
+@functools.cache
+def _stub_folder() -> tempfile.TemporaryDirectory[str]:
+    """It stays for as long as this process lives."""
+    folder = tempfile.TemporaryDirectory(prefix="modeltool-")
+    atexit.register(folder.cleanup)
+    return folder
+
+
+def import_as(path: Path, name: str, has_relative_imports: bool) -> ModuleType:
+    if has_relative_imports:
+        return _import_inside(path, name)
     if name not in sys.modules:
         module = ModuleType(name)
         module.__file__ = str(path)
         sys.modules[name] = module
         arguments, sys.argv = sys.argv, [str(path)]  # a training script may parse flags on import
         try:
-            exec(compile(source, str(path), "exec", dont_inherit=True), module.__dict__)
+            exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), module.__dict__)
         except BaseException:
             del sys.modules[name]
             raise

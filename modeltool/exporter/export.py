@@ -34,7 +34,7 @@ from modeltool.load.onnxfile.graph import graph_inputs
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.onnxfile.write import write_ir
 from modeltool.options.groups import ExportOptions
-from modeltool.verify.difference import describe_worst, differences, worst_error
+from modeltool.verify.difference import Difference, describe_worst, differences, worst_error
 
 TOLERANCE = 1e-3
 _ENOUGH_SAMPLES = 4  # with fewer, the checks would repeat the very inputs that were traced
@@ -175,6 +175,12 @@ def _free_stale_sizes(ir_model: ir.Model, results: list[Arrays]) -> None:
                 value.shape = ir.Shape(sizes)
 
 
+def _differences(written: OnnxModel, checks: list[tuple[Arrays, Arrays]]) -> tuple[Difference, ...]:
+    """The session ends here, and with it any mapping of the file."""
+    runner = OnnxRunner(written)
+    return differences((expected, runner(inputs)) for inputs, expected in checks)
+
+
 def _verify(candidate: OnnxModel, axes: Axes, opset: int, checks: list[tuple[Arrays, Arrays]]) -> float:
     ir_model: ir.Model = candidate.ir_model
     if ir_model.opset_imports.get("") != opset:
@@ -188,8 +194,7 @@ def _verify(candidate: OnnxModel, axes: Axes, opset: int, checks: list[tuple[Arr
             onnx.checker.check_model(path)
         except onnx.checker.ValidationError as error:
             raise InputError(f"the file is not valid ONNX: {brief(error)}") from error
-        runner = OnnxRunner(replace(candidate, path=path))
-    found = differences((expected, runner(inputs)) for inputs, expected in checks)
+        found = _differences(replace(candidate, path=path), checks)
     if worst_error(found) > TOLERANCE:
         raise VerificationError(f"on new inputs it does not match torch: {describe_worst(found)}.")
     return worst_error(found)

@@ -10,6 +10,8 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from modeltool.load.onnxfile.external import load_graph
+
 BLOCK_SIZE = 32  # 16 is a third slower, and 64 has a third more error
 _MICROSOFT = "com.microsoft"
 _INT8_KERNEL = 4  # the `accuracy_level` at which each block of the input is rounded to 8 bits
@@ -48,12 +50,8 @@ def _unpacked(data: np.ndarray, bits: int) -> np.ndarray:
 
 
 def _read(value: ir.Value) -> np.ndarray:
-    """A constant. The mapping of its file ends with the array, so reading a model does not add up in memory."""
-    tensor = value.const_value
-    assert tensor is not None
-    if isinstance(tensor, ir.ExternalTensor):
-        return np.memmap(tensor.path, tensor.dtype.numpy(), "c", tensor.offset or 0, tensor.shape.numpy())
-    return tensor.numpy()
+    assert value.const_value is not None
+    return value.const_value.numpy()
 
 
 def _constant(graph: ir.Graph, name: str, array: Any) -> ir.Value:
@@ -154,7 +152,7 @@ def write_integers(model: ir.Model, target: Path, integers: Callable[[np.ndarray
 
 def integer_matrices(file: Path, most_rows: int) -> Iterator[tuple[int, np.ndarray]]:
     """The bits of each MatMulNBits in anybody's graph, and the first rows of the matrix that it multiplies by."""
-    for node in ir.load(file).graph:
+    for node in load_graph(file).graph:
         if node.op_type != "MatMulNBits":
             continue
         data, codes, scales, zero_points, *_ = (*node.inputs, None)

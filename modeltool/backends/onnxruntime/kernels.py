@@ -104,6 +104,7 @@ def kernels_of(model: OnnxModel, inputs: Arrays) -> Kernels:
         session = open_session(file, model.label, optimise=False, arena=False, profile=Path(scratch, "profile"))
         session.run(None, feeds := graph_feeds(graph_inputs(model.ir_model), inputs, model.label))
         events = json.loads(Path(session.end_profiling()).read_bytes())
+        del session  # it maps the weights in the folder, and Windows removes no mapped file
     shapes = {tensor.name: tuple(tensor.dims) for graph in graphs for tensor in graph.initializer}
     shapes |= {name: array.shape for name, array in feeds.items()}
     work = []

@@ -10,15 +10,19 @@ from pathlib import Path
 from typing import IO, Any
 from unittest import mock
 
+import numpy as np
 import onnx_ir as ir
 
 from modeltool.core.cpu import this_cpu
 from modeltool.core.devices import parse_device
 from modeltool.core.errors import DeviceError, InputError, brief
+from modeltool.core.files import is_scratch
 from modeltool.core.messages import stderr_into, warn
+from modeltool.load.onnxfile.external import external_files
 from modeltool.load.onnxfile.write import write_ir
 
 _CPU, _CUDA, _TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
+_MAPPING_LOCKS_FILES = os.name == "nt"
 
 
 def runtime() -> Any:
@@ -95,6 +99,17 @@ def precision(device: str, tf32: bool) -> AbstractContextManager[Any]:
     return mock.patch.dict(os.environ, NVIDIA_TF32_OVERRIDE="0") if device == "tensorrt" and not tf32 else nullcontext()
 
 
+def _copy_weights(file: Path, options: Any) -> list[np.ndarray]:
+    """Keep a session from mapping the data file beside a model, which is renamed or removed while the session lives.
+
+    The arrays must live until the session has started, and has copied them.
+    """
+    weights = {data.name: np.fromfile(data, np.uint8) for data in external_files(ir.load(file, format="protobuf"))}
+    for name, array in weights.items():
+        options.add_external_initializers_from_files_in_memory([name], [array], [array.size])
+    return list(weights.values())
+
+
 def open_session(
     source: Path | ir.Model,
     label: str,
@@ -130,6 +145,8 @@ def open_session(
         if isinstance(source, ir.Model):
             write_ir(source, Path(scratch, "model.onnx"))
             source = Path(scratch, "model.onnx")
+        is_passing = is_scratch(source) or Path(source).is_relative_to(scratch)
+        weights = _copy_weights(source, options) if _MAPPING_LOCKS_FILES and is_passing else []
         try:
             with _runtime_log(log) if len(providers) > 1 else nullcontext(), precision(device, tf32):
                 session = ort.InferenceSession(str(source), options, providers=providers, enable_fallback=False)
@@ -137,6 +154,7 @@ def open_session(
             if len(providers) > 1 and "cuda" in str(error).lower():
                 raise DeviceError(f"ONNX Runtime cannot use {device}: {brief(error)}. Check nvidia-smi.") from error
             raise InputError(f"ONNX Runtime cannot load '{label}': {brief(error, 400)}") from error
+        weights.clear()
         if len(providers) > 1:
             _require_provider(session, providers[0][0], label, _first_complaint(log))
     return session

@@ -89,7 +89,8 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
         with suppress(OSError):  # a living process holds its lock, and one that has just started is about to
             if time.time() - lock.stat().st_mtime > _SECONDS_TO_LOCK:
                 with FileLock(lock, blocking=False):
-                    shutil.rmtree(lock.parent, ignore_errors=True)
+                    pass  # its owner is gone. The lock is closed first, since Windows removes no open file.
+                shutil.rmtree(lock.parent, ignore_errors=True)
     folder = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=parent))
     try:
         with FileLock(folder / "lock"):

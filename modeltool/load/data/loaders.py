@@ -1,6 +1,10 @@
 """torch Datasets, DataLoaders and plain iterables of batches."""
 
+import copy
 import functools
+import multiprocessing
+import os
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -8,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from modeltool.core.errors import InputError, nearest, some
+from modeltool.core.errors import InputError, brief, nearest, some
+from modeltool.core.messages import logger
 from modeltool.core.usercode import user_code
 from modeltool.load.data.arrays import Keys, choose_keys, to_numpy
 from modeltool.load.data.source import LABEL_NAMES, LabelColumns, ReadRequest, Source, spread
@@ -39,6 +44,9 @@ def from_object(given: Any, request: ReadRequest, limit: int | None) -> Loader |
                 yield _parse(batch, request)
 
     loader = given if isinstance(given, data.DataLoader) else None
+    if loader is not None and loader.num_workers and not _can_reach_workers(loader):
+        given = loader = copy.copy(loader)
+        loader.num_workers, loader.timeout = 0, 0
     dataset: Any = given if loader is None else loader.dataset
     is_stream = isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__len__")
     with torch.random.fork_rng([]):
@@ -56,6 +64,9 @@ def from_object(given: Any, request: ReadRequest, limit: int | None) -> Loader |
     settings: dict[str, Any] = {"num_workers": request.options.workers or 0, "collate_fn": _collate}
     if loader is not None:
         settings = {name: getattr(loader, name) for name in ("num_workers", "collate_fn", "worker_init_fn")}
+        settings["multiprocessing_context"] = loader.multiprocessing_context if loader.num_workers else None
+    elif settings["num_workers"] and not _can_reach_workers(data.DataLoader(dataset)):
+        settings["num_workers"] = 0
     # Samples may differ in length, so each is collated alone, unless the user's function is there to pad them.
     is_padded = loader is not None and loader.collate_fn is not data.default_collate and batch_size != 1
 
@@ -91,6 +102,19 @@ def _with_columns(loader: Loader, declared: dict[str, Any]) -> Loader:
         return stacked_if_alike(few().others[name])
 
     return replace(loader, columns=LabelColumns(keys.others, keys.labels, keys.are_stated, read, glimpse))
+
+
+def _can_reach_workers(loader: Any) -> bool:
+    """Workers that are not forked, as on macOS and Windows, are sent a pickle, which cannot hold a lambda."""
+    if (loader.multiprocessing_context or multiprocessing).get_start_method() == "fork":
+        return True
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            pickle.dump((loader.dataset, loader.collate_fn, loader.worker_init_fn), nowhere, pickle.HIGHEST_PROTOCOL)
+    except Exception as error:  # each kind of object fails in its own way
+        logger.info("The data cannot be sent to workers (%s), so this process reads it", brief(error))
+        return False
+    return True
 
 
 def _joined(singles: list[RawBatch]) -> RawBatch:

@@ -11,7 +11,7 @@ from modeltool.core.files import note_inputs
 from modeltool.core.formats import cut_off
 from modeltool.core.manifest import MANIFEST_KEY, parse_manifest
 from modeltool.load.onnxfile import zipmap
-from modeltool.load.onnxfile.external import check_data_file, external_files, external_tensors
+from modeltool.load.onnxfile.external import check_data_file, external_files, external_tensors, map_briefly
 from modeltool.load.onnxfile.graph import graph_inputs
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.onnxfile.ultralytics import read_metadata
@@ -29,7 +29,7 @@ def read_onnx(path: Path) -> OnnxModel:
         raise InputError(f"'{path}' is cut off, or its graph has no outputs. Export or copy it again.")
     for tensor in external_tensors(ir_model):
         check_data_file(tensor, path)
-    note_inputs(external_files(ir_model))
+    note_inputs(external_files(map_briefly(ir_model)))
     text = ir_model.metadata_props.get(MANIFEST_KEY)
     manifest = parse_manifest(text, path) if text else read_metadata(ir_model.metadata_props, str(path))
     # The record has the sizes that were exported, where the graph leaves them free.

@@ -5,11 +5,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from modeltool.backends.genai.nbits import NBits, write_integers
 from modeltool.backends.torch.generator import TorchGenerator
 from modeltool.load.generative import GenaiModel, read_genai
+from modeltool.load.onnxfile.external import load_graph
 from modeltool.quantization.generative.candidates import Candidates
 
 
@@ -26,5 +26,5 @@ def write_folder(
 
     shutil.copytree(built.path, folder, ignore=shutil.ignore_patterns("*.onnx", "*.data", "cache"), dirs_exist_ok=True)
     for graph in built.graphs:
-        write_integers(ir.load(graph), folder / graph.name, integers)
+        write_integers(load_graph(graph), folder / graph.name, integers)
     return read_genai(folder, built.label)

@@ -3,12 +3,12 @@
 import re
 
 import numpy as np
-import onnx_ir as ir
 
 from modeltool.backends.genai.nbits import integer_matrices
 from modeltool.backends.genai.rotary import frequency_error, rotary_frequencies
 from modeltool.backends.genai.runner import GenaiGenerator
 from modeltool.backends.torch.generator import TorchGenerator
+from modeltool.load.onnxfile.external import load_graph
 
 Generator = GenaiGenerator | TorchGenerator
 
@@ -44,4 +44,4 @@ def rotary_error(reference: Generator, other: Generator) -> float | None:
 def _frequencies(generator: Generator) -> list[np.ndarray]:
     if isinstance(generator, TorchGenerator):
         return generator.rotary_frequencies()
-    return [found for file in generator.model.graphs for found in rotary_frequencies(ir.load(file).graph)]
+    return [found for file in generator.model.graphs for found in rotary_frequencies(load_graph(file).graph)]

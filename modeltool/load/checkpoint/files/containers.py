@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from modeltool.core.errors import InputError, brief, some
-from modeltool.core.files import existing
+from modeltool.core.files import existing, is_scratch
 from modeltool.core.formats import cut_off, sniff
 from modeltool.core.limits import MAX_PICKLE_BYTES, MAX_TENSORS, check_limit
 from modeltool.load.checkpoint.files.unpickle import load_pickle
@@ -40,8 +40,10 @@ def read_container(path: Path, trust_pickle: bool) -> tuple[str, Any]:
         return _read_shards(path, trust_pickle)
     if kind == "safetensors":
         return kind, _read_safetensors(path)
+    # A scratch file goes while its tensors are still in use, and Windows removes no mapped file.
+    may_map = kind == "torch-zip" and _is_stored(path) and not is_scratch(path)
     try:
-        return kind, load_pickle(path, mmap=kind == "torch-zip" and _is_stored(path), trust=trust_pickle)
+        return kind, load_pickle(path, mmap=may_map, trust=trust_pickle)
     except (ImportError, AttributeError) as error:
         raise InputError(
             f"'{path}' needs code that cannot be imported ({brief(error)}). Put it on PYTHONPATH."
