@@ -2,6 +2,7 @@
 
 import csv
 import io
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -10,6 +11,7 @@ import numpy as np
 from modeltool.api.generative import evaluate_folder
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output, write_text
+from modeltool.core.messages import warn
 from modeltool.core.ranks import join
 from modeltool.core.report import with_warnings
 from modeltool.core.text import csv_cell
@@ -17,11 +19,14 @@ from modeltool.load.generative import is_genai
 from modeltool.options.keywords import EvaluateKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.options.sources import DataSource, ModelSource
-from modeltool.stages.score import EvalReport, eval_report, pair_heads
+from modeltool.stages.measure import scores_of
+from modeltool.stages.score import EvalReport, eval_report, held_to
 from modeltool.stages.source.job import open_job, open_second, runner_for
 from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.evaluate import Evaluation
 from modeltool.verify.evaluate import evaluate as score
+from modeltool.verify.judging.limits import limits_of
+from modeltool.verify.judging.measurements import Score
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -50,10 +55,13 @@ def evaluate(
         raise InputError("--max-drop needs a model to drop from. Pass --baseline MODEL.")
     if dtype not in (*DTYPES, *DTYPES.values()):
         raise InputError(f"Unknown dtype '{dtype}'. Use one of: {', '.join(DTYPES)}.")
+    limits = limits_of(settings)
+    if max_drop is not None:
+        limits = replace(limits, max_drop=max_drop)
     if is_genai(model) or is_genai(baseline):
         if predictions or dtype != "fp32":
             raise InputError("--predictions and --dtype do not apply to a folder for onnxruntime-genai.")
-        return evaluate_folder(model, data, baseline, max_drop, settings, device)
+        return held_to(evaluate_folder(model, data, baseline, limits.max_drop, settings, device), (), limits)
     inputs = [model, data, baseline, settings.data.labels, settings.data.classes]
     table = None if predictions is None else check_output(Path(predictions), inputs)
     ranks, device = join(device)
@@ -61,14 +69,17 @@ def evaluate(
     second = None if baseline is None else open_second(baseline, settings, job.model, data)
     assert job.data is not None
     runner = runner_for(job.model, device, DTYPES.get(dtype, dtype))
-    result, paired = score(runner, job.data, settings.score, ranks, facts_of(job.model), second is not None), None
+    result = score(runner, job.data, settings.score, ranks, facts_of(job.model), second is not None)
+    scores: tuple[Score, ...] = ()
     if second is not None and second.data is not None:
         facts = facts_of(second.model, job.model)
-        before = score(runner_for(second.model, device), second.data, settings.score, ranks, facts)
-        paired = pair_heads(before, result)
+        scores = scores_of(score(runner_for(second.model, device), second.data, settings.score, ranks, facts), result)
     if table is not None and ranks.writes:
         write_text(table, _predictions(result))
-    return eval_report(job.model, runner.backend, result, paired, max_drop)
+    report = held_to(eval_report(job.model, runner.backend, result, [one.paired for one in scores]), scores, limits)
+    for doubt in filter(None, (verdict.doubt for verdict in report.verdicts)):
+        warn(doubt)
+    return report
 
 
 def _predictions(result: Evaluation) -> str:

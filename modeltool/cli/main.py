@@ -193,7 +193,7 @@ def evaluate(model: str | None, **flags: Any) -> None:
     """Measure accuracy and loss on labelled data."""
     from modeltool.reports.measurements import eval_text
 
-    on_model(modeltool.evaluate, eval_text, model, flags, "data", "eval")
+    on_model(modeltool.evaluate, eval_text, model, flags, "data", "eval", "gates")
 
 
 @main.command()

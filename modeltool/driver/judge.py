@@ -24,7 +24,7 @@ from modeltool.stages.answers import check_answers
 from modeltool.stages.artifact import Artifact, Stage, can_run
 from modeltool.stages.measure import Remembering, in_verdict_order, is_scored, with_scores
 from modeltool.stages.reference_outputs import DEFAULT_SAMPLES, ReferenceOutputs, run_reference
-from modeltool.stages.score import EvalReport, eval_report
+from modeltool.stages.score import EvalReport, eval_report, held_to
 from modeltool.stages.source.generative import generator_for
 from modeltool.stages.source.job import Job, as_taken_by, runner_for
 from modeltool.verify import bn_fit
@@ -166,7 +166,8 @@ def _of_outputs(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup
     comparison = comparison_of(expected.title, result.label, runner.backend, found, limits.on_outputs())
     evaluation = None
     if scores:
-        evaluation = eval_report(result, runner.backend, scores["result"], found.scores[0].paired, limits.max_drop)
+        evaluation = eval_report(result, runner.backend, scores["result"], [score.paired for score in found.scores])
+        evaluation = held_to(evaluation, found.scores, limits)
     judged_on = _described(expected, artifact)
     return Judgement(found, limits, judged_on, comparison, expected, outputs, runner, scores, evaluation)
 

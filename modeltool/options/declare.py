@@ -71,6 +71,17 @@ def pairs(value: Any) -> Any:
     return dict(pair.split("=", 1) for pair in listed(value))
 
 
+def dotted(value: Any) -> Any:
+    """Undo the nesting that TOML gives to a key with a dot and no quotes."""
+    if not isinstance(value, Mapping):
+        return value
+    flat = {}
+    for name, item in value.items():
+        inner = dotted(item) if isinstance(item, Mapping) else None
+        flat |= {name: item} if inner is None else {f"{name}.{key}": limit for key, limit in inner.items()}
+    return flat
+
+
 def arguments(value: Any) -> Any:
     return parse_arguments(value) if isinstance(value, list | tuple) else value
 

@@ -20,6 +20,7 @@ from modeltool.options.declare import (
     ReadBy,
     Size,
     arguments,
+    dotted,
     listed,
     numbers,
     option,
@@ -87,7 +88,7 @@ class Sampling:
     labels: PathText | None = option("The labels of --data, where they are in a file of their own.", "FILE")
     split: str | None = option("The split of --data.", "NAME")
     input_key: Names = repeatable("The array, column or batch key of an input.", "NAME")
-    label_key: str | None = option("The array, column or batch key of the labels.", "NAME")
+    label_key: Names = repeatable("The array, column or batch key of an output's labels, or none.", "NAME")
     holdout: Count | None = option("Set N samples of --data aside to calibrate on, never to score.", "N")
     limit: Count | None = option("Use N samples: seeded, with the classes in proportion.", "N")
     skip_unreadable: bool = option("Count undecodable images and go on.", default=False)
@@ -229,8 +230,8 @@ class ModelGates:
     __pydantic_config__: ClassVar = {"extra": "forbid"}
 
     min_top1: Percent | None = None
-    min_metrics: dict[str, Finite] = field(default_factory=dict)
-    max_metrics: dict[str, Finite] = field(default_factory=dict)
+    min_metrics: Annotated[dict[str, Finite], ReadBy(dotted)] = field(default_factory=dict)
+    max_metrics: Annotated[dict[str, Finite], ReadBy(dotted)] = field(default_factory=dict)
     max_drop: Finite | None = None
     min_fidelity: Finite | None = None
     min_agreement: Percent | None = None

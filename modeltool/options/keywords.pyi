@@ -61,8 +61,8 @@ class _Data(TypedDict, total=False):
     """The split of --data."""
     input_key: str | Sequence[str] | None
     """The array, column or batch key of an input."""
-    label_key: str | None
-    """The array, column or batch key of the labels."""
+    label_key: str | Sequence[str] | None
+    """The array, column or batch key of an output's labels, or none."""
     holdout: int | None
     """Set N samples of --data aside to calibrate on, never to score."""
     limit: int | None

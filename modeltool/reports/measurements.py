@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from modeltool.reports.figures import verdicts_table
 from modeltool.reports.tables import blocks, facts, table
 from modeltool.stages.score import EvalReport
 from modeltool.verify.paired import Paired
@@ -43,9 +44,12 @@ def eval_text(report: EvalReport) -> str:
         ("data", f"{samples}, {len(report.skipped)} skipped" if report.skipped else samples),
         ("preprocessing", report.preprocessing),
     )
-    if not report.heads:
-        return _of_one_output(report, about)
-    return blocks(facts(*about), *(_of_one_output(head, [("output", name)]) for name, head in report.heads.items()))
+    parts = [facts(*about), *(_of_one_output(head, [("output", name)]) for name, head in report.heads.items())]
+    return blocks(
+        *(parts if report.heads else [_of_one_output(report, about)]),
+        verdicts_table("limit", report.verdicts),
+        "" if report.passed else "FAILED: the model is past a limit.",
+    )
 
 
 def _of_one_output(report: EvalReport, above: Sequence[tuple[str, str]]) -> str:
@@ -58,7 +62,6 @@ def _of_one_output(report: EvalReport, above: Sequence[tuple[str, str]]) -> str:
         *((name, metric_text(report, name)) for name in report.metrics),
         *change_lines(report, "against baseline"),
         ("agreement", agreement),
-        ("verdict", None if report.passed else "FAILED: the drop is larger than --max-drop"),
     )
     flips = (
         (f.sample, str(f.label), str(f.before), str(f.after)) for f in (paired.flipped if paired else ())[:_FLIPS_SHOWN]

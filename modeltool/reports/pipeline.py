@@ -3,7 +3,7 @@
 from modeltool.core.text import markdown_cell, printable
 from modeltool.reports.figures import figure_facts, interval_text, verdicts_table
 from modeltool.reports.generation import generation_facts
-from modeltool.reports.measurements import change_text
+from modeltool.reports.measurements import change_lines
 from modeltool.reports.retrain import retrain_tables
 from modeltool.reports.run_report import RunPlan, RunReport
 from modeltool.reports.tables import blocks, facts, size, table
@@ -19,7 +19,7 @@ def headline(report: RunReport) -> str:
 
 
 def summary(report: RunReport) -> list[tuple[str, str]]:
-    quantized, paired = report.quantize, report.eval.baseline if report.eval else None
+    quantized = report.quantize
     precisions = ", ".join(f"{name} ×{count}" for name, count in quantized.precisions.items()) if quantized else ""
     share = (
         f"; {quantized.integer_share:.2f} % of the compute on integer kernels"
@@ -33,7 +33,7 @@ def summary(report: RunReport) -> list[tuple[str, str]]:
         ("folded", report.absorb and absorb_summary(report.absorb)),
         ("quantized", quantized and f"for {quantized.target}{': ' * bool(precisions)}{precisions}{share}"),
         *training_facts(report.finetune),
-        ("accuracy", paired and change_text(paired)),
+        *change_lines(report.eval),
         (
             "fidelity",
             report.fidelity_db is not None

@@ -5,7 +5,7 @@ from collections import Counter
 from modeltool.core.errors import some
 from modeltool.core.spec import shape_text
 from modeltool.reports.figures import figure_facts, interval_text, last_line, verdicts_table
-from modeltool.reports.measurements import change_text
+from modeltool.reports.measurements import change_lines
 from modeltool.reports.tables import blocks, facts, size, table
 from modeltool.reports.training import training_facts
 from modeltool.stages.artifact import Judged
@@ -46,12 +46,11 @@ def absorb_text(report: AbsorbReport) -> str:
 
 def recalibrate_text(report: RecalibrateReport) -> str:
     rows = ((layer.name, layer.mean_shift, layer.std_ratio) for layer in report.layers)
-    paired = report.after and report.after.baseline
     summary = facts(
         ("method", f"{report.method}, {report.passes} pass(es) over {report.samples:,} samples"),
         ("preprocessing", report.preprocessing),
         ("agreement", None if report.agreement is None else f"{report.agreement:.1f} %"),
-        ("accuracy", paired and change_text(paired)),
+        *change_lines(report.after),
         *_ending(report),
     )
     drift = table(("BN layer", "mean shift (σ)", "σ new / old"), rows)
@@ -78,10 +77,9 @@ def speed_text(speed: SpeedUp | None) -> str:
 
 
 def quantize_text(report: WeightsReport | GraphReport) -> str:
-    paired = report.evaluation and report.evaluation.baseline
     ending = (
         ("size", f"{size(report.source_bytes)} → {size(report.size_bytes)}"),
-        ("accuracy", paired and change_text(paired)),
+        *change_lines(report.evaluation),
     )
     if isinstance(report, WeightsReport):
         errors = (
@@ -140,13 +138,12 @@ def rewrites_table(report: GraphReport) -> str:
 def finetune_text(report: GraphReport | FinetuneReport) -> str:
     if isinstance(report, GraphReport):
         return quantize_text(report)
-    paired = report.evaluation and report.evaluation.baseline
     summary = facts(
         ("preprocessing", report.preprocessing),
         *training_facts(report.training),
         ("fidelity", f"{report.fidelity_db:.1f} dB{interval_text(report.fidelity_interval)}"),
         *figure_facts(report),
-        ("accuracy", paired and change_text(paired)),
+        *change_lines(report.evaluation),
         *_ending(report),
     )
     return blocks(verdicts_table("limit", report.budgets), summary, last_line(report.doubt))

@@ -1,13 +1,15 @@
 """What the judge of a new model and `compare` share in measuring two models on labels."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from modeltool.backends.base import Runner
+from modeltool.core.errors import InputError, some
 from modeltool.core.examples import Arrays
+from modeltool.core.output_spec import OutputSpec
 from modeltool.load.data.dataset import Data
 from modeltool.options.groups import ScoreOptions
 from modeltool.stages.reference_outputs import DEFAULT_SAMPLES
@@ -44,7 +46,19 @@ def in_verdict_order(data: Data) -> Data:
 
 
 def with_scores(found: Measurements, before: Evaluation, after: Evaluation) -> Measurements:
-    """Add the two models' scores on the labels. Each speaks for the outputs that are read with the scored one."""
-    main = found.figures.output_spec[0].outputs if found.figures.output_spec else ()
-    score = Score(main, pair(before, after), len(after.columns["id"]))
-    return replace(found, scores=(score,), metrics=after.scores.metrics)
+    """Add the two models' scores on the labels."""
+    return replace(found, scores=scores_of(before, after, found.figures.output_spec), metrics=after.scores.metrics)
+
+
+def scores_of(before: Evaluation, after: Evaluation, specs: Sequence[OutputSpec] = ()) -> tuple[Score, ...]:
+    """A score for each head. It speaks for the outputs that are read together with the one that has the labels."""
+    if before.each.keys() != after.each.keys():
+        ours, theirs = (some(side.heads) or "one output" for side in (after, before))
+        raise InputError(f"The labels are for {ours} of one model, and {theirs} of the other. See --output-key.")
+    scores = []
+    for name, head in after.each.items():
+        labelled = next(iter(before.each[name].context.data.heads), None)
+        together = (spec.outputs for spec in specs if labelled is None or labelled in spec.outputs)
+        outputs = next(together, (labelled,) if labelled else ())
+        scores.append(Score(outputs, pair(before.each[name], head), len(head.columns["id"])))
+    return tuple(scores)

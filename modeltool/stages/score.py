@@ -1,20 +1,23 @@
 """Scoring a model on labelled data, alone or paired with a baseline."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from modeltool.core.errors import InputError, some
 from modeltool.core.model import Model
 from modeltool.core.report import Report
 from modeltool.load.data.dataset import Data
 from modeltool.options.groups import ScoreOptions
 from modeltool.verify.evaluate import Evaluation, head_contexts, of_heads
+from modeltool.verify.judging.decide import decide
+from modeltool.verify.judging.limits import Limits
+from modeltool.verify.judging.measurements import Intent, Measurements, Score
 from modeltool.verify.metrics import Goal, OwnMetric
-from modeltool.verify.paired import Paired, pair, warn_if_unresolved
+from modeltool.verify.paired import Paired
 from modeltool.verify.tasks.base import Columns, Context, Scores
+from modeltool.verify.verdict import Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,38 +42,37 @@ class EvalReport(Report):
     own_metrics: dict[str, OwnMetric] = field(default_factory=dict)  # those of --metric
     goal: Goal | None = "max"  # which way the metric of drops and gates is better
     baseline: Paired | None = None
-    passed: bool = True  # False only where `max_drop` is exceeded
+    verdicts: tuple[Verdict, ...] = ()  # of `max_drop` and the gates on metrics
+    passed: bool = True
     # Where several outputs have labels. `metrics` then has OUTPUT.METRIC, and `baseline` is the worst head's.
     heads: dict[str, "EvalReport"] = field(default_factory=dict)
 
 
-def pair_heads(baseline: Evaluation, model: Evaluation) -> dict[str, Paired]:
-    """A paired comparison for each of `Evaluation.each`."""
-    if baseline.each.keys() != model.each.keys():
-        ours, theirs = (some(side.heads) or "one output" for side in (model, baseline))
-        raise InputError(f"The labels are for {ours} of one model, and {theirs} of the other. See --output-key.")
-    return {name: pair(baseline.each[name], head) for name, head in model.each.items()}
-
-
-def eval_report(
-    model: Model,
-    backend: str,
-    result: Evaluation,
-    paired: Paired | Mapping[str, Paired] | None = None,
-    max_drop: float | None = None,
-) -> EvalReport:
-    """`paired` is the comparison with a baseline, or one for each of `result.each`."""
-    pairs = {"": paired} if isinstance(paired, Paired) else paired or {}
+def eval_report(model: Model, backend: str, result: Evaluation, pairs: Sequence[Paired] = ()) -> EvalReport:
+    """`pairs` are the comparisons with a baseline, one for each of `result.each`."""
+    paired = dict(zip(result.each, pairs, strict=False))
     if not result.heads:
-        return _of_one(model, backend, result, pairs.get(""), max_drop)
-    heads = {name: _of_one(model, backend, head, pairs.get(name), max_drop) for name, head in result.heads.items()}
-    named = [_named(name, pairs[name]) for name in heads if name in pairs]
+        return _of_one(model, backend, result, paired.get(""))
+    named = [_named(name, found) for name, found in paired.items()]
     return replace(
-        _of_one(model, backend, result, None, None),
-        heads=heads,
-        baseline=max(named, key=lambda found: found.drop / (abs(found.baseline) or 1), default=None),
-        passed=all(head.passed for head in heads.values()),
+        _of_one(model, backend, result, max(named, key=lambda found: found.drop / found.point, default=None)),
+        heads={name: _of_one(model, backend, head, paired.get(name)) for name, head in result.heads.items()},
     )
+
+
+def held_to(report: EvalReport, scores: Sequence[Score], limits: Limits) -> EvalReport:
+    """The report with a verdict for each of the limits that speaks of labels. No floor applies."""
+    on_labels = Limits(
+        max_drop=limits.max_drop if scores else None,
+        min_top1=limits.min_top1,
+        min_metrics=limits.min_metrics,
+        max_metrics=limits.max_metrics,
+        floors=False,
+        in_config=limits.in_config,
+    )
+    limited = () if limits.max_drop is None else tuple(scores)
+    decision = decide(Measurements(intent=Intent.SAME, scores=limited, metrics=report.metrics), on_labels)
+    return replace(report, verdicts=decision.verdicts, passed=report.passed and decision.passed)
 
 
 def _named(head: str, paired: Paired) -> Paired:
@@ -78,12 +80,8 @@ def _named(head: str, paired: Paired) -> Paired:
     return replace(paired, metric=f"{head}.{paired.metric}", interval_of=interval_of, flipped=())
 
 
-def _of_one(
-    model: Model, backend: str, result: Evaluation, paired: Paired | None, max_drop: float | None
-) -> EvalReport:
+def _of_one(model: Model, backend: str, result: Evaluation, paired: Paired | None) -> EvalReport:
     scores, data, samples = result.scores, result.context.data, len(result.columns["id"])
-    if paired is not None and max_drop is not None:
-        warn_if_unresolved(paired, max_drop, samples)
     return EvalReport(
         source=model.label,
         data=data.label,
@@ -101,9 +99,8 @@ def _of_one(
         per_class=scores.per_class,
         confusion=None if scores.confusion is None else scores.confusion.tolist(),
         own_metrics=result.own_metrics,
-        goal=paired.goal if paired else result.goal,
+        goal=paired.goal if paired and not result.heads else result.goal,
         baseline=paired,
-        passed=paired is None or max_drop is None or paired.largest_drop <= max_drop + 1e-9,
     )
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from modeltool.core.errors import InputError
-from modeltool.core.messages import warn
 from modeltool.verify.evaluate import TASKS, Evaluation
 from modeltool.verify.intervals import of_mean, paired_shares
 from modeltool.verify.metrics import METRICS, Goal, OwnMetric, loss
@@ -177,16 +176,3 @@ def _paired(baseline: Evaluation, model: Evaluation) -> Paired:
     )
     interval = paired_shares(gained, lost, count)
     return Paired(*found, model.headline, interval, 100 * float(same.mean()), gained, lost, flipped)
-
-
-def warn_if_unresolved(paired: Paired, max_drop: float, samples: int) -> None:
-    if paired.interval is None or paired.interval_of != paired.metric:
-        return
-    low, high = sorted(loss(paired.metric, paired.goal, 0, end) for end in paired.interval)
-    if low <= max_drop < high:
-        needed = samples * ((high - low) / 2 / max_drop) ** 2 if max_drop else 0
-        advice = f" About {needed:,.0f} samples would resolve a drop of that size." if needed > samples else ""
-        warn(
-            f"{samples:,} samples are too few to tell whether the drop is within {max_drop:g}: it lies "
-            f"between {low:.2f} and {high:.2f} (95 %).{advice}"
-        )
