@@ -10,7 +10,6 @@ from nets import Net
 from pretend_gpu import pretend_gpu
 from support import ROOT, randomised
 
-from modeltool.quantization.search import tuning
 from modeltool.stages import verify_quantized
 from modeltool.verify.timing import interleaved
 
@@ -41,13 +40,6 @@ def _own_folder(tmp_path, monkeypatch):
 def _brief_timing(monkeypatch):
     """No test judges a speed, so the fewest rounds will do."""
     monkeypatch.setattr(verify_quantized, "interleaved", lambda calls, _: interleaved(calls, 0, 2))
-
-
-@pytest.fixture(autouse=True)
-def _no_fallback_by_timing(request, monkeypatch):
-    """A busy machine must not change the model that a test gets. The fallback's own tests supply their times."""
-    if request.path.name != "test_tuning.py":
-        monkeypatch.setattr(tuning, "_SHORTEST_TIMED", float("inf"))
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from modeltool.backends.costs import Costs
 from modeltool.core.targets import Target
 
 
@@ -28,4 +29,5 @@ class Runtime:
     as_deployed: Callable[[Any, Target, str], Runner] | None = None
     # Whether a timing on a device of this machine says anything about the target, once the runtime starts.
     can_be_timed: Callable[[Target, str], bool] = lambda target, device: True
+    costs: Callable[[Target], Costs] | None = None  # of a runtime that is a target of quantization
     multiply: Callable[[np.ndarray, str], np.ndarray] | None = None  # a 4×4 matrix by itself on a device, for `doctor`

@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable
 
 from modeltool.backends.base import Runner
+from modeltool.backends.costs import Costs
 from modeltool.backends.litert.runner import LiteRtRunner
+from modeltool.backends.onnxruntime.runtime import ONNXRUNTIME
 from modeltool.backends.table import RUNTIMES, open_runner, runs, why_absent
 from modeltool.core.examples import Arrays
 from modeltool.core.model import Model
@@ -23,6 +25,13 @@ def runner_as_deployed(model: Model, target: Target | None = None, device: str =
     target = target or model.target or TARGETS[USUAL_TARGET]
     runtime = RUNTIMES[_runtime_for(model, target)]
     return runtime.as_deployed(model, target, device) if runtime.as_deployed else runtime.open(model, "cpu")
+
+
+def costs_of(target: Target) -> Costs:
+    """Those of the target's runtime. ONNX Runtime stands in for one that has no row."""
+    costs = RUNTIMES.get(target.runtime, ONNXRUNTIME).costs
+    assert costs is not None
+    return costs(target)
 
 
 def can_be_timed(target: Target, device: str = "cpu") -> bool:

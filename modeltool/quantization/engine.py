@@ -1,33 +1,45 @@
 """From a float ONNX model and the options to a quantized one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from modeltool.backends.deployed import can_be_timed
 from modeltool.backends.litert.convert import to_litert
 from modeltool.backends.litert.runner import LiteRtRunner
+from modeltool.load.data.dataset import Data
 from modeltool.load.data.roles import Samples
 from modeltool.load.onnxfile.graph import layer_name
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.options.groups import Filter, QuantizeOptions, ScoreOptions
+from modeltool.options.groups import Filter, QuantizeOptions
 from modeltool.quantization.calibrated import Calibrated, calibrate
 from modeltool.quantization.efforts import COARSE_CENTRING_SAMPLES, EFFORTS, INT2_OPSET, INT4_AND_INT16_OPSET
-from modeltool.quantization.plan import REPAIR, Plan, Tuning
-from modeltool.quantization.policy import Choices, first_plan, replayed, require_possible, tuned
+from modeltool.quantization.plan import BUDGET, REPAIR, Plan, Tuning
+from modeltool.quantization.policy import (
+    Choices,
+    before_its_search,
+    first_plan,
+    is_upgrade_of,
+    replayed,
+    require_possible,
+    tuned,
+)
 from modeltool.quantization.qdq import recurrent
 from modeltool.quantization.qdq.cost import integer_share
 from modeltool.quantization.qdq.recentre import recentre
 from modeltool.quantization.rewrites.rewrite import RewriteRecord
-from modeltool.quantization.search.budget import within_budget, within_spare_time
-from modeltool.quantization.search.goals import Trials
-from modeltool.quantization.search.repair import Repair, repair
-from modeltool.quantization.search.tuning import Stopwatch, all_in_float, fall_back, tune
+from modeltool.quantization.search.planner import Planner
+from modeltool.quantization.search.repair import Repair, of_leaving_integers, of_upgrades
+from modeltool.quantization.search.space import Prices
+from modeltool.quantization.search.trials import Trials
+from modeltool.quantization.search.tuning import all_in_float, tune
 from modeltool.quantization.simplification.computed_weights import store_computed_weights
 from modeltool.quantization.simplification.gemm import make_gemms_plain
 from modeltool.quantization.simplification.simplify import at_opset, simplified
+from modeltool.verify.judging.limits import Limits
 from modeltool.verify.judging.meaning import Meaning
+
+_MOST_TO_CHOOSE_ON, _WORK_OF_A_TRIAL = 256, 2e10  # samples, and time by the cost model
 
 
 @dataclass(frozen=True)
@@ -59,7 +71,8 @@ class QuantizeRequest:
     saved: Plan | None = None
     meaning: Meaning | None = None  # of the outputs; a search needs it
     loads_int2: bool = False  # of the runtime that the file is for
-    scoring: ScoreOptions | None = None  # set to repair a result that is ruined or slow
+    limits: Limits = field(default_factory=lambda: Limits(floors=False))
+    scored: int | None = None  # how many labelled samples will judge --max-drop
     tuning: Tuning | None = None  # what an earlier attempt found to be slow
 
 
@@ -70,72 +83,90 @@ def samples_for(samples: Samples, options: QuantizeOptions) -> Samples:
 
 
 def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeRequest) -> tuple[Calibrated, Choices]:
-    options, ir_model, has_data = request.options, simplified(model), samples is not None
+    options, saved, ir_model, has_data = request.options, request.saved, simplified(model), samples is not None
+    if saved and saved.asked:
+        options = replace(options, **saved.asked)
     if options.deployment.model_format == "tflite":  # what it cannot take is refused before the long work
         LiteRtRunner(to_litert(model, ir_model))
     optional = store_computed_weights(ir_model, model.label) | make_gemms_plain(ir_model)
     optional |= set(map(layer_name, recurrent.cells(ir_model.graph)))
     usual = first_plan(ir_model.graph, options, request.chosen, request.stored_integers, has_data)
-    usual = tuned(usual, request.saved.tuning if request.saved else request.tuning)
-    wanted = usual if request.saved is None else replayed(request.saved, usual, optional)
+    usual = tuned(usual, saved.tuning if saved else request.tuning)
+    wanted = usual if saved is None else replayed(saved, usual, optional)
     require_possible(wanted.plan, ir_model.graph, options, has_data)
     if options.tune and samples is not None:
         simple = replace(model, ir_model=ir_model, path=None)
         wanted = tuned(usual, tune(model, simple, usual, samples.calibrate, options, request.stored_integers))
     has_int4 = any(precision.bits and precision.bits <= 4 for precision in wanted.plan.layers.values())
-    has_int4 = has_int4 or (options.has_budget and options.bits is None and request.saved is None)
+    is_for_a_budget = options.has_budget if saved is None else saved.searched_for == BUDGET
+    has_int4 = has_int4 or (is_for_a_budget and options.bits is None)
     if options.activation_bits > 8 or (has_int4 and options.deployment.is_onnxruntime):
         ir_model = at_opset(ir_model, INT4_AND_INT16_OPSET, model.label)
     if request.loads_int2 and any(precision.bits == 2 for precision in wanted.plan.layers.values()):
         ir_model = at_opset(ir_model, INT2_OPSET, model.label)
-    widest = wanted
-    if request.saved is not None and request.saved.searched_for:  # calibrate as the search did, before it chose float
-        integer = {name: precision for name, precision in wanted.plan.layers.items() if precision.on_integers}
-        if request.saved.searched_for == REPAIR:  # which chose run-time ranges, too, only after calibration
-            integer = {name: precision for name, precision in integer.items() if name not in usual.open_modes}
-        kept = {name: replace(precision, bits=usual.plan.layers[name].bits or 8) for name, precision in integer.items()}
-        plan = replace(usual.plan.changed(kept), searched_for=request.saved.searched_for)
-        widest = replace(usual, plan=plan, open_modes=usual.open_modes - kept.keys())
+    widest = before_its_search(wanted.plan, usual) if saved and (saved.asked or saved.searched_for) else wanted
     simple, fit = replace(model, ir_model=ir_model, path=None), samples.calibrate if samples else None
-    return calibrate(simple, widest, fit, options, request.stored_integers, request.device), wanted
+    calibrated = calibrate(simple, widest, fit, options, request.stored_integers, request.device)
+    if saved and widest is not wanted and not is_upgrade_of(wanted.plan, calibrated.plan):  # it was edited
+        return calibrated_for(model, samples, replace(request, saved=replace(saved, asked=None, searched_for=None)))
+    return calibrated, wanted
 
 
-def quantize_graph(
-    model: OnnxModel, samples: Samples | None, request: QuantizeRequest, scored: int | None
-) -> Quantized:
-    """Calibrate, choose a plan and build it. `scored` counts the samples on which a drop in accuracy will be judged."""
+def quantize_graph(model: OnnxModel, samples: Samples | None, request: QuantizeRequest) -> Quantized:
+    """Calibrate, choose a plan and build it."""
     calibrated, wanted = calibrated_for(model, samples, request)
-    if request.saved is not None:
-        plan = wanted.plan
-    elif samples is not None and request.options.has_budget and request.meaning:
-        plan = within_budget(calibrated, samples.choose, request.meaning, wanted.pinned, scored)
-    elif samples is not None and EFFORTS[request.options.effort].spare_time and request.meaning:
-        plan = within_spare_time(calibrated, samples.calibrate, request.meaning, wanted.pinned)  # it only ranks
-    else:
-        plan = calibrated.plan
-    done = _built(model, calibrated, plan, samples, request)
-    is_settled = request.saved or request.options.has_budget or not request.scoring
-    return done if is_settled or not samples else _repaired(done, samples, request, wanted.pinned)
+    if request.saved is not None or samples is None or request.meaning is None:
+        return _built(model, calibrated, wanted.plan if request.saved else calibrated.plan, samples, request)
+    options, limits, first, prices = request.options, request.limits, calibrated.plan, Prices(calibrated)
+
+    def in_float(plan: Plan) -> Quantized:
+        """Start anew, since the rewrites for integer kernels would slow the float ones down."""
+        repair = of_leaving_integers(prices.speed_up(plan), is_upgraded=plan is not first)
+        done = quantize_graph(model, samples, replace(request, tuning=all_in_float(first, wanted.pinned, None)))
+        return replace(done, repairs=(repair, *done.repairs))
+
+    if _is_too_slow(first, prices, wanted, request):
+        return in_float(first)
+    trials = Trials(calibrated, _to_choose_on(samples, prices, options), request.meaning, limits, request.scored)
+    planner, plan, done, repairs = Planner(trials, wanted, prices), first, None, tuple[Repair, ...]()
+    if options.has_budget:
+        has_own_quality = limits.has_own_quality or limits.max_drop is not None
+        plan = replace(planner.for_a_budget(has_own_quality, limits.floors), searched_for=BUDGET)
+    elif limits.floors:
+        done = _built(model, calibrated, first, samples, request)  # most models need no other
+        trials.of(first, done.model)
+        plan = planner.for_the_promise()
+        if plan.layers != first.layers:
+            plan, repairs = replace(plan, searched_for=REPAIR), (of_upgrades(first, plan, trials, prices),)
+    if _is_too_slow(plan, prices, wanted, request):
+        return in_float(plan)
+    if EFFORTS[options.effort].spare_time and not options.has_budget:
+        plan = replace(planner.within_spare_time(plan), searched_for=plan.searched_for or "time")
+    if done is None or plan is not first:
+        done = _built(model, calibrated, plan, samples, request)
+    return replace(done, repairs=repairs)
 
 
-def _repaired(done: Quantized, samples: Samples, request: QuantizeRequest, pinned: frozenset[str]) -> Quantized:
-    """Repair first what the plan ruins, and then what it slows down."""
-    source, calibrated, plan, options = done.source, done.calibrated, done.plan, request.options
-    assert source and calibrated and plan and request.meaning
-    trials = Trials(calibrated, samples.choose, request.meaning, request.scoring)
-    if found := repair(done.model, plan, trials, pinned.difference(plan.tuning.in_float if plan.tuning else ())):
-        plan, note = found
-        done = replace(_built(source, calibrated, plan, samples, request), repairs=(note,))
+def _to_choose_on(samples: Samples, prices: Prices, options: QuantizeOptions) -> Data:
+    """The choose samples. They hold few close calls, so a model that runs quickly borrows some that calibrated it.
+
+    Below 8 bits, the rounding is fitted to those closely enough to flatter a plan.
+    """
+    if options.has_budget or options.weight_bits < 8:
+        return samples.choose
+    return samples.choose_with_more(min(_MOST_TO_CHOOSE_ON, int(_WORK_OF_A_TRIAL / prices.first_time)))
+
+
+def _is_too_slow(plan: Plan, prices: Prices, choices: Choices, request: QuantizeRequest) -> bool:
+    """Whether integer kernels do not pay, by the cost model. Those that the user asked for, or timed, stay."""
+    options, least = request.options, prices.costs.least_speed_up
     asks_for_kernels = options.dynamic or options.attention or options.activation_bits > 8
-    if plan.tuning or asks_for_kernels or not (options.deployment.is_onnxruntime and can_be_timed(options.deployment)):
-        return done
-    if slow := fall_back(done.model, calibrated, plan, pinned, Stopwatch(source, samples.choose, options.deployment)):
-        faster, note = slow
-        if faster is not None:
-            return replace(_built(source, calibrated, faster, samples, request), repairs=(*done.repairs, note))
-        done = quantize_graph(source, samples, replace(request, tuning=all_in_float(plan, pinned)), None)
-        return replace(done, repairs=(note, *done.repairs))
-    return done
+    if least is None or asks_for_kernels or plan.tuning or not request.limits.floors:
+        return False
+    has_choice = any(
+        precision.on_integers for name, precision in choices.plan.layers.items() if name not in choices.pinned
+    )
+    return has_choice and prices.speed_up(plan) < least
 
 
 def _built(
@@ -144,7 +175,7 @@ def _built(
     placement, graph = calibrated.place(plan), calibrated.model.graph
     result = calibrated.build(plan)
     is_coarse = any(precision.bits and precision.bits < 8 for precision in plan.layers.values())
-    count = max(EFFORTS[request.options.effort].centring_samples, COARSE_CENTRING_SAMPLES * is_coarse)
+    count = max(EFFORTS[request.options.effort].centring_samples, COARSE_CENTRING_SAMPLES if is_coarse else 0)
     if samples is not None and count:
         recentre(result, calibrated.model, samples.calibrate.at_most(count), request.options.deployment)
     on_integers = [layer.node for layer in placement.layers if layer.node in placement.on_integers]

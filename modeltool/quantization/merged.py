@@ -21,7 +21,7 @@ from modeltool.quantization.simplification.simplify import at_opset
 
 def quantize_merged(model: OnnxModel, request: QuantizeRequest) -> Quantized:
     if (switch := find_switch(model.ir_model)) is None:
-        return quantize_graph(model, None, request, None)
+        return quantize_graph(model, None, request)
     options, condition = request.options, switch.inputs[0]
     assert condition is not None
     if options.plan or options.save_plan or options.tune:

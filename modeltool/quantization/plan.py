@@ -18,7 +18,9 @@ from modeltool.options.groups import PLAN_SETTINGS, QuantizeOptions
 
 PLAN_VERSION = 1
 STATIC, DYNAMIC, WEIGHTS_ONLY = "static", "dynamic", "weights-only"
-REPAIR = "repair"
+BUDGET, REPAIR = "budget", "repair"
+UNITS_OF_A_TABLE = "units of a table"  # a rewrite that is newer than the plans that do not say what was asked
+_ASKED = ("weights_only", "dynamic", "override")
 FIXED_WEIGHTS = "its weights come from a formula, such as a basis, a filter or an expectation"
 
 
@@ -32,7 +34,9 @@ class Precision:
         return self.mode != WEIGHTS_ONLY
 
     def __str__(self) -> str:
-        return "float" if self.bits is None else f"int{self.bits}" + f"-{self.mode}" * (self.mode != STATIC)
+        if self.bits is None:
+            return "float"
+        return f"int{self.bits}" if self.mode == STATIC else f"int{self.bits}-{self.mode}"
 
 
 FLOAT = Precision(None)
@@ -50,9 +54,9 @@ def parse_precision(text: object, place: str) -> Precision:
 
 @dataclass(frozen=True)
 class Tuning:
-    """What timing the alternatives chose, and on which CPU."""
+    """The forms that were chosen for their speed."""
 
-    cpu: str
+    cpu: str | None  # on which they were timed; None if the cost model chose them
     without: tuple[str, ...] = ()  # rewrites
     in_float: tuple[str, ...] = ()  # layers
 
@@ -60,10 +64,12 @@ class Tuning:
 @dataclass(frozen=True)
 class Plan:
     layers: dict[str, Precision]
-    # What a search chose it for: "time", a "repair", or a "budget", whose calibration samples the fit must leave out.
+    # What a search chose it for: "time", a REPAIR, or a BUDGET, whose calibration samples the fit must leave out.
     searched_for: str | None = None
     reasons: dict[str, str] = field(default_factory=dict)  # why a layer computes in float
     tuning: Tuning | None = None
+    # Of a plan that was read: the options that shaped its first plan, so that a replay calibrates in the same way.
+    asked: dict[str, Any] | None = None
 
     def changed(self, layers: Mapping[str, Precision], reason: str | None = None) -> "Plan":
         reasons = self.reasons | dict.fromkeys(layers, reason) if reason else self.reasons
@@ -81,8 +87,13 @@ def plan_text(plan: Plan, options: QuantizeOptions) -> str:
     settings = {name: getattr(options, name) for name in PLAN_SETTINGS}
     layers = {name: str(precision) for name, precision in plan.layers.items()}
     tuning = {"tuning": asdict(plan.tuning)} if plan.tuning else {}
-    document = {"version": PLAN_VERSION, **settings, "searched_for": plan.searched_for, **tuning, "layers": layers}
-    return json.dumps(document, indent=2) + "\n"
+    asked = plan.asked if options.plan else _asked(options)
+    document = {"version": PLAN_VERSION, **settings, "asked": asked, "searched_for": plan.searched_for, **tuning}
+    return json.dumps(document | {"layers": layers}, indent=2) + "\n"
+
+
+def _asked(options: QuantizeOptions) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in _ASKED}
 
 
 def read_plan(given: PathLike) -> tuple[Plan, dict[str, Any]]:
@@ -95,8 +106,14 @@ def read_plan(given: PathLike) -> tuple[Plan, dict[str, Any]]:
             raise InputError(f"'{path}' has plan version {document['version']}, not {PLAN_VERSION}. Upgrade modeltool.")
         layers = {name: parse_precision(text, f"'{path}'") for name, text in document["layers"].items()}
         tuning = TypeAdapter(Tuning).validate_python(document["tuning"]) if "tuning" in document else None
+        asked = {name: document["asked"][name] for name in _ASKED} if document.get("asked") else None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"'{path}' is not a plan ({brief(error, 120)}). Write one with --save-plan.") from error
     settings = {name: document[name] for name in PLAN_SETTINGS if name in document}
     pick(QuantizeOptions, settings, f" in '{path}'")
-    return Plan(layers, document.get("searched_for"), tuning=tuning), settings
+    if asked is not None:
+        asked = _asked(pick(QuantizeOptions, asked, f" in '{path}'"))
+    else:
+        tuning = tuning or Tuning(None)
+        tuning = replace(tuning, without=(*tuning.without, UNITS_OF_A_TABLE))
+    return Plan(layers, document.get("searched_for"), tuning=tuning, asked=asked), settings

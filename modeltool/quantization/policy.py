@@ -20,6 +20,7 @@ from modeltool.quantization.plan import (
     DYNAMIC,
     FIXED_WEIGHTS,
     FLOAT,
+    REPAIR,
     STATIC,
     WEIGHTS_ONLY,
     Plan,
@@ -32,7 +33,8 @@ from modeltool.quantization.qdq.solve import on_stored_grid
 
 # Below 8 bits, the smallest layers stay at 8, up to this share of all weights: they cost the most noise a byte.
 _SMALL_LAYERS_SHARE = 0.04
-NO_FASTER = "timed on this CPU, it is no faster on integers"
+_TIMED_NO_FASTER = "timed on this CPU, it is no faster on integers"
+_ESTIMATED_NO_FASTER = "by the cost model, integers would make this model hardly any faster"
 POOLED_FEATURES = "it reads pooled features, where float is more faithful and costs little"
 
 
@@ -140,10 +142,11 @@ def _override(text: str, infos: Mapping[str, TensorInfo]) -> dict[str, Precision
 
 
 def tuned(choices: Choices, tuning: Tuning | None) -> Choices:
-    """The choices, with the layers that were timed to be faster in float pinned there."""
+    """The choices, with the layers that are as fast in float pinned there."""
     if tuning is None:
         return choices
-    plan = replace(choices.plan.computing_in_float(tuning.in_float, NO_FASTER), tuning=tuning)
+    reason = _TIMED_NO_FASTER if tuning.cpu else _ESTIMATED_NO_FASTER
+    plan = replace(choices.plan.computing_in_float(tuning.in_float, reason), tuning=tuning)
     return Choices(plan, choices.pinned | {*tuning.in_float}, choices.open_modes - {*tuning.in_float})
 
 
@@ -154,6 +157,29 @@ def replayed(saved: Plan, usual: Choices, optional: Collection[str]) -> Choices:
         raise InputError(f"The plan is for another model: only one of the two has {some(odd)}. Make a new plan.")
     same = {name: why for name, why in usual.plan.reasons.items() if saved.layers[name] == usual.plan.layers[name]}
     return Choices(replace(saved, reasons=same), frozenset(saved.layers), frozenset())
+
+
+def before_its_search(saved: Plan, usual: Choices) -> Choices:
+    """The choices to calibrate with, so that a saved plan gives the model that it gave when it was made."""
+    if saved.asked is not None:
+        return replace(usual, plan=replace(usual.plan, searched_for=saved.searched_for))
+    # A plan that does not say what was asked shows it only in the layers that it left on integers.
+    integer = {name: precision for name, precision in saved.layers.items() if precision.on_integers}
+    if saved.searched_for == REPAIR:  # which chose run-time ranges, too, only after calibration
+        integer = {name: precision for name, precision in integer.items() if name not in usual.open_modes}
+    kept = {name: replace(precision, bits=usual.plan.layers[name].bits or 8) for name, precision in integer.items()}
+    plan = replace(usual.plan.changed(kept), searched_for=saved.searched_for)
+    return replace(usual, plan=plan, open_modes=usual.open_modes - kept.keys())
+
+
+def is_upgrade_of(plan: Plan, first: Plan) -> bool:
+    """Whether a calibration for the `first` plan has measured all that the plan needs."""
+
+    def is_measured(precision: Precision, calibrated: Precision) -> bool:
+        modes = (WEIGHTS_ONLY, calibrated.mode, DYNAMIC if calibrated.mode == STATIC else None)
+        return precision == FLOAT or (calibrated != FLOAT and precision.mode in modes)
+
+    return all(is_measured(precision, first.layers[name]) for name, precision in plan.layers.items())
 
 
 def require_possible(plan: Plan, graph: ir.Graph, options: QuantizeOptions, has_data: bool) -> None:

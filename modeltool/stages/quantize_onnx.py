@@ -20,7 +20,7 @@ from modeltool.options.settings import Settings
 from modeltool.quantization.engine import FloatLayer, Quantized, QuantizeRequest, quantize_graph, samples_for
 from modeltool.quantization.fp16 import halve
 from modeltool.quantization.merged import quantize_merged
-from modeltool.quantization.plan import plan_text, read_plan
+from modeltool.quantization.plan import BUDGET, plan_text, read_plan
 from modeltool.quantization.rewrites.rewrite import RewriteRecord
 from modeltool.quantization.samples import finite_inputs
 from modeltool.quantization.search.repair import Repair
@@ -30,6 +30,7 @@ from modeltool.quantization.uint8_input import require_image_input
 from modeltool.stages.artifact import Artifact, Stage
 from modeltool.stages.inspect_calibration import inspect_calibration, with_output_spec
 from modeltool.training.loop import Training
+from modeltool.verify.judging.limits import limits_in
 
 _FP16_SAMPLES = 64
 _ADVICE = (
@@ -52,7 +53,7 @@ class Quantization:
     integer_share: float | None  # percent of the multiply-accumulates
     integer_layers: tuple[str, ...]
     float_layers: tuple[FloatLayer, ...]
-    repairs: tuple[Repair, ...] = ()  # of a first plan that was ruinous or slow
+    repairs: tuple[Repair, ...] = ()  # of a first plan that lost too much, or was slow
     training: Training | None = None
 
 
@@ -70,7 +71,7 @@ def quantize(settings: Settings, device: str, is_trained_next: bool = False) -> 
     )
     run = functools.partial(_quantize, settings=settings, device=device)
     # A replayed plan splits the samples as its search did, and so gives the same model.
-    searches = read_plan(options.plan)[0].searched_for == "budget" if options.plan else options.has_budget
+    searches = read_plan(options.plan)[0].searched_for == BUDGET if options.plan else options.has_budget
     return Stage(
         "quantize",
         run,
@@ -108,13 +109,20 @@ def _quantize(artifact: Artifact, settings: Settings, device: str) -> tuple[Arti
         if options.weight_bits == 2 and options.deployment.is_onnxruntime and not packs:
             warn("Before ONNX Runtime 1.24, weights of 2 bits take as much room as those of 4.")
         request = QuantizeRequest(
-            options, settings.filter, artifact.stored_integers, torch_device(device), saved, meaning, packs
+            options,
+            settings.filter,
+            artifact.stored_integers,
+            torch_device(device),
+            saved=saved,
+            meaning=meaning,
+            loads_int2=packs,
+            limits=limits_in(options, settings.verdict.floors),
+            scored=scored.size if scored else None,
         )
-        request = replace(request, scoring=settings.score if settings.verdict.floors else None)
         if find_switch(model.ir_model):
             done = quantize_merged(model, request)
         else:
-            done = quantize_graph(model, samples, request, scored.size if scored else None)
+            done = quantize_graph(model, samples, request)
     else:
         done = _in_half(model, samples, settings.filter)
     report = Quantization(

@@ -36,7 +36,7 @@ def unseen_fidelity(fashion, path):
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 6])
 def test_few_bits_keep_their_range_and_their_integer_kernels(bits):
-    report, fidelity = quantized(deep(), bits=bits)
+    report, fidelity = quantized(deep(), bits=bits, floors=False)
     onnx.checker.check_model(report.output, full_check=True)
     narrow = [one for one in initializers(report.output).values() if one.shape == (32, 32, 3, 3)]
     assert len(narrow) == 3
@@ -100,7 +100,6 @@ def test_overrides_use_the_filters(fashion):
         (["--override", "modul-type:Linear=int4"], "module_type"),
         (["--override", "stem=int8-dynamic"], "cannot be dynamic"),
         (["--dynamic", "--weights-only"], "does not go with"),
-        (["--max-drop", 1], "--data"),
         (["--plan", "calib.npy"], "not a plan"),
         (["--target", "fp16", "--bits", 4], "not for --target fp16"),
         (["--format", "pth", "--min-fidelity", 20], "is for ONNX"),

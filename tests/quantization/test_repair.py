@@ -13,7 +13,6 @@ from torch import nn
 import modeltool
 from modeltool.quantization.fixed_weights import fixed_layers
 from modeltool.quantization.layers import Layer
-from modeltool.quantization.search import tuning
 
 TIME = np.arange(64)
 FOURIER = np.exp(2j * np.pi * np.outer(np.arange(33), TIME) / 64) * np.hamming(64)
@@ -153,46 +152,31 @@ def test_a_repair_is_told_in_two_lines_and_its_plan_replaces_no_file():
     Path("q.plan.json").write_text("mine")
     lines = cli("quantize", plain_export(model, x[:2]), "--calib", "x.npy", "-o", "q.onnx").stdout.splitlines()
     action, cost = (next(line for line in lines if line.startswith(word)) for word in ("repair", "result"))
-    assert "fell through a floor" in action and "/a/Conv" in action and "% in time" in cost
+    assert "missed" in action and "/a/Conv" in action and "% in time" in cost
     assert Path("q.plan.json").read_text() == "mine" and Path("q.2.plan.json").exists()
 
 
-def test_labels_show_a_loss_that_the_floors_let_pass():
-    model, x = offset(120)
-    unlabelled, before = quantized(model, x)
-    labelled, after = quantized(model, x, y=model(x).detach())
-    assert not unlabelled["repairs"] and " from " in labelled["repairs"][0]["action"] and after > before + 3
-
-
-def test_fewer_samples_need_a_wider_margin():
-    """The first plan has 11 dB, which two samples cannot tell from a ruin."""
-    model, x = offset(200, outputs=288)
-    source = plain_export(model, x[:2])
-    many, few = (modeltool.quantize(source, x[:count], output=f"{count}.onnx") for count in (160, 8))
-    assert "was noisy" in many.repairs[0].action and "a floor" in few.repairs[0].action and few.passed
-
-
-@pytest.mark.parametrize(
-    ("size", "depth", "is_repaired"), [(145, 12, True), (145, 1, False), (200, 1, True), (60, 12, False)]
-)
-def test_a_noisy_model_is_repaired_above_its_floor_for_a_price_that_rises_with_its_noise(size, depth, is_repaired):
-    """Offsets of 200, 145 and 60 leave about 12, 14 and 20 dB. Layers that only copy make the cause a smaller part."""
-    model, x = offset(size, outputs=288)
-    model.c = model.d = nn.Identity()
-    model.last = nn.Sequential(*(conv(bias=False) for _ in range(depth)), model.last)
-    for layer in model.last[:-1]:
-        nn.init.dirac_(layer.weight).data += 0.005 * torch.randn_like(layer.weight)
+def test_a_loss_that_the_floors_let_pass_is_repaired_unless_the_user_allows_it():
+    model, x = offset(135, outputs=288)
     (_, first), (report, last) = quantized(model, x, "--no-floors"), quantized(model, x)
-    assert ["was noisy" in repair["action"] for repair in report["repairs"]] == [True] * is_repaired
-    assert (last > first + 5) == is_repaired
+    assert 10 < first < 18 and last > 22 and "missed max_drop = 1" in report["repairs"][0]["action"]
+    allowed, fidelity = quantized(model, x, "--bits", 8, "--max-drop", 20)
+    assert fidelity < 18 and len(allowed["integer_layers"]) > len(report["integer_layers"])
 
 
-@pytest.mark.parametrize(("size", "speed", "keeps"), [(1000, 1.05, False), (1000, 1.15, True), (0, 1.05, True)])
-def test_a_repaired_plan_must_be_clearly_faster_than_float(size, speed, keeps, monkeypatch):
-    monkeypatch.setattr(tuning, "_SHORTEST_TIMED", 0)
-    monkeypatch.setattr(tuning, "interleaved", lambda *_: np.tile([speed, 1], (9, 1)))
-    report, fidelity = quantized(*offset(size))
-    assert bool(report["integer_layers"]) == keeps and fidelity > 20
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("count", [8, 64])
+def test_the_repair_does_not_depend_on_the_luck_of_the_samples(count, seed):
+    model, x = offset(200, outputs=288)
+    report = modeltool.quantize(plain_export(model, x[:2]), x[:count], seed=seed, effort="fast")
+    assert report.passed and decibels(model(x[-32:]).detach(), run_onnx(report.output, x[-32:])[0]) > 20
+
+
+def test_a_model_that_loses_little_gets_the_plain_plan():
+    model, x = offset(0, outputs=288)
+    quantized(model, x, "--no-floors")
+    plain = Path("q.onnx").read_bytes()
+    assert not quantized(model, x)[0]["repairs"] and Path("q.onnx").read_bytes() == plain
 
 
 def test_a_precision_that_the_user_chose_is_not_repaired():

@@ -225,6 +225,12 @@ def guarded(mask):
     return Wired(wiring, a=nn.Linear(32, 32), b=nn.Linear(32, 32)), noise(10, 32)
 
 
+def table(bias=True):
+    model, units = nn.Sequential(nn.Linear(8, 16, bias), nn.ReLU(), nn.Linear(16, 4)), torch.logspace(-2, 2, 8)
+    model[0].weight.data /= units
+    return model, (torch.rand(40, 8) + 0.5) * units
+
+
 CASES = {
     "small values": [lambda: around(lambda m, x: (m.a(x.relu()) ** 2 + 1e-4).log(), a=conv())],
     "transposed convolution": [lambda: upsampling(4, 2, 1), lambda: upsampling(3, 2, 1, output_padding=1)],
@@ -267,6 +273,7 @@ CASES = {
         lambda: guarded(lambda x: torch.where(x > 0, 0.0, torch.finfo().min)),
         lambda: guarded(lambda x: torch.where(torch.tensor([True]).expand_as(x), 0.0, -torch.inf)),
     ],
+    "units of a table": [table, lambda: table(bias=False)],
     "smoothing and scaling": [outliers],
     "attention biases": [
         attention,
@@ -310,7 +317,7 @@ def test_every_rewritten_model_quantizes_and_can_be_undone(rewrite, seed):
     model, x = case(rewrite, seed)
     job = open_job(plain_export(model, x[:2]), Settings(), None, x[:32])
     request = QuantizeRequest(QuantizeOptions(), Filter(), {}, torch.device("cpu"))
-    done = quantize_graph(job.model, Samples(job.calib, job.calib, job.calib), request, None)
+    done = quantize_graph(job.model, Samples(job.calib, job.calib, job.calib), request)
     running = kernels_of(done.model, {"in0": x[:1].numpy()}).counts
     assert sum(running.get(name, 0) for name in INTEGER_KERNELS) >= len(done.integer_layers)
     for result in (done.model, dequantize_graph(done.model)):

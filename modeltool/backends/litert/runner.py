@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modeltool.backends.base import Runtime
+from modeltool.backends.costs import UP_TO_FLOAT, Costs
 from modeltool.backends.graph_runner import GraphRunner
 from modeltool.core.cpu import this_cpu
 from modeltool.core.errors import InputError, brief, some
@@ -109,9 +110,13 @@ def _for_file(array: np.ndarray, port: Port, turns: bool) -> np.ndarray:
     return np.asarray(array, port.stored.dtype)
 
 
+# Fitted to 11 networks in XNNPACK on x86 with VNNI. The files are mostly for ARM, so the rates only rank the upgrades.
+_COSTS = Costs(upgrades=UP_TO_FLOAT, float_mac=3.2, conversion=133)
+
 LITERT = Runtime(
     devices=("cpu",),
     formats=("tflite",),
     start=lambda device: schema(),
     open=lambda model, device, tf32=False, threads=None: LiteRtRunner(model, threads),
+    costs=lambda target: _COSTS,
 )

@@ -1,61 +1,32 @@
-"""What ONNX Runtime's CPU kernels cost, from shapes alone, so that the same inputs give the same plan.
+"""What ONNX Runtime's CPU kernels cost, and which shapes get its fast ones."""
 
-The unit is the time of one integer multiply-accumulate (MAC). The rates were fitted to CNNs on x86.
-"""
+from dataclasses import replace
 
-from collections.abc import Callable
-from math import prod
-
-import onnx_ir as ir
-
-from modeltool.load.onnxfile.graph import attribute, is_op
-
-ShapeOf = Callable[[ir.Value], tuple[int, ...]]
+from modeltool.backends.costs import UP_TO_FLOAT, Costs, Upgrade
+from modeltool.core.targets import Target
 
 # The direct convolution kernels need depthwise channels in multiples of 16. Others need inputs in multiples of 4,
 # and at least 16 outputs in multiples of 8.
 DIRECT_WIDTH, INPUT_MULTIPLE, OUTPUT_MULTIPLE = 16, 4, 8
-PASS = 17  # for each element of an elementwise operator
-CONVERSION = 3 * PASS  # for each element that enters or leaves integers, with its change of layout
-_WRITING = 3 * PASS  # for each element of a layer's output
-_ROW = 12_000
-_FLOAT_MAC = 2.3  # 1.8 with AVX2, and about 3 where integers have VNNI
-_FLOAT_MAC_FROM_MEMORY, _FEW_ROWS = 14, 2  # a weight that serves only a few rows waits on memory
+
+# Fitted on x86 to 21 networks, each with four plans. It predicts their speed over float to within about a fifth.
+_ON_X86 = Costs(
+    upgrades=(Upgrade.RUN_TIME_RANGES, *UP_TO_FLOAT),
+    float_mac=2.3,  # 1.8 with AVX2, and about 3 where integers have VNNI
+    conversion=51,
+    reordering=51,
+    operator=12,
+    sigmoid=45,
+    least_speed_up=1.1,
+    vector_width=DIRECT_WIDTH,
+)
 
 
-def macs(node: ir.Node, shape_of: ShapeOf) -> float:
-    """The multiply-accumulates of a Conv, ConvTranspose, Gemm or MatMul. 0 if a shape is unknown."""
-    data, weight = (shape_of(value) if value else () for value in node.inputs[:2])
-    if not data or not weight:
-        return 0
-    if is_op(node, "Gemm", "MatMul"):
-        return prod(data) * weight[0 if attribute(node, "transB", 0) else -1]
-    strides = prod(attribute(node, "strides", [1])) if is_op(node, "Conv") else 1
-    return data[0] * prod(data[2:]) * prod(weight) / strides
-
-
-def layer_time(node: ir.Node, shape_of: ShapeOf, on_integers: bool) -> float:
-    if not (count := macs(node, shape_of)) or node.inputs[1] is None:
-        return 0
-    weight = shape_of(node.inputs[1])
-    rows, outputs = count / prod(weight), weight[0 if is_op(node, "Conv") or attribute(node, "transB", 0) else 1]
-    rate = 1 if on_integers else _FLOAT_MAC if rows > _FEW_ROWS else _FLOAT_MAC_FROM_MEMORY
-    return rate * count + _WRITING * rows * outputs
-
-
-def row_pass_time(width: int) -> float:
-    """One row of a float operator that broadcasts or reduces. It runs on one thread, and starts anew for each row."""
-    return _ROW + PASS * width
-
-
-def row_scaling_time(inputs: int, outputs: int) -> float:
-    """Scaling a row at run time finds two extremes and scales the input, and then scales and shifts the output."""
-    return 3 * row_pass_time(inputs) + 2 * row_pass_time(outputs)
-
-
-def channel_pass_time(shape: tuple[int, ...]) -> float:
-    """A scale and a shift for each channel, on integers. It runs as a depthwise convolution."""
-    return PASS * prod(shape) * (3 if shape[1] % DIRECT_WIDTH else 1)
+def costs_for(target: Target) -> Costs:
+    """On other processors, and for the runtimes that this one stands in for, the rates only rank the upgrades."""
+    if not target.is_onnxruntime:
+        return replace(_ON_X86, upgrades=UP_TO_FLOAT, least_speed_up=None)
+    return _ON_X86 if target.processor == "cpu" else replace(_ON_X86, least_speed_up=None)
 
 
 def is_direct(weight: tuple[int, ...], groups: int) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 import onnx_ir as ir
 
 from modeltool.backends.base import Runner, Runtime
+from modeltool.backends.onnxruntime.cost import costs_for
 from modeltool.backends.onnxruntime.float16 import with_simulated_float16
 from modeltool.backends.onnxruntime.runner import OnnxRunner, would_saturate
 from modeltool.backends.onnxruntime.session import open_session
@@ -51,5 +52,6 @@ ONNXRUNTIME = Runtime(
     open=OnnxRunner,
     as_deployed=_as_deployed,
     can_be_timed=_can_be_timed,
+    costs=costs_for,
     multiply=lambda matrix, device: _open_probe(device).run(None, {"x": matrix})[0],
 )

@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 from modeltool.backends.base import Runtime
+from modeltool.backends.costs import UP_TO_FLOAT, Costs
 from modeltool.backends.graph_runner import GraphRunner
 from modeltool.backends.repeatable import repeatable
 from modeltool.core.errors import InputError, brief, missing_extra
@@ -58,9 +59,13 @@ class OpenVinoRunner(GraphRunner):
         return dict(Counter(name for name in names if not name.startswith("Const")).most_common())
 
 
+# Fitted to 9 networks on x86 with VNNI.
+_COSTS = Costs(upgrades=UP_TO_FLOAT, float_mac=3.0, conversion=50, operator=46, least_speed_up=1.1)
+
 OPENVINO = Runtime(
     devices=("cpu",),
     formats=("onnx",),
     start=lambda device: _library(),
     open=lambda model, device, tf32=False, threads=None: OpenVinoRunner(model, threads),
+    costs=lambda target: _COSTS,
 )

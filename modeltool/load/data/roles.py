@@ -25,6 +25,13 @@ class Samples:
         """How many samples only the verdict sees."""
         return 0 if self.judge is self.calibrate else self.judge.size
 
+    def choose_with_more(self, count: int) -> Data:
+        """The choose samples, with so many of those that calibrate that there are up to `count`."""
+        missing = min(count, _BYTES_A_BATCH // self.choose.sample_bytes()) - self.choose.size
+        if missing <= 0:
+            return self.choose
+        return replace(self.choose, indices=np.union1d(self.choose.indices, self.calibrate.at_most(missing).indices))
+
 
 def split_by_role(calib: Data, choosing_share: float | None) -> Samples:
     """Split once, by index. A search or training states the share that it chooses on.

@@ -5,19 +5,19 @@ from math import prod
 
 import onnx_ir as ir
 
-from modeltool.backends.onnxruntime import cost
+from modeltool.backends.costs import Costs, ShapeOf, macs
 from modeltool.load.onnxfile.graph import LAYER_TYPES, is_op
 from modeltool.quantization.qdq.placement import Placement
 
 
-def integer_share(graph: ir.Graph, placement: Placement, shape_of: cost.ShapeOf) -> float | None:
+def integer_share(graph: ir.Graph, placement: Placement, shape_of: ShapeOf) -> float | None:
     """The percentage of the multiply-accumulates that is on integer kernels."""
-    counts = {node: cost.macs(node, shape_of) for node in graph if is_op(node, *LAYER_TYPES)}
+    counts = {node: macs(node, shape_of) for node in graph if is_op(node, *LAYER_TYPES)}
     total = sum(counts.values())
     return 100 * sum(counts.get(node, 0) for node in placement.on_integers) / total if total else None
 
 
-def converted_elements(nodes: Collection[ir.Node], placement: Placement, shape_of: cost.ShapeOf) -> int:
+def converted_elements(nodes: Collection[ir.Node], placement: Placement, shape_of: ShapeOf) -> int:
     """The elements that enter or leave integers at these nodes."""
     made = placement.made_by_integers
     entering = {value for node in nodes for value in node.inputs if value in placement.grids and value not in made}
@@ -26,12 +26,20 @@ def converted_elements(nodes: Collection[ir.Node], placement: Placement, shape_o
     return sum(map(prod, map(shape_of, filter(None, entering | leaving))))
 
 
-def estimated_time(nodes: Collection[ir.Node], placement: Placement, shape_of: cost.ShapeOf) -> float:
-    layers = [node for node in nodes if is_op(node, *LAYER_TYPES)]
-    total = sum(cost.layer_time(node, shape_of, node in placement.on_integers) for node in layers)
-    for layer in (layer for layer in placement.dynamic if layer.node in layers):
+def float_time(nodes: Collection[ir.Node], shape_of: ShapeOf, costs: Costs) -> float:
+    """Of the layers among these nodes, if all computed in float."""
+    return sum(costs.layer_time(node, shape_of, on_integers=False) for node in nodes if is_op(node, *LAYER_TYPES))
+
+
+def estimated_time(graph: ir.Graph, placement: Placement, shape_of: ShapeOf, costs: Costs) -> float:
+    """Of the whole model. What takes as long in float as on integers, such as a Softmax, is left out."""
+    total = 0.0
+    for node in graph:
+        if is_op(node, *LAYER_TYPES):
+            total += costs.layer_time(node, shape_of, node in placement.on_integers)
+        elif node in placement.integer:
+            total += costs.operator_time(node, shape_of)
+    for layer in placement.dynamic:
         *rows, width = shape_of(layer.input) or (0, 0)
-        total += prod(rows) * cost.row_scaling_time(width, layer.stored.shape[layer.output_axis])
-    return total + cost.CONVERSION * converted_elements(
-        [n for n in nodes if n in placement.integer], placement, shape_of
-    )
+        total += prod(rows) * costs.row_scaling_time(width, layer.stored.shape[layer.output_axis])
+    return total + (costs.conversion + costs.reordering) * converted_elements(placement.integer, placement, shape_of)

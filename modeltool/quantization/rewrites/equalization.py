@@ -17,7 +17,6 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from modeltool.backends.onnxruntime.cost import channel_pass_time, layer_time
 from modeltool.load.onnxfile.gains import note_gains
 from modeltool.load.onnxfile.graph import is_op, set_operand
 from modeltool.load.onnxfile.patterns import SelfGate, gate_bounds, hard_terms, scalar_operand, source_of
@@ -63,7 +62,8 @@ def find(draft: Draft) -> Iterator[Offer | Skipped]:
     first, second = (_summaries(values, part) for part in draft.two_parts(values))
     offers = [_best(link, first, second) for link in found]
     costs = [_cost(offer.link, draft) for offer in offers]
-    whole = sum(layer_time(layer.node, draft.shape, True) for layer in layers_of(draft.graph)) if any(costs) else 1
+    times = (draft.costs.layer_time(layer.node, draft.shape, True) for layer in layers_of(draft.graph))
+    whole = sum(times) if any(costs) else 1
     total = sum(offer.before for offer in offers)
     rate, spare = _EXCHANGE * total / whole, _MOST_ADDED * whole
     for offer, cost in sorted(zip(offers, costs, strict=True), key=lambda pair: _price(*pair)):
@@ -99,7 +99,7 @@ def _rounded(link: Link) -> dict[ir.Value, tuple[float, float]]:
 def _cost(link: Link, draft: Draft) -> float:
     """The time that the gains add. A hard gate and a shift each take half a pass even without them."""
     passes = sum(1 if _adds_a_pass(maker) else 0.5 for maker in link.makers if maker.gated) + len(link.shifts) / 2
-    return passes * channel_pass_time(draft.shape(link.makers[0].value)) if passes else 0
+    return passes * draft.costs.channel_pass_time(draft.shape(link.makers[0].value)) if passes else 0
 
 
 def _summaries(values: list[ir.Value], batches: Iterable[Tensors]) -> Summaries:

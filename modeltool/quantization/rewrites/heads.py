@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.backends.onnxruntime import cost
 from modeltool.load.onnxfile.graph import LAYER_KEY, attribute
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.plan import DYNAMIC, Precision
@@ -23,8 +22,8 @@ def find_classifier(draft: Draft) -> Iterator[Layer | Skipped]:
     layers = layers_of(draft.graph)
     for layer in layers if draft.options.dynamic is None else ():
         if draft.plan.reasons.get(layer.name) == POOLED_FEATURES and layer.name not in draft.pinned:
-            whole = sum(cost.layer_time(other.node, draft.shape, on_integers=True) for other in layers)
-            is_slow = cost.layer_time(layer.node, draft.shape, on_integers=False) > _LEAST_SHARE * whole
+            whole = sum(draft.costs.layer_time(other.node, draft.shape, on_integers=True) for other in layers)
+            is_slow = draft.costs.layer_time(layer.node, draft.shape, on_integers=False) > _LEAST_SHARE * whole
             yield layer if is_slow else Skipped(layer.name, "it takes too little of the time")
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from modeltool.backends.onnxruntime import cost
+from modeltool.load.onnxfile.graph import LAYER_TYPES, is_op
 from modeltool.quantization.layers import Layer, is_layer
-from modeltool.quantization.qdq.cost import converted_elements, estimated_time
+from modeltool.quantization.qdq.cost import converted_elements
 from modeltool.quantization.qdq.placement import Placement, activations, place
 from modeltool.quantization.rewrites.rewrite import Draft
 
@@ -20,9 +20,11 @@ def find(draft: Draft) -> Iterator[list[Layer]]:
         layers = [Layer(node) for node in island if is_layer(node)]
         if not layers or any(layer.name in draft.pinned for layer in layers):
             continue
-        in_float = sum(cost.layer_time(layer.node, draft.shape, on_integers=False) for layer in layers)
-        is_large = converted_elements(island, placement, draft.shape) >= _FEW_ELEMENTS
-        if is_large and in_float < estimated_time(island, placement, draft.shape):
+        products = [node for node in island if is_op(node, *LAYER_TYPES)]
+        in_float = sum(draft.costs.layer_time(layer.node, draft.shape, on_integers=False) for layer in layers)
+        on_integers = sum(draft.costs.layer_time(node, draft.shape, on_integers=True) for node in products)
+        converted = converted_elements(island, placement, draft.shape)
+        if converted >= _FEW_ELEMENTS and in_float < on_integers + draft.costs.conversion * converted:
             yield layers
 
 

@@ -1,6 +1,7 @@
 """The rewrites that run before calibration, in their order."""
 
 from modeltool.load.onnxfile.graph import tidy
+from modeltool.quantization.plan import UNITS_OF_A_TABLE
 from modeltool.quantization.qdq.placement import has_int8_kernels, respells
 from modeltool.quantization.rewrites import (
     affine,
@@ -19,6 +20,7 @@ from modeltool.quantization.rewrites import (
     softmax,
     stem,
     transposed,
+    units,
 )
 from modeltool.quantization.rewrites.rewrite import Draft, Rewrite, RewriteRecord, Skipped
 
@@ -44,6 +46,7 @@ REWRITES = (
     Rewrite("upsampling by copies", moves.find_upsampling, moves.apply_upsampling, has_int8_kernels, is_tunable=True),
     Rewrite("flattened Softmax", softmax.find_flattened, softmax.apply_flattened),
     Rewrite("idle masks", softmax.find_idle, softmax.apply_idle),
+    Rewrite(UNITS_OF_A_TABLE, units.find, units.apply),
     Rewrite("smoothing and scaling", smoothing.find, smoothing.apply),
     Rewrite("attention biases", attention.find_biases, attention.apply_biases, has_int8_kernels),
 )

@@ -8,6 +8,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from modeltool.backends.costs import Costs
+from modeltool.backends.deployed import costs_of
 from modeltool.backends.graph_runner import fixed_batch
 from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.load.data.dataset import Data
@@ -48,6 +50,10 @@ class Draft:
     @property
     def graph(self) -> ir.Graph:
         return self.model.graph
+
+    @property
+    def costs(self) -> Costs:
+        return costs_of(self.options.deployment)
 
     def is_static(self, node: ir.Node | None) -> bool:
         """Whether the node is a layer that is to run on integers with calibrated activations."""

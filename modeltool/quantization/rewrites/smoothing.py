@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from modeltool.backends.onnxruntime import cost
+from modeltool.backends.costs import Costs
 from modeltool.load.onnxfile.graph import constant, is_constant, is_op, key, operand, set_operand
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.numerics.ranges import LEVELS
@@ -94,12 +94,12 @@ def find(draft: Draft) -> Iterator[tuple[SharedInput, Choice]]:
     for tensors in second:
         for trial in trials:
             trial.add(trial.shared.rows(tensors))
-    yield from zip(inputs, _chosen(trials), strict=True)
+    yield from zip(inputs, _chosen(trials, draft.costs), strict=True)
 
 
-def _chosen(trials: list["_Trial"]) -> list[Choice]:
+def _chosen(trials: list["_Trial"], costs: Costs) -> list[Choice]:
     """The choice with the least noise for its time, at a price of time that keeps all within the allowance."""
-    offers, products = [trial.choices() for trial in trials], sum(trial.products() for trial in trials)
+    offers, products = [trial.choices(costs) for trial in trials], sum(trial.products() for trial in trials)
     usual_noise = float(np.mean([min(choice.noise for choice in choices) for choices in offers]))
     for at, trial in enumerate(trials):
         allowed = [choice for choice in offers[at] if choice.mode in trial.shared.modes]
@@ -150,7 +150,7 @@ class _Trial:
     def products(self) -> int:
         return self.count * sum(layer.stored.size for layer in self.shared.layers)
 
-    def choices(self) -> list[Choice]:
+    def choices(self, costs: Costs) -> list[Choice]:
         weights, found = self._weights().abs(), []
         (outputs, inputs), energy, variance = weights.shape, self.energy, self.squares / self.weight
         signal = 12 * float((energy * variance).sum()) + 1e-30  # a step's noise is a twelfth of its square
@@ -163,8 +163,9 @@ class _Trial:
             for mode, square in ((STATIC, static_step**2), (DYNAMIC, steps.min() / self.weight)):
                 noise = float(square * (energy * gain**2).sum() + of_weights) * _CHANGE_PRICE**changes / signal
                 paid = changes - (self.shared.is_attention and form.gain is not None)
-                passes = paid * cost.row_pass_time(inputs) * (self.shared.norm() is None)
-                time = self.count * (passes + (mode == DYNAMIC) * cost.row_scaling_time(inputs, outputs))
+                passes = paid * costs.row_pass_time(inputs) if self.shared.norm() is None else 0
+                scaling = costs.row_scaling_time(inputs, outputs) if mode == DYNAMIC else 0
+                time = self.count * (passes + scaling)
                 found.append(Choice(form, mode, int(_ZERO_POINTS[steps.argmin()]), noise, time))
         return found
 
@@ -180,14 +181,17 @@ def _applied(form: Form, rows: torch.Tensor) -> torch.Tensor:
 
 
 def apply(match: tuple[SharedInput, Choice], draft: Draft) -> None:
-    (shared, choice), form, builder = match, match[1].form, draft.builder
+    shared, choice = match
     draft.zero_points |= {key(layer.node): choice.zero_point for layer in shared.layers}
     names = [layer.name for layer in shared.layers if layer.name in draft.open_modes]
     draft.plan = draft.plan.changed({name: replace(draft.plan.layers[name], mode=choice.mode) for name in names})
-    if form.gain is None and form.shift is None:
-        return
+    if choice.form.gain is not None or choice.form.shift is not None:
+        apply_form(shared, choice.form, draft)
+
+
+def apply_form(shared: SharedInput, form: Form, draft: Draft) -> None:
     draft.smoothed += 1
-    value, name = shared.value, f"{shared.value.name}_smooth"
+    value, name, builder = shared.value, f"{shared.value.name}_smooth", draft.builder
     gain = np.float32(1) if form.gain is None else form.gain.numpy()
     shift = np.float32(0) if form.shift is None else form.shift.numpy()
     if (norm := shared.norm()) is not None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.backends.base import Runner
 from modeltool.backends.graph_runner import fixed_batch, graph_feeds
 from modeltool.backends.onnxruntime.segments import Segments
 from modeltool.core.examples import Arrays
@@ -28,6 +29,7 @@ from modeltool.verify.judging.meaning import Meaning
 from modeltool.verify.judging.reference import Reference
 
 _SAMPLES, _BATCH = 16, 4
+_FEWEST_SAMPLES, _FEWEST_TENSORS = 2, 10  # however few runs are allowed
 _NORM = 4
 
 
@@ -40,12 +42,13 @@ class Sensitivity:
     rows: dict[ir.Value, np.ndarray]  # by the input of dynamic layers
     owners: dict[ir.Value, ir.Value]
     nothing: np.ndarray
+    rest: np.ndarray  # of all the weights together, where they were not rounded one by one
 
     def by_part(self, plan: Plan, placement: Placement) -> np.ndarray:
         weights = [self.weights[layer.node, plan.layers[layer.name].bits or 8] for layer in placement.layers]
         tensors = [self.tensors[owner] for owner in dict.fromkeys(self.owners[value] for value in placement.grids)]
         rows = [self.rows[value] for value in dict.fromkeys(layer.input for layer in placement.dynamic)]
-        return np.add.reduce([self.nothing, *weights, *tensors, *rows])
+        return np.add.reduce([self.rest, *weights, *tensors, *rows])
 
     def of_plan(self, plan: Plan, placement: Placement) -> float:
         """The noise of the worst part, as a norm over all, so that the next worst still counts."""
@@ -56,17 +59,27 @@ def measure_sensitivity(
     calibrated: Calibrated,
     data: Data,
     meaning: Meaning,
+    *,
     other_bits: Collection[int] = (),
-    of_weights: bool = True,
-    most_tensors: int | None = None,
+    may_be_dynamic: Collection[str] = (),
+    weights_only: Runner | None = None,
+    most_runs: int | None = None,
 ) -> Sensitivity:
-    """Given `most_tensors`, only those with the coarsest grids for their values are tried. The rest count as exact."""
+    """Round each part of the calibrated plan alone, also at the `other_bits`, and by row in layers that may be dynamic.
+
+    Given a model with `weights_only` rounded, its noise stands for all weights. To stay near `most_runs` runs of one
+    sample, fewer samples are used, and then only the tensors whose grids are coarsest for their values are tried.
+    """
     plan, placement = calibrated.plan, calibrated.place(calibrated.plan)
+    if most_runs is not None:
+        data = data.at_most(max(_FEWEST_SAMPLES, most_runs // len(plan.layers)))
     batches = list(_batches(calibrated, data.at_most(_SAMPLES), meaning))
     specs, label = graph_inputs(calibrated.model.ir_model), calibrated.model.label
     segments = Segments(calibrated.model, (graph_feeds(specs, batch, label) for batch in batches))
     reference = Reference([Seen(*pair) for pair in zip(batches, segments.outputs, strict=True)], meaning)
-    found = Sensitivity({}, {}, {}, placement.grids, reference.noise_ratios(segments.outputs))
+    nothing = reference.noise_ratios(segments.outputs)
+    rest = nothing if weights_only is None else reference.noise_ratios([weights_only(batch) for batch in batches])
+    found = Sensitivity({}, {}, {}, placement.grids, nothing, rest)
 
     def noise(changed: list[ir.Node], edit: Callable[[ir.Graph], None]) -> np.ndarray:
         return reference.noise_ratios(segments.variant(changed, edit)) if changed else found.nothing
@@ -75,22 +88,30 @@ def measure_sensitivity(
         changed, on_integers = [layer.node, *(layer.bias_slot or ())[:1]], layer.node in placement.on_integers
         for bits in {plan.layers[layer.name].bits or 8, *other_bits}:
             edit = functools.partial(_round_weights, calibrated, layer, bits, on_integers)
-            found.weights[layer.node, bits] = noise(changed if of_weights else [], edit)
+            found.weights[layer.node, bits] = noise(changed if weights_only is None else [], edit)
     static = {owner: placement.rounded_uses(owner) for owner in placement.grids.values()}
     dynamic = {layer.input: layer for layer in placement.dynamic}
     histograms = calibrated.statistics.histograms
     steps = {
         value: histograms[value.name or ""].spread() / calibrated.grids[value.name or ""].scale for value in static
     }
+    most_tensors = None if most_runs is None else max(_FEWEST_TENSORS, 2 * most_runs // reference.samples)
     tried = {*[*sorted(static, key=steps.__getitem__), *dynamic][:most_tensors]}
     for value, uses in progress(static.items(), "Rounding each tensor alone", len(static)):
         edit = functools.partial(_round_tensor, calibrated, value.name or "", {(key(node), at) for node, at in uses})
         found.tensors[value] = noise([use.node for use in uses if value in tried], edit)
-    for value in progress(dynamic, "Scaling each tensor alone"):
-        readers = [layer.node for layer in placement.dynamic if layer.input is value]
-        zero_point = calibrated.zero_point(dynamic[value])
-        edit = functools.partial(_round_rows, list(map(key, readers)), zero_point, lowest_value(value))
-        found.rows[value] = noise(readers if value in tried else [], edit)
+    by_row = [layer for layer in placement.layers if layer in placement.dynamic or layer.name in may_be_dynamic]
+    for value, layer in progress({layer.input: layer for layer in by_row}.items(), "Scaling each tensor alone"):
+        readers = [other.node for other in by_row if other.input is value]
+        edit = functools.partial(
+            _round_rows, list(map(key, readers)), calibrated.zero_point(layer), lowest_value(value)
+        )
+        found.rows[value] = noise(readers if placement.grids.get(value, value) in tried else [], edit)
+    # A tensor that was not tried counts as the mildest that was. With no noise at all, no search would ever upgrade it.
+    measured = [ratios for ratios in (*found.tensors.values(), *found.rows.values()) if ratios.any()]
+    mildest = min(measured, key=np.sum, default=nothing)
+    for kind in (found.tensors, found.rows):
+        kind.update({value: mildest for value in kind if placement.grids.get(value, value) not in tried})
     return found
 
 

@@ -1,0 +1,119 @@
+"""What the default, the budgets and `--effort best` each ask of the search. Only the choose samples steer it."""
+
+import functools
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+from modeltool.backends.costs import Upgrade
+from modeltool.backends.onnxruntime.runner import OnnxRunner
+from modeltool.core.search import Demands, Found, search
+from modeltool.load.onnxfile.write import file_bytes
+from modeltool.quantization.efforts import EFFORTS
+from modeltool.quantization.plan import Plan
+from modeltool.quantization.policy import Choices
+from modeltool.quantization.search.sensitivity import Sensitivity, measure_sensitivity
+from modeltool.quantization.search.space import Precisions, Prices
+from modeltool.quantization.search.trials import Trials
+
+_FEWEST_BITS = 4  # fewer are stored in as many bytes
+_STEP_BYTES = 512  # what this step adds to the manifest
+_WORK = 5e11  # by the cost model: the most that the default spends on finding the noisy layers
+# A model at 8 bits with a part under this mostly owes that to a few layers, whether or not it keeps its limits.
+_NOISY_DB = 15
+_BARGAIN = 4  # so many percent less noise, for one percent more time or size, is worth having unasked
+_LEAST_SAVING_KEPT = 0.5  # of what --bits saves against 8 bits. With less, it is not the model that was asked for
+_CELL = "the search cannot weigh the noise of its integer kernel"
+
+
+class Planner:
+    """Searches the plans of one calibration."""
+
+    def __init__(self, trials: Trials, choices: Choices, prices: Prices) -> None:
+        self._trials, self._calibrated, self._prices = trials, trials.calibrated, prices
+        self._options, self._first, self._open_modes = (
+            trials.calibrated.options,
+            trials.calibrated.plan,
+            choices.open_modes,
+        )
+        # A layer that was put in float for speed may still get float weights.
+        self._pinned = choices.pinned.difference(self._first.tuning.in_float if self._first.tuning else ())
+        self._free = [name for name in prices.weights if name not in self._pinned]
+
+    def for_the_promise(self) -> Plan:
+        """The fastest plan that is expected to keep the default limits. If none can, the first plan."""
+        first, trials = self._first, self._trials
+        part = trials.of(first).figures.part_fidelity_db
+        is_noisy = self._options.weight_bits == 8 and part is not None and part < _NOISY_DB
+        if trials.is_enough(first) and not is_noisy:
+            return first
+        demands = Demands(trials.is_enough, allows=self._is_as_narrow_as_asked, least_worth=_BARGAIN)
+        return self._or_else(self._search(self._without_integer_cells(first), demands), first)
+
+    def for_a_budget(self, has_own_quality: bool, has_floors: bool) -> Plan:
+        """The cheapest plan that keeps the user's limits on quality, or the most faithful one that fits a size."""
+        start, is_enough = self._first, self._trials.is_enough
+        if self._options.bits is None and self._options.deployment.is_onnxruntime and self._can_judge_few_bits():
+            start = start.changed({name: replace(start.layers[name], bits=_FEWEST_BITS) for name in self._free})
+        if has_own_quality:
+            return self._search(start, Demands(is_enough, self._fits)).plan
+        widest = self._search(start, Demands(fits=self._fits, least_worth=0), [Upgrade.WIDER_WEIGHTS]).plan
+        return self._or_else(self._search(widest, Demands(is_enough, self._fits)), widest) if has_floors else widest
+
+    def within_spare_time(self, start: Plan) -> Plan:
+        """The most faithful plan that takes at most the effort's share of time more."""
+        most = (1 + EFFORTS[self._options.effort].spare_time) * self._prices.time(start)
+        demands = Demands[Plan](allows=lambda plan: self._prices.time(plan) <= most, least_worth=0)
+        return self._search(start, demands, [Upgrade.FLOAT_ACTIVATIONS]).plan
+
+    def _search(self, start: Plan, demands: Demands[Plan], only: Collection[Upgrade] | None = None) -> Found[Plan]:
+        upgrades = [upgrade for upgrade in self._prices.costs.upgrades if only is None or upgrade in only]
+        space = Precisions(start, upgrades, self._free, self._open_modes, self._prices, lambda: self._sensitivity)
+        return search(space, demands, self._prices.time_and_size)
+
+    def _or_else(self, found: Found[Plan], asked: Plan) -> Plan:
+        """A plan that is expected to miss its limits anyway is not worth its upgrades."""
+        return asked if self._trials.failures(found.plan) else found.plan
+
+    def _can_judge_few_bits(self) -> bool:
+        """Samples on which a detector finds nothing say nothing about its drop."""
+        return self._options.max_drop is None or bool(self._trials.of(self._first).figures.losses)
+
+    def _is_as_narrow_as_asked(self, plan: Plan) -> bool:
+        def saved_bits(plan: Plan) -> int:
+            weights = self._prices.weights.items()
+            return sum(count * (8 - (plan.layers[name].bits or 32)) for name, count in weights)
+
+        asked = saved_bits(self._first)
+        return asked == 0 or saved_bits(plan) >= _LEAST_SAVING_KEPT * asked
+
+    def _without_integer_cells(self, plan: Plan) -> Plan:
+        others = plan.layers.keys() - self._prices.weights.keys() - self._pinned
+        return plan.computing_in_float([name for name in others if plan.layers[name].on_integers], _CELL)
+
+    def _fits(self, plan: Plan) -> bool:
+        if self._options.max_size is None:
+            return True
+        model = self._calibrated.build(plan)
+        record = replace(model.manifest, outputs=self._trials.meaning.specs).to_json()
+        return file_bytes(model.ir_model) + len(record) + _STEP_BYTES <= 1e6 * self._options.max_size
+
+    @functools.cached_property
+    def _sensitivity(self) -> Sensitivity:
+        """The default saves time: it bounds the work, and weighs each layer's weights only if they are at fault."""
+        options, trials, weights_only, most_runs = self._options, self._trials, None, None
+        if not options.has_budget and not EFFORTS[options.effort].spare_time:
+            most_runs = math.ceil(_WORK / self._prices.first_time)
+            unrounded = self._without_integer_cells(self._first).computing_in_float(self._free)
+            if options.weight_bits == 8 and trials.is_enough(unrounded):
+                weights_only = OnnxRunner(self._calibrated.build(unrounded))
+        starts_narrow = options.has_budget and options.bits is None and options.deployment.is_onnxruntime
+        return measure_sensitivity(
+            self._calibrated,
+            trials.data,
+            trials.meaning,
+            other_bits=(_FEWEST_BITS, 8) if starts_narrow else (8,),
+            may_be_dynamic=self._open_modes,
+            weights_only=weights_only,
+            most_runs=most_runs,
+        )

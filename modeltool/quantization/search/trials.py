@@ -1,0 +1,136 @@
+"""Whether a plan keeps the limits: the judge's own decision, on the choose samples, with a margin for their luck."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from modeltool.backends.deployed import runner_as_deployed
+from modeltool.backends.litert.convert import to_litert
+from modeltool.backends.onnxruntime.runner import OnnxRunner
+from modeltool.core.examples import Arrays
+from modeltool.core.messages import logger
+from modeltool.load.data.dataset import Data
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.quantization.calibrated import Calibrated
+from modeltool.quantization.plan import Plan, Precision
+from modeltool.quantization.samples import finite_inputs
+from modeltool.verify.decisions.base import Seen
+from modeltool.verify.difference import Difference, worst_fidelity
+from modeltool.verify.judging.decide import decide
+from modeltool.verify.judging.limits import Limits
+from modeltool.verify.judging.loss import Loss
+from modeltool.verify.judging.meaning import Meaning
+from modeltool.verify.judging.measurements import Measurements
+from modeltool.verify.judging.reference import Figures, Reference
+from modeltool.verify.verdict import Verdict
+
+# The floors must hold with errors that are larger by this share, or by _LUCK over the number of samples if that is
+# more: on two samples, a part's fidelity is off by 8 dB either way.
+_FLOOR_MARGIN, _LUCK = 0.2, 3
+# A few samples hold few close calls. Errors made half as large again, in either direction, show more of them.
+_AGREEMENT_GAINS = (1.5, -1.5)
+
+
+@dataclass(frozen=True)
+class Trial:
+    outputs: Sequence[Arrays]
+    differences: tuple[Difference, ...]
+    figures: Figures
+
+
+class Trials:
+    """Builds plans and runs them, each only once. `scored` counts the labelled samples that will judge --max-drop."""
+
+    def __init__(self, calibrated: Calibrated, data: Data, meaning: Meaning, limits: Limits, scored: int | None):
+        self.calibrated, self.data, self.meaning, self._scored = calibrated, data, meaning, scored
+        self._limits = limits.on_outputs()
+        self._trials: dict[tuple[Precision, ...], Trial] = {}
+
+    @functools.cached_property
+    def _reference(self) -> Reference:
+        runner = OnnxRunner(self.calibrated.model)
+        batches = self.meaning.batches(finite_inputs(self.data.in_batches_of(8)))
+        return Reference([Seen(batch, runner(batch)) for batch in batches], self.meaning)
+
+    def of(self, plan: Plan, model: OnnxModel | None = None) -> Trial:
+        """The plan's trial. Pass its `model`, if that is built already."""
+        if (known := tuple(plan.layers.values())) not in self._trials:
+            model, target = model or self.calibrated.build(plan), self.calibrated.options.deployment
+            # LiteRT rounds the rows of a dense layer, which the graph omits.
+            runner = runner_as_deployed(to_litert(model) if target.model_format == "tflite" else model, target)
+            outputs = [runner(seen.inputs) for seen in self._reference.batches]
+            self._trials[known] = Trial(outputs, *self._reference.measure(outputs))
+            logger.info("Trying a plan: %.1f dB", worst_fidelity(self._trials[known].differences))
+        return self._trials[known]
+
+    def is_enough(self, plan: Plan) -> bool:
+        """Whether the plan is likely to pass on other samples too."""
+        return not self.failures(plan) and not self.near_failures(plan)
+
+    def failures(self, plan: Plan) -> list[Verdict]:
+        """The limits that the plan is expected to miss. Unlike a verdict, this gives it no benefit of the doubt."""
+        trial = self.of(plan)
+        expected = replace(trial.figures, losses=tuple(replace(loss, error=0) for loss in trial.figures.losses))
+        return _failures(trial.differences, expected, self._limits_for(trial))
+
+    def near_failures(self, plan: Plan) -> list[Verdict]:
+        """Those that it would miss on less lucky samples."""
+        trial = self.of(plan)
+        limits, figures = self._limits_for(trial), trial.figures
+        differences = trial.differences
+        if figures.fidelity_interval is not None:
+            lowest = figures.fidelity_interval[0]
+            differences = tuple(replace(one, fidelity_db=min(one.fidelity_db, lowest)) for one in differences)
+        agreement = figures.agreement
+        if limits.min_agreement and agreement is not None:
+            louder = [self._amplified(trial, gain).agreement or 0 for gain in _AGREEMENT_GAINS]
+            agreement = min(agreement, float(np.mean(louder)))
+        ends = [part.interval[0] if part.interval else part.fidelity_db for part in figures.parts]
+        unlucky = replace(
+            self._amplified(trial, 1 + max(_FLOOR_MARGIN, _LUCK / self.data.size)),
+            agreement=agreement,
+            part_fidelity_db=min(ends, default=None),
+            losses=tuple(self._unlucky(loss, limits) for loss in figures.losses),
+        )
+        return _failures(differences, unlucky, limits)
+
+    def _limits_for(self, trial: Trial) -> Limits:
+        """A drop that the samples cannot show is left to the judge. A limit on labelled metrics counts as points."""
+        limits, losses = self._limits, trial.figures.losses
+        if not losses:
+            return replace(limits, max_drop=None)
+        if limits.max_drop is None and limits.max_metric_loss is not None:
+            return replace(limits, max_drop=limits.max_metric_loss * losses[0].point)
+        return limits
+
+    def _unlucky(self, loss: Loss, limits: Limits) -> Loss:
+        """The loss and one standard error. A small test set adds its own, but may claim only half of the limit."""
+        luck = 0.0
+        if self._scored and limits.max_drop is not None:
+            luck = min(loss.luck(self._scored), limits.max_drop / loss.point / 2)
+        return replace(loss, points=loss.points + math.hypot(loss.error, luck), error=0)
+
+    def _amplified(self, trial: Trial, gain: float) -> Figures:
+        """The figures if each error were `gain` times as large. Lists of varying length have no such errors."""
+        if self._reference.varying or any(output.fault for output in trial.differences):
+            return trial.figures
+        louder = [
+            {name: _amplified(seen.outputs[name], found, gain) for name, found in outputs.items()}
+            for seen, outputs in zip(self._reference.batches, trial.outputs, strict=True)
+        ]
+        return self._reference.measure(louder)[1]
+
+
+def _failures(differences: tuple[Difference, ...], figures: Figures, limits: Limits) -> list[Verdict]:
+    decision = decide(Measurements(differences=differences, figures=figures), limits)
+    return [verdict for verdict in decision.verdicts if not verdict.passed]
+
+
+def _amplified(reference: np.ndarray, found: np.ndarray, gain: float) -> np.ndarray:
+    if reference.dtype.kind != "f":
+        return found
+    with np.errstate(invalid="ignore"):
+        return np.where(np.isfinite(reference), reference + gain * (found - reference), reference)
