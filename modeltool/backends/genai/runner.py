@@ -47,14 +47,22 @@ class GenaiGenerator:
         )
         generator = self._genai.Generator(self._model, settings)
         if sound is not None:
-            import soundfile
-
-            soundfile.write(file := io.BytesIO(), sound, WHISPER_RATE, "FLOAT", format="WAV")
-            audio, processor = self._genai.Audios.open_bytes(file.getvalue()), self._model.create_multimodal_processor()
-            generator.set_inputs(processor(["<|startoftranscript|>"], audios=audio))
+            generator.set_inputs(self._processed(sound))
         else:
             generator.append_tokens(np.array(tokens, np.int32))
         return generator
+
+    def _processed(self, sound: np.ndarray) -> Any:
+        import soundfile
+
+        soundfile.write(file := io.BytesIO(), sound, WHISPER_RATE, "FLOAT", format="WAV")
+        audio, processor = self._genai.Audios.open_bytes(file.getvalue()), self._model.create_multimodal_processor()
+        return processor(["<|startoftranscript|>"], audios=audio)
+
+    def spectrogram(self, sound: np.ndarray) -> np.ndarray:
+        with blamed_on(self.model):
+            inputs = self._processed(sound)
+            return inputs["audio_features"].as_numpy().copy()
 
     def logits(self, passage: Passage, last: int | None = None) -> np.ndarray:
         """The scores after each token. With `last`, only those of the last tokens, fed one by one through the cache."""

@@ -7,9 +7,10 @@ read. But the earlier tokens reach a new one only through the cache. So both cac
 only a few tokens run at each length.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
+import torch
 
 from modeltool.backends.genai.builder import cannot_convert
 from modeltool.backends.genai.decoder import DecoderRun
@@ -21,7 +22,6 @@ from modeltool.load.generative import GenaiModel
 from modeltool.verify.generation.application import differences
 
 _TOLERANCE = 1e-3  # of the scores' spread. Float32 leaves about a hundredth of this.
-_SOUND_TOLERANCE = 1e-2  # the runtime computes the spectrogram in a way of its own
 _PROMPT_TOKENS = 64
 _PIECES = (3, 1)  # tokens at each length. The runtime has one kernel for several tokens, and one for a single token.
 _FAR, _BEYOND = 1024, 64  # a length that is always tried, and how far past a window or a change another one lies
@@ -30,16 +30,24 @@ _FAR, _BEYOND = 1024, 64  # a length that is always tried, and how far past a wi
 def prove_conversion(built: GenaiModel, original: TorchGenerator, passage: Passage) -> None:
     """Raise an InputError unless the folder is the original."""
     if built.takes_sound:
-        error = _error(original.logits(passage), GenaiGenerator(built).logits(passage))
-        if not error <= _SOUND_TOLERANCE:
-            raise cannot_convert(original.model, f"its float graph's scores are {error:.2%} off the original's")
-        return
-    if difference := next(differences(original, built), None):
+        errors: Iterable[tuple[int, float]] = [(len(passage.tokens), _error_on_sound(built, original, passage))]
+    elif difference := next(differences(original, built), None):
         raise cannot_convert(original.model, difference)
-    for length, error in errors_by_length(built, original, passage.tokens):
+    else:
+        errors = errors_by_length(built, original, passage.tokens)
+    for length, error in errors:
         if not error <= _TOLERANCE:
             reason = f"after {length:,} tokens, its float graph's scores are {error:.2%} off the original's"
             raise cannot_convert(original.model, reason)
+
+
+def _error_on_sound(built: GenaiModel, original: TorchGenerator, clip: Passage) -> float:
+    """Both get the runtime's spectrogram, which differs at the ends of a clip. The verdict measures what that costs."""
+    assert clip.sound is not None
+    folder = GenaiGenerator(built)
+    features = torch.from_numpy(folder.spectrogram(clip.sound)).to(original.device)
+    wanted = original.forward(original.inputs(clip) | {"input_features": features})
+    return _error(wanted.cpu().numpy(), folder.logits(clip))
 
 
 def errors_by_length(built: GenaiModel, original: TorchGenerator, text: Sequence[int]) -> Iterator[tuple[int, float]]:
