@@ -6,9 +6,10 @@ from typing import Unpack
 
 import numpy as np
 
-from modeltool.core.messages import progress
+from modeltool.core.messages import progress, warn
 from modeltool.core.report import Report, with_warnings
 from modeltool.core.spec import InputSpec, shape_text
+from modeltool.load.data.classes import two_spellings
 from modeltool.load.data.open import open_data
 from modeltool.load.data.settings import resolve_inputs
 from modeltool.options.declare import check_names, pick
@@ -39,6 +40,8 @@ def data_stats(data: DataSource, **options: Unpack[DataKeywords]) -> DataStatsRe
     opened = open_data(data, resolve_inputs(InputSpec(), (), chosen), chosen)
     opened = opened if chosen.batch_size or chosen.resize else opened.in_batches_of(8)
     names = getattr(opened.source, "class_names", None) or opened.source.index_names or ()
+    if twins := two_spellings(names):
+        warn(f"'{opened.label}' has the labels '{twins[0]}' and '{twins[1]}'. If they are one class, spell them alike.")
     shapes, classes = Counter[str](), Counter[int]()
     count, centre, total, squares = 0, None, np.zeros(1), np.zeros(1)
     for batch in progress(opened.batches(), "Reading", opened.batch_count):

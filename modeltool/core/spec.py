@@ -39,6 +39,7 @@ class Preprocess:
     resize: tuple[int, ...] | None = None  # one number: the shorter side; two: height and width
     crop: tuple[int, ...] | None = None
     letterbox: bool = False
+    cover: bool = False  # keep the aspect ratio, and make neither side shorter than `resize` says
     rounds_up: bool = field(default=False, metadata=NOT_IN_JSON)  # the letterbox's shorter side, as in validation
     interpolation: str = "bilinear"
     color: str | None = None  # None: as many channels as the model has
@@ -72,7 +73,8 @@ class Preprocess:
             return f"the model's {self.unsupported}"
         steps = []
         if self.resize:
-            verb = "letterbox" if self.letterbox else "resize"
+            verb = "resize to cover" if self.cover else "resize"
+            verb = "letterbox" if self.letterbox else verb
             steps.append(f"{verb} {shape_text(self.resize)} ({self.interpolation})")
         if self.crop:
             steps.append(f"centre crop {shape_text(self.crop)}")

@@ -75,7 +75,7 @@ def dotted(value: Any) -> Any:
     """Undo the nesting that TOML gives to a key with a dot and no quotes."""
     if not isinstance(value, Mapping):
         return value
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, item in value.items():
         inner = dotted(item) if isinstance(item, Mapping) else None
         flat |= {name: item} if inner is None else {f"{name}.{key}": limit for key, limit in inner.items()}

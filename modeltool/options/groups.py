@@ -140,9 +140,13 @@ class OutputOptions:
 
     task: Task | None = option("What the model does. Default: from the labels, the architecture and the outputs.")
     decode: Code | None = option("How outputs become decisions: a layout such as yolov8, or FILE.py:FUNCTION.", "NAME")
-    output_key: str | None = option("Which of several outputs to score.", "NAME")
+    output_key: Names = repeatable("Which of several outputs to score: one for each --label-key.", "NAME")
     output_kind: Literal["logits", "probabilities"] | None = option("What the scores are. Default: from the values.")
     threshold: Fraction | None = option("The probability from which a label or box counts. Default: by kind.", "P")
+
+    @property
+    def main_output(self) -> str | None:
+        return self.output_key[0] if self.output_key else None
 
 
 @dataclass(frozen=True)

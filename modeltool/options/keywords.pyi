@@ -111,8 +111,8 @@ class _Score(TypedDict, total=False):
     """What the model does. Default: from the labels, the architecture and the outputs."""
     decode: str | Callable[..., Any] | None
     """How outputs become decisions: a layout such as yolov8, or FILE.py:FUNCTION."""
-    output_key: str | None
-    """Which of several outputs to score."""
+    output_key: str | Sequence[str] | None
+    """Which of several outputs to score: one for each --label-key."""
     output_kind: Literal['logits', 'probabilities'] | None
     """What the scores are. Default: from the values."""
     threshold: float | None

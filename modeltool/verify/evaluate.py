@@ -11,7 +11,7 @@ from modeltool.backends.base import Runner
 from modeltool.core.errors import InputError, some
 from modeltool.core.messages import progress, warn
 from modeltool.core.ranks import ALONE, Ranks
-from modeltool.load.data.classes import real_names, require_same_order
+from modeltool.load.data.classes import are_numbers_out_of_order, is_by_convention, real_names, require_same_order
 from modeltool.load.data.dataset import Batch, Data
 from modeltool.load.data.source import Source
 from modeltool.options.groups import ScoreOptions
@@ -112,7 +112,7 @@ def head_contexts(data: Data, options: ScoreOptions) -> dict[str, Context]:
     contexts: dict[str, Context] = {}
     for name in data.heads:
         own = replace(options, task=None, decode=None, output_kind=None, class_weights=()) if contexts else options
-        contexts[name] = Context(data.of_head(name), replace(own, output_key=name))
+        contexts[name] = Context(data.of_head(name), replace(own, output_key=(name,)))
     return contexts
 
 
@@ -195,15 +195,23 @@ def _summarised(
         raise InputError(f"No sample of '{data.label}' is left to score. Check the data and --ignore-index.")
     # The real outputs come last, in case the user's function keeps or draws what it saw.
     shuffled = custom.on_shuffled_outputs(records["custom"], context) if options.metric and is_compared else []
-    names = getattr(data.source, "class_names", None) or data.source.index_names
-    if name in ("classification", "binary") and names and not real_names(context.known_classes):
+    if name in ("classification", "binary") and _is_order_open(context):
         columns = records[name].columns
         chosen = columns["prediction"] if "prediction" in columns else columns["output"] > context.threshold
-        require_same_order(columns["label"].ravel().astype(int), chosen.ravel().astype(int), names, data.label)
+        require_same_order(columns["label"].ravel().astype(int), chosen.ravel().astype(int), data.label)
     scores = [TASKS[task].summarise(found, context) for task, found in records.items()]
     metrics = dict(itertools.chain.from_iterable(score.metrics.items() for score in scores))
     own = custom.goals(scores[-1].metrics, shuffled, options.metric_goal) if options.metric else {}
     return Evaluation(name, replace(scores[0], metrics=metrics), records[name].columns, skipped, context, own)
+
+
+def _is_order_open(context: Context) -> bool:
+    """Whether only a convention says which output a label stands for."""
+    source, known = context.data.source, real_names(context.known_classes)
+    if names := getattr(source, "class_names", None) or source.index_names:
+        is_stated = known and context.data.spec.classes_source.is_known
+        return not is_stated and is_by_convention(names)
+    return are_numbers_out_of_order(known)
 
 
 def _merged(parts: list[Records]) -> Records:

@@ -31,7 +31,7 @@ def _tasks(runner: Runner, data: Data, options: ScoreOptions) -> dict[str, str]:
     outputs = runner(data.first().inputs)
     if getattr(data.source, "coco", None) is not None:
         return dict.fromkeys(outputs, "detection")
-    is_paired = len(outputs) == 1 or len(data.heads) > 1 or options.output_key is not None
+    is_paired = len(outputs) == 1 or len(data.heads) > 1 or bool(options.output_key)
     tasks = {}
     for context in head_contexts(data, replace(options, task=None)).values():
         name = context.output_name(outputs)

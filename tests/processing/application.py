@@ -79,6 +79,8 @@ def resize(state, rule, size, interpolation, antialias):
         size = own * size[0] // own.min()
     elif rule == "fit":
         size = np.maximum(1, np.round(own * (size / own).min())).astype(int)
+    elif rule == "cover":
+        size = np.round(own / (own / size).min())
     height, width = map(int, size)
     if antialias:
         resized = Image.fromarray(image.squeeze()).resize((width, height), Image.Resampling[interpolation.upper()])

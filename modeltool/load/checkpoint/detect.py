@@ -1,6 +1,6 @@
 """Which architectures a checkpoint could belong to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from modeltool.core.errors import DeviceError, InputError, some
@@ -11,6 +11,7 @@ from modeltool.load.checkpoint.architectures import saved_arguments
 from modeltool.load.checkpoint.files.reparametrised import plain_weights
 from modeltool.load.checkpoint.read import Checkpoint
 from modeltool.load.libraries import index
+from modeltool.load.libraries.family import simple_name
 from modeltool.load.libraries.table import FAMILIES, family_of, is_library
 from modeltool.options.groups import ModelOptions
 
@@ -29,7 +30,7 @@ def detect(checkpoint: Checkpoint) -> Detection:
     if not found:
         try:
             if others := tuple(found for family in FAMILIES for found in family.match(checkpoint, {})):
-                return Detection(others, "keys and shapes")
+                return _narrowed(others, "keys and shapes", checkpoint)
         except DeviceError as error:  # the library is not installed
             warn(str(error))
         return Detection((), "no match", tuple(index.nearest_names(checkpoint.shapes)))
@@ -38,10 +39,17 @@ def detect(checkpoint: Checkpoint) -> Detection:
     modules = index.digest(sorted(checkpoint.module_metadata))
     if same_modules := [match for match in found if match[0].modules == modules]:
         found, evidence = same_modules, "keys, shapes and module names"
-    noted = {name.rpartition("/")[2].partition(".")[0].lower() for name in checkpoint.notes.model_names}
-    if named := [match for match in found if match[0].name.partition(":")[2] in noted]:
-        found, evidence = named, f"{evidence}, and the model's name in the file"
-    return Detection(tuple(Architecture(entry.name, args) for entry, args in found), evidence)
+    return _narrowed([Architecture(entry.name, args) for entry, args in found], evidence, checkpoint)
+
+
+def _narrowed(found: Sequence[Architecture], evidence: str, checkpoint: Checkpoint) -> Detection:
+    """Keep the architectures that the file names, if it names any of them, and of those the encoders."""
+    noted, kept = set(map(simple_name, checkpoint.notes.stated.model_names())), list(found)
+    by_name = [one for one in kept if simple_name(one.name) in noted]
+    by_encoder = [one for one in by_name or kept if simple_name(str(one.args.get("encoder_name"))) in noted]
+    if by_name or by_encoder:
+        kept, evidence = by_encoder or by_name, f"{evidence}, and the model's name in the file"
+    return Detection(tuple(kept), evidence)
 
 
 def _matches(checkpoint: Checkpoint) -> tuple[Checkpoint, list[tuple[index.Entry, dict]]]:
@@ -64,8 +72,8 @@ def candidates(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Architect
         elif not recorded and not fitting:
             known = options.arch_args | {"name": name.partition(":")[2]}
             if matching := family.match(checkpoint, known):
-                return _with_arguments(matching, options)
-        return (Architecture(name, next(iter(recorded + fitting), {}) | options.arch_args),)
+                return _with_arguments(matching, checkpoint, options)
+        return _with_arguments([Architecture(name, next(iter(recorded + fitting), {}))], checkpoint, options)
     if checkpoint.outline and not checkpoint.manifest.architectures:  # its layers may differ from any that fit
         raise InputError(
             f"'{checkpoint.label}' holds a whole pickled module ({checkpoint.outline[''].origin}), and building it "
@@ -83,13 +91,18 @@ def candidates(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Architect
             f"'{checkpoint.label}' was made with your own architecture, and a model file never chooses code "
             f"to run. Name it again, with its path: --arch {detection.candidates[0].name}"
         )
-    if detection.evidence != "the file's own record" and detection.candidates[0].name.startswith("timm:"):
-        warn("A state dict does not hold timm's global_pool or output_stride. If you set one, pass it as --arch-arg.")
-    return _with_arguments(detection.candidates, options)
+    return _with_arguments(detection.candidates, checkpoint, options)
 
 
-def _with_arguments(found: Iterable[Architecture], options: ModelOptions) -> tuple[Architecture, ...]:
-    merged = [Architecture(candidate.name, candidate.args | options.arch_args) for candidate in found]
+def _with_arguments(
+    found: Iterable[Architecture], checkpoint: Checkpoint, options: ModelOptions
+) -> tuple[Architecture, ...]:
+    """Add what the file states of arguments that no shape shows, and then the user's own."""
+    merged = []
+    for candidate in found:
+        if (family := family_of(candidate.name)) and not checkpoint.manifest.architectures:
+            candidate = family.as_stated(candidate, checkpoint.notes.stated, options.arch_args)
+        merged.append(Architecture(candidate.name, candidate.args | options.arch_args))
     return tuple(candidate for position, candidate in enumerate(merged) if candidate not in merged[:position])
 
 

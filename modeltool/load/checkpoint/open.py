@@ -40,8 +40,8 @@ def open_checkpoint(source: PathLike | nn.Module, options: ModelOptions, *, choo
 
 
 def _open_path(path: Path, reference: str, options: ModelOptions, choose_first: bool) -> Checkpoint:
-    config = read_config(path) if path.is_dir() else {}
-    own_choice = options.arch is not None or options.rename or options.drop
+    config = _config_of(path)
+    own_choice = options.arch is not None or options.rename or options.drop or not path.is_dir()
     if not own_choice and sentence_transformers.is_embedder(path):
         return sentence_transformers.read_folder(path, reference)
     if "model_type" in config and "architecture" not in config and not own_choice:
@@ -51,11 +51,18 @@ def _open_path(path: Path, reference: str, options: ModelOptions, choose_first: 
         preferred = (key for family in FAMILIES if (key := family.preferred_key(states)))
         return next(preferred, next(iter(states), None) if choose_first else None)
 
-    checkpoint = read_checkpoint(path, options, usual_key)
+    checkpoint = read_checkpoint(path, options, usual_key, config)
     if checkpoint.manifest.architectures:
         return checkpoint
     described = (manifest for family in FAMILIES if (manifest := family.describe(checkpoint, config)))
     return replace(checkpoint, manifest=next(described, checkpoint.manifest))
+
+
+def _config_of(path: Path) -> dict[str, Any]:
+    """A config.json describes its folder, and the weights that have the Hub's names there, but no other file."""
+    if path.is_dir():
+        return read_config(path)
+    return read_config(path.parent) if path.name in ("model.safetensors", "pytorch_model.bin") else {}
 
 
 def _on_cpu(checkpoint: Checkpoint) -> dict:

@@ -15,7 +15,7 @@ from modeltool.core.limits import MAX_MODEL_BYTES, check_limit
 from modeltool.core.manifest import MANIFEST_KEY, Manifest, parse_manifest
 from modeltool.load.checkpoint.files import keys
 from modeltool.load.checkpoint.files.containers import read_container
-from modeltool.load.checkpoint.files.locate import choose_state, find_states
+from modeltool.load.checkpoint.files.locate import as_mapping, choose_state, find_states
 from modeltool.load.checkpoint.files.notes import Notes, read_notes
 from modeltool.load.checkpoint.files.pickled import Outline, outline, state_of
 from modeltool.load.checkpoint.files.unpickle import Placeholder
@@ -101,7 +101,7 @@ def from_module(module: nn.Module, manifest: Manifest | None = None) -> Checkpoi
 
 
 def read_checkpoint(
-    path: Path, options: ModelOptions, usual_key: Callable[[Mapping[str, Any]], str | None]
+    path: Path, options: ModelOptions, usual_key: Callable[[Mapping[str, Any]], str | None], config: Mapping[str, Any]
 ) -> Checkpoint:
     """Read the weights that --key names. Without it, `usual_key` may choose among several sets."""
     kind, root = read_container(path, options.trust_pickle)
@@ -116,7 +116,8 @@ def read_checkpoint(
         checkpoint = _from_state(state_of(layers) if layers else state, path, options)
     check_limit(checkpoint.nbytes, MAX_MODEL_BYTES, "bytes of tensors", path)
     found = {"path": path, "format": kind, "key": key, "candidate_keys": tuple(states), "outline": layers}
-    return replace(checkpoint, label=str(path), notes=read_notes(root), **found)  # type: ignore[arg-type]
+    notes = read_notes(root, key == "" or key.partition(".")[0] not in (as_mapping(root) or ()), config, str(path))
+    return replace(checkpoint, label=str(path), notes=notes, **found)  # type: ignore[arg-type]
 
 
 def unwrap(module: nn.Module) -> nn.Module:

@@ -29,6 +29,10 @@ from modeltool.load.data.source import (
 INPUT_NAMES = ("x", "image", "images", "img", "imgs", "data", "input", "inputs", "features", "pixel_values",
                "audio")  # fmt: skip
 _HELD_LABEL_ELEMENTS = 2**24
+_ORDERS_OF_FOUR = {  # with the positions of the training inputs and labels, and of the test ones
+    ("x_train", "y_train", "x_test", "y_test"): (0, 1, 2, 3),
+    ("x_train", "x_test", "y_train", "y_test"): (0, 2, 1, 3),
+}
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ def from_arrays(arrays: Mapping[str, Any], request: ReadRequest, source: object)
     arrays = {name: array for name, array in arrays.items() if array.shape or shares_input}
     if not (wanted and all(key in arrays for key in wanted)):
         arrays = _one_split(_name_positional(arrays, request, source), request, source)
-    elif not request.stated_keys and (twin := _twin(wanted[0])) in arrays.keys() - wanted:
+    elif not request.options.label_key and (twin := _twin(wanted[0])) in arrays.keys() - wanted:
         arrays = arrays | {"y": arrays[twin]}
     keys = choose_keys(list(arrays), request, source)
     # One of several inputs may be a state with nothing in it yet, as a decoder's past is.
@@ -190,7 +194,7 @@ def _inputs_among(names: list[str], request: ReadRequest) -> list[str]:
 
 def _name_positional(arrays: dict[str, Any], request: ReadRequest, source: object) -> dict[str, Any]:
     """Name the arrays that np.savez(file, a, b, ...) or a tuple leaves unnamed."""
-    if set(request.stated_keys) & arrays.keys() or list(arrays) != [f"arr_{at}" for at in range(len(arrays))]:
+    if set(request.options.label_key) & arrays.keys() or list(arrays) != [f"arr_{at}" for at in range(len(arrays))]:
         return arrays
     listed = list(arrays.values())
     if len(listed) == len(request.model_inputs) > 1:
@@ -202,11 +206,21 @@ def _name_positional(arrays: dict[str, Any], request: ReadRequest, source: objec
     if len(listed) != 4:
         return arrays
     # Keras orders them x, y, x, y and scikit-learn x, x, y, y. Both put the training set first.
-    inputs_first = listed[0].shape[1:] == listed[1].shape[1:]
-    names = ("x_train", "x_test", "y_train", "y_test") if inputs_first else ("x_train", "y_train", "x_test", "y_test")
+    lengths, shapes = [array.shape[:1] for array in listed], [array.shape[1:] for array in listed]
+    fitting = [
+        names
+        for names, (x, y, other_x, other_y) in _ORDERS_OF_FOUR.items()
+        if (lengths[x], lengths[other_x], shapes[x], shapes[y])
+        == (lengths[y], lengths[other_y], shapes[other_x], shapes[other_y])
+    ]
+    if len(fitting) != 1:
+        raise InputError(
+            f"'{source}' has four unnamed arrays, and their shapes do not show which to score. Save them with names, "
+            "as x_test and y_test, or choose two with --input-key arr_2 --label-key arr_3."
+        )
     if request.split is None:
-        warn(f"'{source}' has four unnamed arrays; they were read as {', '.join(names)}.")
-    return dict(zip(names, listed, strict=True))
+        warn(f"'{source}' has four unnamed arrays; by their shapes they are {', '.join(fitting[0])}.")
+    return dict(zip(fitting[0], listed, strict=True))
 
 
 def _one_split(arrays: dict[str, Any], request: ReadRequest, source: object) -> dict[str, Any]:
@@ -218,7 +232,7 @@ def _one_split(arrays: dict[str, Any], request: ReadRequest, source: object) -> 
     if not by_split:
         request.require_no_split(source)
         return arrays
-    named = {key: array for key, array in arrays.items() if key in request.stated_keys}
+    named = {key: array for key, array in arrays.items() if key in request.options.label_key}
     return by_split[request.choose_split(by_split, source)] | named
 
 

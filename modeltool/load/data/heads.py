@@ -1,6 +1,7 @@
 """Which columns of the data are labels, and for which of the model's outputs."""
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
@@ -157,7 +158,7 @@ class Pairing:
         if likely and len(self._candidates) == 1:
             raise InputError(
                 f"'{self.label}' has no column with a usual name for labels, and {some(map(repr, likely))} may hold "
-                f"some. Pass --label-key {likely[0]} to score on it, or --label-key none to use no labels."
+                f"some. Pass --label-key {shlex.quote(likely[0])} to score on it, or --label-key none to use no labels."
             )
         if likely:
             raise self._unclear(likely, pairs)

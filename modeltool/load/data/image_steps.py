@@ -34,18 +34,21 @@ class Grey(Step):
 
 @dataclass(frozen=True)
 class Resize(Step):
-    rule: Literal["stretch", "shorter_side", "fit"]
+    rule: Literal["stretch", "shorter_side", "fit", "cover"]
     size: tuple[int, ...]
     interpolation: str
     antialias: bool
     rounds_up: bool = field(default=False, metadata=NOT_IN_JSON)
 
     def size_for(self, height: int, width: int) -> tuple[int, ...]:
-        """Sizes round as in torchvision's Resize, and in Ultralytics' letterbox."""
+        """Sizes round as in torchvision's Resize, Ultralytics' letterbox and timm's ResizeKeepRatio."""
         if self.rule == "stretch":
             return self.size
         if self.rule == "shorter_side":
             return tuple(self.size[0] * side // min(height, width) for side in (height, width))
+        if self.rule == "cover":
+            ratio = min(height / self.size[0], width / self.size[1])
+            return round(height / ratio), round(width / ratio)
         ratio, whole = min(self.size[0] / height, self.size[1] / width), math.ceil if self.rounds_up else round
         return tuple(
             min(max(1, whole(side * ratio)), most) for side, most in zip((height, width), self.size, strict=True)
@@ -69,6 +72,10 @@ class Resize(Step):
             exact = op("Cast", own, to=DataType.DOUBLE)
             fitted = op("Round", op("Mul", exact, op("ReduceMin", op("Div", np.array(self.size, float), exact))))
             size = op("Max", op("Cast", fitted, to=DataType.INT64), [1])
+        elif self.rule == "cover":
+            exact = op("Cast", own, to=DataType.DOUBLE)
+            covering = op("Div", exact, op("ReduceMin", op("Div", exact, np.array(self.size, float))))
+            size = op("Cast", op("Round", covering), to=DataType.INT64)
         sizes = op("Concat", [1], size, op("Shape", values["image"], start=3), axis=0)
         settings = _FILTERS[self.interpolation] | {"antialias": int(self.antialias)}
         return {"image": op("Resize", values["image"], None, None, sizes, **settings), "resized": size}
@@ -163,6 +170,8 @@ def resizing(settings: Preprocess) -> Resize | None:
     filtering = "bilinear" if settings.interpolation == "linear" else settings.interpolation, not is_plain
     if settings.letterbox:
         return Resize("fit", (settings.resize[0], settings.resize[-1]), *filtering, settings.rounds_up)
+    if settings.cover and len(settings.resize) == 2:
+        return Resize("cover", settings.resize, *filtering)
     return Resize("stretch" if len(settings.resize) == 2 else "shorter_side", settings.resize, *filtering)
 
 

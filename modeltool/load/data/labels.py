@@ -6,9 +6,10 @@ from math import prod
 
 import numpy as np
 
-from modeltool.core.errors import InputError
+from modeltool.core.errors import InputError, some
 from modeltool.core.examples import Arrays, seeded_inputs
 from modeltool.core.spec import InputSpec
+from modeltool.load.data.classes import look_up
 from modeltool.load.data.dataset import Data, Head
 from modeltool.load.data.heads import Pairing, main_output, scored_outputs, with_split_rows
 from modeltool.load.data.loaders import Loader
@@ -49,11 +50,11 @@ def with_labels(data: Data, request: ReadRequest, outputs: Outputs | None) -> Da
         return data
     is_clear = len(columns.names) == len(columns.chosen) <= 1 and len(keys) <= 1
     if outputs is None or (is_clear and not _may_name_an_output(columns)):
-        return replace(data, source=_reading(data.source, columns, columns.chosen))
+        return replace(data, source=_reading(data, columns, columns.chosen))
     try:
         sample = outputs.run(data.first().inputs)
     except InputError:  # the command meets the same fault, or opens the data again at a size that works
-        return replace(data, source=_reading(data.source, columns, columns.chosen))
+        return replace(data, source=_reading(data, columns, columns.chosen))
     try:
         return _paired(data, columns, sample, keys) if sample else data
     except InputError:
@@ -70,7 +71,7 @@ def _paired(data: Data, columns: LabelColumns, sample: Arrays, keys: Sequence[st
     if len(keys) > 1 and len(columns.names) == 1:
         columns = with_split_rows(columns, len(keys))
     pairs = Pairing(columns, sample, keys, data.label).pairs()
-    sources = {name: _reading(data.source, columns, chosen) for name, chosen in pairs.items()}
+    sources = {name: _reading(data, columns, chosen) for name, chosen in pairs.items()}
     if not sources:
         return data
     first = next(iter(sources.values()))
@@ -81,8 +82,20 @@ def _paired(data: Data, columns: LabelColumns, sample: Arrays, keys: Sequence[st
     return replace(data, source=first, heads=heads)
 
 
-def _reading(source: Source | Loader, columns: LabelColumns, chosen: Sequence[str]) -> Source | Loader:
-    return replace(source, **columns.read(chosen)) if chosen else source
+def _reading(data: Data, columns: LabelColumns, chosen: Sequence[str]) -> Source | Loader:
+    """The source with these columns as its labels. If they are the model's classes, they go in its order."""
+    if len(chosen) < 2:
+        return replace(data.source, **columns.read(chosen)) if chosen else data.source
+    positions = look_up(chosen, () if all(map(str.isdecimal, chosen)) else data.spec.classes or ())
+    if set(positions) == set(range(len(chosen))):
+        chosen = [chosen[positions.index(at)] for at in range(len(chosen))]
+    elif any(position not in (None, at) for at, position in enumerate(positions)):
+        raise InputError(
+            f"The columns {some(chosen)} of '{data.label}' are not the model's classes, {some(data.spec.classes or ())}"
+            ". Name them in the order of its outputs, with --label-key for each."
+        )
+    source = replace(data.source, **columns.read(chosen))
+    return replace(source, column_names=tuple(chosen)) if isinstance(source, Source) else source
 
 
 def require_labelled_output(data: Data, outputs: Outputs) -> None:

@@ -178,7 +178,7 @@ def _inputs_of(given: Any, request: ReadRequest) -> tuple[dict[str, Any], dict[s
     if not isinstance(given, Mapping):
         return {f"arr_{at}": item for at, item in enumerate(given if isinstance(given, tuple | list) else [given])}, {}
     arrays = {str(key): value for key, value in given.items() if hasattr(value, "shape")}
-    present = tuple(key for key in request.stated_keys if key in arrays)
+    present = tuple(key for key in request.options.label_key if key in arrays)
     keys = choose_keys(list(arrays), request, "a batch", present)
     return {key: arrays[key] for key in keys.inputs}, {key: arrays[key] for key in keys.others}
 

@@ -33,7 +33,7 @@ def resolve_inputs(
     given = {name: value for name in _FIELDS if (value := getattr(options, name)) is not None}
     settings = recorded.preprocess or Preprocess()
     if input_shape and size and settings.size not in (None, size):
-        settings = replace(settings, resize=None, crop=None)
+        settings = replace(settings, resize=None, crop=None, cover=False)
     settings = _merge(settings, given, recorded.preprocess is not None)
     if size and not settings.size and settings.processor:  # it keeps the aspect ratio, and the model cannot
         settings = replace(settings, resize=size)
@@ -66,6 +66,8 @@ def resolve_inputs(
     is_known = recorded.preprocess is not None or given or options.preprocess is not None
     classes = read_classes(options.classes, options.encoding) if options.classes else recorded.classes
     inputs = replace(recorded, tensors=tensors, preprocess=settings if is_known or shape else None, classes=classes)
+    if options.classes:
+        inputs = replace(inputs, classes_source=Source.STATED)
     inputs = replace(inputs, sample_rate=options.sample_rate or recorded.sample_rate)
     return inputs.with_tokenizer(options.tokenizer) if options.tokenizer else inputs
 
@@ -84,6 +86,8 @@ def _named_like(
 def _merge(settings: Preprocess, given: dict, is_recorded: bool) -> Preprocess:
     if not given:
         return settings
+    if "resize" in given:
+        given["cover"] = False
     if "crop" in given:
         given["crop"] = (given["crop"] * 2)[:2]
         if "resize" not in given and settings.resize:  # keep the share of the image that the crop covers

@@ -13,7 +13,6 @@ import numpy as np
 from modeltool.core.errors import InputError, brief, nearest, some
 from modeltool.core.files import note_inputs
 from modeltool.core.spec import InputSpec
-from modeltool.options.declare import listed
 from modeltool.options.groups import DataOptions
 
 # The last few of each kind need a plug-in. They count, so that they are refused by name and not passed over.
@@ -43,16 +42,12 @@ class ReadRequest:
     output_names: Callable[[], Sequence[str]] = tuple  # it may have to run the model, so ask only in doubt
 
     @property
-    def stated_keys(self) -> tuple[str, ...]:
-        return listed(self.options.label_key) or ()
-
-    @property
     def wants_no_labels(self) -> bool:
-        return self.stated_keys == (NO_LABELS,)
+        return self.options.label_key == (NO_LABELS,)
 
     def label_keys(self, is_present: Callable[[str], bool]) -> tuple[str, ...]:
         """The columns that --label-key names. Calibration data need not have them."""
-        keys = self.stated_keys
+        keys = self.options.label_key
         is_optional = self.role == "calib" or self.wants_no_labels
         return () if is_optional and not all(map(is_present, keys)) else keys
 
@@ -122,6 +117,7 @@ class Source:
     class_names: tuple[str, ...] | None = None  # then `labels` are positions in this
     index_names: tuple[str, ...] | None = None  # what the file itself calls the label values 0, 1, ...
     columns: LabelColumns | None = None  # the fields above are filled from these when the data is opened
+    column_names: tuple[str, ...] | None = None  # where a sample's labels are a row, from these columns
     named_by_folder: bool = False
     coco: dict[str, Any] | None = None
     has_pictures: bool = False  # each target is an image that the output should look like

@@ -13,7 +13,6 @@ import numpy as np
 
 from modeltool.core.errors import InputError, nearest, some
 from modeltool.core.files import read_text
-from modeltool.core.messages import warn
 from modeltool.load.data.source import (
     LABEL_NAMES,
     SAMPLE_SUFFIXES,
@@ -191,11 +190,11 @@ def label_columns(
     are_stated: bool,
     read: Callable[[list[int]], dict[str, Any]],
 ) -> LabelColumns:
-    """The columns of a table that are no inputs. One that has no name of its own goes by its number."""
+    """The columns of a table that are no inputs, by the `header` as it was typed, or else by their numbers."""
 
     def name(at: int) -> str:
         is_named = at < len(header) and header.index(header[at]) == at
-        return header[at].replace(" ", "_") if is_named else str(at + 1)
+        return header[at].strip() if is_named else str(at + 1)
 
     positions = {name(at): at for at in (*others, *chosen)}
 
@@ -227,7 +226,6 @@ def parse_labels(columns: list[list[str]], line_numbers: Sequence[int], path: Pa
     values = np.array(parsed, np.float64).T  # None becomes NaN
     unreadable = ~np.isfinite(values)
     if len(columns) == 1 and unreadable.mean() > 0.5:
-        _warn_about_spellings(set(columns[0]), path)
         return named_labels(columns[0])
     if unreadable.any():
         row, column = np.argwhere(unreadable)[0]
@@ -236,12 +234,3 @@ def parse_labels(columns: list[list[str]], line_numbers: Sequence[int], path: Pa
     require_clear_numbers((pair for cells in columns for pair in zip(line_numbers, cells, strict=True)), path)
     values = values[:, 0] if len(columns) == 1 else values
     return {"labels": values.astype(np.int64) if (values == values.round()).all() else values}
-
-
-def _warn_about_spellings(names: set[str], path: Path) -> None:
-    """Point out labels that are probably one class typed in two ways. Single letters may well differ by case."""
-    seen: dict[str, str] = {}
-    for name in sorted(name for name in names if len(name) > 1):
-        other = seen.setdefault(plain_name(unicodedata.normalize("NFKC", name)).rstrip("."), name)
-        if other != name:
-            warn(f"'{path}' has the labels '{other}' and '{name}'. If they are one class, spell them alike.")

@@ -4,15 +4,18 @@ import gc
 import importlib
 import re
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+
+from modeltool.load.libraries.index import Shapes, sorted_keys
 
 _INITIALISERS = re.compile(r"(\w*(normal|uniform|fill|zero|erfinv|clamp|constant|orthogonal)\w*|mul|add)_")
 # By module: the functions that return pretrained weights, or a file on the way to them.
@@ -38,6 +41,18 @@ def without_memory() -> Iterator[None]:
     """Build modules with shapes but no values inside this block."""
     with torch.device("meta"), _SkipInitialisers():
         yield
+
+
+def shapes_of(build: Callable[..., nn.Module], *arguments: Any) -> Shapes:
+    """Those of a module's tensors, or none if it cannot be built with these arguments."""
+    with suppress(Exception), warnings.catch_warnings(), without_memory():
+        warnings.simplefilter("ignore")
+        return {name: tuple(tensor.shape) for name, tensor in build(*arguments).state_dict().items()}
+    return {}
+
+
+def have_same_shapes(first: Shapes, second: Shapes) -> bool:
+    return sorted_keys(first) == sorted_keys(second) and all(first[key] == second[key] for key in sorted_keys(first))
 
 
 class _Unfetched(dict):

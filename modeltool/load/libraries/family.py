@@ -12,6 +12,7 @@ from modeltool.core.errors import DeviceError, InputError, brief
 from modeltool.core.manifest import Architecture, Manifest
 from modeltool.core.spec import InputSpec
 from modeltool.load.checkpoint.read import Checkpoint
+from modeltool.load.stated import Statements
 
 Args = Mapping[str, Any]
 _FETCHES = re.compile(r"pretrained|checkpoint|weights|cache|path|file|url|hub")
@@ -43,10 +44,29 @@ class Family:
     # The architectures that these keys and shapes fit, for a library that the index does not cover. The
     # user's own arguments, and the `name` in --arch, narrow the search.
     match: Callable[[Checkpoint, Args], list[Architecture]] = lambda checkpoint, known: []
+    # The architecture with what a checkpoint's entries say of the arguments that no tensor's shape shows. The
+    # user's own arguments are not looked up.
+    as_stated: Callable[[Architecture, Statements, Args], Architecture] = lambda architecture, stated, own: architecture
     # Which of a file's several sets of weights the library itself would load.
     preferred_key: Callable[[Args], str | None] = lambda states: None
     # Switches a module, in place, to the outputs that are deployed.
     deploy: Callable[[Any], None] = lambda module: None
+
+
+def simple_name(name: str) -> str:
+    """A model's name as people vary it: ResNet-18, timm/resnet18.a1_in1k and models.resnet18 give resnet18."""
+    name = re.sub(r"^(torchvision\.|models\.|timm[._]|smp\.)+", "", re.split("[/:]", name.lower())[-1])
+    return re.sub(r"[\s_-]", "", name.partition(".")[0].replace("+", "plus"))
+
+
+def stated_arguments(stated: Statements, own: Args, keys: Mapping[str, tuple[str, Callable[[Any], Any]]]) -> Args:
+    """For each argument that the user has not set: the keys that may state it, and a check of their value."""
+    found = {name: stated.setting(name, *row) for name, row in keys.items() if name not in own}
+    return {name: fact.value for name, fact in found.items() if fact is not None}
+
+
+def among(*choices: object) -> Callable[[Any], Any]:
+    return lambda value: value if isinstance(value, str | int) and value in choices else None
 
 
 def installed(module: str, package: str) -> Any:

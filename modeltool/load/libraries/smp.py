@@ -1,8 +1,6 @@
 """segmentation-models-pytorch: one of its decoders on one of its encoders."""
 
-import contextlib
-import warnings
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -12,9 +10,10 @@ from modeltool.core.manifest import Architecture, Manifest
 from modeltool.core.provenance import Source
 from modeltool.core.spec import InputSpec, Preprocess
 from modeltool.load.checkpoint.read import Checkpoint
-from modeltool.load.libraries.building import without_memory
-from modeltool.load.libraries.family import Args, Family, installed
-from modeltool.load.libraries.index import Shapes, sorted_keys
+from modeltool.load.libraries.building import have_same_shapes, shapes_of
+from modeltool.load.libraries.family import Args, Family, among, installed, stated_arguments
+from modeltool.load.libraries.index import Shapes
+from modeltool.load.stated import Statements
 
 _HEAD = "segmentation_head.0.weight"
 # These decoders dilate their encoder, to a stride that changes no tensor's shape.
@@ -63,7 +62,12 @@ def _match(checkpoint: Checkpoint, known: Args) -> list[Architecture]:
     sizes = {"in_channels": stem[1], "classes": view.shapes[_HEAD][0]}
     choices = [{"encoder_name": name} | sizes | stated for name in names]
     decoders = [known["name"]] if "name" in known else _decoders()
-    fitting = [(name, args) for args in choices for name in decoders if _same(view.shapes, _shapes(_build, name, args))]
+    fitting = [
+        (name, args)
+        for args in choices
+        for name in decoders
+        if have_same_shapes(view.shapes, shapes_of(_build, name, args))
+    ]
     return [
         Architecture(f"smp:{name}", stride | args)
         for name, args in fitting
@@ -74,23 +78,25 @@ def _match(checkpoint: Checkpoint, known: Args) -> list[Architecture]:
 def _fitting_encoders(shapes: Shapes, channels: int) -> list[str]:
     library, names, ruled_out = _library().encoders, [], set()
     for name, entry in library.encoders.items():
-        if entry["encoder"] not in ruled_out and (own := _shapes(library.get_encoder, name, channels)):
-            names += [name] if _same(shapes, own) else []
+        if entry["encoder"] not in ruled_out and (own := shapes_of(library.get_encoder, name, channels)):
+            names += [name] if have_same_shapes(shapes, own) else []
             # The encoders of one class differ in depth and width, and start with a part of the same name.
             is_kin = next(iter(own)).split(".")[0] in {key.split(".")[0] for key in shapes}
             ruled_out |= set() if is_kin else {entry["encoder"]}
     return names
 
 
-def _shapes(build: Callable[..., nn.Module], *arguments: Any) -> Shapes:
-    with contextlib.suppress(Exception), warnings.catch_warnings(), without_memory():  # not every pair can be built
-        warnings.simplefilter("ignore")
-        return {name: tuple(tensor.shape) for name, tensor in build(*arguments).state_dict().items()}
-    return {}
+def _as_stated(architecture: Architecture, stated: Statements, own: Args) -> Architecture:
+    keys = {"activation": ("(final_|output_)?activation", among("sigmoid", "softmax", "softmax2d", "logsoftmax"))}
+    if architecture.name.partition(":")[2] in _STRIDES:
+        keys["encoder_output_stride"] = ("(encoder_)?output_stride", among(8, 16, 32))
+    if "DeepLab" in architecture.name:
+        keys["decoder_atrous_rates"] = ("(decoder_)?atrous_rates", _three_rates)
+    return replace(architecture, args=architecture.args | dict(stated_arguments(stated, own, keys)))
 
 
-def _same(first: Shapes, second: Shapes) -> bool:
-    return sorted_keys(first) == sorted_keys(second) and all(first[key] == second[key] for key in sorted_keys(first))
+def _three_rates(value: Any) -> list[int] | None:
+    return list(value) if isinstance(value, list | tuple) and list(map(type, value)) == [int] * 3 else None
 
 
-FAMILY = Family("smp", _build, default_inputs=_default_inputs, describe=_describe, match=_match)
+FAMILY = Family("smp", _build, default_inputs=_default_inputs, describe=_describe, match=_match, as_stated=_as_stated)

@@ -65,7 +65,7 @@ def recognise(clues: Clues, options: ScoreOptions, facts: Facts, labelled: Mappi
     The options count most. Then come the model's config and the task that the labels show for an output, what the
     model records, the signs in its architecture, graph and names, and last the values.
     """
-    names = main_first(clues.names, options.output_key)
+    names = main_first(clues.names, options.main_output)
     recorded = [
         spec
         for spec in facts.recorded

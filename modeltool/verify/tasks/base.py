@@ -1,5 +1,6 @@
 """What the tasks share."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from modeltool.backends.base import Runner
 from modeltool.core.errors import InputError, VerificationError, nearest, some
-from modeltool.load.data.classes import look_up, output_positions
+from modeltool.load.data.classes import are_numbers_out_of_order, look_up, output_positions
 from modeltool.load.data.dataset import Batch, Data
 from modeltool.load.data.heads import main_output
 from modeltool.load.data.source import Source
@@ -57,7 +58,7 @@ class Context:
         """The output that the labels are for."""
         if not outputs:
             raise InputError("The model returns no tensors, so there is nothing to score.")
-        key = next(iter(self.data.heads), self.options.output_key)
+        key = next(iter(self.data.heads), self.options.main_output)
         if key is None:
             return main_output(outputs)
         if key in outputs:
@@ -90,20 +91,37 @@ class Context:
             raise InputError(f"'{self.data.label}' gives text labels. Return class numbers from the data set.")
         if classes not in self._positions:
             self._positions[classes] = self._find_positions(classes)
+        if (numbered := self._numbered_classes) and labels.ndim == 1:
+            return np.array([numbered.get(label, label) for label in labels.tolist()])
         if not len(self._positions[classes]) or labels.ndim != 1 or labels.dtype.kind == "f":
             return labels
         known = (labels >= 0) & (labels < len(source.index_names or self._positions[classes]))
         return np.where(known, self._positions[classes][np.where(known, labels, 0)], labels)
 
+    @functools.cached_property
+    def _numbered_classes(self) -> dict[int, int]:
+        """The output for each label, where the model's classes have numbers for names and the labels are those.
+
+        Labels that could be positions as well are taken for positions, and the predictions then test that.
+        """
+        source, known = self.data.source, self.known_classes or ()
+        if not isinstance(source, Source) or source.labels is None or not are_numbers_out_of_order(known):
+            return {}
+        positions = {int(name): at for at, name in enumerate(known)}
+        values = set(np.unique(source.labels).tolist()) - {self.options.ignore_index}
+        if source.class_names or source.index_names or not values <= positions.keys():
+            return {}
+        return {} if values <= set(range(len(known))) else positions
+
     def _find_positions(self, classes: int) -> np.ndarray:
         source, known = self.data.source, self.known_classes
         if isinstance(source, Source) and source.class_names:
-            return output_positions(source.class_names, classes, known, source.named_by_folder, self.data.label)
+            return output_positions(source.class_names, classes, known, self.data.label)
         # A data set that names its own indices may number the classes otherwise than the model does.
         if source.index_names and known and None not in (found := look_up(source.index_names, known)):
             return np.array(found)
         if source.index_names and (1 < len(source.index_names) < classes or (known and self.data.options.classes)):
-            return output_positions(source.index_names, classes, known, True, self.data.label)
+            return output_positions(source.index_names, classes, known, self.data.label)
         return np.empty(0, np.int64)
 
     def class_name(self, index: int, classes: int) -> str:

@@ -48,7 +48,7 @@ def _unboxed(boxes: np.ndarray) -> Any:
 
 
 def _values(columns: Columns, context: Context, order: np.ndarray | slice = slice(None)) -> dict[str, float]:
-    function, key = import_callable(context.options.metric, "--metric"), context.options.output_key
+    function, key = import_callable(context.options.metric, "--metric"), context.options.main_output
     targets = _unboxed(columns["target"]) if "target" in columns else None
     if len(context.data.heads) > 1:
         key, targets = None, {name: _unboxed(columns[_TARGET_PREFIX + name]) for name in context.data.heads}

@@ -13,7 +13,7 @@ from modeltool.backends.base import Runner
 from modeltool.core.errors import InputError, missing_extra, some
 from modeltool.core.messages import warn
 from modeltool.core.spec import shape_text
-from modeltool.load.data.classes import look_up
+from modeltool.load.data.classes import look_up, real_names, require_same_order
 from modeltool.load.data.dataset import Batch
 from modeltool.verify import oriented
 from modeltool.verify.decisions import yolo
@@ -27,6 +27,8 @@ from modeltool.verify.tasks import yolo_rules
 from modeltool.verify.tasks.base import Context, Records, Scores
 
 SCORE = None
+_SURE_SCORE, _OVERLAP = 0.25, 0.5
+_LARGEST_ID = 10**5
 _RECOGNISED_ON = 8
 # For each of pycocotools' kinds of overlap, the metric's name and the key of an annotation that it needs.
 _KINDS = {"bbox": ("map", "bbox"), "segm": ("mask_map", "segmentation"), "keypoints": ("keypoint_map", "keypoints")}
@@ -172,11 +174,32 @@ def require_pycocotools() -> tuple[Any, Any]:
     return COCO, COCOeval
 
 
+def _matched_classes(truths: np.ndarray, found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each labelled object on which the model puts a box: its category, and that of the surest such box."""
+    from pycocotools.mask import iou
+
+    pairs = []
+    for objects, boxes in zip(truths, found, strict=True):
+        sure = sorted((box for box in boxes if box["score"] >= _SURE_SCORE), key=lambda box: -box["score"])
+        objects = [truth for truth in objects if "bbox" in truth]
+        if objects and sure:
+            sides = (np.array([entry["bbox"] for entry in side], np.float64) for side in (objects, sure))
+            for truth, is_on_it in zip(objects, iou(*sides, [0] * len(sure)) >= _OVERLAP, strict=True):
+                if is_on_it.any():
+                    pairs.append((truth["category_id"], sure[is_on_it.argmax()]["category_id"]))
+    numbered = [pair for pair in pairs if all(isinstance(id_, int) and id_ < _LARGEST_ID for id_ in pair)]
+    labels, predictions = np.array(numbered, int).reshape(-1, 2).T
+    return labels, predictions
+
+
 def summarise(records: Records, context: Context) -> Scores:
     detector, images = context.detector, records.columns["image"].tolist()
     truths, found = ([entry for cell in records.columns[name] for entry in cell] for name in ("truths", "found"))
+    if not (real_names(context.data.spec.classes) and detector.category_of):
+        pairs = _matched_classes(records.columns["truths"], records.columns["found"])
+        require_same_order(*pairs, context.data.label)
     if unknown := {entry["category_id"] for entry in found} - detector.categories.keys():
-        warn(f"The model predicts labels that are no category ids: {some(sorted(unknown))}. See --classes.")
+        warn(f"The model finds classes that the data does not label, so they are not scored: {some(sorted(unknown))}.")
     weights = yolo_rules.RECALL_WEIGHTS if detector.has_yolo_rules else None
     metrics: dict[str, float] = {}
     per_class: dict[int, dict[str, Any]] = defaultdict(dict)

@@ -1,4 +1,4 @@
-"""What a training run noted beside its weights: the epoch, scores, and the model's name."""
+"""What a training run noted beside its weights: the epoch, scores, and its settings."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,11 +9,13 @@ import numpy as np
 import torch
 
 from modeltool.core.limits import MAX_NESTING
+from modeltool.core.manifest import MANIFEST_KEY
 from modeltool.load.checkpoint.files.locate import as_mapping
+from modeltool.load.checkpoint.files.plain import array_of, plain_record
 from modeltool.load.checkpoint.files.unpickle import Placeholder
+from modeltool.load.stated import Statements, entries_of
 
 _SCORE = re.compile(r"(^|_)(acc|accuracy|prec|top|loss|score|metric|map|miou|f1|best)\d*($|_)", re.IGNORECASE)
-_ARCHITECTURE_KEYS = ("arch", "architecture", "model", "model_name", "backbone")
 _RECORD = re.compile(r"(Namespace|AttributeDict|EasyDict)$")
 _SECTIONS = ("args", "hyper_parameters", "hparams", "config", "cfg", "meta", "metrics", "train_args")
 
@@ -22,13 +24,19 @@ _SECTIONS = ("args", "hyper_parameters", "hparams", "config", "cfg", "meta", "me
 class Notes:
     epoch: int | None = None
     scores: dict[str, float] = field(default_factory=dict)
-    model_names: tuple[str, ...] = ()
+    stated: Statements = field(default_factory=Statements)  # of the architecture, the inputs and the classes
     settings: dict[str, Any] = field(default_factory=dict)  # of the run, such as its image size
     arguments: dict[str, Any] = field(default_factory=dict)  # of the model's class, as Lightning saves them
     arguments_name: str | None = None  # the one parameter that took them all, if there was one
 
 
-def read_notes(root: Any) -> Notes:
+def read_notes(root: Any, holds_the_weights: bool, config: Mapping[str, Any], label: str) -> Notes:
+    """Where the `root` itself `holds_the_weights`, its tensors are the model's. `config` is a config.json beside it."""
+    top = as_mapping(root) or {}
+    beside = {key: item for key, item in top.items() if not (holds_the_weights and isinstance(item, torch.Tensor))}
+    header = getattr(root, "_metadata", {})
+    header = {key: text for key, text in header.get("", {}).items() if key != MANIFEST_KEY}
+    records = (plain_record(beside), plain_record({"metadata": header}), {"config": config})
     entries = list(_entries(root))
     numbers = {key: number for _, key, value in entries if (number := _number(value)) is not None}
     results = {key for section, key, _ in entries if section in ("", "metrics")}
@@ -36,7 +44,7 @@ def read_notes(root: Any) -> Notes:
     return Notes(
         epoch=int(epoch) if epoch is not None and np.isfinite(epoch) else None,
         scores={key: value for key, value in numbers.items() if key in results and _SCORE.search(key)},
-        model_names=tuple(v for _, key, v in entries if key in _ARCHITECTURE_KEYS and isinstance(v, str)),
+        stated=Statements([entry for record in records for entry in entries_of(record)], label),
         settings={
             key: value for _, key, value in entries if isinstance(value, int | float | str | list | tuple | dict | None)
         },
@@ -71,12 +79,6 @@ def _entries(root: Any) -> Iterator[tuple[str, str, Any]]:
 def _number(value: Any) -> float | None:
     if isinstance(value, torch.Tensor):
         return float(value.detach()) if value.numel() == 1 and value.is_floating_point() else None
-    if isinstance(value, Placeholder) and value.origin.endswith("multiarray.scalar"):
-        try:  # numpy pickles a scalar as scalar(dtype(code, ...), raw bytes)
-            dtype, raw = value.arguments
-            code = dtype.arguments[0]
-            return float(np.frombuffer(raw, code)[0]) if re.fullmatch(r"[fiu]\d", code) else None
-        except (TypeError, ValueError, AttributeError, IndexError):
-            return None
-    value = value.item() if isinstance(value, np.number) else value
+    if (array := array_of(value)) is not None:
+        value = array.item() if array.ndim == 0 else None
     return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else None

@@ -79,7 +79,7 @@ def read_features(path: Path, request: ReadRequest) -> Source:
     def read(positions: list[int]) -> dict[str, Any]:
         return parse_labels([[cells[at] for _, cells in body] for at in positions], [line for line, _ in body], path)
 
-    kept_header = [header[at] if header else str(at + 1) for at in kept]
+    kept_header = [top[first - 1][1][at] if header else str(at + 1) for at in kept]
     beside = label_columns(kept_header, body, range(len(kept)), [kept.index(at) for at in chosen], bool(stated), read)
     return Source(
         len(stacked),

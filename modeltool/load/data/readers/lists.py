@@ -41,7 +41,8 @@ def read_list(path: Path, request: ReadRequest, images: Path | None = None) -> S
     if first is None:
         raise InputError(f"'{path}' lists no images or sounds. Each line needs a path with its suffix, then a label.")
     column = next(at for at, cell in enumerate(table[first][1]) if is_sample_name(cell))
-    header, body = _header(table[:first], table[first:], column, path), table[first:]
+    typed, body = _header(table[:first], table[first:], column, path), table[first:]
+    header = [plain_name(cell) for cell in typed]
     body = [row for row in body if not header or [plain_name(cell) for cell in row[1]] != header]
     for line, cells in body:
         if column >= len(cells) or not is_sample_name(cells[column]):
@@ -66,7 +67,7 @@ def read_list(path: Path, request: ReadRequest, images: Path | None = None) -> S
             return {"target": lambda at: masks[at].read_bytes()}
         return labels_in(body, columns, path)
 
-    return sample_files(paths, columns=label_columns(header, body, others, chosen, bool(stated), read))
+    return sample_files(paths, columns=label_columns(typed, body, others, chosen, bool(stated), read))
 
 
 def _header(above: list[Row], body: list[Row], column: int, path: Path) -> list[str]:
@@ -82,7 +83,7 @@ def _header(above: list[Row], body: list[Row], column: int, path: Path) -> list[
             raise InputError(
                 f"Line {line} of '{path}' looks like a sample, but '{name}' is no image or sound. Mend or remove it."
             )
-    return [plain_name(cell) for cell in above[-1][1]] if above and len(above[-1][1]) >= width else []
+    return above[-1][1] if above and len(above[-1][1]) >= width else []
 
 
 def _has_usual_names(cells: list[str], column: int) -> bool:
