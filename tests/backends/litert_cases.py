@@ -97,9 +97,14 @@ def conv(r, is_transposed=False):
 
 
 def pool(r, **more):
-    rank = pick(r, 1, 2, 2)
+    rank = pick(r, 1, 2, 2, 3)
     attributes = window(r, rank, dilates=False)
     return Case([maps(r, 3, rank)], attributes | more | ({"ceil_mode": pick(r, 0, 1)} if "pads" in attributes else {}))
+
+
+def clip(r):
+    ends = [np.float32(end) for end in pick(r, (0, 6), (-1, 1), (0, 1), (-2,), (0,))]
+    return Case([data(r), *(pick(r, end, end, Data(np.array(end))) for end in ends)])
 
 
 def resize(r):
@@ -259,7 +264,7 @@ CASES = {
     "Where": lambda r: Case([Data(partner(r, x := data(r)) > 0), x, partner(r, x)]),
     "Cast": lambda r: unary(pick(r, np.abs, whole, lambda array: array > 0), to=(1, 6, 7, 9))(r),
     "CastLike": lambda r: Case([Data(whole(data(r).array)), np.float32(0)]),
-    "Clip": lambda r: Case([data(r), *(np.float32(end) for end in pick(r, (0, 6), (-1, 1), (0, 1), (-2,), (0,)))]),
+    "Clip": clip,
     "HardSigmoid": unary(alpha=(1 / 6, 0.2), beta=(0.5, 0.3)),
     "LeakyRelu": unary(alpha=(0.1, 0.001, 2.0)),
     "Elu": unary(alpha=(1.0, 0.5)),

@@ -17,7 +17,7 @@ from modeltool.load.onnxfile.model import OnnxModel
 
 SEEDS = int(os.environ.get("MODELTOOL_SEEDS", 3))
 VARIED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "Resize", "Reshape", "Pad", "Slice", "Gather", "MatMul",
-          "GridSample", "Col2Im")  # fmt: skip
+          "GridSample", "Col2Im", "Clip")  # fmt: skip
 ON_INTEGERS = ("Conv", "Gemm", "MatMul", "Add", "Sub", "Mul", "Concat", "MaxPool", "AveragePool", "GlobalAveragePool",
                "BatchNormalization", "Resize", "Pad", "Slice", "Split", "Transpose", "DepthToSpace", "LeakyRelu",
                "Sigmoid", "HardSigmoid", "HardSwish", "Gelu", "Relu", "Clip", "ConvTranspose")  # fmt: skip
@@ -146,7 +146,7 @@ def test_what_xnnpack_leaves_is_counted():
     [
         ("NonZero", Case([Data(np.ones(3, np.float32))]), r"NonZero \(node 'tested'\)"),
         ("Reshape", Case([np.ones(4, np.float32), Data(ints(2, 2))]), "Reshape .* depends on the data"),
-        ("MaxPool", Case([Data(np.ones((1,) * 5, np.float32))], {"kernel_shape": [1] * 3}), "MaxPool .* 3 axes"),
+        ("MaxPool", Case([Data(np.ones((1, 1, 5), "f"))], {"kernel_shape": [2], "dilations": [2]}), "Pool .* dilated"),
     ],
 )
 def test_an_operator_with_no_form_is_refused_by_name(op_type, case, message):

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from modeltool.backends.litert.operators import Grid, Operator, Tensor, operators_for
+from modeltool.backends.litert.versions import oldest_runtime, version_of
 from modeltool.core.version import VERSION
 from modeltool.load.tflite import schema, serialized
 
 _SCHEMA_VERSION, _SIGNATURE = 3, "serving_default"
+MIN_RUNTIME_KEY, _RELEASE_BYTES = "min_runtime_version", 16  # as TensorFlow's converter writes it
 _OPTIONS = {
     **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), "Pool2D"),
     **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"), "Reducer"),
@@ -41,10 +43,11 @@ def pack(inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> bytes:
         )
         for tensor, index in indices.items()
     ]
-    codes = list(dict.fromkeys(op.code for op in operators))
+    kinds = {op: (op.code, version_of(op)) for op in operators}
+    codes = list(dict.fromkeys(kinds.values()))
     steps = [
         tfl.OperatorT(
-            codes.index(op.code),
+            codes.index(kinds[op]),
             [-1 if tensor is None else indices[tensor] for tensor in op.inputs],
             [indices[tensor] for tensor in op.outputs],
             *_options(op),
@@ -55,12 +58,13 @@ def pack(inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> bytes:
     maps = [[tfl.TensorMapT(name, indices[tensor]) for name, tensor in side.items()] for side in (inputs, outputs)]
     model = tfl.ModelT(
         version=_SCHEMA_VERSION,
-        operatorCodes=[_operator_code(code) for code in codes],
+        operatorCodes=[_operator_code(*code) for code in codes],
         subgraphs=[tfl.SubGraphT(tensors, *ends, steps, "main")],
         description=f"modeltool {VERSION}",
         signatureDefs=[tfl.SignatureDefT(*maps, _SIGNATURE)],
+        metadata=[tfl.MetadataT(MIN_RUNTIME_KEY, len(buffers))],
     )
-    return serialized(model, list(buffers))
+    return serialized(model, [*buffers, oldest_runtime(codes).encode().ljust(_RELEASE_BYTES, b"\0")])
 
 
 def _quantization(grid: Grid | None) -> Any:
@@ -77,6 +81,6 @@ def _options(op: Operator) -> tuple[Any, ...]:
     return getattr(schema().BuiltinOptions, table), getattr(schema(), f"{table}T")(**op.options)
 
 
-def _operator_code(code: str) -> Any:
+def _operator_code(code: str, version: int) -> Any:
     number = getattr(schema().BuiltinOperator, code)
-    return schema().OperatorCodeT(deprecatedBuiltinCode=min(number, 127), builtinCode=number)
+    return schema().OperatorCodeT(deprecatedBuiltinCode=min(number, 127), builtinCode=number, version=version)

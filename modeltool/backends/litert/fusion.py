@@ -30,6 +30,8 @@ _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 # What the scales of an operator's inputs may be in XNNPACK, as powers of two of its output's.
 _RATIOS = {"ADD": (-10, 8), "SUB": (-10, 8), "MUL": (-16, 8), "MEAN": (-8, 8), "LEAKY_RELU": (-7, 7)}
 _LARGEST_BIAS = 2**30
+_FEW_ROWS = 16  # with more, as in a transformer, another pass over a dense layer's output would show in the time
+_LEAST_FACTOR = 1e-12  # a bias is divided by its channel's factor, and must stay finite
 
 Readers = Mapping[Tensor, Sequence[Operator | None]]  # None stands for the caller
 
@@ -46,10 +48,9 @@ def fused(outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     readers, new = _readers(operators, outputs), dict[Tensor | None, Tensor]()
     for op in operators:
         op.inputs = [new.get(tensor, tensor) for tensor in op.inputs]
-        if result := _on_integers(op, _next_grid(op.outputs[0], readers)):
+        grid = _next_grid(op.outputs[0], readers)
+        if result := _on_integers(op, grid) or _in_float(op, grid):
             new[op.outputs[0]], result.name = result, result.name or op.outputs[0].name
-        elif op.code in (*_LAYERS[:2], "TRANSPOSE_CONV") and (weights := op.inputs[1]) and weights.grid:
-            op.inputs[1] = converted("DEQUANTIZE", weights, FLOAT)  # FULLY_CONNECTED rounds each row by itself instead
     return {name: new.get(tensor, tensor) for name, tensor in outputs.items()}
 
 
@@ -145,6 +146,33 @@ def _on_integers(op: Operator, grid: Grid | None) -> Tensor | None:
     result = emit(code, inputs, output.shape, grid, **options)
     result.name = output.name
     return converted("DEQUANTIZE", result, FLOAT)
+
+
+def _in_float(op: Operator, grid: Grid | None) -> Tensor | None:
+    """A replacement for the output of a layer that multiplies floats by int8 weights with a scale for each output.
+
+    TensorFlow Lite Micro takes the first scale of a DEQUANTIZE for all channels, and interpreters before 2.17 lack a
+    dense layer that rounds each row by itself for such weights. So the weights get one scale, and a MUL the others.
+    """
+    if op.code not in (*_LAYERS, "TRANSPOSE_CONV"):
+        return None
+    weights, bias = _codes(op.inputs[1]) or op.inputs[1], op.inputs[-1]
+    if weights is None or weights.grid is None or weights.data is None:
+        return None
+    is_calibrated = grid is not None and _codes(op.source) is not None  # yet no integer kernel takes its scales
+    scales_rows = op.code == "FULLY_CONNECTED" and weights is op.inputs[1] and not is_calibrated
+    if scales_rows and math.prod(op.source.shape[:-1]) > _FEW_ROWS:
+        return None
+    scales, output = np.array(weights.grid.scales, np.float64), op.outputs[0]
+    factors = np.maximum(scales / scales.max(), _LEAST_FACTOR)
+    inputs, codes = list(op.inputs), constant(weights.data, grid=Grid((float(scales.max()),)))
+    inputs[1] = codes if scales_rows else converted("DEQUANTIZE", codes, FLOAT)
+    if bias is not None and bias.data is not None:
+        inputs[-1] = constant(bias.data / factors, FLOAT)
+    options = dict(op.options)
+    rectifier = options.pop("fusedActivationFunction", 0)
+    product = emit(op.code, inputs, output.shape, FLOAT, **options)
+    return emit("MUL", [product, constant(factors, FLOAT)], output.shape, fusedActivationFunction=rectifier)
 
 
 def _operands(op: Operator, grid: Grid) -> list[Tensor | None] | None:

@@ -6,7 +6,7 @@ another view. Data moves when an operator needs an order that its input does not
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 from math import prod
 from typing import Any
 
@@ -16,6 +16,8 @@ from modeltool.backends.litert.operators import FLOAT, INT32, Tensor, constant, 
 
 NHWC = (0, 2, 3, 1)
 _SHORT_ROW = 8
+# On floats. Given more than four axes, the other kernels of old interpreters abort.
+_BROADCAST_FIVE_AXES = ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM")
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +55,21 @@ class View:
             shape = [source.shape[axis] for axis in perm]
             source.derived[perm, "perm"] = emit("TRANSPOSE", [source, constant(perm, INT32)], shape)
         return _reshaped(source.derived[perm, "perm"], wanted)
+
+    def around(self, axis: int, order: Sequence[int]) -> tuple[Tensor, int]:
+        """The data in this order for an operator along one axis, and that axis' place. It has four axes at most.
+
+        LiteRT's GPU delegate takes no more, so with more, those before the axis join, and so do those after it.
+        """
+        tensor, at = self.laid(order), list(order).index(axis)
+        if self.rank <= 4:
+            return tensor, at
+        shape = (1, prod(tensor.shape[:at]), tensor.shape[at], prod(tensor.shape[at + 1 :]))
+        return _reshaped(tensor, shape), 2
+
+    def resized(self, axis: int, size: int, tensor: Tensor, order: Sequence[int]) -> "View":
+        """The view of what such an operator gives."""
+        return View(tensor, (*self.shape[:axis], size, *self.shape[axis + 1 :]), tuple(order))
 
     def ending_in(self, *axes: int) -> tuple[int, ...]:
         """The nearest order in which these axes come last."""
@@ -125,8 +142,19 @@ def elementwise(code: str, *operands: Any, dtype: Any = None, **options: Any) ->
     order = leading_order(views)
     laid = tuple(shape[axis] for axis in order)
     options |= {"fusedActivationFunction": 0} if code in ("ADD", "SUB", "MUL", "DIV") else {}
-    inputs = [_for_long_rows(view.laid(order), laid) for view in views]
-    return viewed(emit(code, inputs, laid, dtype or (own if len(views) > 1 else None), **options), order)
+    inputs = [view.laid(order) for view in views]
+    if len(views) > 1 and len(shape) > 4 and not (own == FLOAT and code in _BROADCAST_FIVE_AXES):
+        inputs = _in_fewest_axes(inputs, laid)
+        laid = np.broadcast_shapes(*(tensor.shape for tensor in inputs))
+    inputs = [_for_long_rows(tensor, laid) for tensor in inputs]
+    return View(emit(code, inputs, laid, dtype or (own if len(views) > 1 else None), **options), shape, order)
+
+
+def _in_fewest_axes(tensors: list[Tensor], shape: tuple[int, ...]) -> list[Tensor]:
+    """Join the neighbouring axes along which the same operands are broadcast."""
+    axes = (axis for axis, size in enumerate(shape) if size > 1)
+    runs = [list(run) for _, run in groupby(axes, lambda axis: [tensor.shape[axis] > 1 for tensor in tensors])]
+    return [_reshaped(tensor, tuple(prod(tensor.shape[axis] for axis in run) for run in runs)) for tensor in tensors]
 
 
 def _for_long_rows(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -139,6 +167,8 @@ def _for_long_rows(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 def _reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     if tensor.shape == shape:
         return tensor
+    if tensor.data is not None:
+        return constant(tensor.data.reshape(shape))
     if tensor.producer and tensor.producer.code == "RESHAPE":
         return _reshaped(tensor.producer.source, shape)
     if shape not in tensor.derived:

@@ -15,7 +15,7 @@ from modeltool.quantization.layers import Layer
 from modeltool.quantization.numerics.ranges import LEVELS, ActivationGrid
 from modeltool.quantization.qdq.dynamic import lowest_value, row_steps, scale_result
 from modeltool.quantization.qdq.lowering import lower, spell_out_hard_gates
-from modeltool.quantization.qdq.placement import Placement, has_int8_kernels
+from modeltool.quantization.qdq.placement import Placement, has_float_products, has_int8_kernels
 from modeltool.quantization.qdq.solve import Solution
 from modeltool.quantization.qdq.weights import dequantized, float_weight
 
@@ -67,6 +67,8 @@ def write_qdq(
             builder.node("Identity", [value], f"{value.name}_kept") if is_op(value.producer(), "Sigmoid") else value
         )
         quantized = builder.node("QuantizeLinear", [source, *operands(value, grid)], f"{value.name}_q")
+        if value.is_graph_output() and value in placement.made_by_integers and not has_float_products(options):
+            _round_output(value, quantized, constants[grid], builder)
         shared = None
         for use in uses:
             if is_op(use.node, "Shape") and target.is_onnxruntime:
@@ -102,6 +104,17 @@ def write_qdq(
         steps, quantized = scaled[value]
         set_operand(layer.node, 0, builder.node("DequantizeLinear", [quantized, *constants[grid]], f"{value.name}_dq"))
         scale_result(layer, steps, builder)
+
+
+def _round_output(value: ir.Value, quantized: ir.Value, grid: list[ir.Value], builder: Builder) -> None:
+    """Make the rounded tensor the graph's output, under the same name. The kernel before it gives only integers."""
+    name = value.name
+    restored = builder.node("DequantizeLinear", [quantized, *grid], f"{name}_dq")
+    restored.type, restored.shape = value.type, value.shape
+    value.name, restored.name = builder.name(f"{name}_unrounded"), name
+    for at, output in enumerate(builder.graph.outputs):
+        if output is value:
+            builder.graph.outputs[at] = restored
 
 
 def _is_rounded_next(node: ir.Node, grids: Mapping[ir.Value, ActivationGrid]) -> bool:

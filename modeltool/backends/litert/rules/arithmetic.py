@@ -7,7 +7,7 @@ import numpy as np
 
 from modeltool.backends.litert.operators import BOOL, FLOAT, Grid, converted
 from modeltool.backends.litert.rules.call import Call, NoLiteRtForm, Rule
-from modeltool.backends.litert.views import View, elementwise, viewed, working_type
+from modeltool.backends.litert.views import View, constant_view, elementwise, viewed, working_type
 
 _SAME = {
     **{name: name.upper() for name in ("Add", "Sub", "Mul", "Abs", "Neg", "Sqrt", "Exp", "Log", "Sin", "Cos", "Tanh")},
@@ -37,9 +37,21 @@ def clipped(x: View, low: float, high: float) -> View:
 
 
 def _clip(call: Call) -> View:
-    return clipped(
-        call.x, float(np.squeeze(call.constant(1, -math.inf))), float(np.squeeze(call.constant(2, math.inf)))
-    )
+    """A bound may be computed, as where a spectrogram is cut off some decibels below its peak."""
+    low, high = call.view(1), call.view(2)
+    if all(bound is None or call.is_constant(at) for at, bound in ((1, low), (2, high))):
+        return clipped(call.x, *(float(np.squeeze(call.constant(*end))) for end in ((1, -math.inf), (2, math.inf))))
+    x = call.x if low is None else elementwise("MAXIMUM", call.x, low.reshaped(()))
+    return x if high is None else elementwise("MINIMUM", x, high.reshaped(()))
+
+
+def _prelu(call: Call) -> View:
+    """Old interpreters read a slope for each index of the innermost axis, however few there are."""
+    x, slope = call.operands
+    if call.is_constant(1) and x.rank:
+        row = [size if axis == x.order[-1] else 1 for axis, size in enumerate(x.shape)]
+        slope = constant_view(call.constant(1) * np.ones(row, FLOAT))
+    return elementwise("PRELU", x, slope)
 
 
 def _hard_sigmoid(call: Call) -> View:
@@ -126,7 +138,7 @@ RULES: dict[str, Rule] = {
     "Clip": _clip,
     "HardSigmoid": _hard_sigmoid,
     "LeakyRelu": lambda call: elementwise("LEAKY_RELU", call.x, alpha=call.attribute("alpha", 0.01)),
-    "PRelu": lambda call: elementwise("PRELU", *call.operands),
+    "PRelu": _prelu,
     "Elu": lambda call: _elu(call.x, call.attribute("alpha", 1)),
     "Selu": lambda call: _elu(call.x, call.attribute("alpha", 1.6732632)) * call.attribute("gamma", 1.050701),
     "Gelu": lambda call: elementwise("GELU", call.x, approximate=call.attribute("approximate") == "tanh"),

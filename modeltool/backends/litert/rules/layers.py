@@ -118,6 +118,8 @@ def _product(left: View, right: View) -> View:
     left, right = (view.reshaped((1,) * (rank - view.rank) + view.shape) for view in (left, right))
     outer, inner = [axis for axis in leading_order([left, right]) if axis < rank - 2], [rank - 2, rank - 1]
     turned = [view.order.index(rank - 1) < view.order.index(rank - 2) for view in (left, right)]
+    if left.shape[:-2] != right.shape[:-2]:
+        turned[0] = False  # old interpreters misread a transposed first operand beside one that is broadcast
     inputs = [view.laid(outer + inner[:: -1 if flag else 1]) for view, flag in zip((left, right), turned, strict=True)]
     shape = (*np.broadcast_shapes(*(tensor.shape[:-2] for tensor in inputs)), left.shape[-2], right.shape[-1])
     return viewed(emit("BATCH_MATMUL", inputs, shape, adjX=turned[0], adjY=turned[1]), outer + inner)

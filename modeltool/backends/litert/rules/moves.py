@@ -7,7 +7,7 @@ import numpy as np
 
 from modeltool.backends.litert.operators import INT32, Tensor, constant, emit
 from modeltool.backends.litert.rules.call import Call, NoLiteRtForm, Rule
-from modeltool.backends.litert.views import View, constant_view, leading_order, viewed
+from modeltool.backends.litert.views import NHWC, View, constant_view, leading_order, viewed
 
 _MOST_JOINED = 5  # XNNPACK takes no concatenation of more
 _MOST_PIECES = 16  # with more, one GATHER outside XNNPACK is faster
@@ -20,16 +20,21 @@ def joined(views: Sequence[View], axis: int) -> View:
     if len(views) > _MOST_JOINED:
         return joined([joined(views[at : at + _MOST_JOINED], axis) for at in range(0, len(views), _MOST_JOINED)], axis)
     order = leading_order(views)
-    shape = [sum(view.shape[at] for view in views) if at == axis else views[0].shape[at] for at in order]
-    return viewed(emit("CONCATENATION", [view.laid(order) for view in views], shape, axis=order.index(axis)), order)
+    tensors, (at, *_) = zip(*(view.around(axis, order) for view in views), strict=True)
+    size = sum(view.shape[axis] for view in views)
+    shape = [*tensors[0].shape[:at], size, *tensors[0].shape[at + 1 :]]
+    return views[0].resized(axis, size, emit("CONCATENATION", tensors, shape, axis=at), order)
 
 
 def sliced(x: View, axis: int, start: int, count: int) -> View:
     if count == x.shape[axis]:
         return x
-    begin = [start if at == axis else 0 for at in x.order]
-    sizes = [count if at == axis else x.shape[at] for at in x.order]
-    return viewed(emit("SLICE", [x.laid(), constant(begin, INT32), constant(sizes, INT32)], sizes), x.order)
+    source, at = x.around(axis, x.order)
+    begin, sizes = [0] * len(source.shape), list(source.shape)
+    begin[at], sizes[at] = start, count
+    return x.resized(
+        axis, count, emit("SLICE", [source, constant(begin, INT32), constant(sizes, INT32)], sizes), x.order
+    )
 
 
 def taken(x: View, axis: int, indices: np.ndarray) -> View:
@@ -149,9 +154,11 @@ def _reshape(call: Call) -> View:
 
 def _depth_to_space(call: Call) -> View:
     block, channels = call.attribute("blocksize"), call.shape[1]
-    if call.attribute("mode", "DCR") == "DCR":
-        return call.x.unflattened(1, (block, block, channels)).transposed((0, 3, 4, 1, 5, 2)).reshaped(call.shape)
-    return call.x.unflattened(1, (channels, block, block)).transposed((0, 1, 4, 2, 5, 3)).reshaped(call.shape)
+    x = call.x
+    if call.attribute("mode", "DCR") == "CRD":  # a move of its own, since the two together would take five axes
+        x = x.unflattened(1, (channels, block * block)).transposed((0, 2, 1, 3, 4)).reshaped(x.shape)
+        x = viewed(x.laid(NHWC), NHWC)
+    return x.unflattened(1, (block, block, channels)).transposed((0, 3, 4, 1, 5, 2)).reshaped(call.shape)
 
 
 def _space_to_depth(call: Call) -> View:

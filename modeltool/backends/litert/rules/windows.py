@@ -1,7 +1,7 @@
 """Sliding windows: how they are padded, and pooling."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,7 +57,16 @@ class Window:
         starts = np.arange(self.size[0]) * self.strides[0]
         taps = joined([taken(x, 2, starts + tap * self.dilations[0]) for tap in range(self.kernel[0])], 1)
         frames = taps.transposed((0, 2, 1, 3, 4)).unflattened(0, [x.shape[0] * len(starts)], 2)
+        return self.planar(frames)
+
+    def planar(self, frames: View) -> "Window":
+        """The part of a window over three axes that lies within a frame."""
         return Window(frames, *(numbers[1:] for name, numbers in vars(self).items() if name != "x"))
+
+    def deep(self, pixels: View) -> "Window":
+        """The other part, over a map of frames × pixels."""
+        across = {"size": pixels.shape[3], "kernel": 1, "strides": 1, "dilations": 1, "before": 0, "stated_after": 0}
+        return Window(pixels, **{name: np.array([getattr(self, name)[0], number]) for name, number in across.items()})
 
     def options(self, padding: int) -> dict[str, Any]:
         return {"padding": padding, "strideH": self.strides[0], "strideW": self.strides[1]}
@@ -65,7 +74,7 @@ class Window:
 
 def window_of(call: Call, kernel: Sequence[int], is_transposed: bool = False) -> Window:
     rank = len(kernel)
-    if rank > (3 if call.node.op_type == "Conv" else 2):
+    if rank > (2 if is_transposed else 3):
         raise NoLiteRtForm(f"it slides over {rank} axes")
 
     def planar(numbers: Sequence[int], filler: int = 1) -> np.ndarray:
@@ -94,22 +103,21 @@ def _pooled(code: str, window: Window, source: Tensor, padding: int) -> View:
     return viewed(emit(code, [source], (source.shape[0], *window.size, source.shape[3]), **options), NHWC)
 
 
-def _max_pool(call: Call) -> View:
+def _max_pool(call: Call, stated: Window) -> View:
     """Repeating the edge changes no maximum. After a ReLU, zeros do not either, and they cost less."""
-    window = window_of(call, call.attribute("kernel_shape")).without_overhang()
+    window = stated.without_overhang()
     if window.is_same:
-        return _pooled("MAX_POOL_2D", window, window.x.laid(NHWC), SAME).reshaped(call.shape)
+        return _pooled("MAX_POOL_2D", window, window.x.laid(NHWC), SAME)
     maker = call.x.tensor.producer
     while maker and maker.code in ("QUANTIZE", "DEQUANTIZE"):
         maker = maker.source.producer
     mode = "constant" if maker and maker.code in ("RELU", "RELU6") else "edge"
     source = padded(window.x, [0, 0, *window.before], [0, 0, *window.after], mode)
-    return _pooled("MAX_POOL_2D", window, source.laid(NHWC), VALID).reshaped(call.shape)
+    return _pooled("MAX_POOL_2D", window, source.laid(NHWC), VALID)
 
 
-def _average_pool(call: Call) -> View:
+def _average_pool(call: Call, stated: Window) -> View:
     """Pool over zeros, and then correct the windows that ONNX divides by fewer pixels."""
-    stated = window_of(call, call.attribute("kernel_shape"))
     window, shares = stated.without_overhang(), []
     for axis, length in enumerate(window.x.shape[2:]):
         starts = np.arange(window.size[axis]) * window.strides[axis] - window.before[axis]
@@ -117,7 +125,24 @@ def _average_pool(call: Call) -> View:
         low, high = counted if call.attribute("count_include_pad") else (0, length)
         shares.append(window.kernel[axis] / ((starts + stated.kernel[axis]).clip(max=high) - starts.clip(min=low)))
     factors, result = functools.reduce(np.outer, shares), _pooled("AVERAGE_POOL_2D", window, window.padded(), VALID)
-    return (result if (factors == 1).all() else result * factors).reshaped(call.shape)
+    return result if (factors == 1).all() else result * factors
 
 
-RULES: dict[str, Rule] = {"MaxPool": _max_pool, "AveragePool": _average_pool}
+def _pool(over_two_axes: Callable[[Call, Window], View], call: Call) -> View:
+    """A maximum or a mean over three axes is one within each frame, and then one across the frames."""
+    window = window_of(call, call.attribute("kernel_shape"))
+    if len(window.kernel) == 2:
+        return over_two_axes(call, window).reshaped(call.shape)
+    batch, _, depth = window.x.shape[:3]
+    frames = window.x.transposed((0, 2, 1, 3, 4)).unflattened(0, [batch * depth], 2)
+    pooled = over_two_axes(call, window.planar(frames))
+    pixels = (
+        pooled.unflattened(0, (batch, depth)).transposed((0, 2, 1, 3, 4)).unflattened(3, [window.size[1:].prod()], 2)
+    )
+    return over_two_axes(call, window.deep(pixels)).reshaped(call.shape)
+
+
+RULES: dict[str, Rule] = {
+    "MaxPool": functools.partial(_pool, _max_pool),
+    "AveragePool": functools.partial(_pool, _average_pool),
+}
