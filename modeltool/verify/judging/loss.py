@@ -31,8 +31,10 @@ _OFF_IF_ESTIMATED, _OFF_IF_KNOWN = 0.35, 0.25
 # The own error of outputs that have no close calls, in percent of their spread. A regressor is taken to explain 94 % of
 # its labels' variance. Embeddings feed a further step, which averages over their many numbers.
 _OF_A_REGRESSOR, _OF_OTHER_NUMBERS, _OF_EMBEDDINGS = 25.0, 50.0, 100.0
+_MOST_OF_A_REGRESSOR = 32  # numbers for each sample
 _OF_OTHER_DECISIONS = 15.0
-_MANY_CLOSE_CALLS = 12.0  # percent
+_USUAL_CLOSE_CALLS, _MOST_ERRORS_A_CLOSE_CALL = 14.0, 1.4  # the first is in percent
+_WRONG_IN_A_MAP = 0.3  # of its close calls, which mostly lie along the right borders
 _SAMPLES_FOR_CLOSE_CALLS = 32
 _LEAST_CHANCE = 1e-3  # a smaller probability may be rounded to 0, which is no large error
 _NEPER_DB = 20 / math.log(10)
@@ -88,6 +90,8 @@ class LossEstimator:
             self._own_error = _doubt_about_boxes(decided, spec)
         elif self._basis in (Basis.CLASS_MAP, Basis.THRESHOLD) and spec.scores:
             self._own_error = _own_error_from(self._at_stake_in_close_calls(decided[:_SAMPLES_FOR_CLOSE_CALLS]))
+            if decoder.rule and decoder.rule.has_regions:
+                self._own_error *= _WRONG_IN_A_MAP
 
     def estimate(
         self, decode: Callable[[], Sequence[Any]], agreement: Agreement | None, parts: Sequence[PartFidelity]
@@ -95,8 +99,7 @@ class LossEstimator:
         """The other model's loss, from its decisions, its agreement and its parts. None if the samples show nothing."""
         own_parts = [part for part in parts if part.outputs == self._spec.outputs and not part.is_broken]
         if self._basis is None:
-            is_regressor = self._spec.is_certain and self._decoder.name == "numbers"
-            return self._of_numbers(own_parts, _OF_A_REGRESSOR if is_regressor else _OF_OTHER_NUMBERS)
+            return self._of_numbers(own_parts, self._own_error_as_numbers())
         if self._basis is Basis.NEARNESS:
             found = [self._of_numbers(own_parts, _OF_EMBEDDINGS)]
         elif self._margins is not None:
@@ -107,8 +110,14 @@ class LossEstimator:
         if (
             not self._spec.is_certain
         ):  # they may be plain numbers after all, and a guess may only make a verdict stricter
-            found.append(self._of_numbers(own_parts, _OF_OTHER_NUMBERS))
+            found.append(self._of_numbers(own_parts, self._own_error_as_numbers()))
         return max(filter(None, found), key=lambda loss: loss.points, default=None)
+
+    def _own_error_as_numbers(self) -> float:
+        """A few numbers are likely an answer in themselves, and many a picture or the input of a further step."""
+        is_few = self._batches[0].rows(self._spec.outputs[0])[0].size <= _MOST_OF_A_REGRESSOR
+        is_regressor = self._decoder.name == "numbers" and self._spec.is_certain
+        return _OF_A_REGRESSOR if is_few or is_regressor else _OF_OTHER_NUMBERS
 
     def _loss(self, changed: float, error: float, own_error: float, surely_lost: float = 0) -> Loss:
         metric = self._decoder.rule.metric if self._decoder.rule else None
@@ -132,7 +141,7 @@ class LossEstimator:
         loss = replace(self._loss(changed, changed * share_off, own_error), metric=None)
         if self._decoder.name == "images":  # PSNR falls by 20·log10(1 + points / own error)
             return replace(loss, metric="psnr", point=_NEPER_DB / own_error)
-        if self._decoder.name == "numbers":
+        if self._decoder.name == "numbers" and self._spec.is_certain:
             return replace(loss, metric="mae", point=self._mean_deviation() / 100 or 1.0)
         return loss
 
@@ -166,8 +175,8 @@ class LossEstimator:
 
 
 def _own_error_from(close_calls: float) -> float:
-    """A model with many close calls errs about as often. One with few has its classes apart, and wins most of them."""
-    return close_calls * min(1, close_calls / _MANY_CLOSE_CALLS)
+    """A usual model errs as often as it has close calls. One with few has its classes apart, and wins most of them."""
+    return close_calls * min(close_calls / _USUAL_CLOSE_CALLS, _MOST_ERRORS_A_CLOSE_CALL)
 
 
 def _doubt_about_boxes(decided: Sequence[np.ndarray], spec: OutputSpec) -> float:

@@ -16,7 +16,7 @@ from modeltool.verify.verdict import Verdict, is_within
 
 # Standard errors. A drop on labels must be beyond chance, at 95 % on one side. The error of an estimate allows for the
 # inexactness of its law, which more samples would not lessen, so less is asked of it.
-_SURE, _LIKELY = 1.645, 1.0
+_SURE, _LIKELY = 1.645, 0.75
 _WITHOUT_DATA = "Nothing was measured on data, so the loss of accuracy is not known. Pass --data to measure it."
 _WITHOUT_DECISIONS = "The samples show too few decisions to estimate the loss. Pass --data with things to find."
 _WITHOUT_LABELS = (
