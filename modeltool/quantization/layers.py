@@ -156,19 +156,27 @@ class Layer:
 
     def sample_patches(self, values: torch.Tensor, count: int, random: np.random.Generator) -> torch.Tensor:
         """Up to `count` patches, as groups × rows × columns."""
+        total = prod(self._windows(values[:, :1]).shape[: values.ndim - 1] if self.is_conv else values.shape[:-1])
+        return self.patches_at(values, _some(total, count, random).to(values.device))
+
+    def patches_at(self, values: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        """The patches that give these rows of the output, as groups × rows × columns."""
         if not self.is_conv:
-            rows = values.reshape(-1, values.shape[-1])
-            return rows[_some(len(rows), count, random).to(values.device)][None]
+            return values.reshape(-1, values.shape[-1])[rows][None]
         # Whole pixels are copied far faster than rows of three taps, so each tap looks up its pixel by number.
         pixels = values.movedim(1, -1).reshape(-1, values.shape[1])
         numbers = torch.arange(1, len(pixels) + 1, device=values.device).view(len(values), 1, *values.shape[2:])
         windows = self._windows(numbers)
-        places = windows.shape[: values.ndim - 1]
-        chosen = np.unravel_index(_some(prod(places), count, random).numpy(), places)
+        chosen = np.unravel_index(rows.cpu().numpy(), windows.shape[: values.ndim - 1])
         taps = windows[tuple(torch.from_numpy(index).to(values.device) for index in chosen)].flatten(1)
         patches = pixels.index_select(0, (taps.flatten() - 1).clamp(min=0)).view(*taps.shape, -1)
         patches[taps == 0] = 0  # the padding
         return patches.mT.reshape(len(taps), self.groups, -1).transpose(0, 1)
+
+    def rows(self, values: torch.Tensor) -> torch.Tensor:
+        """The layer's input or output, as a row of channels for each sample and position."""
+        values = values if self.is_dense else values.movedim(1, -1)
+        return values.reshape(-1, values.shape[-1])
 
 
 def window_pads(node: ir.Node, kernel: Sequence[int], sizes: Sequence[int]) -> list[int]:

@@ -14,8 +14,8 @@ from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.backends.torch.runner import TorchRunner
 from modeltool.batchnorm.observe import tracking_layers
 from modeltool.batchnorm.recalibrate import recalibrate
-from modeltool.core.devices import float32_precision, torch_device
-from modeltool.core.errors import InputError, brief
+from modeltool.core.devices import torch_device
+from modeltool.core.errors import InputError
 from modeltool.core.messages import warn
 from modeltool.core.model import Model, narrowed
 from modeltool.core.ranks import ALONE, Ranks
@@ -29,6 +29,7 @@ from modeltool.options.declare import flag_of
 from modeltool.options.groups import RecalibrateOptions
 from modeltool.options.settings import Settings
 from modeltool.quantization.samples import finite_inputs
+from modeltool.quantization.trainable.interpreter import require_same_function
 from modeltool.quantization.trainable.simulation import Simulation
 from modeltool.stages.artifact import Artifact, Judged, Stage
 from modeltool.stages.score import EvalReport
@@ -38,7 +39,6 @@ from modeltool.training.loop import Training, TrainingContext, mean_loss, train
 from modeltool.training.modules import module_student
 from modeltool.training.state import own_state_file
 from modeltool.verify.decisions.facts import facts_of
-from modeltool.verify.difference import differences, worst_fidelity
 from modeltool.verify.judging.meaning import meaning_of, observe
 from modeltool.verify.judging.reference import Figures, Reference
 
@@ -46,7 +46,6 @@ _USUAL_MINUTES = 20
 _SHARE_FOR_TRAINING = 0.9  # of the time; the rest is for the verdict
 _PROBED_SAMPLES = 32
 _BYTES_A_BATCH, _SMALLEST_BATCH = 5 * 10**6, 4
-_SAME_DB = 50
 _OF_ANY_RESULT = ("max_drop", "min_fidelity", "min_agreement", "min_part_fidelity", "max_metric_loss", "max_size")
 _ADVICE = "Try more steps or data, another --lr, more bits, or less sparsity."
 
@@ -100,7 +99,7 @@ def _training(run: Callable[[Artifact], tuple[Artifact, Training]], depends: obj
     )
 
 
-def _parts(artifact: Artifact) -> tuple[Data, Data]:
+def training_parts(artifact: Artifact) -> tuple[Data, Data]:
     """The samples to train on, and those that choose the best state."""
     samples = artifact.samples
     assert samples is not None
@@ -109,7 +108,9 @@ def _parts(artifact: Artifact) -> tuple[Data, Data]:
     return _in_training_batches(samples.calibrate), _in_training_batches(samples.choose)
 
 
-def _batches(model: Model, teacher: Runner, data: Data, settings: Settings, unasked: str = "distill") -> Batches:
+def batches_to_train(
+    model: Model, teacher: Runner, data: Data, settings: Settings, unasked: str = "distill"
+) -> Batches:
     facts, few = facts_of(model), data.at_most(_PROBED_SAMPLES).in_batches_of(8)
     batches = observe(teacher, finite_inputs(few), facts)
     reference = Reference(batches, meaning_of(batches, facts, settings.score))
@@ -123,23 +124,25 @@ def _in_training_batches(data: Data) -> Data:
     return data.in_batches_of(min(data.batch_size, max(_SMALLEST_BATCH, _BYTES_A_BATCH // data.sample_bytes())))
 
 
-def _loss_of(runner: Runner, batches: Batches, held: Data) -> float:
+def loss_of(runner: Runner, batches: Batches, held: Data) -> float:
     return mean_loss(batches, held, lambda batch: [torch.tensor(array) for array in runner(batch.inputs).values()])
 
 
 def _train_graph(artifact: Artifact, settings: Settings, context: TrainingContext) -> tuple[Artifact, Training]:
     options, device, quantized = settings.finetune, context.device, artifact.quantized
     one_pass = narrowed(artifact.model, OnnxModel)
-    (data, held), source = _parts(artifact), quantized.source
+    (data, held), source = training_parts(artifact), quantized.source
     if source is None:
         raise InputError(f"'{one_pass.label}' has its layers inside an If, where they cannot be trained. Use quantize.")
-    batches = _batches(source, OnnxRunner(source, "cpu" if device.type == "cpu" else str(device)), data, settings)
+    batches = batches_to_train(
+        source, OnnxRunner(source, "cpu" if device.type == "cpu" else str(device)), data, settings
+    )
     simulation = Simulation(quantized.calibrated, quantized.plan, device)
-    _require_same_function(simulation, OnnxRunner(source), data, device)
+    require_same_function(simulation.interpreter, OnnxRunner(source), data.first(2).inputs)
     report = train(simulation.student(), batches, data, held, options, context)
     model = replace(simulation.result().build(quantized.plan), manifest=one_pass.manifest)
     # The runtime has the last word, since it is the files that ship and not their simulation.
-    before, after = (_loss_of(runner_as_deployed(rival), batches, held) for rival in (one_pass, model))
+    before, after = (loss_of(runner_as_deployed(rival), batches, held) for rival in (one_pass, model))
     if options.prunes:  # the one-pass model is dense, and so no answer to this request
         report = replace(report, best_loss=after)
     elif after < before:
@@ -151,30 +154,13 @@ def _train_graph(artifact: Artifact, settings: Settings, context: TrainingContex
     return replace(artifact, model=replace(model, manifest=manifest)), report
 
 
-def _require_same_function(simulation: Simulation, reference: Runner, data: Data, device: torch.device) -> None:
-    """Without its rounding, the simulation must compute what the runtime does."""
-    inputs = data.first(2).inputs
-    expected, simulation.rounds = reference(inputs), False
-    try:
-        with torch.no_grad(), float32_precision():
-            outputs = simulation({name: torch.tensor(array, device=device) for name, array in inputs.items()})
-    except (RuntimeError, ValueError, TypeError, IndexError, KeyError, NotImplementedError) as error:
-        raise InputError(
-            f"The model cannot be trained: torch does not run it ({brief(error)}). Use quantize."
-        ) from error
-    simulation.rounds = True
-    found = differences(
-        [(expected, {name: output.cpu().numpy() for name, output in zip(expected, outputs, strict=True)})]
-    )
-    if worst_fidelity(found) < _SAME_DB:
-        raise InputError(
-            "The model cannot be trained: torch computes one of its operators otherwise than the runtime does, "
-            "such as a cubic Resize. Use quantize."
-        )
-
-
 def _train_checkpoint(artifact: Artifact, settings: Settings, context: TrainingContext) -> tuple[Artifact, Training]:
-    options, device, model, (data, held) = settings.finetune, str(context.device), artifact.model, _parts(artifact)
+    options, device, model, (data, held) = (
+        settings.finetune,
+        str(context.device),
+        artifact.model,
+        training_parts(artifact),
+    )
     if not isinstance(model, TorchModel):
         raise InputError(f"'{model.label}' is a graph, which can be trained only as an integer model. Pass --bits.")
     only_distils = options.losses.keys() == {"distill"} or (not options.losses and data.first().targets is None)
@@ -184,14 +170,16 @@ def _train_checkpoint(artifact: Artifact, settings: Settings, context: TrainingC
         )
     if options.bn_mode == "recalibrate" and not tracking_layers(model.module):
         raise InputError("The model has no BN layers with statistics, so --bn-mode does not apply. Leave it out.")
-    batches = _batches(model, TorchRunner(model, device), data, settings, "distill" if options.prunes else "labels")
+    batches = batches_to_train(
+        model, TorchRunner(model, device), data, settings, "distill" if options.prunes else "labels"
+    )
     student = module_student(model, settings.filter, context.device)
     report = train(student, batches, data, held, options, context)
     result = _with_values(model, {tensor.info.name: tensor.parameter.detach().cpu() for tensor in student.tensors})
     if options.bn_mode == "recalibrate":
         names = tracking_layers(result.module)
         other = recalibrate(result, names, data, RecalibrateOptions(), device, context.ranks).model
-        if (loss := _loss_of(TorchRunner(other, device), batches, held)) < report.best_loss:
+        if (loss := loss_of(TorchRunner(other, device), batches, held)) < report.best_loss:
             result, report = other, replace(report, best_loss=loss)
         else:
             warn("New BN statistics did worse on the held-back samples, so the old ones stay.")

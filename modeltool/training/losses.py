@@ -31,7 +31,10 @@ class Objective:
     def __call__(self, outputs: list[torch.Tensor], inputs: Arrays, targets: np.ndarray | None) -> torch.Tensor:
         """The mean over the samples."""
         named = dict(zip(self.reference.batches[0].outputs, outputs, strict=True))
-        terms = [self.weights["distill"] * self._distillation(named, inputs)] if "distill" in self.weights else []
+        terms = []
+        if "distill" in self.weights:
+            taught = dict(zip(named, self.teacher(inputs).values(), strict=True))
+            terms.append(self.weights["distill"] * self.distillation(named, taught))
         if self.labels is not None and targets is not None:
             scores = named[self.labels.output].float()
             scores = scores.movedim(self.labels.axis, 1) if scores.ndim > 1 else scores[:, None]
@@ -43,17 +46,21 @@ class Objective:
             ]
         return torch.stack(terms).sum()
 
-    def _distillation(self, outputs: dict[str, torch.Tensor], inputs: Arrays) -> torch.Tensor:
-        device, terms = next(iter(outputs.values())).device, []
-        taught = dict(zip(outputs, self.teacher(inputs).values(), strict=True))
-        wanted = {name: torch.from_numpy(array).to(device) for name, array in taught.items()}
+    def value_weights(self, taught: Arrays, device: torch.device) -> dict[str, torch.Tensor]:
+        """The weight of each value's squared error, for one sample."""
         shapes = {name: array.shape[1:] for name, array in taught.items()}
         if (key := (device, *shapes.values())) not in self._of_values:  # only the latest is kept: lengths may vary
             found = self.reference.parts.weights(shapes)
             self._of_values = {key: {name: torch.from_numpy(array).to(device) for name, array in found.items()}}
+        return self._of_values[key]
+
+    def distillation(self, outputs: dict[str, torch.Tensor], taught: Arrays) -> torch.Tensor:
+        device, terms = next(iter(outputs.values())).device, []
+        wanted = {name: torch.from_numpy(array).to(device) for name, array in taught.items()}
+        weights = self.value_weights(taught, device)
         for name in (name for name, output in outputs.items() if output.is_floating_point()):
             error = torch.where(wanted[name].abs() >= _MASKED, 0, outputs[name].float() - wanted[name])
-            terms.append((error.square() * self._of_values[key][name]).sum() / len(error))
+            terms.append((error.square() * weights[name]).sum() / len(error))
         for spec, decoder in self.reference.readings:
             if decoder.rule and decoder.rule.chooses and spec.is_certain and (spec.classes or 0) > 1:
                 sides = (side[spec.outputs[0]].float() for side in (outputs, wanted))

@@ -16,6 +16,7 @@ from modeltool.load.data.roles import Samples
 from modeltool.options.groups import Filter, QuantizeOptions
 from modeltool.options.settings import Settings
 from modeltool.quantization.engine import QuantizeRequest, calibrated_for
+from modeltool.quantization.trainable.interpreter import Run
 from modeltool.quantization.trainable.simulation import Simulation
 from modeltool.stages.source.job import open_job
 
@@ -26,10 +27,9 @@ def moved_and_built(model, x, free_batch=True, **options):
     request = QuantizeRequest(QuantizeOptions(**options), Filter(), {}, torch.device("cpu"))
     calibrated, _ = calibrated_for(job.model, Samples(job.calib, job.calib, job.calib), request)
     simulation, x = Simulation(calibrated, calibrated.plan, torch.device("cpu")), x[32:] if free_batch else x[32:34]
-    simulation.rounds = False
     with np.errstate(divide="ignore"):
-        assert decibels(model(x).detach(), simulation({"in0": x})[0].detach()) > 80
-    student, simulation.rounds = simulation.student(), True
+        assert decibels(model(x[:2]).detach(), Run(simulation.interpreter, [x[:2]], {}).outputs()[0]) > 80
+    student = simulation.student()
     simulation({"in0": x})[0].square().sum().backward()
     assert all(one.parameter.grad is not None for one in student.tensors)
     for one in student.tensors:
