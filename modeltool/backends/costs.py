@@ -31,6 +31,20 @@ UP_TO_FLOAT = (Upgrade.WIDER_WEIGHTS, Upgrade.FLOAT_ACTIVATIONS, Upgrade.FLOAT_W
 
 
 @dataclass(frozen=True, kw_only=True)
+class FloatRates:
+    """What each kind of work in a float graph takes at batch 1, against a convolution's MAC. Pruning spends these."""
+
+    conv_mac: float = 1
+    dense_mac: float = 1
+    depthwise_mac: float = 4
+    weight: float = 4  # for each weight, which a batch of one reads from memory for few products
+    layer_element: float = 8  # for each element that a layer reads or writes
+    element: float = 10  # of another operator
+    slow_element: float = 30  # of one that takes exponentials or normalises
+    node: float = 200_000
+
+
+@dataclass(frozen=True, kw_only=True)
 class Costs:
     """The rates with a default also steer the rewrites. If one changes, a stored plan gives another model."""
 
@@ -43,6 +57,8 @@ class Costs:
     # Float kernels are more faithful, so a plan that is estimated under this speed over float leaves integers. None
     # where the rates are not those of the hardware that the model will run on.
     least_speed_up: float | None = None
+
+    float_rates: FloatRates = FloatRates()
 
     float_mac_from_memory: float = 14  # a weight that serves only a few rows waits on memory
     writing: float = 51  # for each element of a layer's output

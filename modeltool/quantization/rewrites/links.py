@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from modeltool.load.onnxfile.graph import attribute, is_constant, is_op
 from modeltool.load.onnxfile.patterns import SelfGate, is_rectifier, scalar_operand, self_gate, upper_bound
+from modeltool.quantization.channels.rules import places_after
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.qdq.placement import respells
 from modeltool.quantization.rewrites.padding import joins_channels
@@ -136,14 +137,9 @@ def _channels_before(node: ir.Node, position: int, draft: Draft) -> int | None:
     value = node.inputs[position]
     if node.graph is not draft.graph or len(node.outputs) > 1 or value is None:
         return None
-    if is_op(node, "Concat"):
-        earlier = [value for value in node.inputs[:position] if value]
-        return sum(draft.shape(operand)[1] for operand in earlier) if joins_channels(node, draft) else None
     is_of_tensors = is_op(node, "Mul", "Add") and not any(map(is_constant, node.inputs))
     commutes = position == 0 and (is_rectifier(node) or is_op(node, *_COMMUTING)) and not attribute(node, "antialias")
-    if not (is_of_tensors or commutes or scalar_operand(node, "Add") is not None):
+    if not (is_of_tensors or commutes or joins_channels(node, draft) or scalar_operand(node, "Add") is not None):
         return None
-    if is_op(node, "Mul", "Add", "Resize"):  # these could change the channels
-        before, after = draft.shape(value), draft.shape(node.outputs[0])
-        return 0 if len(before) == len(after) and before[1] == after[1] else None
-    return 0
+    places = places_after(node, position, draft.shape)
+    return None if places is None else int(places[0])
