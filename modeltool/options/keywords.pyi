@@ -242,6 +242,20 @@ class _Finetune(TypedDict, total=False):
     sparsity_pattern: Literal['unstructured', '2:4'] | None
     """Which weights may be zero."""
 
+class _Prune(TypedDict, total=False):
+    speedup: float | None
+    """How many times as fast the result is to be. Default: as fast as --max-drop allows."""
+    max_drop: float | None
+    """The most accuracy to lose, with or without labels. Default: 1."""
+    minutes: float | None
+    """The most time to take."""
+    steps: int | None
+    """How many steps to train for, time allowing. Default: by the amount of data."""
+    lr: float | None
+    """The peak learning rate, as a share of each layer's weights. Default: 0.01."""
+    augmentation: str | Sequence[Literal['crop', 'flip', 'mixup', 'cutmix', 'none']] | None
+    """Of crop, flip, mixup and cutmix, or none. Default: all that fit the samples."""
+
 class _Verdict(TypedDict, total=False):
     floors: bool | None
     """With --no-floors, a model gets its name however much it loses."""
@@ -321,6 +335,8 @@ class RecalibrateKeywords(_Model, _Data, _Score, _Filter, _Recalibrate, _Verdict
 class QuantizeKeywords(_Model, _Data, _Score, _Filter, _Export, _Quantize, _Verdict, _Gating, _ArchOption): ...
 
 class FinetuneKeywords(_Model, _Data, _Score, _Filter, _Export, _Quantize, _Verdict, _Gating, _Finetune, _ArchOption): ...
+
+class PruneKeywords(_Model, _Data, _Score, _Export, _Prune, _Verdict, _Gating, _ArchOption): ...
 
 class CompareKeywords(_Model, _Data, _Score, _Export, _Compare, _Gating, _ArchOption): ...
 

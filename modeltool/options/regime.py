@@ -101,4 +101,18 @@ class FinetuneOptions:
         return bool(self.sparsity) or self.sparsity_pattern == "2:4"
 
 
+@dataclass(frozen=True)
+class PruneOptions:
+    speedup: Annotated[float, Interval(gt=1, le=1000)] | None = option(
+        "How many times as fast the result is to be. Default: as fast as --max-drop allows.", "X"
+    )
+    max_drop: Amount | None = option("The most accuracy to lose, with or without labels. Default: 1.", "POINTS")
+    minutes: Positive = option("The most time to take.", "X", 20.0)
+    steps: Count | None = option("How many steps to train for, time allowing. Default: by the amount of data.", "N")
+    lr: Positive | None = option("The peak learning rate, as a share of each layer's weights. Default: 0.01.", "X")
+    augmentation: Annotated[tuple[Augmentation, ...], ReadBy(_words)] | None = option(
+        "Of crop, flip, mixup and cutmix, or none. Default: all that fit the samples.", "A,B"
+    )
+
+
 ONE_PHASE = ("epochs", "steps", "optimizer", "lr")  # these stand for a regime of one phase

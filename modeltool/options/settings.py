@@ -6,7 +6,7 @@ from typing import Any
 
 from modeltool.options import groups
 from modeltool.options.declare import check_names, pick
-from modeltool.options.regime import FinetuneOptions
+from modeltool.options.regime import FinetuneOptions, PruneOptions
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Settings:
     export: groups.ExportOptions = field(default_factory=groups.ExportOptions)
     quantize: groups.QuantizeOptions = field(default_factory=groups.QuantizeOptions)
     finetune: FinetuneOptions = field(default_factory=FinetuneOptions)
+    prune: PruneOptions = field(default_factory=PruneOptions)
     verdict: groups.FloorOptions = field(default_factory=groups.FloorOptions)
     gating: groups.GateOptions = field(default_factory=groups.GateOptions)
     compare: groups.CompareOptions = field(default_factory=groups.CompareOptions)

@@ -78,7 +78,8 @@ def limits_in(options: object, floors: bool = True) -> Limits:
 def limits_of(settings: Settings) -> Limits:
     """All that a command's flags and gates ask. Where both set a limit, the stricter one counts."""
     limits = _limits_set_in(settings.gating.gates)
-    for name, value in (_limits_set_in(settings.quantize) | _limits_set_in(settings.compare)).items():
-        stricter = max if name.startswith("min_") else min
-        limits[name] = stricter(value, limits.get(name, value))
+    for options in (settings.prune, settings.quantize, settings.compare):
+        for name, value in _limits_set_in(options).items():
+            stricter = max if name.startswith("min_") else min
+            limits[name] = stricter(value, limits.get(name, value))
     return Limits(**limits | {"floors": settings.verdict.floors})

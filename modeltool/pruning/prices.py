@@ -1,0 +1,85 @@
+"""How long a float graph takes at any widths of its groups, by the backend's rates. No clock is read."""
+
+from dataclasses import astuple
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+
+from modeltool.backends.costs import FloatRates, macs
+from modeltool.load.onnxfile.graph import LAYER_TYPES, attribute, constant, is_op, sole_consumer
+from modeltool.pruning.graphs import Graph
+
+Widths = tuple[int, ...]  # the units that each group keeps
+
+_FREE = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Shape")
+_FUSED = ("Relu", "Clip", "LeakyRelu", "HardSigmoid", "Add")  # into the convolution before them
+_SLOW = ("Erf", "Gelu", "Sigmoid", "Tanh", "Softmax", "Exp", "LayerNormalization", "Resize")
+_BLOCK = 8  # channels; a convolution pays for whole blocks
+_FEWEST_ELEMENTS = 16  # an operator on fewer only works out a shape
+
+
+class Prices:
+    """The work of each node is the product of a constant and the shares that are left of its input and its output."""
+
+    def __init__(self, graph: Graph, rates: FloatRates) -> None:
+        groups, tensors, shape = graph.coupling.groups, graph.coupling.tensors, graph.shape
+        self.whole: Widths = tuple(len(group.units) for group in groups)
+        self._rates, self._shape = np.array(astuple(rates)), shape
+        # The last row stands for every tensor that keeps its width.
+        self._rows = {value: at for at, value in enumerate(tensors)}
+        self._channels = np.array([*(len(channels.units) for channels in tensors.values()), 1])
+        self._of_a_unit = np.zeros((len(self._channels), len(groups)))
+        for at, channels in enumerate(tensors.values()):
+            self._of_a_unit[at] = [np.count_nonzero(channels.units == group.units[0]) for group in groups]
+        terms = [term for node in graph.model.graph for term in self._terms(node)]
+        kinds, self._amounts, firsts, seconds, is_blocked = (np.array(column) for column in zip(*terms, strict=True))
+        self._kinds, self._factors, self._is_blocked = kinds, np.stack([firsts, seconds]), is_blocked
+
+    def _terms(self, node: ir.Node) -> list[tuple[int, float, int, int, bool]]:
+        """Each kind of work: its place in the rates, its amount, the two tensors that scale it, and if in blocks."""
+        source, output = node.inputs[0] if node.inputs else None, node.outputs[0]
+        elements = sum(prod(self._shape(value)) for value in node.outputs)
+        before, after, neither = self._rows.get(source, -1), self._rows.get(output, -1), -1  # type: ignore[arg-type]
+
+        def term(kind: str, amount: float, first: int, second: int = neither) -> tuple[int, float, int, int, bool]:
+            return list(FloatRates.__annotations__).index(kind), amount, first, second, is_op(node, "Conv")
+
+        read = prod(self._shape(source)) if source is not None else 0
+        if not is_op(node, *LAYER_TYPES):
+            if is_op(node, *_FREE) or _is_fused(node) or max(elements, read) < _FEWEST_ELEMENTS:
+                return []
+            kind = "slow_element" if is_op(node, *_SLOW) else "element"
+            if read > elements and source is not None and constant(source) is None:  # a pool reads more than it writes
+                return [term(kind, read, before), term("node", 1, neither)]
+            return [term(kind, elements, after), term("node", 1, neither)]
+        count, weight = macs(node, self._shape), constant(node.inputs[1])
+        terms = [term("layer_element", read, before), term("layer_element", elements, after), term("node", 1, neither)]
+        if weight is None:  # attention
+            return [*terms, term("dense_mac", count, after)]
+        is_grouped = attribute(node, "group", 1) > 1
+        kind = "dense_mac" if weight.ndim < 3 else "conv_mac"
+        if is_grouped and weight.shape[1] == 1:
+            kind = "depthwise_mac"
+        other = neither if is_grouped else before
+        return [*terms, term(kind, count, after, other), term("weight", weight.size, after, other)]
+
+    def work(self, widths: Widths) -> np.ndarray:
+        """The amount of each kind of work."""
+        left = self._channels - self._of_a_unit @ np.subtract(self.whole, widths)
+        in_blocks = np.where(left < _BLOCK, left, np.ceil(left / _BLOCK) * _BLOCK)
+        shares = (
+            np.where(self._is_blocked, in_blocks[self._factors], left[self._factors]) / self._channels[self._factors]
+        )
+        return np.bincount(self._kinds, self._amounts * shares.prod(0), len(self._rates))
+
+    def time(self, widths: Widths | None = None) -> float:
+        """In units of a convolution's multiply-accumulate."""
+        return float(self.work(self.whole if widths is None else widths) @ self._rates)
+
+
+def _is_fused(node: ir.Node) -> bool:
+    if not is_op(node, *_FUSED):
+        return False
+    makers = [value.producer() for value in node.inputs if value is not None and sole_consumer(value) is node]
+    return any(is_op(maker, "Conv") or (is_op(maker, "Add") and _is_fused(maker)) for maker in makers if maker)

@@ -1,0 +1,118 @@
+"""Fitting each layer of a pruned graph, in order, to what the original's layer gives. It takes no training.
+
+The fit is by least squares from the pruned graph's own inputs, so each layer also makes up for the errors before it.
+A ridge pulls toward the weights that the layer has.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from modeltool.core.examples import Arrays
+from modeltool.load.onnxfile.graph import is_constant, is_op, key, sole_consumer
+from modeltool.pruning.gradients import Weigh, at_outputs
+from modeltool.pruning.graphs import Graph
+from modeltool.quantization.layers import Layer
+from modeltool.quantization.trainable.interpreter import Place, Run
+
+_WIDEST = 8192  # columns; a larger system takes too long to solve
+_ROWS_A_COLUMN, _FEWEST_ROWS, _MOST_ROWS = 16, 8192, 40_000
+_LEAST_RIDGE, _RIDGE_IF_SQUARE = 1e-3, 0.3  # of the mean variance; the second with as many rows as columns
+
+
+@torch.no_grad()
+def refitted(graph: Graph, original: Graph, batches: Sequence[Arrays], weigh: Weigh, random: torch.Generator) -> Graph:
+    """All batches go through both graphs together, one layer at a time."""
+    layers = _layers_to_fit(graph)
+    chosen = [_rows_that_matter(graph, layers, inputs, len(batches), weigh, random) for inputs in batches]
+    operands: dict[Place, Tensor] = {}
+    ours = [Run(graph.interpreter, graph.interpreter.tensors(inputs), operands) for inputs in batches]
+    theirs = [Run(original.interpreter, original.interpreter.tensors(inputs), {}) for inputs in batches]
+    values = ir.convenience.create_value_mapping(original.model.graph)
+    for layer in layers:
+        patches, targets = [], []
+        for run, teacher, rows in zip(ours, theirs, chosen, strict=True):
+            run.up_to(layer.node)
+            patches.append(layer.patches_at(run.values[layer.input], rows[layer]))
+            targets.append(layer.rows(_target(layer, graph, run, teacher, values))[rows[layer]])
+        if sum(map(len, targets)):
+            operands |= _solved(layer, torch.cat(patches, 1), torch.cat(targets))
+    return graph.changed({place: tensor.cpu().numpy() for place, tensor in operands.items()})
+
+
+def _layers_to_fit(graph: Graph) -> list[Layer]:
+    """Those whose inputs pruning has changed."""
+    changed: set[ir.Value | None] = set()
+    found, layers = [], {layer.node: layer for layer in graph.layers}
+    for node in graph.model.graph:
+        layer = layers.get(node)
+        is_narrowed = layer is not None and layer.groups == 1 and layer.input.name in graph.kept
+        if is_narrowed or (not changed.isdisjoint(node.inputs) and not is_op(node, "Shape")):
+            changed.update(node.outputs)
+            if layer is not None and layer.has_patches and _columns(layer) <= _WIDEST:
+                found.append(layer)
+    return found
+
+
+def _columns(layer: Layer) -> int:
+    return layer.stored.size // layer.stored.shape[layer.output_axis]
+
+
+def _rows_that_matter(
+    graph: Graph, layers: list[Layer], inputs: Arrays, batches: int, weigh: Weigh, random: torch.Generator
+) -> dict[Layer, Tensor]:
+    """Draw each layer's positions by how much the outputs depend on them: never padding, and seldom a background."""
+    gradients, chosen = at_outputs(graph, inputs, weigh, random), {}
+    for layer in layers:
+        chances = layer.rows(gradients.pop(layer.node)).norm(dim=1).cpu()
+        wanted = np.clip(_ROWS_A_COLUMN * _columns(layer), _FEWEST_ROWS, _MOST_ROWS) // batches + 1
+        races = chances / torch.empty_like(chances).exponential_(generator=random)  # draws without replacement
+        rows = races.topk(min(int(wanted), int(chances.count_nonzero()))).indices
+        chosen[layer] = rows.sort().values.to(graph.device)
+    return chosen
+
+
+def _target(layer: Layer, graph: Graph, run: Run, teacher: Run, originals: dict[str, ir.Value]) -> Tensor:
+    """What the layer should add to its bias. Where a skip path joins it, that includes the path's error."""
+
+    def narrowed(name: str | None, tensor: Tensor) -> Tensor:
+        return graph.kept[name].of(tensor) if name in graph.kept else tensor
+
+    node, skip = originals[key(layer.node)].producer(), _skip_path(layer)
+    assert node is not None
+    teacher.up_to(node)
+    error: Tensor | float = 0.0
+    if skip is not None and skip in run.values and graph.shape(skip) == graph.shape(layer.node.outputs[0]):
+        error = narrowed(skip.name, teacher.values[originals[skip.name or ""]]) - run.values[skip]
+    (wanted,) = teacher.step()
+    if is_op(node, "MatMul") and (bias := Layer(node).bias()) is not None:
+        wanted = wanted + torch.tensor(bias, device=wanted.device)
+    return narrowed(key(layer.node), wanted) + error
+
+
+def _skip_path(layer: Layer) -> ir.Value | None:
+    """The tensor that is added to the layer's output."""
+    output = (layer.bias_slot[0] if layer.bias_slot else layer.node).outputs[0]
+    node = sole_consumer(output)
+    others = [value for value in node.inputs if value is not output] if node and is_op(node, "Add") else []
+    return others[0] if others and not is_constant(others[0]) else None
+
+
+def _solved(layer: Layer, patches: Tensor, targets: Tensor) -> dict[Place, Tensor]:
+    """`patches` is groups × rows × columns, and `targets` rows × outputs."""
+    weights = layer.matrix().to(patches.device)  # groups × outputs × columns
+    targets = targets.unflatten(1, (layer.groups, -1)).transpose(0, 1)
+    means = [side.mean(1, keepdim=True) for side in (patches, targets)]
+    if layer.bias_slot is not None:
+        patches, targets = patches.sub_(means[0]), targets - means[1]
+    gram, (_, rows, columns) = patches.mT @ patches, patches.shape
+    diagonal = gram.diagonal(dim1=1, dim2=2)
+    diagonal += (_LEAST_RIDGE + _RIDGE_IF_SQUARE * columns / rows) * diagonal.mean(1, keepdim=True).clamp(min=1e-20)
+    weights = weights + torch.linalg.solve(gram, patches.mT @ (targets - patches @ weights.mT)).mT
+    stored = torch.from_numpy(layer.as_stored(weights.cpu().numpy())).to(patches.device)
+    if layer.bias_slot is None:
+        return {(layer.node, 1): stored}
+    return {(layer.node, 1): stored, layer.bias_slot: (means[1] - means[0] @ weights.mT).flatten()}

@@ -1,0 +1,69 @@
+"""The widths of the groups as a space to search: how many units each keeps, for a given time."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import gcd
+
+import numpy as np
+
+from modeltool.core.search import Demands, search
+from modeltool.pruning.prices import Prices, Widths
+from modeltool.quantization.channels.groups import Group
+
+_NARROW = (8, 4)  # channels; the only widths below the kernels' own
+_MOST_LOST = 0.25  # of a group in one round. Units that stand in for each other each look dispensable
+
+
+def levels_of(group: Group, vector_width: int) -> list[int]:
+    """The numbers of units that a group may keep, from the fewest up: those that fill the kernels' vectors."""
+    count, step = len(group.units), vector_width // gcd(vector_width, group.unit_width)
+    narrow = {width // group.unit_width for width in _NARROW if width % group.unit_width == 0}
+    return sorted({*range(step, count, step), *(level for level in narrow if level < count), count})
+
+
+def narrowest(groups: Sequence[Group], vector_width: int) -> Widths:
+    return tuple(levels_of(group, vector_width)[0] for group in groups)
+
+
+@dataclass(frozen=True)
+class _Widenings:
+    """It starts with each group as narrow as one round allows. A change widens one group to some level."""
+
+    levels: list[list[int]]
+    losses: list[np.ndarray]  # of each group, by the number of units that it keeps
+
+    @property
+    def start(self) -> Widths:
+        return tuple(levels[0] for levels in self.levels)
+
+    @property
+    def changes(self) -> list[tuple[int, int]]:
+        return [(at, level) for at, levels in enumerate(self.levels) for level in levels[1:]]
+
+    def changed(self, plan: Widths, change: tuple[int, int]) -> Widths | None:
+        at, level = change
+        return (*plan[:at], level, *plan[at + 1 :]) if level > plan[at] else None
+
+    def noise(self, plan: Widths) -> float:
+        return float(sum(losses[width] for losses, width in zip(self.losses, plan, strict=True)))
+
+    def affected_by(self, change: tuple[int, int]) -> Iterable[tuple[int, int]]:
+        return [(change[0], level) for level in self.levels[change[0]][1:]]
+
+
+def units_to_remove(
+    groups: Sequence[Group], saliency: np.ndarray, prices: Prices, most_time: float, vector_width: int
+) -> np.ndarray:
+    """The units whose loss matters least, so that the graph takes at most this time, or as little as a round allows."""
+    ranked = [group.units[np.argsort(-saliency[group.units], kind="stable")] for group in groups]
+    losses = [np.append(np.cumsum(saliency[units][::-1])[::-1], 0) for units in ranked]
+    levels = []
+    for group in groups:
+        every = levels_of(group, vector_width)
+        allowed = sum(level >= (1 - _MOST_LOST) * every[-1] for level in every)
+        levels.append(every[-max(2, allowed) :])
+    space = _Widenings(levels, losses)
+    limit = max(most_time, prices.time(space.start))
+    demands = Demands[Widths](allows=lambda widths: prices.time(widths) <= limit, least_worth=0)
+    widths = search(space, demands, lambda widths: prices.time(widths) / limit).plan
+    return np.concatenate([units[width:] for units, width in zip(ranked, widths, strict=True)])
