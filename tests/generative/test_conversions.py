@@ -90,11 +90,23 @@ def sentencepiece(**settings):
 
 
 TURNS = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}[bot]"
+INDENTED = """{# as Zephyr's is laid out #}
+{% for m in messages %}
+  {% if m.role == 'user' %}
+<"{{ m.role }}">\\é
+
+  {{- m.content + eos_token }}
+  {% endif %}
+
+{% endfor %}
+[bot]
+"""
 TOKENIZERS = {
     "with BOS": {"add_bos_token": True},
     "without BOS": {"add_bos_token": False},
     "a chat that starts with BOS": {"add_bos_token": True, "chat_template": "{{ bos_token }}" + TURNS},
     "a chat that starts with text": {"add_bos_token": True, "chat_template": TURNS},
+    "an indented template": {"chat_template": INDENTED},
 }
 
 

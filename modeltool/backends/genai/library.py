@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from modeltool.core.errors import InputError, brief, missing_extra
+from modeltool.core.errors import DeviceError, InputError, brief, missing_extra
 from modeltool.load.generative import GenaiModel
+
+_OLDEST = (0, 18)
 
 
 def library() -> Any:
@@ -13,6 +15,12 @@ def library() -> Any:
         import onnxruntime_genai
     except ImportError:
         raise missing_extra("A generative model", "genai") from None
+    version = onnxruntime_genai.__version__
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST:  # it comes with ONNX Runtime, which may be older
+        raise DeviceError(
+            f"A generative model needs onnxruntime-genai {_OLDEST[0]}.{_OLDEST[1]}, and this is {version}. Run: "
+            "pip install --upgrade onnxruntime-genai (with the extra 'cuda': onnxruntime-genai-cuda)"
+        )
     onnxruntime_genai.disable_telemetry_events()
     return onnxruntime_genai
 

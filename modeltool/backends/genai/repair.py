@@ -8,9 +8,12 @@ from modeltool.backends.genai.attention import attention_nodes, clip_projections
 from modeltool.backends.genai.builder import cannot_convert
 from modeltool.backends.genai.rotary import set_tables
 from modeltool.backends.genai.settings import keep_settings, require_keepable
-from modeltool.backends.torch.attention import attention_blocks, rotary_tables, windows
+from modeltool.backends.torch.attention import attention_blocks, rotary_switches, rotary_tables, windows
 from modeltool.backends.torch.generator import TorchGenerator
+from modeltool.core.messages import warn
 from modeltool.load.generative import GenaiModel, read_genai
+
+_REREAD_AT = 4096  # the length at which every published Phi-3 changes its scaling
 
 
 def repaired(built: GenaiModel, original: TorchGenerator) -> GenaiModel:
@@ -19,6 +22,12 @@ def repaired(built: GenaiModel, original: TorchGenerator) -> GenaiModel:
         return built
     require_keepable(original.module.generation_config, built.label)
     keep_settings(built, original.module.generation_config, original.tokenizer)
+    for switch in rotary_switches(original):
+        if switch != _REREAD_AT and switch < original.context_length:
+            warn(
+                f"'{built.label}' changes its rotary scaling at {switch:,} tokens, where transformers reads the text "
+                f"anew. onnxruntime-genai does so only at {_REREAD_AT:,}, so start a new generator at that length."
+            )
     (file,) = built.graphs
     model = ir.load(file)
     _repair_attention(model.graph, original)

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from modeltool.backends.genai.prompts import USUAL_PROMPTS, Prompter
+from modeltool.backends.genai.templates import spell_out_whitespace
 from modeltool.core.errors import InputError, some
 from modeltool.load.data.passages import prompt_tokens
 from modeltool.load.generative import GENAI_CONFIG, GenaiModel
 
+_TEMPLATE = "chat_template.jinja"
 # The settings that onnxruntime-genai has under the same names, with the value that transformers uses if none is given.
 _SHARED = {
     "do_sample": False,
@@ -77,6 +79,8 @@ def keep_settings(built: GenaiModel, generation: Any, tokenizer: Any) -> None:
     with _edited(folder / "tokenizer_config.json") as config:
         config["add_bos_token"] = framed[: len(bare)] != bare
         config["add_eos_token"] = framed[-len(bare) :] != bare
+    if (folder / _TEMPLATE).exists():
+        spell_out_whitespace(folder / _TEMPLATE)
     prompter = Prompter(built)
     if tokenizer.chat_template and any(prompter(text) != prompt_tokens(tokenizer, text) for text in USUAL_PROMPTS):
         _space_only_at_the_start(folder, tokenizer)
@@ -94,7 +98,7 @@ def _space_only_at_the_start(folder: Path, tokenizer: Any) -> None:
         decoder = config.get("decoder") or {}
         if "decoders" in decoder:
             decoder["decoders"] = [step for step in decoder["decoders"] if step["type"] != "Strip"]
-    template = folder / "chat_template.jinja"
+    template = folder / _TEMPLATE
     if prompt_tokens(tokenizer, USUAL_PROMPTS[0])[0] not in tokenizer.added_tokens_decoder and template.exists():
         template.write_bytes(b"{{ ' ' }}" + template.read_bytes())
 
