@@ -9,6 +9,7 @@ import torch
 from nets import Net
 from pretend_gpu import pretend_gpu
 from support import ROOT, randomised
+from windows_rules import refusals
 
 from modeltool.stages import verify_quantized
 from modeltool.verify.timing import interleaved
@@ -27,6 +28,14 @@ def _gpu(request):
     is_missing = request.node.get_closest_marker("cuda") and not torch.cuda.is_available()
     with pretend_gpu() if is_missing else nullcontext():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _as_on_windows():
+    """No test may see modeltool remove or replace a file that is open or mapped."""
+    with refusals() as found:
+        yield
+    assert not found, "\n".join(found)
 
 
 @pytest.fixture(autouse=True)

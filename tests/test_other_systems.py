@@ -18,6 +18,7 @@ ARCH = ["--arch", NET]
 COMMANDS = {
     "export": ["export", "net.pth", *ARCH, "--data", "data.npz"],
     "quantize": ["quantize", "plain.onnx", "--calib", "calib.npy", "--no-floors"],
+    "for OpenVINO": ["quantize", "plain.onnx", "--calib", "calib.npy", "--no-floors", "--target", "openvino"],
     "run": ["run", "job.toml"],
 }
 JOB = f"""[model]

@@ -14,6 +14,7 @@ from modeltool.backends.graph_runner import GraphRunner
 from modeltool.backends.repeatable import repeatable
 from modeltool.core.errors import InputError, brief, missing_extra
 from modeltool.core.examples import Arrays
+from modeltool.core.files import is_scratch
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.onnxfile.write import write_ir
 
@@ -38,6 +39,8 @@ class OpenVinoRunner(GraphRunner):
         # Some CPUs would otherwise compute float layers in bfloat16, or quantize their activations at run time.
         settings = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
         settings |= {"INFERENCE_NUM_THREADS": threads} if threads else {}
+        if model.path is None or is_scratch(model.path):  # the file goes first, and Windows removes no mapped file
+            core.set_property({"ENABLE_MMAP": False})
         with tempfile.TemporaryDirectory(prefix="modeltool-") as scratch:
             if model.path is None:
                 write_ir(model.ir_model, Path(scratch, "model.onnx"))
