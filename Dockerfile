@@ -15,9 +15,9 @@ RUN pip install ${TORCH_INDEX:+"--index-url=$TORCH_INDEX"} torch==2.14.1 torchvi
 # The dependencies come before the source, so that a change to the source reuses their layer.
 COPY pyproject.toml ./
 COPY scripts/requirements.py ./scripts/
-# Further extras of pyproject.toml. Ultralytics' OpenCV needs two system libraries.
+# Further extras of pyproject.toml. OpenCV, which Ultralytics brings too, needs two system libraries.
 ARG EXTRAS=
-RUN if python scripts/requirements.py "$EXTRAS" | grep -q ^ultralytics; then \
+RUN if python scripts/requirements.py "$EXTRAS" | grep -qE '^(opencv|ultralytics)'; then \
         apt-get update && apt-get install -y --no-install-recommends libgl1 libglib2.0-0 && rm -rf /var/lib/apt/lists/*; \
     fi
 

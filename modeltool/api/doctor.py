@@ -58,7 +58,8 @@ def doctor(*, device: str = "cpu") -> DoctorReport:
     if all(check.status != "fault" for check in checks):
         checks += [_runtime(), *(_gpu(runtime, device, needs_gpu) for runtime in ("torch", "onnxruntime"))]
     for name, extra in _EXTRAS.items():
-        found = next((distribution.version for distribution in metadata.distributions(name=name)), None)
+        builds = (name, f"{name}-cuda")
+        found = next((package.version for build in builds for package in metadata.distributions(name=build)), None)
         remedy = None if found else f"If you need it: pip install '.[{extra}]'"
         checks.append(Diagnosis(name, "ok" if found else "note", found or "not installed", remedy))
     return DoctorReport(passed=all(check.status != "fault" for check in checks), checks=tuple(checks))

@@ -41,8 +41,8 @@ def can_be_timed(target: Target, device: str = "cpu") -> bool:
 
 
 def runner_to_time(model: Model, target: Target, device: str = "cpu") -> Runner:
-    """A runner in the target's runtime, with nothing simulated."""
-    return open_runner(model, f"{_runtime_for(model, target)}:{'cpu' if target.is_integer else device}")
+    """A runner in the target's runtime, with nothing simulated. On a GPU it uses TF32, as applications do."""
+    return open_runner(model, f"{_runtime_for(model, target)}:{'cpu' if target.is_integer else device}", tf32=True)
 
 
 def call_to_time(runner: Runner, inputs: Arrays) -> Callable[[], Arrays]:

@@ -1,7 +1,7 @@
 """Choosing a torch device, and holding float32 to its full precision there."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,19 @@ def torch_device(device: object) -> "torch.device":
     if index >= torch.cuda.device_count():
         raise DeviceError(f"There is no cuda:{index}; torch finds {torch.cuda.device_count()} GPU(s).")
     return torch.device("cuda", index)
+
+
+def gpu_names(backends: Iterable[str]) -> str | None:
+    """The GPUs on which backends such as onnxruntime:cuda:1 run, or None if they all run on the CPU."""
+    devices = {backend.partition(":")[2].replace("tensorrt", "cuda") for backend in backends}
+    indices = sorted({parse_device(device)[1] for device in devices if device.startswith("cuda")})
+    if not indices:
+        return None
+    import torch
+
+    if not torch.cuda.is_available():  # ONNX Runtime has a GPU, and this torch is a build for the CPU
+        return ", ".join(f"GPU {index}" for index in indices)
+    return ", ".join(dict.fromkeys(torch.cuda.get_device_name(index) for index in indices))
 
 
 @contextmanager

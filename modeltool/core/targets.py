@@ -30,6 +30,10 @@ class Target:
     fixes_sigmoid: bool = False  # an integer sigmoid has steps of 1/256
 
     @property
+    def made_for(self) -> str:
+        return {"cpu": "a CPU", "arm": "an ARM CPU", "gpu": "a GPU"}[self.processor]
+
+    @property
     def is_integer(self) -> bool:
         return self.float_bits is None
 

@@ -41,7 +41,7 @@ def summary(report: RunReport) -> list[tuple[str, str]]:
         ),
         *figure_facts(report),
         *(generation_facts(report.generation) if report.generation else ()),
-        ("speed-up", quantized and speed_text(quantized.speed)),
+        ("speed-up", quantized and speed_text(quantized.speed, report.cpu)),
         ("CPU", report.cpu),
         ("absent", ", ".join(missing.backend for missing in report.compare.absent)),
         ("from the cache", ", ".join(report.reused)),

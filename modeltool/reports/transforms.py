@@ -4,6 +4,7 @@ from collections import Counter
 
 from modeltool.core.errors import some
 from modeltool.core.spec import shape_text
+from modeltool.core.targets import TARGETS
 from modeltool.reports.figures import figure_facts, interval_text, last_line, verdicts_table
 from modeltool.reports.measurements import change_lines
 from modeltool.reports.tables import blocks, facts, size, table
@@ -69,11 +70,12 @@ def export_text(report: ExportReport) -> str:
     )
 
 
-def speed_text(speed: SpeedUp | None) -> str:
+def speed_text(speed: SpeedUp | None, cpu: str) -> str:
     if speed is None:
         return "not measured: this machine is not the target"
     low, high = speed.spread
-    return f"{speed.ratio:.2f}× ({low:.2f} to {high:.2f}): {speed.reference_ms:.2f} ms → {speed.latency_ms:.2f} ms"
+    times = f"{speed.reference_ms:.2f} ms → {speed.latency_ms:.2f} ms"
+    return f"{speed.ratio:.2f}× ({low:.2f} to {high:.2f}): {times} on {speed.gpu or cpu}"
 
 
 def quantize_text(report: WeightsReport | GraphReport) -> str:
@@ -97,6 +99,7 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
     share = f", {report.integer_share:.2f} % of the compute" if report.integer_share is not None else ""
     summary = facts(
         ("settings", f"effort {report.effort}, target {report.target}"),
+        ("made for", TARGETS[report.target].made_for),
         ("preprocessing", report.preprocessing),
         ("precisions", ", ".join(f"{name} ×{count}" for name, count in report.precisions.items())),
         ("integer layers", f"{len(report.integer_layers)} of {layers}{share}" if report.precisions else None),
@@ -109,7 +112,7 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
         ),
         *figure_facts(report),
         ("XNNPACK", report.delegation),
-        ("speed-up", speed_text(report.speed) + f" on {report.cpu}" * (report.speed is not None)),
+        ("speed-up", speed_text(report.speed, report.cpu)),
         *ending,
         ("plan", report.plan),
         *_ending(report),

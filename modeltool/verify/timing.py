@@ -18,6 +18,7 @@ class SpeedUp:
     latency_ms: float
     ratio: float
     spread: tuple[float, float]
+    gpu: str | None = None  # on which both ran, if not on the CPU
 
 
 def interleaved(calls: Sequence[Callable[[], object]], seconds: float, least_rounds: int = 5) -> np.ndarray:

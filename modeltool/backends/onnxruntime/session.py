@@ -1,10 +1,11 @@
 """Opening an ONNX Runtime session on the provider that was asked for, and on no other."""
 
+import importlib
 import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
@@ -22,6 +23,7 @@ from modeltool.load.onnxfile.external import external_files
 from modeltool.load.onnxfile.write import write_ir
 
 _CPU, _CUDA, _TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
+_TENSORRT_PACKAGES = ("tensorrt", "tensorrt-cu13", "tensorrt-cu13-libs")
 _MAPPING_LOCKS_FILES = os.name == "nt"
 
 
@@ -56,6 +58,8 @@ def _providers(source: Path | ir.Model, device: str, tf32: bool) -> list[Any]:
     providers = [(_CUDA, {"device_id": index, "use_tf32": int(tf32)}), _CPU]
     if device != "tensorrt":
         return providers
+    with suppress(ImportError):
+        importlib.import_module("tensorrt_libs")  # loads a TensorRT that pip installed, which is on no library path
     # The provider lets TensorRT build integer kernels only with this option. A Q/DQ graph needs no table beside it.
     graph = (source if isinstance(source, ir.Model) else ir.load(source, format="protobuf")).graph
     is_quantized = any(node.op_type == "DequantizeLinear" for node in graph.all_nodes())
@@ -80,11 +84,23 @@ def _first_complaint(log: IO[bytes]) -> str:
     return f" It says: {found[1].strip()[:400]}" if found else ""
 
 
+def _no_tensorrt(complaint: str) -> DeviceError:
+    """ONNX Runtime is linked against TensorRT 10, and PyPI's latest is a later one."""
+    found = next((package.version for name in _TENSORRT_PACKAGES for package in metadata.distributions(name=name)), "")
+    state = f"version {found} is installed" if found else "no package of it is installed"
+    return DeviceError(
+        f"ONNX Runtime's TensorRT provider does not start. It needs TensorRT 10, and {state}.{complaint} "
+        f"Run: pip install 'tensorrt==10.*'"
+    )
+
+
 def _require_provider(session: Any, provider: str, label: str, complaint: str) -> None:
     """Refuse a session that the provider takes no part in, and report what share of one fell back to the CPU."""
     parts: Any = getattr(session, "get_provider_graph_assignment_info", list)()  # older runtimes do not tell
     places = [part.ep_name for part in parts for _ in part.get_nodes()]
     if provider not in session.get_providers() or (places and provider not in places):
+        if provider == _TENSORRT and provider not in session.get_providers():
+            raise _no_tensorrt(complaint)
         raise DeviceError(
             f"{provider} was asked for, but ONNX Runtime fell back to another. Check nvidia-smi, and that "
             f"onnxruntime-gpu is built for the installed CUDA, cuDNN and TensorRT versions.{complaint}"
@@ -151,6 +167,8 @@ def open_session(
             with _runtime_log(log) if len(providers) > 1 else nullcontext(), precision(device, tf32):
                 session = ort.InferenceSession(str(source), options, providers=providers, enable_fallback=False)
         except Exception as error:  # ONNX Runtime's exceptions have no common base
+            if device == "tensorrt" and "nvinfer" in str(error):
+                raise _no_tensorrt(f" It says: {brief(error)}.") from error
             if len(providers) > 1 and "cuda" in str(error).lower():
                 raise DeviceError(f"ONNX Runtime cannot use {device}: {brief(error)}. Check nvidia-smi.") from error
             raise InputError(f"ONNX Runtime cannot load '{label}': {brief(error, 400)}") from error
