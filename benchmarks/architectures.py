@@ -202,7 +202,7 @@ def main() -> None:
     options.work.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     # Timing plays no part here, and would take a tenth of the run.
-    patch("modeltool.api.quantize.measure_speed", return_value=None).start()
+    patch("modeltool.api.results.measure_speed", return_value=None).start()
     route = to_litert if options.litert else to_onnx
     warm_up(route, options.exporter)
     results, names = options.work / f"architectures-{options.exporter}.jsonl", catalogue.names(options.work)

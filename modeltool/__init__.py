@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from modeltool.api.export import export
     from modeltool.api.finetune import finetune
     from modeltool.api.init import InitReport, init
-    from modeltool.api.inspect import InspectReport, inspect
+    from modeltool.api.inspect import inspect
     from modeltool.api.load import load, param_groups
     from modeltool.api.params import ParamsReport, params
     from modeltool.api.predict import PredictReport, predict
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from modeltool.options.sources import DataSource, ModelSource
     from modeltool.reports.run_report import RunPlan, RunReport
     from modeltool.stages.dequantize import DequantizeReport
+    from modeltool.stages.examine.inspection import InspectReport
     from modeltool.stages.export import ExportReport
     from modeltool.stages.fold import AbsorbReport
     from modeltool.stages.quantize_checkpoint import WeightsReport
@@ -70,7 +71,7 @@ else:  # a type checker that saw `__getattr__` would accept any name
         "api.export": "export",
         "api.finetune": "finetune",
         "api.init": "InitReport init",
-        "api.inspect": "InspectReport inspect",
+        "api.inspect": "inspect",
         "api.load": "load param_groups",
         "api.params": "ParamsReport params",
         "api.predict": "PredictReport predict",
@@ -82,6 +83,7 @@ else:  # a type checker that saw `__getattr__` would accept any name
         "options.sources": "DataSource ModelSource",
         "reports.run_report": "RunPlan RunReport",
         "stages.dequantize": "DequantizeReport",
+        "stages.examine.inspection": "InspectReport",
         "stages.export": "ExportReport",
         "stages.fold": "AbsorbReport",
         "stages.quantize_checkpoint": "WeightsReport",

@@ -13,13 +13,18 @@ from modeltool.core.messages import warn
 from modeltool.core.model import Model
 from modeltool.core.report import with_warnings
 from modeltool.driver.drive import Command, drive
-from modeltool.driver.publish import output_path
+from modeltool.driver.publish import claim_output
+from modeltool.formats.base import Basis
+from modeltool.formats.table import (
+    PLAIN,
+    basis_of,
+    require_changeable,
+)
 from modeltool.load.checkpoint.assemble import TorchModel, Weights, checkpoint_of
 from modeltool.load.checkpoint.detect import ambiguous
 from modeltool.load.checkpoint.open import labelled_module, open_checkpoint
 from modeltool.load.checkpoint.packed import dense
 from modeltool.load.checkpoint.read import Checkpoint
-from modeltool.load.paths import is_onnx
 from modeltool.options.keywords import AbsorbKeywords
 from modeltool.options.settings import Settings, parse_settings
 from modeltool.options.sources import DataSource, ModelSource
@@ -46,10 +51,12 @@ def absorb_bn(
     as it is, and the folded copy is the report's `model`. With `data`, the outputs are checked on it too.
     """
     settings = parse_settings(options, AbsorbKeywords)
-    path = output_path(model, output, ".absorbed.onnx" if is_onnx(model) else ".absorbed.pth", [data])
-    if is_onnx(model) and (keep_bn or keep_affine):
-        raise InputError("--keep-bn and --keep-affine are for checkpoints. An ONNX file has no class to fit.")
-    job = open_job(model, settings, data) if data is not None or is_onnx(model) else None
+    require_changeable(model)
+    kind = PLAIN[basis_of(model)]
+    path, is_graph = claim_output(kind, model, output, f".absorbed{kind.suffix}", [data]), kind.basis is Basis.GRAPH
+    if is_graph and (keep_bn or keep_affine):
+        raise InputError("--keep-bn and --keep-affine are for checkpoints. A graph has no class to fit.")
+    job = open_job(model, settings, data, scores=False) if data is not None or is_graph else None
 
     def run(artifact: Artifact) -> tuple[Artifact, AbsorbReport]:
         if job:
@@ -59,7 +66,7 @@ def absorb_bn(
         return replace(artifact, model=result), report
 
     source = job.model if job else Weights(open_checkpoint(model, settings.model))
-    command = Command([Stage("fold", run)], settings, path, limits_of(settings).on_outputs())
+    command = Command([Stage("fold", run)], settings, kind, path, limits_of(settings).on_outputs())
     with drive(Artifact(source, source, data=job.data if job else None), command) as outcome:
         result, report = outcome.artifact.model, outcome.publish(outcome.report("fold"))
     if isinstance(result, TorchModel) and len(report.architectures) <= 1:

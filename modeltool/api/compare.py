@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 from modeltool.backends.table import runs
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output
 from modeltool.core.report import with_warnings
-from modeltool.load.generative import is_genai
+from modeltool.formats.table import (
+    any_generates,
+)
 from modeltool.options.keywords import CompareKeywords
 from modeltool.options.settings import Settings, parse_settings
 from modeltool.options.sources import DataSource, ModelSource
@@ -41,14 +43,14 @@ def compare(
     """
     settings = parse_settings(options, CompareKeywords)
     candidates = Candidates(settings.compare, limits_of(settings).on_outputs())
-    if is_genai(model) or is_genai(other):
-        from modeltool.api.generative import compare_folder
+    if any_generates(model, other):
+        from modeltool.stages.examine.generation import compare_generators
 
         if layers or save or against:
-            raise InputError("--layers, --save and --against do not apply to a folder for onnxruntime-genai.")
-        return compare_folder(model, other, data, settings)
+            raise InputError("--layers, --save and --against do not apply to a model that generates text.")
+        return compare_generators(model, other, data, settings)
     if settings.compare.max_kl:
-        raise InputError("--max-kl is for a folder that onnxruntime-genai runs. Leave it out.")
+        raise InputError("--max-kl is for a folder that generates text. Leave it out.")
     if against is not None:
         if other is not None or layers or save:
             raise InputError("--against checks one model against a recording. Leave out OTHER, --layers and --save.")
@@ -62,7 +64,7 @@ def compare(
     return replace(report, saved=str(path) if path else None)
 
 
-def _against(source: Any, path: PathLike, settings: Settings, candidates: Candidates) -> CompareReport:
+def _against(source: ModelSource, path: PathLike, settings: Settings, candidates: Candidates) -> CompareReport:
     recording, model = read_recording(path), open_model(source, settings)
     backends, absent = choose_backends(candidates.options, [model.model_format])
     if wrong := [backend for backend in backends if not runs(backend, model)]:

@@ -8,10 +8,16 @@ from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike
 from modeltool.core.report import with_warnings
 from modeltool.driver.drive import Command, drive
-from modeltool.driver.publish import output_path, require_output
+from modeltool.driver.publish import claim_output, require_output
+from modeltool.formats.base import Basis
+from modeltool.formats.table import (
+    PLAIN,
+    basis_of,
+    require_changeable,
+)
 from modeltool.load.checkpoint.assemble import Weights
 from modeltool.load.checkpoint.open import open_checkpoint
-from modeltool.load.paths import is_file, is_onnx
+from modeltool.load.paths import is_file
 from modeltool.options.keywords import DequantizeKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.options.sources import DataSource
@@ -37,12 +43,14 @@ def dequantize(
     settings = parse_settings(options, DequantizeKeywords)
     if not is_file(model):
         raise InputError("dequantize takes the file that quantize wrote. A loaded module is in float already.")
-    suffix = ".onnx" if is_onnx(model) else Path(model).suffix or ".pth"
-    path = require_output(output_path(model, output, f".dequantized{suffix}"))
-    job = open_job(model, settings, data) if is_onnx(model) else None
+    require_changeable(model)
+    kind = PLAIN[basis_of(model)]
+    is_graph = kind.basis is Basis.GRAPH
+    suffix = kind.suffix if is_graph else Path(model).suffix or kind.suffix
+    path = require_output(claim_output(kind, model, output, f".dequantized{suffix}"))
+    job = open_job(model, settings, data) if is_graph else None
     source = job.model if job else Weights(open_checkpoint(model, settings.model))
     artifact = Artifact(source, source, data=job.data if job else None)
-    with drive(
-        artifact, Command([dequantize_stage(artifact)], settings, path, limits_of(settings).on_outputs())
-    ) as outcome:
+    command = Command([dequantize_stage(artifact)], settings, kind, path, limits_of(settings).on_outputs())
+    with drive(artifact, command) as outcome:
         return outcome.publish(replace(outcome.report("dequantize"), size_bytes=outcome.size_bytes()))

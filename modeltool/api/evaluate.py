@@ -8,17 +8,19 @@ from typing import Unpack
 
 import numpy as np
 
-from modeltool.api.generative import evaluate_folder
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output, write_text
 from modeltool.core.messages import warn
 from modeltool.core.ranks import join
 from modeltool.core.report import with_warnings
 from modeltool.core.text import csv_cell
-from modeltool.load.generative import is_genai
+from modeltool.formats.table import (
+    any_generates,
+)
 from modeltool.options.keywords import EvaluateKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.options.sources import DataSource, ModelSource
+from modeltool.stages.examine.generation import evaluate_generator
 from modeltool.stages.measure import scores_of
 from modeltool.stages.score import EvalReport, eval_report, held_to
 from modeltool.stages.source.job import open_job, open_second, runner_for
@@ -58,10 +60,10 @@ def evaluate(
     limits = limits_of(settings)
     if max_drop is not None:
         limits = replace(limits, max_drop=max_drop)
-    if is_genai(model) or is_genai(baseline):
+    if any_generates(model, baseline):
         if predictions or dtype != "fp32":
-            raise InputError("--predictions and --dtype do not apply to a folder for onnxruntime-genai.")
-        return held_to(evaluate_folder(model, data, baseline, limits.max_drop, settings, device), (), limits)
+            raise InputError("--predictions and --dtype do not apply to a model that generates text.")
+        return held_to(evaluate_generator(model, data, baseline, limits.max_drop, settings, device), (), limits)
     inputs = [model, data, baseline, settings.data.labels, settings.data.classes]
     table = None if predictions is None else check_output(Path(predictions), inputs)
     ranks, device = join(device)

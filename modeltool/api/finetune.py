@@ -2,32 +2,32 @@
 
 from typing import Unpack
 
-from modeltool.api.quantize import claim_graph_outputs, graph_stages, publish_graph
+from modeltool.api.results import claim_plan, publish_graph
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, beside, check_output
-from modeltool.core.model import narrowed
 from modeltool.core.ranks import join
 from modeltool.core.report import with_warnings
 from modeltool.core.targets import USUAL_TARGET
 from modeltool.driver.drive import Command, Outcome, drive, start
-from modeltool.driver.publish import companion, output_path
-from modeltool.load.checkpoint.assemble import TorchModel
-from modeltool.load.checkpoint.open import labelled_module
-from modeltool.load.paths import format_of
+from modeltool.driver.publish import claim_output, companion, require_output
+from modeltool.formats.base import Basis
+from modeltool.formats.table import (
+    PLAIN,
+    format_named,
+    request_for,
+    with_target_of,
+)
 from modeltool.options.declare import flag_of
 from modeltool.options.groups import ScoreOptions
 from modeltool.options.keywords import FinetuneKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.options.sources import DataSource, ModelSource
-from modeltool.quantization.options import ending, with_plan_settings, with_target_of
-from modeltool.stages.export import require_float
-from modeltool.stages.source.job import open_job
+from modeltool.quantization.options import precision_tag, with_plan_settings
+from modeltool.stages.artifact import module_of
+from modeltool.stages.pipeline import Pipeline, quantized_format
 from modeltool.stages.train import (
     FinetuneReport,
     require_only_checkpoint_flags,
-    require_trainable_graph,
-    train_checkpoint,
-    train_graph,
     training_context,
 )
 from modeltool.stages.verify_quantized import GraphReport
@@ -52,10 +52,10 @@ def finetune(
     the verdict. A log goes beside the output, and a run that was killed resumes when it is started again.
     """
     settings = parse_settings(with_plan_settings(with_target_of(output, {**options})), FinetuneKeywords)
-    chosen = settings.quantize
-    has_calib = calib is not None or bool(settings.data.holdout or settings.data.calib_split)
-    is_integer = bool(chosen.bits or chosen.plan or chosen.target != USUAL_TARGET or format_of(output) == "onnx")
-    if not has_calib:
+    chosen, request = settings.quantize, request_for(model, settings, output, calib, data)
+    names_graph = request.named is not None and format_named(request.named).basis is Basis.GRAPH
+    is_integer = bool(chosen.bits or chosen.plan or chosen.target != USUAL_TARGET or names_graph)
+    if not request.has_calib:
         raise InputError("There is no data to train on. Pass --calib; it needs no labels.")
     on_labels = settings.finetune.losses.keys() - {"distill"} or not (is_integer or settings.finetune.prunes)
     for name in () if on_labels or data is not None else ("label_smoothing", "class_weights", "ignore_index"):
@@ -63,23 +63,22 @@ def finetune(
             raise InputError(
                 f"{flag_of(name)} applies to labels, and distilling uses none. Leave it out, or see --loss."
             )
-    path = output_path(
-        model, output, ending(chosen) if is_integer else ".finetuned.pth", [model, calib, data, chosen.plan]
-    )
-    log, state = path and companion(path, ".training.csv"), path and check_output(beside(path, ".training.state"))
-    ranks, device = join(device)
-    context = training_context(settings, device, state, ranks)
     if is_integer:
-        require_trainable_graph(settings)
-        path = claim_graph_outputs(chosen, has_calib, path)
-        stages = graph_stages(settings, device, train_graph(settings, context))
+        kind, mark = quantized_format(request, [Basis.GRAPH], trains=True), precision_tag(chosen)
     else:
         require_only_checkpoint_flags(settings)
-        stages = [train_checkpoint(settings, context)]
-    job = open_job(model, settings, data, calib)
-    require_float(job.model)
+        kind, mark = PLAIN[Basis.MODULE], "finetuned"
+    path = claim_output(kind, model, output, f".{mark}{kind.suffix}", [calib, data, chosen.plan])
+    log, state = path and companion(path, ".training.csv"), path and check_output(beside(path, ".training.state"))
+    if is_integer:
+        claim_plan(chosen, require_output(path))
+    ranks, device = join(device)
+    context = training_context(settings, device, state, ranks)
+    pipeline = Pipeline(settings, kind, device, quantizes=is_integer, training=context)
+    job = pipeline.open(model, data, calib)
+    stages = pipeline.stages(job)
     limits = limits_of(settings) if is_integer else limits_of(settings).on_outputs()
-    with drive(start(job, stages), Command(stages, settings, path, limits, device, ranks)) as outcome:
+    with drive(start(job, stages), Command(stages, settings, kind, path, limits, device, ranks)) as outcome:
         if log:
             outcome.draft.add_text(log, log_csv(outcome.report("train")))
         report = publish_graph(outcome, chosen, device) if is_integer else outcome.publish(_checkpoint_report(outcome))
@@ -96,6 +95,6 @@ def _checkpoint_report(outcome: Outcome) -> FinetuneReport:
         fidelity_db=worst_fidelity(judgement.comparison.outputs),
         training=outcome.report("train"),
         evaluation=judgement.evaluation,
-        model=labelled_module(narrowed(artifact.model, TorchModel)),
+        model=module_of(artifact.model),
         **judgement.figures(),
     )

@@ -6,11 +6,14 @@ from torch import nn
 
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike
+from modeltool.formats.base import Basis
+from modeltool.formats.table import (
+    basis_of,
+)
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.open import labelled_module
 from modeltool.load.checkpoint.read import from_module
 from modeltool.load.checkpoint.roles import describe_tensors
-from modeltool.load.paths import is_onnx
 from modeltool.options.declare import Code, check_names, pick
 from modeltool.options.filters import matches
 from modeltool.options.groups import Filter
@@ -25,7 +28,7 @@ def load(path: PathLike, arch: Code | None = None, **options: Unpack[LoadKeyword
     `options` are the model options. Folded and integer checkpoints load too; integer and 16-bit weights
     become float32.
     """
-    if is_onnx(path):
+    if basis_of(path) is not Basis.MODULE:
         raise InputError(
             f"'{path}' holds a graph, and no nn.Module. Open it with onnxruntime, torch.jit or torch.export."
         )

@@ -10,11 +10,13 @@ from modeltool.core.errors import InputError, brief, nearest
 from modeltool.core.examples import seeded_inputs
 from modeltool.core.messages import progress, warn
 from modeltool.core.report import Report, with_warnings
+from modeltool.formats.table import (
+    own_manifest,
+)
 from modeltool.load.checkpoint.example import with_example
 from modeltool.load.checkpoint.open import possible_models
 from modeltool.load.checkpoint.packed import Packed, dense
 from modeltool.load.checkpoint.read import Checkpoint
-from modeltool.load.onnx import own_manifest
 from modeltool.options.filters import TensorInfo, matches
 from modeltool.options.keywords import ParamsKeywords
 from modeltool.options.settings import Settings, parse_settings

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from modeltool.api.generative import refuse_other_options
-from modeltool.backends.genai.runner import GenaiGenerator
 from modeltool.core.errors import InputError, ModeltoolError, brief
 from modeltool.core.files import PathLike, check_output, existing, read_text, staged
 from modeltool.core.messages import progress, warn
@@ -22,14 +20,15 @@ from modeltool.load.data.dataset import UNREADABLE, Data
 from modeltool.load.data.open import check_preprocessing, open_data
 from modeltool.load.data.readers.folders import files_below
 from modeltool.load.data.source import is_image_name, is_sound_name, sample_files
-from modeltool.load.generative import is_genai, open_genai
 from modeltool.options.keywords import PredictKeywords
 from modeltool.options.settings import Settings, parse_settings
 from modeltool.options.sources import DataSource, ModelSource
 from modeltool.reports.drawing import save_drawing
+from modeltool.stages.examine.generation import answers_in_text, open_generator
 from modeltool.stages.predictions import Prediction, Predictor
 from modeltool.stages.source.generative import SOUND
 from modeltool.stages.source.job import open_job
+from modeltool.verify.generation.constants import Generator
 
 _NEW_TOKENS = 256
 _PICTURES_TO_OPEN_WITH = 32  # they tell look-alike architectures apart, and give a free model its size
@@ -78,12 +77,13 @@ def predict(
     given = [item for entry in inputs for item in (entry if _is_list_of_names(entry) else [entry])]  # type: ignore[union-attr]
     if not given:
         raise InputError("There is nothing to predict on. Name a picture, a sound, a text or a folder after the model.")
-    if is_genai(model):
-        if output is not None or device != "cpu":
-            raise InputError("A folder for onnxruntime-genai gives text, on the CPU. Leave out -o and --device.")
-        answers = tuple(_generated(GenaiGenerator(open_genai(model)), given, settings))
+    if answers_in_text(model):
+        if output is not None:
+            raise InputError(f"'{model}' answers in text, so there is nothing to draw. Leave out -o.")
+        generator = open_generator(model, settings, device)
+        answers = tuple(_generated(generator, given, settings))
         passed = not any(answer.error for answer in answers)
-        return PredictReport(source=str(model), backend=GenaiGenerator.backend, passed=passed, predictions=answers)
+        return PredictReport(source=str(model), backend=generator.backend, passed=passed, predictions=answers)
     readable = list(_readable_pictures(given))
     job = open_job(model, settings, sample_files(readable) if readable else None, only_runs=True)
     predictor, predictions, drawn = Predictor(job.model, settings.score, device), [], set[str]()
@@ -108,10 +108,9 @@ def predict(
     )
 
 
-def _generated(generator: GenaiGenerator, given: list[Any], settings: Settings) -> Iterator[Prediction]:
+def _generated(generator: Generator, given: list[Any], settings: Settings) -> Iterator[Prediction]:
     """The answer to each prompt, which may be in a file; or the text of each sound, heard 30 s at a time."""
     options, takes_sound = settings.data, generator.model.takes_sound
-    refuse_other_options(replace(settings, data=replace(options, max_tokens=None)), takes_sound)
     sounds = (sample for item in given for sample in _samples(item, SOUND, settings, Path()))
     for name, sample in progress(list(sounds) if takes_sound else [(str(item), None) for item in given], "Predicting"):
         try:

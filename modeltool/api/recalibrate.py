@@ -5,17 +5,19 @@ from typing import Unpack
 
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike
-from modeltool.core.model import narrowed
 from modeltool.core.ranks import join
 from modeltool.core.report import with_warnings
 from modeltool.driver.drive import Command, drive, start
-from modeltool.driver.publish import output_path
-from modeltool.load.checkpoint.assemble import TorchModel
-from modeltool.load.checkpoint.open import labelled_module
-from modeltool.load.paths import is_onnx
+from modeltool.driver.publish import claim_output
+from modeltool.formats.base import Basis
+from modeltool.formats.table import (
+    PLAIN,
+    basis_of,
+)
 from modeltool.options.keywords import RecalibrateKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.options.sources import DataSource, ModelSource
+from modeltool.stages.artifact import module_of
 from modeltool.stages.recalibrate import NO_DATA, RecalibrateReport, recalibrate
 from modeltool.stages.score import eval_report
 from modeltool.stages.source.job import open_job
@@ -40,13 +42,14 @@ def recalibrate_bn(
     settings = parse_settings(options, RecalibrateKeywords)
     if calib is None and not (settings.data.holdout or settings.data.calib_split):
         raise InputError(NO_DATA)
-    if is_onnx(model):
+    if basis_of(model) is not Basis.MODULE:
         raise InputError(f"'{model}' is a graph, whose layers cannot be edited. Recalibrate its checkpoint.")
-    path = output_path(model, output, ".recalibrated.pth", [calib, data])
+    kind = PLAIN[Basis.MODULE]
+    path = claim_output(kind, model, output, f".recalibrated{kind.suffix}", [calib, data])
     ranks, device = join(device)
     job, stages = open_job(model, settings, data, calib, recalibrates=True), [recalibrate(settings, device, ranks)]
     with drive(
-        start(job, stages), Command(stages, settings, path, limits_of(settings).on_outputs(), device, ranks)
+        start(job, stages), Command(stages, settings, kind, path, limits_of(settings).on_outputs(), device, ranks)
     ) as outcome:
         judgement, before = outcome.judgement, outcome.judgement.scores.get("original")
         report = replace(
@@ -54,6 +57,6 @@ def recalibrate_bn(
             agreement=judgement.figures()["agreement"],
             before=before and eval_report(job.model, f"torch:{device}", before),
             after=judgement.evaluation,
-            model=labelled_module(narrowed(outcome.artifact.model, TorchModel)),
+            model=module_of(outcome.artifact.model),
         )
         return outcome.publish(report)

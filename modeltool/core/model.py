@@ -8,7 +8,7 @@ from typing import Protocol, Self, TypeVar
 from modeltool.core.examples import Arrays
 from modeltool.core.manifest import Manifest
 from modeltool.core.report import plain
-from modeltool.core.spec import InputSpec
+from modeltool.core.spec import InputSpec, TensorSpec
 from modeltool.core.targets import Target
 
 Kind = TypeVar("Kind")
@@ -33,6 +33,10 @@ class Model(Protocol):
 
     @property
     def inputs(self) -> InputSpec: ...
+
+    @property
+    def input_specs(self) -> tuple[TensorSpec, ...]:
+        """The inputs as a graph declares them, with the sizes that it fixes. A torch module declares none."""
 
     def with_inputs(self, inputs: InputSpec) -> Self: ...
 

@@ -19,21 +19,18 @@ from pydantic import ConfigDict, TypeAdapter
 
 from modeltool.core.files import scratch_folder, sha256
 from modeltool.core.messages import collect_warnings, logger, warn
-from modeltool.core.model import digest
+from modeltool.core.model import Model, digest
 from modeltool.core.report import plain
 from modeltool.driver import keys
-from modeltool.load.checkpoint.open import open_checkpoint
 from modeltool.load.data.dataset import Data
-from modeltool.load.onnxfile.read import read_onnx
-from modeltool.load.tflite import read_tflite
-from modeltool.options.groups import ModelOptions
 from modeltool.options.settings import Settings
 from modeltool.stages.artifact import Artifact, Stage
 from modeltool.stages.score import EvalReport, eval_report, evaluation_from, stored_columns
 from modeltool.stages.source.job import Job
+from modeltool.stages.source.saving import restored
 from modeltool.verify.evaluate import Evaluation
 
-_INDEX = "index.json"
+_INDEX, _MODEL, _REST = "index.json", "model", "rest"
 _ENTRIES_A_STAGE = 4
 
 
@@ -54,23 +51,24 @@ class StageCache:
         self, name: str, artifact: Artifact, stages: Sequence[Stage], run: Callable[..., tuple[Artifact, list[Any]]]
     ) -> tuple[Artifact, list[Any]]:
         """What `run` makes of the artifact with these stages. It is read from files, whether they are new or kept."""
-        if self.folder is None:
+        if self.folder is None or not all(stage.is_cached for stage in stages):
             return run(artifact, stages)
         roles = [part.indices for part in vars(artifact.samples).values()] if artifact.samples else None
         samples = (self.calib_digest, self._reading, roles) if any(stage.reads_samples for stage in stages) else None
 
         def compute(files: Path) -> list[Any]:
             made, reports = run(artifact, stages)
-            made.model.save(files / f"model.{made.model.model_format}")
-            torch.save({"stored_integers": made.stored_integers, "plan": made.plan}, files / "rest.pth")
+            if made.model is not artifact.model:
+                made.model.save(files / _MODEL)
+            torch.save({"stored_integers": made.stored_integers, "plan": made.plan}, files / _REST)
             return reports
 
         depends = artifact.model.digest(), samples, [(stage.name, stage.settings) for stage in stages]
         reports, files = self.entry(name, depends, [stage.report_type for stage in stages], compute)
-        model = _read_model(min(files.glob("model.*")), artifact.model)
-        return replace(artifact, model=model, **torch.load(files / "rest.pth")), reports
+        model = restored(files / _MODEL, artifact.model) if (files / _MODEL).exists() else artifact.model
+        return replace(artifact, model=model, **torch.load(files / _REST)), reports
 
-    def score(self, role: str, model: Any, data: Data, evaluate: Callable[[], Evaluation]) -> Evaluation:
+    def score(self, role: str, model: Model, data: Data, evaluate: Callable[[], Evaluation]) -> Evaluation:
         if self.folder is None:
             return evaluate()
 
@@ -107,14 +105,6 @@ class StageCache:
             except OSError as error:
                 warn(f"The cache in '{entry.parent}' cannot be written ({error.strerror}), so nothing is kept.")
         return values, files
-
-
-def _read_model(file: Path, source: Any) -> Any:
-    if file.suffix == ".onnx":
-        return replace(read_onnx(file), label=source.label)
-    if file.suffix == ".tflite":
-        return replace(read_tflite(file), label=source.label)
-    return source.with_checkpoint(replace(open_checkpoint(file, ModelOptions()), label=source.label, path=None))
 
 
 def _fetch(entry: Path, files: Path, types: list[Any], near: Path) -> list[Any] | None:

@@ -9,7 +9,12 @@ from modeltool.core.messages import warn
 from modeltool.core.targets import TARGETS, USUAL_TARGET
 from modeltool.core.usercode import parse_arguments
 from modeltool.driver.config import CONFIG_NAME, Config, find_config, read_config
-from modeltool.load.paths import format_of
+from modeltool.formats.base import Basis
+from modeltool.formats.table import (
+    format_named,
+    named_by,
+    own_manifest,
+)
 from modeltool.options.declare import option_names
 from modeltool.options.groups import BUDGETS, CLASHES, INTEGER_ONLY, ONNX_ONLY, PLAN_SETTINGS, ModelGates
 from modeltool.options.regime import ONE_PHASE
@@ -81,13 +86,14 @@ def _beaten(given: dict[str, Any], config: Config) -> set[str]:
         beaten |= {*INTEGER_ONLY, "target"}
     elif not target.is_integer and not on.isdisjoint(INTEGER_ONLY):
         beaten.add("target")
-    if (given.get("format") or format_of(given.get("output"))) == "pth":
+    by_suffix = named_by(given.get("output"))
+    kind = format_named(given["format"]) if "format" in given else by_suffix
+    if kind is not None and kind.basis is Basis.MODULE:
         beaten |= {*ONNX_ONLY, "target", "format"}
-    return beaten | ({"format"} if format_of(given.get("output")) else set())
+    return beaten | ({"format"} if by_suffix else set())
 
 
 def _relation(model: str, config: Config) -> str:
-    from modeltool.load.onnx import own_manifest
 
     own = Path(config.model)
     if model == config.model or (own.exists() and Path(model).exists() and own.samefile(model)):

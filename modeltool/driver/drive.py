@@ -2,47 +2,38 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from modeltool.core.errors import InputError, VerificationError
+from modeltool.core.errors import VerificationError
 from modeltool.core.messages import warn
+from modeltool.core.model import Model
 from modeltool.core.ranks import ALONE, Ranks
 from modeltool.driver.cache import StageCache
 from modeltool.driver.judge import Judgement, Setup, Step, judge
 from modeltool.driver.publish import Draft, drafting
+from modeltool.formats.base import Format
+from modeltool.formats.table import (
+    PLAIN,
+)
 from modeltool.load.data.roles import Samples, split_by_role
-from modeltool.load.generative import read_genai
-from modeltool.load.onnxfile.inner import inner_model
-from modeltool.load.onnxfile.read import read_onnx
-from modeltool.load.tflite import read_tflite
 from modeltool.options.settings import Settings
-from modeltool.processing.shipping import require_pictures
-from modeltool.stages.artifact import Artifact, Judged, Stage
-from modeltool.stages.end_to_end import described
-from modeltool.stages.hub import read_hub_folder
+from modeltool.stages.artifact import Artifact, Judged, Stage, require_plain
+from modeltool.stages.package import described
 from modeltool.stages.source.job import Job
-from modeltool.stages.source.saving import size_of
 from modeltool.verify.judging.limits import Limits
 from modeltool.verify.timing import SpeedUp
 
 Result = TypeVar("Result", bound=Judged)
-
-# A model of these formats is judged as it is read back from its file.
-READERS: dict[str, Callable[[Path], Any]] = {
-    "onnx": read_onnx,
-    "tflite": read_tflite,
-    "hub": read_hub_folder,
-    "genai": read_genai,
-}
 
 
 @dataclass(frozen=True)
 class Command:
     stages: Sequence[Stage]
     settings: Settings
+    format: Format
     output: Path | None  # the deployable name; None for a live module, whose result is only returned
     limits: Limits = field(default_factory=Limits)
     device: str = "cpu"
@@ -59,6 +50,7 @@ class Outcome:
     steps: dict[str, Step]
     judgement: Judgement
     draft: Draft
+    format: Format
     output: Path | None
 
     def report(self, stage: str) -> Any:
@@ -74,7 +66,7 @@ class Outcome:
 
     def size_bytes(self) -> int:
         assert self.output is not None
-        return size_of(self.draft.models[self.output][1])
+        return self.format.size(self.draft.models[self.output][1])
 
     def publish(self, report: Result) -> Result:
         """Give a single command's model its name, and put the verdict into the report."""
@@ -115,20 +107,16 @@ def _made(artifact: Artifact, command: Command) -> tuple[Artifact, dict[str, Ste
         artifact, reports = (
             command.cache.stages(name, artifact, group, run_stages) if command.cache else run_stages(artifact, group)
         )
+        if any(stage.gives_floating for stage in group):
+            artifact = replace(artifact, floating=artifact.model)
         steps |= {stage.name: Step(stage, artifact.model, report) for stage, report in zip(group, reports, strict=True)}
     return artifact, steps
 
 
-def drafted(model: Any, name: Path, artifact: Artifact, draft: Draft, settings: Settings) -> Any:
-    """Write a model and its description into the draft, and read it back. Of an end-to-end file, give the inner one."""
-    file = draft.add_model(name, described(model, artifact, settings.score))
-    if (read := READERS.get(model.model_format)) is None:
-        return model
-    written = replace(read(file), label=name.name)
-    if model.model_format == "genai" or written.manifest.inner is None:
-        return written
-    inner_model(written).save(inner := draft.scratch / f"inner-{name.name}")
-    return replace(read_onnx(inner), label=name.name, whole=written)
+def drafted(model: Model, kind: Format, name: Path, artifact: Artifact, draft: Draft, settings: Settings) -> Model:
+    """Write a model and its description into the draft. An exported one is judged as it is read back from there."""
+    file = draft.add_model(name, described(model, artifact, settings.score) if kind.is_described else model)
+    return kind.read(file, name.name) if model.is_exported else model
 
 
 @contextlib.contextmanager
@@ -137,23 +125,21 @@ def drive(artifact: Artifact, command: Command) -> Iterator[Outcome]:
 
     A stage that proves its own result wrong raises a VerificationError, which is a rejection like any other.
     """
-    output = command.output
-    if artifact.original.whole:
-        raise InputError(
-            f"'{artifact.original.label}' is an end-to-end file. Start from the model that it was made from."
-        )
-    if command.settings.export.end_to_end and artifact.original.inputs.tensors:
-        require_pictures(artifact.original)
+    kind, output = command.format, command.output
+    require_plain(artifact.original)
     with drafting(output, command.ranks.writes) as draft:
         if command.cache:
             command.cache.work = draft.scratch
         try:
-            artifact, steps = _made(artifact, command)
+            artifact, steps = _made(replace(artifact, scratch=draft.scratch), command)
             if output is not None:
-                artifact = replace(artifact, model=drafted(artifact.model, output, artifact, draft, command.settings))
+                written = drafted(artifact.model, kind, output, artifact, draft, command.settings)
+                artifact = replace(artifact, model=written)
             setup = Setup(command.settings, command.device, command.ranks, command.cache, command.always_runs)
-            yield Outcome(artifact, steps, judge(artifact, list(steps.values()), command.limits, setup), draft, output)
+            judgement = judge(artifact, list(steps.values()), command.limits, setup)
+            yield Outcome(artifact, steps, judgement, draft, kind, output)
         except VerificationError as error:
             if output is not None:
-                draft.reject(output, error.model)
+                fits_the_name = kind.suffix == PLAIN[kind.basis].suffix  # no stage's result is in a converted format
+                draft.reject(output, cast(Model, error.model) if fits_the_name else None)
             raise

@@ -7,19 +7,24 @@ from pathlib import Path
 
 from modeltool.core.errors import InputError
 from modeltool.core.files import is_input, is_stream, keeping_inputs
-from modeltool.core.formats import sniff
-from modeltool.load.onnx import own_manifest
-from modeltool.load.onnxfile.external import external_files
-from modeltool.load.onnxfile.read import read_onnx
+from modeltool.formats.base import Format
+from modeltool.formats.table import (
+    FORMATS,
+    format_at,
+    format_named,
+    read_model,
+)
 
 LISTING, LISTING_VERSION = "modeltool.json", 1  # in a model that is a folder, it names the files that belong to it
 _HEAD_BYTES = 2**16
+_DESCRIBED = "|".join(kind.name for kind in FORMATS if kind.is_described)
+_DESCRIPTION = rf'\{{\s*"version": \d+,\s*"format": "({_DESCRIBED})",\s*"inputs":'
 # How each of our other files starts, by the end of its name. A spreadsheet may have saved the history again.
 _SIGNATURES = {
     "plan.json": r'\{\s*"version": \d+,\s*"bits":',
     "report.json": r'\{\s*"report_version": \d+,',
     "manifest.json": r'\{\s*"version": \d+,\s*"passed": \w+,\s*"model":',
-    ".model.json": r'\{\s*"version": \d+,\s*"format": "(onnx|tflite)",\s*"inputs":',
+    ".model.json": _DESCRIPTION,
     "report.md": r"## modeltool [✅❌] ",
     "report.html": r"<!doctype html>.*<title>(Passed|Failed): .*<h1>(PASSED|FAILED): ",
     "junit.xml": r'<\?xml.*<testcase classname="modeltool"',
@@ -45,22 +50,26 @@ def _is_ours(path: Path) -> bool:
     if path.is_dir():
         return bool(listed_in(path))
     if pattern := next((pattern for ending, pattern in _SIGNATURES.items() if path.name.endswith(ending)), None):
-        with path.open("rb") as file:
-            head = file.read(_HEAD_BYTES).replace(b"\0", b"").decode(errors="ignore")
-        return re.match(pattern, head, re.DOTALL) is not None
+        return re.match(pattern, _head(path), re.DOTALL) is not None
     if path.suffix == ".data":
         model = path.with_suffix("")
         owners = (model, model.with_suffix(f".previous{model.suffix}"))
-        return any(is_ours(owner) and path in external_files(read_onnx(owner).ir_model) for owner in owners)
-    if sniff(path) == "onnx":  # another tool that edits our file keeps its metadata, and signs as the producer
-        return read_onnx(path).ir_model.producer_name == "modeltool"
-    return own_manifest(path) is not None
+        return any(is_ours(owner) and path in format_at(owner).data_files(owner) for owner in owners)
+    return format_at(path).is_ours(read_model(path))
 
 
-def described_format(path: Path) -> str | None:
+def described_format(path: Path) -> Format | None:
     """The format of the model that a STEM.model.json of ours describes."""
+    if not is_ours(path):
+        return None
     with keeping_inputs(apart=True):
-        return ("tflite" if b'"tflite"' in path.read_bytes()[:64] else "onnx") if is_ours(path) else None
+        found = re.match(_DESCRIPTION, _head(path))
+    return format_named(found[1]) if found else None
+
+
+def _head(path: Path) -> str:
+    with path.open("rb") as file:
+        return file.read(_HEAD_BYTES).replace(b"\0", b"").decode(errors="ignore")
 
 
 def write_listing(folder: Path) -> None:

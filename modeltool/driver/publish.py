@@ -10,7 +10,6 @@ import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from modeltool.core.errors import InputError
 from modeltool.core.files import (
@@ -29,33 +28,43 @@ from modeltool.core.files import (
 )
 from modeltool.core.model import Model
 from modeltool.driver.ownership import LISTING, described_format, is_ours, listed_in, require_ours, write_listing
-from modeltool.load.paths import format_of, is_file, is_named, stem
+from modeltool.formats.base import Basis, Format
+from modeltool.formats.table import (
+    PLAIN,
+    named_by,
+)
+from modeltool.load.paths import is_file, is_named, stem
+from modeltool.options.sources import ModelSource
 
 DESCRIPTION = ".model.json"
-_FORMATS = {"onnx": "an ONNX file", "tflite": "a LiteRT file", "pth": "a checkpoint"}
 
 
-def output_path(source: Any, output: PathLike | None, ending: str, other_inputs: Iterable[object] = ()) -> Path | None:
-    """Claim the result's name before any work: `output`, or else one beside the model. None for a live module."""
+def claim_output(
+    kind: Format, source: ModelSource, output: PathLike | None, ending: str, other_inputs: Iterable[object] = ()
+) -> Path | None:
+    """Claim the result's name before any work: `output`, or else the model's stem and `ending`, beside the model.
+
+    A live module has no name, so without `output` this gives None.
+    """
     if output is None and not is_named(source):
         return None
-    folder = Path(source).expanduser().parent if is_file(source) else Path()
-    path = folder / f"{stem(source)}{ending}" if output is None else Path(output).expanduser()
-    if (kind := format_of(f"model{ending}") or "pth") != (format_of(path) or kind):
-        raise InputError(
-            f"The result is {_FORMATS[kind]}, so it cannot be named '{path.name}'. Give -o another suffix."
-        )
-    inside = list(Path(source).iterdir()) if is_file(source) and Path(source).is_dir() else []
+    place = Path(str(source)).expanduser() if is_file(source) else None
+    usual = (place.parent if place else Path()) / f"{stem(source)}{ending}"
+    path = usual if output is None else Path(output).expanduser()
+    if kind.is_folder:
+        return claim_folder(path, kind.files)
+    if (named := named_by(path)) and named.suffix != kind.suffix:
+        raise InputError(f"The result is {kind.title}, so it cannot be named '{path.name}'. Give -o another suffix.")
+    inside = list(place.iterdir()) if place and place.is_dir() else []
     check_output(path, [source, *inside, *other_inputs])
     check_output(beside(path, f".rejected{path.suffix}"))
-    if kind != "pth":
+    if kind.is_described:
         companion(path, DESCRIPTION)
     return require_ours(path) if output is None else path
 
 
-def output_folder(output: PathLike, names: Iterable[str]) -> Path:
+def claim_folder(folder: Path, names: Iterable[str]) -> Path:
     """Claim a folder for a model of several files. `names` are those that it is sure to have."""
-    folder = Path(output).expanduser()
     if folder.exists() and not folder.is_dir():
         raise InputError(f"The result is a folder, and '{folder}' is a file. Give -o another name.")
     with sole_publisher():
@@ -118,9 +127,9 @@ def _remove(path: Path, keeps_data: bool = False) -> None:
 
 def _descriptions(model: Path) -> list[Path]:
     """The files that describe this model, and not one of another format that has its stem."""
-    own = "tflite" if model.suffix == ".tflite" else "pth" if format_of(model) == "pth" else "onnx"
+    own = named_by(model) or PLAIN[Basis.GRAPH]
     names = model.with_suffix(DESCRIPTION), model.with_name(model.name + DESCRIPTION)
-    return [name for name in dict.fromkeys(names) if described_format(name) == own]
+    return [name for name in dict.fromkeys(names) if described_format(name) is own]
 
 
 def _make_way_for_description(model: Path) -> None:
@@ -128,7 +137,7 @@ def _make_way_for_description(model: Path) -> None:
     for stale in _descriptions(model):
         stale.unlink()
     usual = model.with_suffix(DESCRIPTION)
-    if (other := described_format(usual)) and (twin := model.with_suffix(f".{other}")).exists():
+    if (other := described_format(usual)) and (twin := model.with_suffix(other.suffix)).exists():
         moved = twin.with_name(twin.name + DESCRIPTION)
         if not moved.exists() or is_ours(moved):
             usual.replace(moved)
@@ -242,7 +251,7 @@ class Draft:
                 _remove(marked(name, "rejected", name.is_dir()))
                 _remove(marked(name, "previous", name.is_dir()))
 
-    def reject(self, name: Path, model: Any) -> None:
+    def reject(self, name: Path, model: Model | None) -> None:
         """End with a model that is known to be wrong, or with none."""
         self.texts.clear()
         if model is not None and name not in self.models:

@@ -12,24 +12,24 @@ from modeltool.core.files import check_output, existing, note_inputs
 from modeltool.core.usercode import names_python_file
 from modeltool.driver.config import Config, Gates, find_config, is_path, read_config
 from modeltool.driver.ownership import require_ours
-from modeltool.driver.publish import DESCRIPTION, companion, output_folder
+from modeltool.driver.publish import DESCRIPTION, claim_folder, companion
 from modeltool.driver.run_folder import RECORDS, REPORTS, RunFolder
 from modeltool.exporter.opsets import chosen_opset
-from modeltool.load.generative import GENAI_CONFIG, becomes_folder, is_genai
+from modeltool.formats.base import Basis, Format, Request
+from modeltool.formats.table import (
+    PLAIN,
+    any_generates,
+    format_for,
+    format_named,
+    request_for,
+)
 from modeltool.load.paths import stem
 from modeltool.options.declare import pick
 from modeltool.options.groups import GateOptions, QuantizeOptions
 from modeltool.options.settings import GROUPS, Settings
-from modeltool.quantization.options import check_graph_options, ending, with_plan_settings
-from modeltool.stages.artifact import Stage
-from modeltool.stages.end_to_end import end_to_end
-from modeltool.stages.export import export
-from modeltool.stages.fold import fold
-from modeltool.stages.litert import write_litert
-from modeltool.stages.package import package
-from modeltool.stages.quantize_onnx import quantize
-from modeltool.stages.recalibrate import recalibrate
-from modeltool.stages.train import require_trainable_graph, train_checkpoint, train_graph, training_context
+from modeltool.quantization.options import precision_tag, with_plan_settings
+from modeltool.stages.pipeline import Pipeline, quantized_format
+from modeltool.stages.train import training_context
 from modeltool.verify.judging.limits import Limits, limits_of
 
 DEFAULT_FOLDER, DEFAULT_CACHE = "modeltool-out", ".modeltool-cache"
@@ -39,11 +39,11 @@ _GROUPS = ("model", "data", "score", "filter", "recalibrate", "export", "quantiz
 @dataclass(frozen=True)
 class Recipe:
     config: Config
-    settings: Settings  # with the filters of [quantize]
+    settings: Settings  # with the filters of [quantize], and the gates
     gates: Gates
     folder: Path
     cache: Path | None
-    is_generative: bool = False  # the result is a folder for onnxruntime-genai
+    format: Format  # of the model that ships
 
     @property
     def data(self) -> str | None:
@@ -59,19 +59,16 @@ class Recipe:
 
     @property
     def float_name(self) -> Path:
-        return self.folder / f"{stem(self.config.model)}.onnx"
+        return self.folder / f"{stem(self.config.model)}{PLAIN[Basis.GRAPH].suffix}"
 
     @property
     def final_name(self) -> Path:
-        if self.is_generative:
-            tag = "genai" if is_genai(self.config.model) else f"int{self.settings.quantize.weight_bits}"
-            return self.folder / f"{stem(self.config.model)}.{tag}"
-        is_quantized = self.config.is_enabled("quantize")
-        return (
-            self.folder / f"{stem(self.config.model)}{ending(self.settings.quantize)}"
-            if is_quantized
-            else self.float_name
-        )
+        name = stem(self.config.model)
+        if any_generates(self.config.model):  # it is only judged, so its bits are not known
+            name += f".{self.format.name}"
+        elif self.config.is_enabled("quantize"):
+            name += f".{precision_tag(self.settings.quantize)}"
+        return self.folder / f"{name}{self.format.suffix}"
 
     @property
     def state_file(self) -> Path | None:
@@ -85,26 +82,20 @@ class Recipe:
 
     def limits(self) -> Limits:
         """The budgets and the gates that the judge knows. Where both set a limit, the stricter counts."""
-        budgets = self.settings.quantize if self.config.is_enabled("quantize") else QuantizeOptions()
-        settings = replace(self.settings, quantize=budgets, gating=GateOptions(self.gates))
-        return replace(limits_of(settings), in_config=True)
+        return replace(limits_of(self.settings), in_config=True)
 
-    def stages(self) -> list[Stage]:
+    def pipeline(self) -> Pipeline:
+        """The time limit of any training counts from this call."""
         config, settings, device = self.config, self.settings, self.device
-        trains, quantizes = config.is_enabled("finetune"), config.is_enabled("quantize")
-        context = training_context(settings, device, self.state_file) if trains else None
-        stages = [
-            config.is_enabled("recalibrate") and recalibrate(settings_for(config, "recalibrate"), device),
-            context and not quantizes and train_checkpoint(settings, context),
-            config.is_enabled("absorb") and replace(fold(settings_for(config, "absorb").filter), cached_with="export"),
-            export(settings.export),
-            quantizes and quantize(settings, device, trains),
-            context and quantizes and train_graph(settings, context),
-            quantizes and package(settings),
-            quantizes and settings.quantize.deployment.model_format == "tflite" and write_litert(),
-            *end_to_end(settings),
-        ]
-        return [stage for stage in stages if isinstance(stage, Stage)]
+        return Pipeline(
+            settings,
+            self.format,
+            device,
+            recalibration=settings_for(config, "recalibrate") if config.is_enabled("recalibrate") else None,
+            folding=settings_for(config, "absorb").filter if config.is_enabled("absorb") else None,
+            quantizes=config.is_enabled("quantize"),
+            training=training_context(settings, device, self.state_file) if config.is_enabled("finetune") else None,
+        )
 
 
 def settings_for(config: Config, stage: str, **flags: Any) -> Settings:
@@ -133,51 +124,64 @@ def folder_of(given: Any, output: Any) -> RunFolder:
 
 def read_recipe(config: Config, folder: Path, use_cache: bool, **flags: Any) -> Recipe:
     gates, settings = pick(Gates, config.options("gates")), settings_for(config, "quantize", **flags)
-    cache = Path(config.options("run").get("cache") or config.file.parent / DEFAULT_CACHE)
-    recipe = Recipe(config, settings, gates, folder, cache if use_cache else None)
-    for name in (recipe.device, *gates.devices):
+    settings = replace(settings, gating=GateOptions(gates))
+    if not config.is_enabled("quantize"):
+        settings = replace(settings, quantize=QuantizeOptions())
+    for name in (settings.run.device, *gates.devices):
         parse_device(name)
     parse_backends(gates.backends)
     chosen_opset(settings.export)
-    end_to_end(settings)
-    has_calib = bool(recipe.calib or settings.data.holdout or settings.data.calib_split)
-    quantizes = config.is_enabled("quantize")
-    if is_genai(config.model) or (quantizes and has_calib and becomes_folder(config.model, settings.quantize.format)):
-        unfit = [f"[{stage}]" for stage in ("recalibrate", "finetune") if config.is_enabled(stage)]
-        unfit += ["end_to_end"] * settings.export.end_to_end
-        unfit += ["A baseline that is no report.json"] * bool(gates.baseline and not gates.baseline.endswith(".json"))
-        if unfit := unfit + [gate for gate in ("backends", "devices", "max_parity_error") if getattr(gates, gate)]:
-            raise InputError(
-                f"{unfit[0]} does not apply to a model in onnxruntime-genai. Remove it from '{config.file}'."
-            )
-        recipe = replace(recipe, cache=None, is_generative=True)
-    elif quantizes:
-        if settings.quantize.format not in (None, "onnx"):
-            raise InputError(f"A run ends in an ONNX file. Remove format from '{config.file}'.")
-        try:
-            check_graph_options(settings.quantize, has_calib)
-        except InputError as error:
-            raise InputError(f"In '{config.file}', where each flag is a key: {error}") from error
+    data, calib = (config.options("data").get(key) for key in ("data", "calib"))
+    request = request_for(config.model, settings, calib=calib, data=data)
     for stage, verb in (("recalibrate", "recalibrate"), ("finetune", "train")):
-        if config.is_enabled(stage) and not has_calib:
+        if config.is_enabled(stage) and not request.has_calib:
             raise InputError(f"'{config.file}' has nothing to {verb} on. Add calib = \"...\" under [data].")
-    if config.is_enabled("finetune") and config.is_enabled("quantize"):
-        require_trainable_graph(settings)
-    inputs = {"The model": config.model, "The data": recipe.data, "The calibration data": recipe.calib}
-    for what, source in (*inputs.items(), ("The class list", settings.data.classes)):
+    kind = _format_of(config, request)
+    if kind.generates:
+        _require_generative_config(config, gates, kind)
+    for what, source in (
+        ("The data", data),
+        ("The calibration data", calib),
+        ("The class list", settings.data.classes),
+    ):
         _require_source(source, what)
     if names_python_file(settings.model.arch):
         _require_source(settings.model.arch, "The file")
+    cache = Path(config.options("run").get("cache") or config.file.parent / DEFAULT_CACHE)
+    recipe = Recipe(config, settings, gates, folder, cache if use_cache else None, kind)
     _claim_outputs(recipe)
     return recipe
 
 
+def _format_of(config: Config, request: Request) -> Format:
+    """A run ends in an exported model. One that generates text, and is exported already, is judged as it is."""
+    if request.named and format_named(request.named).basis is Basis.MODULE:
+        raise InputError(f"A run ends in an exported model. Remove format from '{config.file}'.")
+    try:
+        if config.is_enabled("quantize"):
+            return quantized_format(request, (Basis.GRAPH, Basis.DECODER), config.is_enabled("finetune"))
+        return format_for(request, [Basis.DECODER if request.starts_from is Basis.DECODER else Basis.GRAPH])
+    except InputError as error:
+        raise InputError(f"In '{config.file}', where each flag is a key: {error}") from error
+
+
+def _require_generative_config(config: Config, gates: Gates, kind: Format) -> None:
+    unfit = [f"[{stage}]" for stage in ("recalibrate", "finetune") if config.is_enabled(stage)]
+    if gates.baseline and not gates.baseline.endswith(".json"):
+        unfit.append("A baseline that is no report.json")
+    unfit += [gate for gate in ("backends", "devices", "max_parity_error") if getattr(gates, gate)]
+    if unfit:
+        raise InputError(f"{unfit[0]} does not apply to {kind.title}. Remove it from '{config.file}'.")
+
+
 def _claim_outputs(recipe: Recipe) -> None:
     """Refuse, before any work, a folder in which the run would have to replace an input or somebody else's file."""
-    models, saved = {recipe.float_name, recipe.final_name}, recipe.settings.quantize.save_plan
-    if recipe.is_generative:
-        output_folder(recipe.final_name, [GENAI_CONFIG])
-        models = set()
+    models = set() if recipe.format.generates else {recipe.float_name}
+    if recipe.format.is_folder:
+        claim_folder(recipe.final_name, recipe.format.files)
+    else:
+        models.add(recipe.final_name)
+    saved = recipe.settings.quantize.save_plan
     unused = {
         "plan.json": not recipe.config.is_enabled("quantize"),
         "training.csv": not recipe.config.is_enabled("finetune"),

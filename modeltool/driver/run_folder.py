@@ -14,11 +14,18 @@ from modeltool.core.files import cannot_write, keeping_inputs, write_text
 from modeltool.driver.config import CONFIG_NAME
 from modeltool.driver.ownership import is_ours
 from modeltool.driver.publish import set_aside, uninterrupted
+from modeltool.formats.base import Basis
+from modeltool.formats.table import (
+    FORMATS,
+)
 
 RUN_MANIFEST_VERSION = 1
 REPORTS = ("report.json", "report.html", "report.md", "junit.xml", "manifest.json")
 RECORDS = ("plan.json", "training.csv", "history.csv")
-_MODEL = r"((\.(int|fp)\d+)?\.(onnx|tflite)|\.(int|fp)\d+|\.genai)"
+_FILES = "|".join(re.escape(kind.suffix) for kind in FORMATS if kind.suffix and kind.basis is not Basis.MODULE)
+_FOLDERS = "|".join(kind.name for kind in FORMATS if kind.generates)  # of a folder that a run only judged
+_PRECISION = r"\.(int|fp)\d+"
+_MODEL = rf"(({_PRECISION})?({_FILES})|{_PRECISION}|\.({_FOLDERS}))"  # what follows the stem
 _STOPPED = "The run is still going, or was stopped."
 
 # From the cause and the exit status to the text of each report.

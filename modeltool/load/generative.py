@@ -14,9 +14,11 @@ from modeltool.load.checkpoint import hub
 from modeltool.load.data import processors
 from modeltool.load.onnxfile.read import read_onnx
 from modeltool.load.paths import is_file, is_named
+from modeltool.options.sources import ModelSource
 
 GENAI_CONFIG = "genai_config.json"
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "WithLMHeadModel")
+_CONTEXT_KEYS = ("max_target_positions", "max_position_embeddings", "n_positions")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,7 @@ class _GenerativeFolder:
     samples: tuple[Arrays, ...] = ()
 
     generates: ClassVar[bool] = True
+    input_specs: ClassVar[tuple[()]] = ()
     target: ClassVar[None] = None
     whole: ClassVar[None] = None
 
@@ -98,11 +101,14 @@ class PretrainedModel(_GenerativeFolder):
 
     @property
     def context_length(self) -> int:
-        return int(self.config.get("max_target_positions") or self.config.get("max_position_embeddings") or 1024)
+        return int(next(filter(None, map(self.config.get, _CONTEXT_KEYS)), 1024))
 
 
-def is_genai(source: Any) -> bool:
-    return is_file(source) and Path(source, GENAI_CONFIG).expanduser().is_file()
+Generative = GenaiModel | PretrainedModel
+
+
+def is_genai(source: ModelSource) -> bool:
+    return is_file(source) and Path(str(source), GENAI_CONFIG).expanduser().is_file()
 
 
 def read_genai(path: Path, label: str = "") -> GenaiModel:
@@ -116,38 +122,46 @@ def read_genai(path: Path, label: str = "") -> GenaiModel:
     return GenaiModel(path, label or path.name, config)
 
 
-def open_genai(source: Any) -> GenaiModel:
-    note_inputs((path := existing(source, "The model")).iterdir())
+def open_genai(source: ModelSource) -> GenaiModel:
+    note_inputs((path := existing(str(source), "The model")).iterdir())
     return read_genai(path, str(source))
 
 
-def transformers_config(source: Any) -> dict[str, Any]:
-    """The config.json of a hub model or a folder, or nothing. No weights are fetched."""
-    if is_file(source):
-        return hub.read_config(Path(source).expanduser())
-    return hub.read_config(hub.download(source, only="config.json")) if is_named(source) else {}
+def _folder_with(source: ModelSource, name: str) -> Path:
+    """The model's folder, where it is local. Of a hub model, only the file of this name is fetched."""
+    return Path(str(source)).expanduser() if is_file(source) else hub.download(str(source), only=name)
+
+
+def transformers_config(source: ModelSource) -> dict[str, Any]:
+    """The config.json of a hub model or a folder, or nothing."""
+    return hub.read_config(_folder_with(source, "config.json")) if is_named(source) else {}
+
+
+def is_pipeline(source: ModelSource) -> bool:
+    """Whether sentence-transformers runs the model. It may wrap a language model, which then generates nothing."""
+    return is_named(source) and (_folder_with(source, "modules.json") / "modules.json").is_file()
+
+
+def writes_text(source: ModelSource) -> bool:
+    """Whether the source is a transformers model whose answer is the text that it generates."""
+    return generates(transformers_config(source)) and not is_pipeline(source)
 
 
 def generates(config: dict[str, Any]) -> bool:
     return any(str(name).endswith(_GENERATING) for name in config.get("architectures") or ())
 
 
-def becomes_folder(source: Any, kind: str | None) -> bool:
-    """Whether quantizing gives a folder for onnxruntime-genai. `kind` is the format that the user asked for."""
-    return kind == "genai" or (kind is None and generates(transformers_config(source)))
-
-
-def open_generative(source: Any) -> GenaiModel | PretrainedModel:
+def open_generative(source: ModelSource) -> Generative:
     if is_genai(source):
         return open_genai(source)
     if not generates(config := transformers_config(source)):
         raise InputError(
             f"'{source}' does not generate text. Give hf:NAME, a transformers folder, or a folder with {GENAI_CONFIG}."
         )
-    path = existing(source, "The model") if is_file(source) else hub.download(source)
+    path = existing(str(source), "The model") if is_file(source) else hub.download(str(source))
     note_inputs(path.iterdir())
     return PretrainedModel(path, str(source), config)
 
 
-def tokenizer_of(model: GenaiModel | PretrainedModel) -> Any:
+def tokenizer_of(model: Generative) -> Any:
     return processors.tokenizer(InputSpec(tokenizer_folder=str(model.path)))

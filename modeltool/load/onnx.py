@@ -1,33 +1,25 @@
-"""Opening an ONNX or a LiteRT file, and reading any file's manifest. torch is imported only for a checkpoint."""
+"""Applying a command's options to an ONNX or a LiteRT model: which outputs it gives, and what its inputs are."""
 
 from dataclasses import replace
-from typing import Any
 
 from modeltool.core.errors import InputError, some
 from modeltool.core.examples import chosen_outputs
-from modeltool.core.files import existing
-from modeltool.core.manifest import Manifest
 from modeltool.core.spec import FREE, InputSpec, TensorSpec, parse_input_shapes, shape_text
 from modeltool.load.data.settings import resolve_inputs
 from modeltool.load.onnxfile.graph import tidy
 from modeltool.load.onnxfile.inner import inner_model
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.onnxfile.read import read_onnx
-from modeltool.load.paths import is_file, is_onnx, is_program, is_tflite
-from modeltool.load.tflite import LiteRtModel, read_tflite
-from modeltool.options.groups import ModelOptions
+from modeltool.load.tflite import LiteRtModel
 from modeltool.options.settings import Settings
 
 
-def open_onnx(source: Any, settings: Settings) -> OnnxModel:
-    if is_program(source):
-        raise InputError(f"'{source}' is a TorchScript or torch.export archive, and this needs an ONNX file.")
-    model = with_outputs(inner_model(read_onnx(existing(source, "The model"))), settings.model.outputs)
+def onnx_with_options(stored: OnnxModel, settings: Settings) -> OnnxModel:
+    model = with_outputs(inner_model(stored), settings.model.outputs)
     return model.with_inputs(_resolved_inputs(model, settings))
 
 
-def open_tflite(source: Any, settings: Settings) -> LiteRtModel:
-    model, names = read_tflite(existing(source, "The model")), settings.model.outputs
+def tflite_with_options(model: LiteRtModel, settings: Settings) -> LiteRtModel:
+    names = settings.model.outputs
     is_done = model.manifest.steps and len(model.output_names) == len(names)
     kept = () if is_done else tuple(chosen_outputs(dict.fromkeys(model.output_names), names))
     return replace(model, kept_outputs=kept).with_inputs(_resolved_inputs(model, settings))
@@ -76,21 +68,3 @@ def with_outputs(model: OnnxModel, names: tuple[str, ...]) -> OnnxModel:
     model.graph.outputs.extend(kept.values())
     tidy(model.ir_model)
     return replace(model, manifest=model.manifest.after("outputs", model.origin, names=list(names)), path=None)
-
-
-def own_manifest(source: Any) -> Manifest | None:
-    """The manifest of a file that modeltool wrote. Faults of the file are left for the command to report."""
-    if not is_file(source) or existing(source, "The model").is_dir() or is_program(source):
-        return None
-    try:
-        if is_onnx(source):
-            manifest = read_onnx(existing(source, "The model")).manifest
-        elif is_tflite(source):
-            manifest = read_tflite(existing(source, "The model")).manifest
-        else:
-            from modeltool.load.checkpoint.open import open_checkpoint
-
-            manifest = open_checkpoint(source, ModelOptions()).manifest
-    except InputError:
-        return None
-    return manifest if manifest.steps else None

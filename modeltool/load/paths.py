@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from modeltool.core.files import PathLike, existing
+from modeltool.core.files import existing
 from modeltool.core.formats import PROGRAMS, sniff
 
 
@@ -20,23 +20,6 @@ def is_file(source: Any) -> bool:
 def is_program(source: Any) -> bool:
     """Whether the source is a TorchScript or torch.export archive."""
     return is_file(source) and sniff(existing(source, "The model")) in PROGRAMS
-
-
-def is_onnx(source: Any) -> bool:
-    """Whether the source opens as an ONNX graph: an ONNX file, or a program, which is converted."""
-    return is_file(source) and sniff(existing(source, "The model")) in ("onnx", *PROGRAMS)
-
-
-def is_tflite(source: Any) -> bool:
-    return is_file(source) and sniff(existing(source, "The model")) == "tflite"
-
-
-def format_of(output: PathLike | None) -> str | None:
-    """The format that an output's suffix asks for, if it is one of ours: onnx, tflite or pth."""
-    suffix = Path(output or "").suffix
-    if suffix in (".onnx", ".tflite"):
-        return suffix[1:]
-    return "pth" if suffix in (".pth", ".pt", ".ckpt", ".safetensors") else None
 
 
 def stem(source: Any) -> str:

@@ -3,10 +3,7 @@
 from typing import Any
 
 from modeltool.backends.deployed import can_be_timed
-from modeltool.backends.table import require
 from modeltool.core.errors import InputError
-from modeltool.core.files import PathLike
-from modeltool.load.paths import format_of
 from modeltool.options.declare import flag_of, pick
 from modeltool.options.groups import CLASHES, INTEGER_ONLY, QuantizeOptions
 from modeltool.quantization.plan import read_plan
@@ -23,18 +20,8 @@ def with_plan_settings(options: dict[str, Any]) -> dict[str, Any]:
     return read_plan(given["plan"])[1] | given if "plan" in given else given
 
 
-def with_target_of(output: PathLike | None, options: dict[str, Any]) -> dict[str, Any]:
-    """An output that ends in .tflite says what the target is."""
-    return options | {"target": "litert"} if format_of(output) == "tflite" and not options.get("target") else options
-
-
 def precision_tag(options: QuantizeOptions) -> str:
     return f"{'int' if options.deployment.is_integer else 'fp'}{options.weight_bits}"
-
-
-def ending(options: QuantizeOptions) -> str:
-    """Of a quantized graph's file name, as in .int8.onnx."""
-    return f".{precision_tag(options)}.{options.deployment.model_format}"
 
 
 def check_graph_options(options: QuantizeOptions, has_calib: bool) -> None:
@@ -54,10 +41,6 @@ def check_graph_options(options: QuantizeOptions, has_calib: bool) -> None:
             raise InputError(f"{flag_of(name)} is for integer models, not for --target fp16. Leave one out.")
     elif options.activation_bits == 16 and (options.dynamic or not options.deployment.is_onnxruntime):
         raise InputError("--activation-bits 16 is for static activations, with --target portable, x86-vnni or arm.")
-    if options.deployment.model_format == "tflite":
-        require("litert:cpu")
-        if name := next((name for name in ("tune", "attention", "format") if getattr(options, name)), None):
-            raise InputError(f"{flag_of(name)} does not go with --target {options.target}. Leave it out.")
     if options.tune and (options.activation_bits == 16 or not can_be_timed(options.deployment)):
         raise InputError(
             f"--tune times int8 kernels on this machine, which has none for --target {options.target} at "

@@ -18,6 +18,8 @@ from modeltool.verify.parity import CompareReport
 from modeltool.verify.retrain import Hits, Retrain
 from modeltool.verify.verdict import Verdict
 
+FLOAT_ROW = "float ONNX"  # a later run finds it by this name in its baseline
+
 
 @dataclass(frozen=True)
 class StageRow:

@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 
-from modeltool.core.model import Model
+from modeltool.core.errors import InputError
+from modeltool.core.model import Model, narrowed
 from modeltool.core.report import Report
 from modeltool.load.checkpoint.assemble import TorchModel, Weights
 from modeltool.load.checkpoint.example import example_arrays, runs_on
+from modeltool.load.checkpoint.open import labelled_module
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.roles import Samples
+from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.verify.verdict import Verdict
 
 
@@ -23,6 +26,17 @@ def can_run(model: Model) -> bool:
     return not isinstance(model, Weights)
 
 
+def require_plain(model: Model) -> None:
+    """The stages would work on the graph between the steps, and lose those."""
+    if model.whole:
+        raise InputError(f"'{model.label}' is an end-to-end file. Start from the model that it was made from.")
+
+
+def module_of(model: Model) -> torch.nn.Module | None:
+    """The module that a report hands to its caller, where the model has one."""
+    return labelled_module(model) if isinstance(model, TorchModel) else None
+
+
 @dataclass(frozen=True)
 class Artifact:
     """A model on its way through the stages. The model carries its input and output specs in its manifest."""
@@ -31,9 +45,22 @@ class Artifact:
     model: Model
     samples: Samples | None = None
     data: Data | None = None  # the user's data to judge on, which no stage fits to
+    floating: Model | None = None  # the float model that the quantized one is timed against, and ships beside
+    scratch: Path | None = None  # the driver's folder on the output's disk, for models that live in files
     stored_integers: dict[str, torch.Tensor] = field(default_factory=dict)  # of an integer checkpoint, by layer
     plan: str | None = None  # the quantizer's, as text
     quantized: Any = None  # the quantizer's working state, for a stage that goes on from it
+
+    @property
+    def graph(self) -> OnnxModel:
+        """The model, for a stage that comes after the export."""
+        return narrowed(self.model, OnnxModel)
+
+    @property
+    def sets(self) -> list[Data]:
+        """The data that may show what the model takes and gives."""
+        calibration = self.samples.calibrate if self.samples else None
+        return [data for data in (calibration, self.data) if data is not None]
 
     @property
     def judged(self) -> Data | None:
@@ -53,6 +80,8 @@ class Stage:
     changes: bool = False  # it exists to change what the model computes, so labels decide
     refits_statistics: bool = False  # it changes only BN statistics, whose fit to the data can stand in for labels
     advice: str | None = None  # what to try if its result is rejected
+    gives_floating: bool = False  # its result is the artifact's `floating`
+    is_cached: bool = True
     cached_with: str | None = None  # the stage next to it whose entry in the cache it shares
 
 

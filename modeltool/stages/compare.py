@@ -13,14 +13,18 @@ from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
 from modeltool.core.model import Model
 from modeltool.exporter.export import export_model
+from modeltool.formats.base import Basis
+from modeltool.formats.table import (
+    basis_of,
+    for_backend,
+    format_at,
+)
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.data.dataset import Data
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.paths import is_onnx, is_tflite
 from modeltool.options.settings import Settings
 from modeltool.stages.answers import compare_answers
 from modeltool.stages.candidates import Candidates, choose_backends
-from modeltool.stages.litert import for_backend
 from modeltool.stages.measure import Remembering, in_verdict_order, is_scored, with_scores
 from modeltool.stages.reference_outputs import DEFAULT_SAMPLES, run_reference
 from modeltool.stages.source.job import open_job, open_second
@@ -97,7 +101,11 @@ def compare_models(
 
 
 def _format_of(source: Any) -> str:
-    return "tflite" if is_tflite(source) else "onnx" if is_onnx(source) else "checkpoint"
+    """The `model_format` of what the source opens as."""
+    kind = format_at(source)
+    if basis_of(source) is Basis.MODULE:
+        return TorchModel.model_format
+    return kind.name if kind.convert else OnnxModel.model_format
 
 
 def _score(runner: Remembering, data: Data | None, settings: Settings, facts: Facts) -> Evaluation | None:

@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from modeltool.core.errors import InputError
-from modeltool.core.model import Model
+from modeltool.core.model import Model, narrowed
 from modeltool.core.spec import TensorSpec
 from modeltool.exporter.export import export_model
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.packed import Packed
 from modeltool.load.onnxfile.describe import summarise
 from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.tflite import LiteRtModel
 from modeltool.options.groups import ExportOptions
 from modeltool.stages.artifact import Artifact, Judged, Stage
 from modeltool.stages.source.saving import data_file
@@ -56,7 +57,29 @@ def export(options: ExportOptions) -> Stage:
             max_relative_error=exported.max_relative_error,
         )
 
-    return Stage("export", run, ExportReport, options)
+    return Stage("export", run, ExportReport, options, gives_floating=True)
+
+
+def export_report(written: Model, exported: ExportReport | None, error: float | None) -> ExportReport:
+    """The report on a file. `error` is the verdict's, where the file is not the very graph that the export checked."""
+    if isinstance(written, LiteRtModel):
+        inputs, outputs = (tuple(port.stored for port in side) for side in written.ports)
+        opset = None
+    else:
+        summary = summarise(narrowed(written, OnnxModel).ir_model)
+        inputs, outputs, opset = summary.inputs, summary.outputs, summary.opset
+    if error is None:
+        error = exported.max_relative_error if exported else 0
+    report = ExportReport(
+        judged_on=exported.judged_on if exported else None,
+        exporter=exported.exporter if exported else "the ONNX file",
+        opset=opset,
+        inputs=inputs,
+        outputs=outputs,
+        preprocessing=str(written.inputs.preprocess) if written.inputs.preprocess else None,
+        max_relative_error=error,
+    )
+    return report.saved_as(written)
 
 
 def require_float(model: Model) -> None:

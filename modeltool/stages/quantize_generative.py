@@ -1,27 +1,36 @@
 """The stages that turn a generative transformers model into a folder of integers for onnxruntime-genai."""
 
+import gc
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
+
+import numpy as np
 
 from modeltool.backends.genai.builder import build
 from modeltool.backends.genai.repair import repaired
 from modeltool.backends.genai.runner import GenaiGenerator
 from modeltool.backends.torch.generator import TorchGenerator
+from modeltool.core.errors import InputError
 from modeltool.core.messages import logger, progress
-from modeltool.core.model import narrowed
+from modeltool.core.model import Model, narrowed
 from modeltool.load.data.passages import passages_of
 from modeltool.load.data.roles import SHARE_FOR_A_SEARCH
 from modeltool.load.generative import GenaiModel, PretrainedModel
 from modeltool.options.groups import QuantizeOptions
+from modeltool.options.settings import Settings
 from modeltool.quantization.generative.candidates import round_model
 from modeltool.quantization.generative.folder import write_folder
 from modeltool.stages.artifact import Artifact, Judged, Stage
+from modeltool.stages.source.job import Job
 from modeltool.verify.generation.compare import Generation, divergence, heard_by
 from modeltool.verify.generation.conversion import prove_conversion
-from modeltool.verify.timing import SpeedUp
+from modeltool.verify.generation.speed import token_times
+from modeltool.verify.judging.limits import limits_of
+from modeltool.verify.timing import SpeedUp, speed_up
 
+_NOTHING_TO_JUDGE_ON = "Nothing is left to judge on. Give --calib a few pages of text or 4 clips, or pass --data."
+_MOST_BYTES_TO_TIME = 2**30  # a larger float32 model would be the peak of memory, only for a ratio
 _HALVINGS = 6
 _LISTING_BYTES = 1000  # the publisher adds a list of the files
 _STANDARD_ERRORS = 3  # of margin under --max-kl: two, for the difference between this text and the verdict's
@@ -40,17 +49,28 @@ class FolderReport(Generation, Judged):
     speed: SpeedUp | None = None  # of a new token, over the float32 folder
 
 
-def build_folder(scratch: Path) -> Stage:
-    def run(artifact: Artifact) -> tuple[Artifact, None]:
-        logger.info("Building the graph")
-        return replace(artifact, model=build(narrowed(artifact.model, PretrainedModel), scratch / "float")), None
+def decoder_stages(job: Job, settings: Settings, device: str) -> list[Stage]:
+    """Build a transformers model's graph and round it. A folder that is made already is only judged."""
+    if job.data is None and job.calib is None:
+        raise InputError(_NOTHING_TO_JUDGE_ON)
+    if job.model.is_exported:
+        return []
+    options = replace(settings.quantize, max_kl=limits_of(settings).max_kl)  # as a gate, it is a budget too
+    return [Stage("export", _build, gives_floating=True, is_cached=False), _round_folder(options, device)]
 
-    return Stage("export", run)
+
+def _build(artifact: Artifact) -> tuple[Artifact, None]:
+    assert artifact.scratch and artifact.samples
+    if artifact.data is None and not artifact.samples.held_back:
+        raise InputError(_NOTHING_TO_JUDGE_ON)
+    logger.info("Building the graph")
+    return replace(artifact, model=build(narrowed(artifact.model, PretrainedModel), artifact.scratch / "float")), None
 
 
-def round_folder(options: QuantizeOptions, device: str, scratch: Path) -> Stage:
+def _round_folder(options: QuantizeOptions, device: str) -> Stage:
     def run(artifact: Artifact) -> tuple[Artifact, FolderReport]:
-        assert artifact.samples
+        scratch = artifact.scratch
+        assert artifact.samples and scratch
         built, samples = narrowed(artifact.model, GenaiModel), artifact.samples
         original = TorchGenerator(narrowed(artifact.original, PretrainedModel), device)
         passages = heard_by(original, passages_of(samples.calibrate))
@@ -87,8 +107,24 @@ def round_folder(options: QuantizeOptions, device: str, scratch: Path) -> Stage:
 
     share = SHARE_FOR_A_SEARCH if options.max_kl and options.bits != 8 else None
     return Stage(
-        "quantize", run, FolderReport, reads_samples=True, holds_back=True, chooses_on=share, approximates=True
+        "quantize",
+        run,
+        FolderReport,
+        reads_samples=True,
+        holds_back=True,
+        chooses_on=share,
+        approximates=True,
+        is_cached=False,
     )
+
+
+def token_speed(floating: Model, model: Model) -> SpeedUp | None:
+    """How much faster a new token comes than from the float32 folder."""
+    if floating.size_bytes >= _MOST_BYTES_TO_TIME:
+        return None
+    gc.collect()  # the transformers model
+    times = token_times([GenaiGenerator(narrowed(folder, GenaiModel)) for folder in (floating, model)], 0)
+    return speed_up(*np.median(times[..., 1:], axis=2).T)
 
 
 def _nearest(wished: float, fallback: float, passes: Callable[[float], bool]) -> float:

@@ -15,8 +15,6 @@ from modeltool.core.model import Model
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.example import example_arrays, usable_batch
 from modeltool.load.data.dataset import Data
-from modeltool.load.onnxfile.graph import graph_inputs
-from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.settings import Settings
 from modeltool.stages.source.job import Job, as_taken_by, runner_for
 from modeltool.verify.decisions.base import Seen
@@ -81,9 +79,9 @@ class ReferenceOutputs:
     ) -> Comparison:
         return comparison_of(self.title, name, runner.backend, self.measure(runner, tolerance, side), limits)
 
-    def smallest_batch(self, graph: OnnxModel) -> list[Arrays]:
+    def smallest_batch(self, graph: Model) -> list[Arrays]:
         """One sample, or as many as the graph's fixed batch holds, as each of the two models takes them."""
-        count = fixed_batch(graph_inputs(graph.ir_model)) or 1
+        count = fixed_batch(graph.input_specs) or 1
         return [{n: np.resize(a, (count, *a.shape[1:])) for n, a in side.items()} for side in self.inputs[0]]
 
 

@@ -12,7 +12,7 @@ from modeltool.core.cpu import this_cpu
 from modeltool.core.errors import some
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
-from modeltool.core.model import Model
+from modeltool.core.model import Model, narrowed
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.roles import Samples
 from modeltool.load.onnxfile.graph import is_op, layer_name
@@ -61,7 +61,7 @@ class GraphReport(Quantization, Figures, Judged):
 
 def verify_quantized(
     written: Model,
-    floating: OnnxModel,
+    floating: Model,
     made: Quantization,
     samples: Samples | None,
     runner: Runner,
@@ -74,7 +74,7 @@ def verify_quantized(
     if isinstance(written, OnnxModel) and written.target.is_integer and written.target.is_onnxruntime:
         kernels = kernels_of(written, expected.smallest_batch(written)[1])
         running, made = kernels.counts, _as_it_runs(made, kernels, written)
-    elif any(is_op(node, "LSTM", "GRU", "RNN") for node in floating.graph.all_nodes()):
+    elif any(is_op(node, "LSTM", "GRU", "RNN") for node in narrowed(floating, OnnxModel).graph.all_nodes()):
         made = replace(made, integer_share=None)  # only ONNX Runtime tells how much work those do
     if isinstance(runner, OpenVinoRunner | LiteRtRunner):
         running = runner.kernels()
@@ -140,7 +140,7 @@ def find_clipping(written: OnnxModel, data: Data | None, samples: Samples | None
 
 
 def measure_speed(
-    floating: OnnxModel,
+    floating: Model,
     written: Model,
     inputs: list[Arrays],
     device: str,

@@ -18,9 +18,9 @@ import modeltool
 from modeltool.backends.litert.flatbuffer import pack
 from modeltool.backends.litert.operators import FLOAT, INT32, Grid, Tensor, constant, emit
 from modeltool.backends.litert.runner import LiteRtRunner
+from modeltool.formats import litert as litert_format
 from modeltool.load.tflite import LiteRtModel, read_tflite
 from modeltool.quantization import engine
-from modeltool.stages import litert as litert_stage
 
 pytestmark = pytest.mark.usefixtures("quick_export")
 QUICK = ("residual", "hard-swish", "gelu", "sigmoid gate", "norm first", "pyramid", "attention", "maps")
@@ -60,9 +60,9 @@ def test_only_a_wide_head_is_worth_scaling_its_rows(classes, scales_rows):
 
 
 def test_the_file_holds_the_integers_that_the_quantizer_chose(monkeypatch):
-    convert = litert_stage.to_litert
+    convert = litert_format.to_litert
     monkeypatch.setattr(
-        litert_stage, "to_litert", lambda graph, *more: graph.save(Path("q.onnx")) or convert(graph, *more)
+        litert_format, "to_litert", lambda graph, *more: graph.save(Path("q.onnx")) or convert(graph, *more)
     )
     source = plain_export(block("silu"), torch.randn(1, *SHAPE))
     model = read_tflite(modeltool.quantize(source, torch.randn(48, *SHAPE), output="q.tflite").output)
@@ -120,7 +120,7 @@ def test_a_run_ends_in_the_file_and_reuses_it(arrays):
         '[quantize]\ntarget = "litert"\neffort = "fast"\n[gates]\nmax_drop = 20\nbackends = ["litert:cpu"]\n'
     )
     first, second = modeltool.run(), modeltool.run()
-    assert first.passed and first.output.name == "net.int8.tflite" and "litert" in second.reused
+    assert first.passed and first.output.name == "net.int8.tflite" and "quantize" in second.reused
     assert "parity litert:cpu" in [gate.name for gate in first.gates]
     assert first.accuracy == pytest.approx(100 * np.mean(run_tflite(first.output, arrays[0]).argmax(1) == arrays[1]))
 

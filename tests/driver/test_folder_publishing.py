@@ -112,7 +112,7 @@ def test_runs_at_once_never_mix_their_files(way):
     def keep_writing(model):
         try:
             for _ in range(3):
-                publish.output_folder(OUT, ["config.json"])
+                publish.claim_folder(OUT, ["config.json"])
                 write(model)
         except Exception as error:
             errors.append(error)

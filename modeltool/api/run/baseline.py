@@ -11,16 +11,21 @@ from pydantic import TypeAdapter
 
 from modeltool.core.errors import InputError, OutputIsInput, brief
 from modeltool.core.files import existing, read_text
+from modeltool.core.model import Model
 from modeltool.core.report import REPORT_VERSION
 from modeltool.core.spec import InputSpec
 from modeltool.driver.judge import runner_of
+from modeltool.formats.base import Basis
+from modeltool.formats.table import (
+    PLAIN,
+    format_at,
+    own_manifest,
+)
 from modeltool.load.data.dataset import Data
-from modeltool.load.onnx import own_manifest
 from modeltool.options.settings import Settings
 from modeltool.processing.plan import answer, steps_after
-from modeltool.reports.run_report import RunReport
+from modeltool.reports.run_report import FLOAT_ROW, RunReport
 from modeltool.stages.source.job import as_taken_by, open_second
-from modeltool.stages.source.saving import size_of
 from modeltool.verify.decisions.base import Seen
 from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.evaluate import Evaluation, evaluate
@@ -57,7 +62,7 @@ def read_baseline(path: str) -> Baseline:
         hits = TypeAdapter[Hits | None](Hits | None).validate_python(document.get("hits"))
         if hits and {len(bits) for bits in (hits.of_shipped, hits.of_float) if bits} != {len(hits.samples.split())}:
             raise ValueError("its hits are cut off")
-        floating = next((stage["accuracy"] for stage in document["stages"] if stage["name"] == "float ONNX"), None)
+        floating = next((stage["accuracy"] for stage in document["stages"] if stage["name"] == FLOAT_ROW), None)
         per_class = (document["eval"] or {}).get("per_class", ())
     except OutputIsInput:
         raise
@@ -68,18 +73,16 @@ def read_baseline(path: str) -> Baseline:
 
 
 def measured_baseline(
-    path: str, new: Evaluation | None, model: Any, settings: Settings, digest: str | None
+    path: str, new: Evaluation | None, model: Model, settings: Settings, digest: str | None
 ) -> Baseline:
     """Score the shipped model, and the float file beside it if there is one, on the samples of the new evaluation."""
     file = existing(path, "The baseline")
     if new is None:
-        return Baseline(path, {"size_bytes": size_of(file), "metric": None, "data_digest": digest})
-    floating = file.with_name(
-        file.name.replace(".previous", "").rsplit(".", 2)[0] + ".previous" * (".previous" in file.name) + ".onnx"
-    )
+        return Baseline(path, {"size_bytes": format_at(file).size(file), "metric": None, "data_digest": digest})
+    floating = _float_file_beside(file)
     olds = [_opened(source, settings, model) for source in dict.fromkeys((file, floating)) if source.exists()]
     olds = olds[: 1 + (olds[-1].manifest.origins[:1] == olds[0].manifest.origins[:1])]
-    figures = {"size_bytes": size_of(file), "metric": new.headline, "data_digest": digest}
+    figures = {"size_bytes": format_at(file).size(file), "metric": new.headline, "data_digest": digest}
     sets = [as_taken_by(replace(new.context.data, spec=old.inputs), old) for old in olds]
     if _has_hits(new):
         right = [_right_by_name(old, data, new, model, settings) for old, data in zip(olds, sets, strict=True)]
@@ -95,7 +98,14 @@ def measured_baseline(
     )
 
 
-def _opened(source: Path, settings: Settings, new: Any) -> Any:
+def _float_file_beside(file: Path) -> Path:
+    """Where the run that made a quantized model has left its float one."""
+    mark = ".previous" if ".previous" in file.name else ""
+    with_precision = file.name.replace(".previous", "").removesuffix(format_at(file).suffix)
+    return file.with_name(f"{Path(with_precision).stem}{mark}{PLAIN[Basis.GRAPH].suffix}")
+
+
+def _opened(source: Path, settings: Settings, new: Model) -> Model:
     """The config's classes and preprocessing are the new model's. An old one that records its own keeps them."""
     recorded = manifest.inputs if (manifest := own_manifest(source)) else InputSpec()
     unset = {"classes": None} if recorded.classes else {}
@@ -104,7 +114,7 @@ def _opened(source: Path, settings: Settings, new: Any) -> Any:
     return open_second(source, replace(settings, data=replace(settings.data, **unset)), new).model  # type: ignore[arg-type]
 
 
-def _right_by_name(old: Any, data: Data, new: Evaluation, model: Any, settings: Settings) -> np.ndarray:
+def _right_by_name(old: Model, data: Data, new: Evaluation, model: Model, settings: Settings) -> np.ndarray:
     """Whether the old model is right on each sample. Its classes may be others, or in another order."""
     runner, said = runner_of(old, "cpu"), {}
     steps: Any = None

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -10,14 +9,16 @@ from modeltool.backends.table import USUAL, open_runner, runs, runs_checkpoints,
 from modeltool.batchnorm.observe import tracking_layers
 from modeltool.batchnorm.recalibrate import Drift
 from modeltool.core.errors import InputError
+from modeltool.core.model import Model
 from modeltool.driver.cache import StageCache
 from modeltool.driver.judge import Judgement
 from modeltool.driver.recipe import Recipe
+from modeltool.formats.table import (
+    for_backend,
+)
 from modeltool.load.checkpoint.assemble import TorchModel
-from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.settings import Settings
 from modeltool.stages.compare import with_layers
-from modeltool.stages.litert import for_backend
 from modeltool.stages.recalibrate import recalibrated
 from modeltool.stages.reference_outputs import ReferenceOutputs
 from modeltool.stages.source.job import Job, runner_for
@@ -45,7 +46,7 @@ def backends_of(recipe: Recipe) -> Backends:
 
 
 def float_parity(
-    recipe: Recipe, backends: Backends, expected: ReferenceOutputs, source: Any, floating: OnnxModel
+    recipe: Recipe, backends: Backends, expected: ReferenceOutputs, source: Model, floating: Model
 ) -> CompareReport:
     """The float file, and the checkpoint on other devices, against the model that was exported."""
     tolerance, found = recipe.gates.max_parity_error or expected.tolerance, []
@@ -60,8 +61,8 @@ def quantized_parity(
     backends: Backends,
     judgement: Judgement,
     intended: ReferenceOutputs,
-    floating: OnnxModel,
-    final: Any,
+    floating: Model,
+    final: Model,
 ) -> CompareReport:
     """The verdict's comparison with the error by layer, and the same file on every backend that a gate names."""
     expected, shipped = judgement.expected, judgement.comparison
@@ -74,7 +75,7 @@ def quantized_parity(
     return backends.report(found, expected)
 
 
-def latency(model: Any, expected: ReferenceOutputs, floating: OnnxModel) -> float:
+def latency(model: Model, expected: ReferenceOutputs, floating: Model) -> float:
     """Milliseconds for one sample, or for the smallest batch that the float graph takes."""
     call = functools.partial(runner_for(model, "cpu"), expected.smallest_batch(floating)[0])
     return float(np.median(interleaved([call], _LATENCY_SECONDS, least_rounds=2)))

@@ -10,8 +10,7 @@ import numpy as np
 from modeltool.backends.base import Runtime
 from modeltool.backends.genai.library import blamed_on, library
 from modeltool.core.cpu import this_cpu
-from modeltool.core.errors import InputError
-from modeltool.load.data.passages import WHISPER_RATE, WHISPER_SAMPLES, Passage, prompt_tokens
+from modeltool.load.data.passages import WHISPER_RATE, Passage, clips_of, fitting_prompt
 from modeltool.load.generative import GenaiModel, tokenizer_of
 
 _MULTILINGUAL_VOCABULARY = 51865  # Whisper's own test
@@ -104,17 +103,14 @@ class GenaiGenerator:
         return self._completed(clip, self.context_length - 5)
 
     def transcribe(self, sound: np.ndarray) -> str:
-        clips = np.split(sound, range(WHISPER_SAMPLES, len(sound), WHISPER_SAMPLES))
-        return " ".join(self.decode(self.hear(Passage(sound=clip))).strip() for clip in clips)
+        return " ".join(self.decode(self.hear(clip)).strip() for clip in clips_of(sound))
 
     def continuation(self, prompt: tuple[int, ...], most: int) -> tuple[int, ...]:
         return self._completed(Passage(prompt), most)[len(prompt) :]
 
     def answer(self, text: str, most: int) -> str:
         """The reply to a user's message, or from a model with no chat template, the text's continuation."""
-        tokens = tuple(prompt_tokens(tokenizer_of(self.model), text))
-        if not 0 < len(tokens) < self.context_length:
-            raise InputError(f"The prompt has {len(tokens):,} tokens, and must have 1 to {self.context_length - 1:,}.")
+        tokens = fitting_prompt(tokenizer_of(self.model), text, self.context_length)
         return self.decode(self.continuation(tokens, most))
 
 

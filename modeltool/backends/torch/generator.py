@@ -11,7 +11,8 @@ from torch.nn.utils import parametrize
 
 from modeltool.core.devices import float32_precision, torch_device
 from modeltool.core.spec import InputSpec
-from modeltool.load.data.passages import WHISPER_RATE, Passage
+from modeltool.core.usercode import user_code
+from modeltool.load.data.passages import WHISPER_RATE, Passage, clips_of, fitting_prompt
 from modeltool.load.data.processors import feature_extractor
 from modeltool.load.generative import PretrainedModel, tokenizer_of
 from modeltool.load.libraries.transformers import load_generative
@@ -87,6 +88,20 @@ class TorchGenerator:
         with offline_transformers(), float32_precision():
             found = self.module.generate(self._features(clip), return_dict_in_generate=True, use_cache=True)
         return tuple(found["sequences"][0].tolist()[: self.context_length - 1])
+
+    def transcribe(self, sound: np.ndarray) -> str:
+        return " ".join(self.decode(self.hear(clip)).strip() for clip in clips_of(sound))
+
+    def answer(self, text: str, most: int) -> str:
+        """The greedy reply to a user's message, or from a model with no chat template, the text's continuation."""
+        prompt = fitting_prompt(self.tokenizer, text, self.context_length)
+        most = min(most, self.context_length - len(prompt))
+        with offline_transformers(), float32_precision(), user_code(f"Generating with '{self.model.label}'"):
+            tokens = torch.tensor([prompt], device=self.device)
+            mask = torch.ones_like(tokens)
+            found = self.module.generate(tokens, attention_mask=mask, max_new_tokens=most, do_sample=False, num_beams=1)
+        repeats_prompt = not self.module.config.is_encoder_decoder
+        return self.decode(found[0, len(prompt) if repeats_prompt else 0 :].tolist())
 
     def rotary_frequencies(self) -> list[np.ndarray]:
         buffers = self.module.named_buffers()

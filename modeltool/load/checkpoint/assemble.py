@@ -46,6 +46,7 @@ class _OfCheckpoint:
     is_exported: ClassVar[bool] = False
     is_quantized: ClassVar[bool] = False
     generates: ClassVar[bool] = False
+    input_specs: ClassVar[tuple[()]] = ()
     target: ClassVar[None] = None
     whole: ClassVar[None] = None
 

@@ -120,6 +120,19 @@ def prompt_tokens(tokenizer: Any, text: str) -> list[int]:
     return tokenizer(chat, add_special_tokens=False, verbose=False)["input_ids"]
 
 
+def fitting_prompt(tokenizer: Any, text: str, context_length: int) -> tuple[int, ...]:
+    """The tokens of a prompt that leaves room for an answer."""
+    tokens = tuple(prompt_tokens(tokenizer, text))
+    if not 0 < len(tokens) < context_length:
+        raise InputError(f"The prompt has {len(tokens):,} tokens, and must have 1 to {context_length - 1:,}.")
+    return tokens
+
+
+def clips_of(sound: np.ndarray) -> list[Passage]:
+    """A sound in pieces of the length that Whisper hears."""
+    return [Passage(sound=clip) for clip in np.split(sound, range(WHISPER_SAMPLES, len(sound), WHISPER_SAMPLES))]
+
+
 def _templated(messages: list[dict[str, Any]], tokenizer: Any, where: str, awaits_answer: bool = False) -> str:
     if not tokenizer.chat_template:
         raise InputError(f"{where} is a chat, and the model has no chat template. Give it plain text.")

@@ -1,7 +1,6 @@
 """Opening a generative model with its text or sound."""
 
 import gc
-from typing import Any
 
 import torch
 
@@ -10,11 +9,13 @@ from modeltool.backends.torch.generator import TorchGenerator
 from modeltool.core.errors import InputError
 from modeltool.core.model import Model, narrowed
 from modeltool.core.spec import FREE, InputSpec, TensorSpec
+from modeltool.formats.genai import GENAI
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.open import open_calibration, open_data, without_overlap
 from modeltool.load.data.passages import PASSAGE_TOKENS, WHISPER_RATE, open_text
-from modeltool.load.generative import GenaiModel, PretrainedModel, tokenizer_of
-from modeltool.options.groups import DataOptions
+from modeltool.load.generative import GenaiModel, Generative, PretrainedModel, tokenizer_of
+from modeltool.options.settings import Settings
+from modeltool.options.sources import DataSource
 from modeltool.stages.source.job import Job
 from modeltool.verify.generation.constants import Generator
 
@@ -23,13 +24,15 @@ _CALIBRATION_PASSAGES, _CALIBRATION_CLIPS, _JUDGED_PASSAGES = 128, 48, 32
 
 
 def generative_job(
-    model: GenaiModel | PretrainedModel,
-    options: DataOptions,
-    data: Any,
-    calib: Any,
+    model: Generative,
+    settings: Settings,
+    data: DataSource | None,
+    calib: DataSource | None,
     most: int | None = _JUDGED_PASSAGES,
 ) -> Job:
     """`most` passages of `data` are used, unless the options set a limit."""
+    GENAI.prepare(model, settings)
+    options = settings.data
     scored: Data | None
     if model.takes_sound:
         calibration = open_calibration(calib, data, SOUND, options)

@@ -15,6 +15,14 @@ from modeltool.core.model import Model, narrowed
 from modeltool.core.provenance import Source
 from modeltool.core.spec import Embedder, InputSpec, Preprocess
 from modeltool.exporter.export import export_model
+from modeltool.formats.base import Basis, Format
+from modeltool.formats.fixed_shapes import with_sizes_of
+from modeltool.formats.table import (
+    format_at,
+    own_manifest,
+    read_model,
+    require_changeable,
+)
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.example import first_layer_spec, with_example
 from modeltool.load.checkpoint.health import require_healthy
@@ -25,18 +33,18 @@ from modeltool.load.data.dataset import Data
 from modeltool.load.data.labels import Outputs, require_labelled_output
 from modeltool.load.data.open import check_preprocessing, open_calibration, open_data, without_overlap
 from modeltool.load.data.settings import resolve_inputs
-from modeltool.load.onnx import open_onnx, open_tflite, own_manifest, with_outputs
+from modeltool.load.onnx import with_outputs
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.paths import is_onnx, is_program, is_tflite
+from modeltool.load.paths import is_program
 from modeltool.load.tflite import WRITING_STEP
 from modeltool.options.declare import listed
 from modeltool.options.settings import Settings
 from modeltool.options.sources import ModelSource
 from modeltool.stages.source import lookalikes
-from modeltool.stages.source.fixed_shapes import with_fixed_length, with_fixed_shapes, with_sizes_of
 from modeltool.stages.source.normalisation import checked_normalisation
 from modeltool.stages.source.samples import few_samples, shaped_like, usable, with_working_size
 from modeltool.stages.source.size import with_shown_size
+from modeltool.stages.source.structure import Structure
 from modeltool.verify.difference import named_like
 
 
@@ -45,6 +53,7 @@ class Job:
     model: Model
     data: Data | None
     calib: Data | None
+    structure: Structure | None = None  # of a checkpoint whose weights alone are rounded
 
 
 def runner_for(model: Model, device: str, dtype: str = "float32") -> Runner:
@@ -73,11 +82,12 @@ def _with_options(model: TorchModel, settings: Settings) -> TorchModel:
 
 
 def open_job(
-    source: Any,
+    source: ModelSource,
     settings: Settings,
     data: Any = None,
     calib: Any = None,
     *,
+    into: Format | None = None,
     partner: ModelSource | None = None,
     first: Model | None = None,
     converts: bool = True,
@@ -87,10 +97,13 @@ def open_job(
 ) -> Job:
     """Open a model with its data. A TorchScript or torch.export archive becomes ONNX, unless `converts` is off.
 
+    `into` is the format of the result, which may fix the model's inputs or refuse it.
     A model that this one is held against lends what it knows of the inputs: `first` if it is open, or else the file
     `partner`. Where the command `recalibrates`, the data is expected to disagree with the BN statistics. One that
-    `only_runs` the model takes a LiteRT file too. One that `scores` refuses data whose labels are unclear.
+    `only_runs` the model also takes one in a final format. One that `scores` refuses data whose labels are unclear.
     """
+    if not only_runs:
+        require_changeable(source)
     lender = first.manifest if first else own_manifest(partner)
 
     output_keys = listed(settings.score.output_key) or ()
@@ -111,16 +124,13 @@ def open_job(
     data, calib = (list(given) if isinstance(given, Iterator) else given for given in (data, calib))
     if is_program(source):
         model: Model = _with_options(open_program(source, settings.model), settings)
-    elif is_onnx(source):
-        model = open_onnx(source, settings)
-    elif only_runs and is_tflite(source):
-        model = open_tflite(source, settings)
+    elif (kind := format_at(source)).basis is not Basis.MODULE:
+        model = kind.with_options(read_model(source), settings)
     else:
         candidates = torch_candidates(open_checkpoint(source, settings.model), settings)
         model = lookalikes.choose(candidates, None if data is None and calib is None else any_data)
-    model, is_for_litert = _borrowing(model, lender, settings), settings.quantize.deployment.model_format == "tflite"
-    job = _with_samples(opened(with_fixed_length(model, settings.data) if is_for_litert else model), opened)
-    job = replace(job, model=with_fixed_shapes(job.model)) if is_for_litert else job
+    model = _borrowing(model, lender, settings)
+    job = _with_samples(opened(into.prepare(model, settings) if into else model), opened)
     if job.data and job.calib and not settings.data.holdout:
         calibration, scored = without_overlap(job.calib, job.data)
         job = Job(job.model, scored, calibration)
@@ -130,6 +140,8 @@ def open_job(
         job = _with_preprocessing(job, checked_normalisation(job.model, runner, sets, recalibrates))
     if job.data and scores and first is None:
         require_labelled_output(job.data, Outputs(lambda inputs: runner()(inputs), output_keys))
+    if into is not None:
+        job = replace(job, model=into.settle(job.model))
     if isinstance(job.model, TorchModel) and converts and is_program(source):
         return replace(job, model=with_outputs(export_model(job.model, settings.export).model, settings.model.outputs))
     return job
@@ -212,7 +224,7 @@ def _spec_for_data(model: Model) -> InputSpec:
     return model.inputs
 
 
-def open_second(source: Any, settings: Settings, first: Model, data: Any = None) -> Job:
+def open_second(source: ModelSource, settings: Settings, first: Model, data: Any = None) -> Job:
     """Open a model to hold against `first`."""
     if own_manifest(source):  # its keys were mended when it was made
         settings = replace(settings, model=replace(settings.model, key=None, rename={}, drop=()))

@@ -21,8 +21,8 @@ from modeltool.load.data.dataset import Data
 from modeltool.load.data.settings import is_channels_last
 from modeltool.load.onnxfile.graph import tensor_spec
 from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.processing.prepared_arrays import USUAL, shown_by_arrays
 from modeltool.stages.source.evidence import can_gain, clear_gain, divergences, predictions
-from modeltool.stages.source.prepared_arrays import USUAL, shown_by_arrays
 from modeltool.verify.bn_fit import SAMPLES
 
 _USUAL = (*USUAL, ((0.0,), (1 / 255,)), ((0.485, 0.458, 0.408), (1 / 255,)))

@@ -1,10 +1,19 @@
-"""Recording a step in a model's manifest, and measuring its file."""
+"""Recording a step in a model's manifest, and reading it back from the cache."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from modeltool.core.model import Model, narrowed
+from modeltool.formats.base import Basis
+from modeltool.formats.table import (
+    format_at,
+)
+from modeltool.load.checkpoint.assemble import TorchModel
+from modeltool.load.checkpoint.open import open_checkpoint
 from modeltool.load.checkpoint.read import Checkpoint
+from modeltool.load.onnxfile.read import read_onnx
+from modeltool.options.groups import ModelOptions
 
 
 def after_step(result: Checkpoint, source: Checkpoint, step: str, **settings: Any) -> Checkpoint:
@@ -17,5 +26,9 @@ def data_file(path: Path) -> Path | None:
     return data if data.exists() else None
 
 
-def size_of(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, data_file(path)) if file)
+def restored(file: Path, source: Model) -> Model:
+    """A stage's result from the cache, as the stage gave it. Its file is no origin of later models, so it has none."""
+    if format_at(file).basis is Basis.GRAPH:
+        return replace(read_onnx(file), label=source.label, path=None, samples=source.samples)
+    checkpoint = replace(open_checkpoint(file, ModelOptions()), label=source.label, path=None)
+    return narrowed(source, TorchModel).with_checkpoint(checkpoint)

@@ -6,7 +6,13 @@ from typing import Any
 import torch
 
 from modeltool.core.errors import InputError
-from modeltool.core.files import existing
+from modeltool.core.model import narrowed
+from modeltool.formats.base import Basis
+from modeltool.formats.table import (
+    format_at,
+    read_model,
+    require_changeable,
+)
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.detect import detect
 from modeltool.load.checkpoint.open import open_checkpoint, possible_models
@@ -18,10 +24,11 @@ from modeltool.load.data.settings import resolve_inputs
 from modeltool.load.libraries.table import is_library
 from modeltool.load.onnxfile.describe import node_tensors
 from modeltool.load.onnxfile.graph import normalise
-from modeltool.load.onnxfile.read import read_onnx
-from modeltool.load.paths import is_onnx, is_program
+from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.paths import is_program
 from modeltool.options.filters import TensorInfo
 from modeltool.options.settings import Settings
+from modeltool.options.sources import ModelSource
 
 
 @dataclass(frozen=True)
@@ -32,12 +39,13 @@ class Structure:
     is_certain: bool = False  # no look-alike fits as well
 
 
-def open_structure(source: Any, settings: Settings) -> Structure:
+def open_structure(source: ModelSource, settings: Settings) -> Structure:
     if is_program(source):
         checkpoint = open_program(source, settings.model).checkpoint
         return Structure(checkpoint, describe_tensors(checkpoint, None))
-    if is_onnx(source):
-        return _of_onnx(source)
+    if format_at(source).basis is not Basis.MODULE:
+        require_changeable(source)
+        return _of_onnx(narrowed(read_model(source), OnnxModel))
     checkpoint, options = open_checkpoint(source, settings.model), settings.model
     is_given = options.arch is not None or checkpoint.module is not None
     found = (
@@ -61,8 +69,7 @@ def open_structure(source: Any, settings: Settings) -> Structure:
     return Structure(checkpoint, describe_tensors(checkpoint, model.module), model, is_certain)
 
 
-def _of_onnx(source: Any) -> Structure:
-    model = read_onnx(existing(source, "The model"))
+def _of_onnx(model: OnnxModel) -> Structure:
     normalise(model.ir_model)
     known: dict[Any, TensorInfo] = {}
     for info, value in (pair for node in model.graph.all_nodes() for pair in node_tensors(node)):
