@@ -157,7 +157,7 @@ def test_recalibration_is_a_stage_of_its_own():
 def test_a_damaged_cache_is_noticed():
     expected = modeltool.run().output.read_bytes()
     for path in (
-        *Path(".modeltool-cache").glob("quantize-*/*.onnx"),
+        *Path(".modeltool-cache").glob("quantize-*/model"),
         *Path(".modeltool-cache").glob("drift-*/index.json"),
     ):
         path.write_bytes(path.read_bytes()[:-9] + b"x" * 9)
