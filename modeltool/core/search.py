@@ -14,6 +14,7 @@ Plan = TypeVar("Plan")
 Change = TypeVar("Change")
 
 _LEAST_PRICE = 1e-4  # so that the changes that cost nothing are ranked by what they gain
+_TINY = 1e-30  # a plan may have no noise at all
 
 
 class Space(Protocol[Plan, Change]):
@@ -49,6 +50,7 @@ class Demands(Generic[Plan]):
     # Changes that are worth this much are taken even if the plan is good enough without them. A change's worth is the
     # fall in the logarithm of the noise over the rise in cost. So 0 takes all, and infinity those that save cost.
     least_worth: float | None = None
+    ample_noise: float = -math.inf  # once the predicted noise is down to this, no change is taken unasked
 
 
 @dataclass(frozen=True)
@@ -78,10 +80,10 @@ def search(space: Space[Plan, Change], limits: Demands[Plan], cost: Callable[[Pl
         return min(index, len(rungs) - 1)
 
     low = 0
-    while limits.least_worth is not None and reach(low + 1) > low:
-        if _worth(rungs[low], rungs[low + 1]) < limits.least_worth:
-            break
-        low += 1
+    if limits.least_worth is not None:
+        while rungs[-1].noise > limits.ample_noise and (rung := next(ladder, None)) is not None:
+            rungs.append(rung)
+        low = _most_worthwhile(rungs, limits.least_worth)
     # Most searches end on an early rung, so the steps start small and grow.
     high, step = low, 1
     while not (is_enough := limits.is_enough(rungs[high].plan)) and reach(high + step) > high:
@@ -131,8 +133,12 @@ def _climb(
             ranks |= {change: rank(rung_after(change)) for change in space.affected_by(best) if change in ranks}
 
 
-def _worth(before: _Rung[Plan], after: _Rung[Plan]) -> float:
-    if after.cost < before.cost:
-        return math.inf
-    tiny = 1e-30  # a plan may have no noise at all
-    return math.log((before.noise + tiny) / (after.noise + tiny)) / (after.cost - before.cost + _LEAST_PRICE)
+def _most_worthwhile(rungs: Sequence[_Rung[Plan]], least_worth: float) -> int:
+    """The index of the rung to climb to. A poor change on the way is taken if those after it make up for it."""
+    best = 0
+    for index, rung in enumerate(rungs[1:], 1):
+        price = rung.cost - rungs[best].cost
+        gain = math.log((rungs[best].noise + _TINY) / (rung.noise + _TINY))
+        if price < 0 or gain / (price + _LEAST_PRICE) >= least_worth:
+            best = index
+    return best

@@ -7,14 +7,13 @@ import torch
 
 from modeltool.backends.litert.convert import to_litert
 from modeltool.backends.litert.runner import LiteRtRunner
-from modeltool.load.data.dataset import Data
 from modeltool.load.data.roles import Samples
 from modeltool.load.onnxfile.graph import layer_name
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.groups import Filter, QuantizeOptions
 from modeltool.quantization.calibrated import Calibrated, calibrate
 from modeltool.quantization.efforts import COARSE_CENTRING_SAMPLES, EFFORTS, INT2_OPSET, INT4_AND_INT16_OPSET
-from modeltool.quantization.plan import BUDGET, REPAIR, Plan, Tuning
+from modeltool.quantization.plan import BUDGET, Plan, Tuning
 from modeltool.quantization.policy import (
     Choices,
     before_its_search,
@@ -29,7 +28,7 @@ from modeltool.quantization.qdq.cost import integer_share
 from modeltool.quantization.qdq.recentre import recentre
 from modeltool.quantization.rewrites.rewrite import RewriteRecord
 from modeltool.quantization.search.planner import Planner
-from modeltool.quantization.search.repair import Repair, of_leaving_integers, of_upgrades
+from modeltool.quantization.search.repair import Repair, of_leaving_integers
 from modeltool.quantization.search.space import Prices
 from modeltool.quantization.search.trials import Trials
 from modeltool.quantization.search.tuning import all_in_float, tune
@@ -38,8 +37,6 @@ from modeltool.quantization.simplification.gemm import make_gemms_plain
 from modeltool.quantization.simplification.simplify import at_opset, simplified
 from modeltool.verify.judging.limits import Limits
 from modeltool.verify.judging.meaning import Meaning
-
-_MOST_TO_CHOOSE_ON, _WORK_OF_A_TRIAL = 256, 2e10  # samples, and time by the cost model
 
 
 @dataclass(frozen=True)
@@ -127,34 +124,20 @@ def quantize_graph(model: OnnxModel, samples: Samples | None, request: QuantizeR
 
     if _is_too_slow(first, prices, wanted, request):
         return in_float(first)
-    trials = Trials(calibrated, _to_choose_on(samples, prices, options), request.meaning, limits, request.scored)
-    planner, plan, done, repairs = Planner(trials, wanted, prices), first, None, tuple[Repair, ...]()
+    trials = Trials(calibrated, samples.choose, request.meaning, limits, request.scored)
+    planner, plan, done, upgraded = Planner(trials, samples, wanted, prices), first, None, None
     if options.has_budget:
-        has_own_quality = limits.has_own_quality or limits.max_drop is not None
-        plan = replace(planner.for_a_budget(has_own_quality, limits.floors), searched_for=BUDGET)
+        plan = planner.for_a_budget()
     elif limits.floors:
         done = _built(model, calibrated, first, samples, request)  # most models need no other
-        trials.of(first, done.model)
-        plan = planner.for_the_promise()
-        if plan.layers != first.layers:
-            plan, repairs = replace(plan, searched_for=REPAIR), (of_upgrades(first, plan, trials, prices),)
+        plan, upgraded = planner.for_the_promise(done.model)
     if _is_too_slow(plan, prices, wanted, request):
         return in_float(plan)
     if EFFORTS[options.effort].spare_time and not options.has_budget:
-        plan = replace(planner.within_spare_time(plan), searched_for=plan.searched_for or "time")
+        plan = planner.within_spare_time(plan)
     if done is None or plan is not first:
         done = _built(model, calibrated, plan, samples, request)
-    return replace(done, repairs=repairs)
-
-
-def _to_choose_on(samples: Samples, prices: Prices, options: QuantizeOptions) -> Data:
-    """The choose samples. They hold few close calls, so a model that runs quickly borrows some that calibrated it.
-
-    Below 8 bits, the rounding is fitted to those closely enough to flatter a plan.
-    """
-    if options.has_budget or options.weight_bits < 8:
-        return samples.choose
-    return samples.choose_with_more(min(_MOST_TO_CHOOSE_ON, int(_WORK_OF_A_TRIAL / prices.first_time)))
+    return replace(done, repairs=(upgraded,) if upgraded else ())
 
 
 def _is_too_slow(plan: Plan, prices: Prices, choices: Choices, request: QuantizeRequest) -> bool:

@@ -96,6 +96,17 @@ def test_changes_that_are_worth_enough_are_taken_unasked(worth, plan):
     assert search(parts, Demands(least_worth=worth), parts.cost).plan == plan
 
 
+def test_no_change_is_taken_unasked_once_the_noise_is_low():
+    parts = Parts((1, 0.1, 0.01), (0.01,) * 3)
+    assert search(parts, Demands(least_worth=1, ample_noise=0.05), parts.cost).plan == {0, 1}
+
+
+def test_a_poor_change_is_taken_if_the_next_makes_up_for_it():
+    """Halving the noise is worth 3.4, and then removing the rest 22."""
+    parts = Parts((1, 1), (0.2, 0.21))
+    assert search(parts, Demands(least_worth=4), parts.cost).plan == {0, 1}
+
+
 def test_a_change_whose_gain_another_took_is_ranked_anew():
     class Overlapping(Parts):
         def noise(self, plan):

@@ -465,9 +465,9 @@ def test_the_mean_error_of_a_resize_on_bytes_is_taken_out(monkeypatch):
     model = between(wiring, 16, a=conv(stride=2))
     model.tail[0].weight.data.abs_()
     monkeypatch.setattr(engine, "recentre", lambda *_: None)
-    corrected = quantized(model)[1]
+    corrected = quantized(model, floors=False)[1]
     monkeypatch.setattr(calibrated, "bias_shifts", lambda *_: {})
-    assert corrected > quantized(model)[1] + 4
+    assert corrected > quantized(model, floors=False)[1] + 4
 
 
 @pytest.mark.parametrize("after", [lambda m, x: x, excited])

@@ -25,12 +25,11 @@ class Samples:
         """How many samples only the verdict sees."""
         return 0 if self.judge is self.calibrate else self.judge.size
 
-    def choose_with_more(self, count: int) -> Data:
-        """The choose samples, with so many of those that calibrate that there are up to `count`."""
-        missing = min(count, _BYTES_A_BATCH // self.choose.sample_bytes()) - self.choose.size
-        if missing <= 0:
-            return self.choose
-        return replace(self.choose, indices=np.union1d(self.choose.indices, self.calibrate.at_most(missing).indices))
+    def lent_to_choose(self, count: int) -> Data | None:
+        """Samples that calibrate, to fill the choose samples up to `count`."""
+        missing = min(count, _BYTES_HELD // self.choose.sample_bytes()) - self.choose.size
+        others = replace(self.calibrate, indices=np.setdiff1d(self.calibrate.indices, self.choose.indices))
+        return others.at_most(missing) if missing > 0 and others.size else None
 
 
 def split_by_role(calib: Data, choosing_share: float | None) -> Samples:

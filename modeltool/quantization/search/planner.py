@@ -8,10 +8,13 @@ from dataclasses import replace
 from modeltool.backends.costs import Upgrade
 from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.search import Demands, Found, search
+from modeltool.load.data.roles import Samples
+from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.onnxfile.write import file_bytes
 from modeltool.quantization.efforts import EFFORTS
-from modeltool.quantization.plan import Plan
+from modeltool.quantization.plan import BUDGET, REPAIR, Plan
 from modeltool.quantization.policy import Choices
+from modeltool.quantization.search.repair import Repair, of_upgrades
 from modeltool.quantization.search.sensitivity import Sensitivity, measure_sensitivity
 from modeltool.quantization.search.space import Precisions, Prices
 from modeltool.quantization.search.trials import Trials
@@ -19,9 +22,11 @@ from modeltool.quantization.search.trials import Trials
 _FEWEST_BITS = 4  # fewer are stored in as many bytes
 _STEP_BYTES = 512  # what this step adds to the manifest
 _WORK = 5e11  # by the cost model: the most that the default spends on finding the noisy layers
-# A model at 8 bits with a part under this mostly owes that to a few layers, whether or not it keeps its limits.
-_NOISY_DB = 15
-_BARGAIN = 4  # so many percent less noise, for one percent more time or size, is worth having unasked
+_WORK_OF_A_TRIAL, _MOST_SAMPLES = 3e11, 256
+# The fidelity of the worst part. Above the first, too little changes to need more samples or more fidelity. A model at
+# 8 bits that is under the second mostly owes that to a few layers, whether or not it keeps its limits.
+_AMPLE_DB, _NOISY_DB = 20, 15
+_BARGAIN = 3  # so many percent less noise, for one percent more time or size, is worth having unasked
 _LEAST_SAVING_KEPT = 0.5  # of what --bits saves against 8 bits. With less, it is not the model that was asked for
 _CELL = "the search cannot weigh the noise of its integer kernel"
 
@@ -29,42 +34,64 @@ _CELL = "the search cannot weigh the noise of its integer kernel"
 class Planner:
     """Searches the plans of one calibration."""
 
-    def __init__(self, trials: Trials, choices: Choices, prices: Prices) -> None:
-        self._trials, self._calibrated, self._prices = trials, trials.calibrated, prices
-        self._options, self._first, self._open_modes = (
-            trials.calibrated.options,
-            trials.calibrated.plan,
-            choices.open_modes,
-        )
+    def __init__(self, trials: Trials, samples: Samples, choices: Choices, prices: Prices) -> None:
+        self._trials, self._samples, self._prices, self._open_modes = trials, samples, prices, choices.open_modes
+        self._calibrated = trials.calibrated
+        self._options, self._first = self._calibrated.options, self._calibrated.plan
         # A layer that was put in float for speed may still get float weights.
         self._pinned = choices.pinned.difference(self._first.tuning.in_float if self._first.tuning else ())
         self._free = [name for name in prices.weights if name not in self._pinned]
 
-    def for_the_promise(self) -> Plan:
-        """The fastest plan that is expected to keep the default limits. If none can, the first plan."""
-        first, trials = self._first, self._trials
-        part = trials.of(first).figures.part_fidelity_db
-        is_noisy = self._options.weight_bits == 8 and part is not None and part < _NOISY_DB
-        if trials.is_enough(first) and not is_noisy:
-            return first
-        demands = Demands(trials.is_enough, allows=self._is_as_narrow_as_asked, least_worth=_BARGAIN)
-        return self._or_else(self._search(self._without_integer_cells(first), demands), first)
+    def for_the_promise(self, built: OnnxModel) -> tuple[Plan, Repair | None]:
+        """The fastest plan that is expected to keep the default limits. If none can, the first, which is `built`."""
+        first = self._first
+        if self._is_sound(built, _AMPLE_DB):
+            return first, None
+        self._borrow_samples()
+        if self._is_sound(built, _NOISY_DB if self._options.weight_bits == 8 else -math.inf):
+            return first, None
+        demands = Demands(
+            self._trials.is_enough,
+            allows=self._is_as_narrow_as_asked,
+            least_worth=_BARGAIN,
+            ample_noise=10 ** (-_AMPLE_DB / 10),
+        )
+        plan = self._or_else(self._search(self._without_integer_cells(first), demands), first)
+        if plan.layers == first.layers:
+            return first, None
+        return replace(plan, searched_for=REPAIR), of_upgrades(first, plan, self._trials, self._prices)
 
-    def for_a_budget(self, has_own_quality: bool, has_floors: bool) -> Plan:
+    def for_a_budget(self) -> Plan:
         """The cheapest plan that keeps the user's limits on quality, or the most faithful one that fits a size."""
-        start, is_enough = self._first, self._trials.is_enough
+        start, limits = self._first, self._trials.limits
+        if not limits.has_own_quality:
+            self._borrow_samples()
         if self._options.bits is None and self._options.deployment.is_onnxruntime and self._can_judge_few_bits():
             start = start.changed({name: replace(start.layers[name], bits=_FEWEST_BITS) for name in self._free})
-        if has_own_quality:
-            return self._search(start, Demands(is_enough, self._fits)).plan
-        widest = self._search(start, Demands(fits=self._fits, least_worth=0), [Upgrade.WIDER_WEIGHTS]).plan
-        return self._or_else(self._search(widest, Demands(is_enough, self._fits)), widest) if has_floors else widest
+        demands = Demands(self._trials.is_enough, self._fits)
+        if limits.has_own_quality or limits.max_drop is not None:
+            plan = self._search(start, demands).plan
+        else:
+            plan = self._search(start, Demands(fits=self._fits, least_worth=0), [Upgrade.WIDER_WEIGHTS]).plan
+            if limits.floors:
+                plan = self._or_else(self._search(plan, demands), plan)
+        return replace(plan, searched_for=BUDGET)
 
     def within_spare_time(self, start: Plan) -> Plan:
         """The most faithful plan that takes at most the effort's share of time more."""
         most = (1 + EFFORTS[self._options.effort].spare_time) * self._prices.time(start)
         demands = Demands[Plan](allows=lambda plan: self._prices.time(plan) <= most, least_worth=0)
-        return self._search(start, demands, [Upgrade.FLOAT_ACTIVATIONS]).plan
+        plan = self._search(start, demands, [Upgrade.FLOAT_ACTIVATIONS]).plan
+        return replace(plan, searched_for=start.searched_for or "time")
+
+    def _is_sound(self, built: OnnxModel, least_db: float) -> bool:
+        part = self._trials.of(self._first, built).figures.part_fidelity_db
+        return self._trials.is_enough(self._first) and (part is None or part >= least_db)
+
+    def _borrow_samples(self) -> None:
+        count = min(_MOST_SAMPLES, int(_WORK_OF_A_TRIAL / self._prices.first_time))
+        if lent := self._samples.lent_to_choose(count):
+            self._trials = replace(self._trials, lent=lent)
 
     def _search(self, start: Plan, demands: Demands[Plan], only: Collection[Upgrade] | None = None) -> Found[Plan]:
         upgrades = [upgrade for upgrade in self._prices.costs.upgrades if only is None or upgrade in only]

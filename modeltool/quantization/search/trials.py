@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from modeltool.quantization.calibrated import Calibrated
 from modeltool.quantization.plan import Plan, Precision
 from modeltool.quantization.samples import finite_inputs
 from modeltool.verify.decisions.base import Seen
-from modeltool.verify.difference import Difference, worst_fidelity
+from modeltool.verify.difference import Difference, differences, worst_fidelity
 from modeltool.verify.judging.decide import decide
 from modeltool.verify.judging.limits import Limits
 from modeltool.verify.judging.loss import Loss
@@ -32,6 +32,9 @@ from modeltool.verify.verdict import Verdict
 _FLOOR_MARGIN, _LUCK = 0.2, 3
 # A few samples hold few close calls. Errors made half as large again, in either direction, show more of them.
 _AGREEMENT_GAINS = (1.5, -1.5)
+# People calibrate on training samples, of which a classifier is too sure. On ImageNet, unseen pictures have about
+# twice as many close calls, and lose twice as much to the same noise.
+_MORE_CLOSE_CALLS = 2
 
 
 @dataclass(frozen=True)
@@ -41,19 +44,37 @@ class Trial:
     figures: Figures
 
 
+@dataclass(frozen=True, eq=False)
 class Trials:
-    """Builds plans and runs them, each only once. `scored` counts the labelled samples that will judge --max-drop."""
+    """Builds plans and runs them, each only once.
 
-    def __init__(self, calibrated: Calibrated, data: Data, meaning: Meaning, limits: Limits, scored: int | None):
-        self.calibrated, self.data, self.meaning, self._scored = calibrated, data, meaning, scored
-        self._limits = limits.on_outputs()
-        self._trials: dict[tuple[Precision, ...], Trial] = {}
+    A few samples tell the size of the errors, but hold too few close calls to tell the loss. So more can be `lent` by
+    the calibration. The rounding was fitted to those, so their errors are raised to the size of the others'.
+    """
+
+    calibrated: Calibrated
+    data: Data
+    meaning: Meaning
+    limits: Limits
+    scored: int | None = None  # how many labelled samples will judge --max-drop
+    lent: Data | None = None
+    _trials: dict[tuple[Precision, ...], Trial] = field(default_factory=dict, init=False)
+
+    @functools.cached_property
+    def _seen(self) -> tuple[list[Seen], list[Seen]]:
+        """The float model on the choose samples, and on the lent ones."""
+        runner = OnnxRunner(self.calibrated.model)
+
+        def seen(data: Data | None) -> list[Seen]:
+            batches = self.meaning.batches(finite_inputs(data.in_batches_of(8))) if data else ()
+            return [Seen(batch, runner(batch)) for batch in batches]
+
+        return seen(self.data), seen(self.lent)
 
     @functools.cached_property
     def _reference(self) -> Reference:
-        runner = OnnxRunner(self.calibrated.model)
-        batches = self.meaning.batches(finite_inputs(self.data.in_batches_of(8)))
-        return Reference([Seen(batch, runner(batch)) for batch in batches], self.meaning)
+        own, lent = self._seen
+        return Reference([*own, *lent], self.meaning)
 
     def of(self, plan: Plan, model: OnnxModel | None = None) -> Trial:
         """The plan's trial. Pass its `model`, if that is built already."""
@@ -61,10 +82,18 @@ class Trials:
             model, target = model or self.calibrated.build(plan), self.calibrated.options.deployment
             # LiteRT rounds the rows of a dense layer, which the graph omits.
             runner = runner_as_deployed(to_litert(model) if target.model_format == "tflite" else model, target)
-            outputs = [runner(seen.inputs) for seen in self._reference.batches]
+            outputs = self._unflattered([runner(seen.inputs) for seen in self._reference.batches])
             self._trials[known] = Trial(outputs, *self._reference.measure(outputs))
             logger.info("Trying a plan: %.1f dB", worst_fidelity(self._trials[known].differences))
         return self._trials[known]
+
+    def _unflattered(self, outputs: list[Arrays]) -> list[Arrays]:
+        own, lent = self._seen
+        if not lent or self._reference.varying:
+            return outputs
+        first, second = outputs[: len(own)], outputs[len(own) :]
+        gap_db = _worst_fidelity(lent, second) - _worst_fidelity(own, first)
+        return [*first, *_louder(lent, second, 10 ** (gap_db / 20))] if 0 < gap_db < math.inf else outputs
 
     def is_enough(self, plan: Plan) -> bool:
         """Whether the plan is likely to pass on other samples too."""
@@ -80,26 +109,26 @@ class Trials:
         """Those that it would miss on less lucky samples."""
         trial = self.of(plan)
         limits, figures = self._limits_for(trial), trial.figures
-        differences = trial.differences
+        found = trial.differences
         if figures.fidelity_interval is not None:
             lowest = figures.fidelity_interval[0]
-            differences = tuple(replace(one, fidelity_db=min(one.fidelity_db, lowest)) for one in differences)
+            found = tuple(replace(one, fidelity_db=min(one.fidelity_db, lowest)) for one in found)
         agreement = figures.agreement
         if limits.min_agreement and agreement is not None:
             louder = [self._amplified(trial, gain).agreement or 0 for gain in _AGREEMENT_GAINS]
             agreement = min(agreement, float(np.mean(louder)))
         ends = [part.interval[0] if part.interval else part.fidelity_db for part in figures.parts]
         unlucky = replace(
-            self._amplified(trial, 1 + max(_FLOOR_MARGIN, _LUCK / self.data.size)),
+            self._amplified(trial, 1 + max(_FLOOR_MARGIN, _LUCK / self._reference.samples)),
             agreement=agreement,
             part_fidelity_db=min(ends, default=None),
             losses=tuple(self._unlucky(loss, limits) for loss in figures.losses),
         )
-        return _failures(differences, unlucky, limits)
+        return _failures(found, unlucky, limits)
 
     def _limits_for(self, trial: Trial) -> Limits:
         """A drop that the samples cannot show is left to the judge. A limit on labelled metrics counts as points."""
-        limits, losses = self._limits, trial.figures.losses
+        limits, losses = self.limits.on_outputs(), trial.figures.losses
         if not losses:
             return replace(limits, max_drop=None)
         if limits.max_drop is None and limits.max_metric_loss is not None:
@@ -109,23 +138,31 @@ class Trials:
     def _unlucky(self, loss: Loss, limits: Limits) -> Loss:
         """The loss and one standard error. A small test set adds its own, but may claim only half of the limit."""
         luck = 0.0
-        if self._scored and limits.max_drop is not None:
-            luck = min(loss.luck(self._scored), limits.max_drop / loss.point / 2)
-        return replace(loss, points=loss.points + math.hypot(loss.error, luck), error=0)
+        if self.scored and limits.max_drop is not None:
+            luck = min(loss.luck(self.scored), limits.max_drop / loss.point / 2)
+        points = loss.points * _MORE_CLOSE_CALLS if loss.metric == "top1" else loss.points
+        return replace(loss, points=points + math.hypot(loss.error, luck), error=0)
 
     def _amplified(self, trial: Trial, gain: float) -> Figures:
         """The figures if each error were `gain` times as large. Lists of varying length have no such errors."""
         if self._reference.varying or any(output.fault for output in trial.differences):
             return trial.figures
-        louder = [
-            {name: _amplified(seen.outputs[name], found, gain) for name, found in outputs.items()}
-            for seen, outputs in zip(self._reference.batches, trial.outputs, strict=True)
-        ]
-        return self._reference.measure(louder)[1]
+        return self._reference.measure(_louder(self._reference.batches, trial.outputs, gain))[1]
 
 
-def _failures(differences: tuple[Difference, ...], figures: Figures, limits: Limits) -> list[Verdict]:
-    decision = decide(Measurements(differences=differences, figures=figures), limits)
+def _worst_fidelity(batches: Sequence[Seen], outputs: Sequence[Arrays]) -> float:
+    return worst_fidelity(differences(zip((seen.outputs for seen in batches), outputs, strict=True), ()))
+
+
+def _louder(batches: Sequence[Seen], outputs: Sequence[Arrays], gain: float) -> list[Arrays]:
+    return [
+        {name: _amplified(seen.outputs[name], array, gain) for name, array in found.items()}
+        for seen, found in zip(batches, outputs, strict=True)
+    ]
+
+
+def _failures(found: tuple[Difference, ...], figures: Figures, limits: Limits) -> list[Verdict]:
+    decision = decide(Measurements(differences=found, figures=figures), limits)
     return [verdict for verdict in decision.verdicts if not verdict.passed]
 
 
