@@ -6,6 +6,7 @@ from pathlib import Path
 from modeltool.backends.table import runs, takes
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, existing
+from modeltool.core.formats import PROGRAMS, sniff
 from modeltool.core.manifest import Manifest
 from modeltool.core.model import Model
 from modeltool.formats.base import Basis, Format, Request
@@ -15,7 +16,7 @@ from modeltool.formats.genai import GENAI
 from modeltool.formats.hub import HUB
 from modeltool.formats.litert import LITERT
 from modeltool.formats.onnx import ONNX
-from modeltool.load.paths import is_file, is_program
+from modeltool.load.paths import is_file
 from modeltool.options.settings import Settings
 from modeltool.options.sources import ModelSource
 
@@ -41,6 +42,11 @@ def format_at(source: ModelSource | None) -> Format:
         return CHECKPOINT
     path = existing(str(source), "The model")
     return next((kind for kind in FORMATS if kind.holds(path)), CHECKPOINT)
+
+
+def is_program(source: ModelSource | None) -> bool:
+    """Whether the source is a TorchScript or torch.export archive."""
+    return is_file(source) and format_at(source) is CHECKPOINT and sniff(existing(str(source), "The model")) in PROGRAMS
 
 
 def basis_of(source: ModelSource | None) -> Basis:

@@ -4,9 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from modeltool.core.files import existing
-from modeltool.core.formats import PROGRAMS, sniff
-
 
 def is_named(source: object) -> bool:
     """Whether the model is given by a path or a hub name, and not as a live module."""
@@ -15,11 +12,6 @@ def is_named(source: object) -> bool:
 
 def is_file(source: Any) -> bool:
     return is_named(source) and not str(source).startswith("hf:")
-
-
-def is_program(source: Any) -> bool:
-    """Whether the source is a TorchScript or torch.export archive."""
-    return is_file(source) and sniff(existing(source, "The model")) in PROGRAMS
 
 
 def stem(source: Any) -> str:

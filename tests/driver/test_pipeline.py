@@ -154,6 +154,10 @@ def test_recalibration_is_a_stage_of_its_own():
     assert modeltool.compare(expected, second.output, arch="mine.py:Net").passed
 
 
+def test_the_cache_does_not_change_the_bytes():
+    assert modeltool.run().output.read_bytes() == modeltool.run(cache=False).output.read_bytes()
+
+
 def test_a_damaged_cache_is_noticed():
     expected = modeltool.run().output.read_bytes()
     for path in (

@@ -56,6 +56,15 @@ def test_predict_answers_as_transformers_does(llama, made):
     assert [answer.get("text") for answer in found["predictions"]] == [expected, expected, None]
 
 
+def test_predict_on_the_transformers_model_gives_its_own_greedy_text(llama):
+    tokenizer, chat = tokenizer_of(open_generative(llama)), [{"role": "user", "content": "hello"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    original = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32)
+    tokens = original.generate(**prompt, max_new_tokens=5, do_sample=False)[0, -5:]
+    found = cli_json("predict", llama, "hello", "a" * 700, "--max-tokens", 5, status=2)["predictions"]
+    assert [answer.get("text") for answer in found] == [tokenizer.decode(tokens, skip_special_tokens=True), None]
+
+
 def test_a_tied_embedding_is_stored_once(llama, made):
     weights = transformers.AutoModelForCausalLM.from_pretrained(llama).num_parameters()
     stored = ir.load(made[8].output / "model.onnx").graph.initializers.values()

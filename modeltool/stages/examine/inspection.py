@@ -15,6 +15,7 @@ from modeltool.core.report import Report
 from modeltool.formats.base import Basis
 from modeltool.formats.table import (
     format_at,
+    is_program,
     read_model,
 )
 from modeltool.load.checkpoint.detect import candidates, detect
@@ -27,7 +28,6 @@ from modeltool.load.checkpoint.roles import describe_tensors
 from modeltool.load.onnxfile.describe import OnnxSummary, summarise
 from modeltool.load.onnxfile.graph import stored_tensors
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.paths import is_program
 from modeltool.load.tflite import LiteRtModel, type_name
 from modeltool.options.settings import Settings
 from modeltool.options.sources import ModelSource

@@ -19,6 +19,7 @@ from modeltool.formats.base import Basis, Format
 from modeltool.formats.fixed_shapes import with_sizes_of
 from modeltool.formats.table import (
     format_at,
+    is_program,
     own_manifest,
     read_model,
     require_changeable,
@@ -35,7 +36,6 @@ from modeltool.load.data.open import check_preprocessing, open_calibration, open
 from modeltool.load.data.settings import resolve_inputs
 from modeltool.load.onnx import with_outputs
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.paths import is_program
 from modeltool.load.tflite import WRITING_STEP
 from modeltool.options.declare import listed
 from modeltool.options.settings import Settings

@@ -10,6 +10,7 @@ from modeltool.core.model import narrowed
 from modeltool.formats.base import Basis
 from modeltool.formats.table import (
     format_at,
+    is_program,
     read_model,
     require_changeable,
 )
@@ -25,7 +26,6 @@ from modeltool.load.libraries.table import is_library
 from modeltool.load.onnxfile.describe import node_tensors
 from modeltool.load.onnxfile.graph import normalise
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.paths import is_program
 from modeltool.options.filters import TensorInfo
 from modeltool.options.settings import Settings
 from modeltool.options.sources import ModelSource
