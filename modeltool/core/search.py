@@ -67,7 +67,7 @@ class _Rung(Generic[Plan]):
 
 
 def search(space: Space[Plan, Change], limits: Demands[Plan], cost: Callable[[Plan], float]) -> Found[Plan]:
-    """The cheapest plan that is good enough and fits, or else the nearest. `cost` is about 1 for the first plan."""
+    """The cheapest plan that is good enough and fits, or else the nearest. A `cost` of 0.0001 counts as none."""
     if limits.least_worth is None and limits.is_enough(space.start):
         return Found(space.start, True)
     ladder = _climb(space, limits.allows, cost)

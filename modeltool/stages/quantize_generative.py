@@ -2,7 +2,6 @@
 
 import gc
 import shutil
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +11,7 @@ from modeltool.backends.genai.repair import repaired
 from modeltool.backends.genai.runner import GenaiGenerator
 from modeltool.backends.torch.generator import TorchGenerator
 from modeltool.core.errors import InputError
-from modeltool.core.messages import logger, progress
+from modeltool.core.messages import logger
 from modeltool.core.model import Model, narrowed
 from modeltool.load.data.passages import passages_of
 from modeltool.load.data.roles import SHARE_FOR_A_SEARCH
@@ -21,6 +20,7 @@ from modeltool.options.groups import QuantizeOptions
 from modeltool.options.settings import Settings
 from modeltool.quantization.generative.candidates import round_model
 from modeltool.quantization.generative.folder import write_folder
+from modeltool.quantization.generative.widths import Wide, Widths
 from modeltool.stages.artifact import Artifact, Judged, Stage
 from modeltool.stages.source.job import Job
 from modeltool.verify.generation.compare import Generation, divergence, heard_by
@@ -31,7 +31,6 @@ from modeltool.verify.timing import SpeedUp, speed_up
 
 _NOTHING_TO_JUDGE_ON = "Nothing is left to judge on. Give --calib a few pages of text or 4 clips, or pass --data."
 _MOST_BYTES_TO_TIME = 2**30  # a larger float32 model would be the peak of memory, only for a ratio
-_HALVINGS = 6
 _LISTING_BYTES = 1000  # the publisher adds a list of the files
 _STANDARD_ERRORS = 3  # of margin under --max-kl: two, for the difference between this text and the verdict's
 
@@ -81,28 +80,31 @@ def _round_folder(options: QuantizeOptions, device: str) -> Stage:
         (rounded := scratch / "rounded").mkdir()
         candidates = round_model(original, passages, (4, 8) if is_mixed else (8,), rounded)
 
-        def written(share: float) -> GenaiModel:
+        def written(wide: Wide) -> GenaiModel:
             shutil.rmtree(scratch / "result", ignore_errors=True)
-            return write_folder(built, original, candidates, candidates.best(share), scratch / "result")
+            return write_folder(built, original, candidates, wide, scratch / "result")
 
-        share = candidates.usual_share if is_mixed else 1.0
-        if is_mixed and (max_kl := options.max_kl):
+        if not is_mixed:
+            wide = tuple(candidates.sizes)
+        elif max_kl := options.max_kl:
             chosen_on = heard_by(original, passages_of(samples.choose))
 
-            def is_close(share: float) -> bool:
-                found = divergence(original, GenaiGenerator(written(share)), chosen_on)
+            def is_close(wide: Wide) -> bool:
+                found = divergence(original, GenaiGenerator(written(wide)), chosen_on)
                 return (found.kl_divergence or 0) + _STANDARD_ERRORS * (found.kl_standard_error or 0) <= max_kl
 
-            share = _nearest(0, 1, is_close)
-        elif is_mixed and (max_size := options.max_size):
-            share = _nearest(1, 0, lambda share: written(share).size_bytes <= max_size * 1e6 - _LISTING_BYTES)
-        wide = candidates.best(share)
-        counts = {"int4": len(candidates.ranking) - len(wide), "int8": len(wide)}
-        return replace(artifact, model=written(share)), FolderReport(
+            wide = Widths(candidates).smallest(is_close)
+        elif options.max_size:
+            most_bytes = options.max_size * 1e6 - _LISTING_BYTES
+            wide = Widths(candidates).within(most_bytes, lambda wide: written(wide).size_bytes)
+        else:
+            wide = Widths(candidates).usual()
+        counts = {"int4": len(candidates.sizes) - len(wide), "int8": len(wide)}
+        return replace(artifact, model=written(wide)), FolderReport(
             source_bytes=built.size_bytes,
             calibration_samples=len(passages),
             precisions={name: count for name, count in counts.items() if count},
-            layers_in_8_bits=tuple(wide) if counts["int4"] else (),
+            layers_in_8_bits=wide if counts["int4"] else (),
         )
 
     share = SHARE_FOR_A_SEARCH if options.max_kl and options.bits != 8 else None
@@ -125,13 +127,3 @@ def token_speed(floating: Model, model: Model) -> SpeedUp | None:
     gc.collect()  # the transformers model
     times = token_times([GenaiGenerator(narrowed(folder, GenaiModel)) for folder in (floating, model)], 0)
     return speed_up(*np.median(times[..., 1:], axis=2).T)
-
-
-def _nearest(wished: float, fallback: float, passes: Callable[[float], bool]) -> float:
-    """The value nearest to `wished` that passes, by bisection."""
-    if passes(wished):
-        return wished
-    for _ in progress(range(_HALVINGS), "Searching"):
-        middle = (wished + fallback) / 2
-        wished, fallback = (wished, middle) if passes(middle) else (middle, fallback)
-    return fallback

@@ -1,4 +1,4 @@
-"""Every matrix of a generative model in 4 and in 8 bits, and the order in which the extra bits pay."""
+"""Every matrix of a generative model in 4 and in 8 bits, and what the extra bits gain."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,6 @@ from modeltool.quantization.numerics.blockwise import column_gains, noise_gains,
 
 _WEIGHED_PASSAGES = 8
 _WEIGHTS_AT_ONCE = 2**24  # rounding holds about ten copies of them
-_SHARE_IN_8_BITS = 1 / 8  # of the weights beside the head, in a 4-bit model
 
 
 @dataclass(frozen=True)
@@ -25,27 +24,12 @@ class Candidates:
 
     folder: Path
     sizes: dict[str, int]  # the weights of each layer
-    ranking: list[str]  # the layers, by the KL that 8 bits save for each weight
+    losses: dict[str, float]  # the KL that each adds at the fewest bits
     head: str
 
     def load(self, layer: str, rows: slice, bits: int) -> NBits:
         codes, scales, gains = torch.load(self.folder / f"{layer}.{bits}", weights_only=True)
         return NBits(f"{layer}[{rows.start}:{rows.stop}]", bits, codes[rows], scales[rows], gains)
-
-    @property
-    def usual_share(self) -> float:
-        """Of the weights of a 4-bit model that get 8 bits: as many as the head has, and a part of the rest."""
-        head = self.sizes[self.head] / sum(self.sizes.values())
-        return head + _SHARE_IN_8_BITS * (1 - head)
-
-    def best(self, share: float) -> list[str]:
-        """The layers to give 8 bits, if this share of the weights may have them."""
-        left, chosen = share * sum(self.sizes.values()), []
-        for layer in self.ranking:
-            if self.sizes[layer] <= left:
-                chosen.append(layer)
-                left -= self.sizes[layer]
-        return chosen
 
 
 @torch.no_grad()
@@ -69,8 +53,7 @@ def round_model(
             _, by_column = _round_together([table.weight], [], widths, [folder / names[table]])
         losses[table] = losses.get(table, 0) + float(by_column @ curvature[original.embedding].later)
     sizes = {names[layer]: layer.weight.numel() for layer in losses}
-    ranking = sorted(sizes, key=lambda name: -losses[original.layers[name]] / sizes[name])
-    return Candidates(folder, sizes, ranking, names[original.head])
+    return Candidates(folder, sizes, {names[layer]: loss for layer, loss in losses.items()}, names[original.head])
 
 
 def _round_together(
