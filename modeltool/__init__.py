@@ -18,10 +18,11 @@ __all__ = [
     "AbsorbReport", "AnalyzeReport", "BenchReport", "CompareReport", "DataSource", "DataStatsReport",
     "DequantizeReport", "DeviceError", "DoctorReport", "EvalReport", "ExportReport", "FinetuneReport", "FolderReport",
     "GraphReport", "InitReport", "InputError", "InspectReport", "ModelSource", "ModeltoolError", "ParamsReport",
-    "PredictReport", "RecalibrateReport", "Report", "RunPlan", "RunReport", "VerificationError", "WeightsReport",
+    "PredictReport", "PruneReport", "RecalibrateReport", "Report", "RunPlan", "RunReport", "VerificationError",
+    "WeightsReport",
     "absorb_bn", "analyze", "bench", "compare", "data_stats", "dequantize", "doctor", "evaluate", "export", "finetune",
-    "frozen_bn", "init", "inspect", "load", "param_groups", "params", "predict", "quantize", "recalibrate_bn",
-    "recalibrating_bn", "run",
+    "frozen_bn", "init", "inspect", "load", "param_groups", "params", "predict", "prune", "quantize",
+    "recalibrate_bn", "recalibrating_bn", "run",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from modeltool.api.load import load, param_groups
     from modeltool.api.params import ParamsReport, params
     from modeltool.api.predict import PredictReport, predict
+    from modeltool.api.prune import prune
     from modeltool.api.quantize import quantize
     from modeltool.api.recalibrate import recalibrate_bn
     from modeltool.api.run.command import run
@@ -51,6 +53,7 @@ if TYPE_CHECKING:
     from modeltool.stages.examine.inspection import InspectReport
     from modeltool.stages.export import ExportReport
     from modeltool.stages.fold import AbsorbReport
+    from modeltool.stages.prune import PruneReport
     from modeltool.stages.quantize_checkpoint import WeightsReport
     from modeltool.stages.quantize_generative import FolderReport
     from modeltool.stages.recalibrate import RecalibrateReport
@@ -75,6 +78,7 @@ else:  # a type checker that saw `__getattr__` would accept any name
         "api.load": "load param_groups",
         "api.params": "ParamsReport params",
         "api.predict": "PredictReport predict",
+        "api.prune": "prune",
         "api.quantize": "quantize",
         "api.recalibrate": "recalibrate_bn",
         "api.run.command": "run",
@@ -86,6 +90,7 @@ else:  # a type checker that saw `__getattr__` would accept any name
         "stages.examine.inspection": "InspectReport",
         "stages.export": "ExportReport",
         "stages.fold": "AbsorbReport",
+        "stages.prune": "PruneReport",
         "stages.quantize_checkpoint": "WeightsReport",
         "stages.quantize_generative": "FolderReport",
         "stages.recalibrate": "RecalibrateReport",

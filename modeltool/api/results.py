@@ -3,11 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
+from modeltool.core.cpu import this_cpu
 from modeltool.core.files import check_output
 from modeltool.driver.drive import Outcome
 from modeltool.driver.publish import companion, marked
 from modeltool.options.groups import QuantizeOptions
 from modeltool.stages.artifact import module_of
+from modeltool.stages.prune import PruneReport, speed_of_pruned, typical_sample
 from modeltool.stages.quantize_checkpoint import WeightsReport
 from modeltool.stages.quantize_generative import FolderReport, token_speed
 from modeltool.stages.verify_quantized import (
@@ -17,6 +19,7 @@ from modeltool.stages.verify_quantized import (
     measure_speed,
     verify_quantized,
 )
+from modeltool.verify.difference import worst_fidelity
 
 
 def weights_report(outcome: Outcome) -> WeightsReport:
@@ -51,6 +54,23 @@ def graph_report(outcome: Outcome, device: str, seconds: float = TIMING_SECONDS)
         evaluation=judgement.evaluation,
         clipped=find_clipping(outcome.steps["package"].model, artifact.data, artifact.samples),
         speed=measure_speed(floating, written, expected.smallest_batch(floating), device, seconds),
+    )
+
+
+def prune_report(outcome: Outcome) -> PruneReport:
+    artifact, judgement, pruning = outcome.artifact, outcome.judgement, outcome.report("prune")
+    assert artifact.samples and artifact.floating and judgement.comparison
+    data = artifact.samples.calibrate
+    return PruneReport(
+        preprocessing=data.preprocessing(),
+        fidelity_db=worst_fidelity(judgement.comparison.outputs),
+        pruning=pruning,
+        source_bytes=artifact.floating.size_bytes,
+        size_bytes=outcome.size_bytes(),
+        speed=speed_of_pruned(artifact.floating, artifact.model, typical_sample(data), pruning.asked_speedup),
+        cpu=str(this_cpu()),
+        evaluation=judgement.evaluation,
+        **judgement.figures(),
     )
 
 

@@ -10,7 +10,7 @@ from modeltool.cli.flags import CALIB, DATA, DEVICE, OUTPUT, choice, switch, usi
 from modeltool.cli.session import Commands, execute, on_model
 from modeltool.core.version import VERSION
 from modeltool.options import groups
-from modeltool.options.regime import FinetuneOptions
+from modeltool.options.regime import FinetuneOptions, PruneOptions
 
 SAMPLES = (groups.Sampling, groups.Preprocessing)
 CALIBRATED = (CALIB, DATA, groups.DataOptions)
@@ -102,6 +102,19 @@ def quantize(model: str | None, **flags: Any) -> None:
     on_model(
         modeltool.quantize, or_generation(quantize_text), model, flags, "data", "eval", "export", "quantize", "gates"
     )
+
+
+@main.command()
+@model_argument
+@using(OUTPUT, PruneOptions, *CALIBRATED, *JUDGED, groups.ExportOptions, groups.ModelOptions, DEVICE)
+def prune(model: str | None, **flags: Any) -> None:
+    """Make a model faster by removing channels, heads and neurons.
+
+    It needs no labels. The result is a float ONNX file, which quantize takes next.
+    """
+    from modeltool.reports.pruning import prune_text
+
+    on_model(modeltool.prune, prune_text, model, flags, "data", "eval", "export", "prune", "gates")
 
 
 @main.command()

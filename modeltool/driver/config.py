@@ -22,7 +22,7 @@ from modeltool.options.groups import (
     RunOptions,
     ScoreOptions,
 )
-from modeltool.options.regime import FinetuneOptions
+from modeltool.options.regime import FinetuneOptions, PruneOptions
 
 CONFIG_VERSION = 1
 CONFIG_NAME = "modeltool.toml"
@@ -71,6 +71,7 @@ SECTIONS: dict[str, tuple[Any, ...]] = {
     "export": (ExportOptions,),
     "quantize": (_Switch, QuantizeOptions, Filter),
     "finetune": (_Switch, FinetuneOptions),
+    "prune": (_Switch, PruneOptions),
     "gates": (Gates,),
     "run": (RunOptions, _Cache),
 }
@@ -101,8 +102,10 @@ class Config:
         return {key: value for key, value in merged.items() if key not in ("path", "enabled")}
 
     def is_enabled(self, stage: str) -> bool:
-        """Whether a stage runs. Recalibration and training need a section, and the others run unless switched off."""
-        return self.sections.get(stage, {"enabled": stage not in ("recalibrate", "finetune")}).get("enabled", True)
+        """Whether a stage runs. Those that fit the weights need a section, and the others run unless switched off."""
+        return self.sections.get(stage, {"enabled": stage not in ("recalibrate", "prune", "finetune")}).get(
+            "enabled", True
+        )
 
 
 def find_config(folder: Path) -> Path | None:

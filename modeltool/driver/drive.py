@@ -68,16 +68,22 @@ class Outcome:
         assert self.output is not None
         return self.format.size(self.draft.models[self.output][1])
 
+    def with_verdict(self, report: Result) -> Result:
+        """The report with the verdict, and with the name that the model will have."""
+        judgement = self.judgement
+        judged_on = judgement.judged_on or report.judged_on
+        report = replace(report, output=self.name(), judged_on=judged_on, doubt=judgement.decision.doubt)
+        return replace(report, passed=judgement.passed, budgets=judgement.verdicts)
+
     def publish(self, report: Result) -> Result:
         """Give a single command's model its name, and put the verdict into the report."""
-        judgement, name = self.judgement, self.name()
+        report = self.with_verdict(report)
+        judgement, name = self.judgement, report.output
         self.draft.publish(judgement.passed)
         if not judgement.passed:
             place = f", and left as {name}" if name else ""
             warn(f"The model is rejected{place}. It fails {judgement.decision.failure()}")
-        judged_on = judgement.judged_on or report.judged_on
-        report = replace(report, output=name, judged_on=judged_on, doubt=judgement.decision.doubt)
-        return replace(report, passed=judgement.passed, budgets=judgement.verdicts)
+        return report
 
 
 def start(job: Job, stages: Sequence[Stage]) -> Artifact:

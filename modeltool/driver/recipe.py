@@ -26,10 +26,11 @@ from modeltool.formats.table import (
 from modeltool.load.paths import stem
 from modeltool.options.declare import pick
 from modeltool.options.groups import GateOptions, QuantizeOptions
+from modeltool.options.regime import PruneOptions
 from modeltool.options.settings import GROUPS, Settings
 from modeltool.quantization.options import precision_tag, with_plan_settings
 from modeltool.stages.pipeline import Pipeline, quantized_format
-from modeltool.stages.train import training_context
+from modeltool.stages.train import timed_context, training_context
 from modeltool.verify.judging.limits import Limits, limits_of
 
 DEFAULT_FOLDER, DEFAULT_CACHE = "modeltool-out", ".modeltool-cache"
@@ -68,12 +69,18 @@ class Recipe:
             name += f".{self.format.name}"
         elif self.config.is_enabled("quantize"):
             name += f".{precision_tag(self.settings.quantize)}"
+        elif self.config.is_enabled("prune"):
+            name += ".pruned"
         return self.folder / f"{name}{self.format.suffix}"
 
     @property
     def state_file(self) -> Path | None:
         """Where a killed run's training resumes from."""
         return self.cache and self.cache / f"{self.final_name.name}.training.state"
+
+    @property
+    def pruning_state_file(self) -> Path | None:
+        return self.cache and self.cache / f"{self.final_name.name}.pruning.state"
 
     @property
     def required_backends(self) -> list[str]:
@@ -87,6 +94,13 @@ class Recipe:
     def pipeline(self) -> Pipeline:
         """The time limit of any training counts from this call."""
         config, settings, device = self.config, self.settings, self.device
+        pruning = training = None
+        if config.is_enabled("prune"):
+            pruning = timed_context(settings.prune.minutes, device, self.pruning_state_file)
+        if config.is_enabled("finetune"):
+            training = training_context(settings, device, self.state_file)
+        if pruning and training and training.deadline is not None:  # each of the two has its own minutes
+            training = replace(training, deadline=training.deadline + 60 * settings.prune.minutes)
         return Pipeline(
             settings,
             self.format,
@@ -94,7 +108,8 @@ class Recipe:
             recalibration=settings_for(config, "recalibrate") if config.is_enabled("recalibrate") else None,
             folding=settings_for(config, "absorb").filter if config.is_enabled("absorb") else None,
             quantizes=config.is_enabled("quantize"),
-            training=training_context(settings, device, self.state_file) if config.is_enabled("finetune") else None,
+            pruning=pruning,
+            training=training,
         )
 
 
@@ -125,6 +140,8 @@ def folder_of(given: Any, output: Any) -> RunFolder:
 def read_recipe(config: Config, folder: Path, use_cache: bool, **flags: Any) -> Recipe:
     gates, settings = pick(Gates, config.options("gates")), settings_for(config, "quantize", **flags)
     settings = replace(settings, gating=GateOptions(gates))
+    if config.is_enabled("prune"):
+        settings = replace(settings, prune=pick(PruneOptions, config.options("prune")))
     if not config.is_enabled("quantize"):
         settings = replace(settings, quantize=QuantizeOptions())
     for name in (settings.run.device, *gates.devices):
@@ -133,7 +150,7 @@ def read_recipe(config: Config, folder: Path, use_cache: bool, **flags: Any) -> 
     chosen_opset(settings.export)
     data, calib = (config.options("data").get(key) for key in ("data", "calib"))
     request = request_for(config.model, settings, calib=calib, data=data)
-    for stage, verb in (("recalibrate", "recalibrate"), ("finetune", "train")):
+    for stage, verb in (("recalibrate", "recalibrate"), ("prune", "prune"), ("finetune", "train")):
         if config.is_enabled(stage) and not request.has_calib:
             raise InputError(f"'{config.file}' has nothing to {verb} on. Add calib = \"...\" under [data].")
     kind = _format_of(config, request)
@@ -166,7 +183,7 @@ def _format_of(config: Config, request: Request) -> Format:
 
 
 def _require_generative_config(config: Config, gates: Gates, kind: Format) -> None:
-    unfit = [f"[{stage}]" for stage in ("recalibrate", "finetune") if config.is_enabled(stage)]
+    unfit = [f"[{stage}]" for stage in ("recalibrate", "prune", "finetune") if config.is_enabled(stage)]
     if gates.baseline and not gates.baseline.endswith(".json"):
         unfit.append("A baseline that is no report.json")
     unfit += [gate for gate in ("backends", "devices", "max_parity_error") if getattr(gates, gate)]

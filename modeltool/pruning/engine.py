@@ -6,8 +6,6 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-import torch
-
 from modeltool.backends.costs import Costs
 from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.errors import InputError
@@ -21,7 +19,7 @@ from modeltool.pruning.distillation import TrainedGraph, with_hints
 from modeltool.pruning.graphs import Graph
 from modeltool.pruning.rounds import STEP, Rounds, Rung, most_speedup
 from modeltool.training.batches import Batches
-from modeltool.training.loop import Training, TrainingContext, mean_loss, train
+from modeltool.training.loop import Training, TrainingContext, train
 from modeltool.verify.judging.decide import decide
 from modeltool.verify.judging.limits import Limits
 from modeltool.verify.judging.measurements import Measurements
@@ -100,7 +98,7 @@ def prune(task: Task) -> tuple[OnnxModel, Pruning]:
     _require_reachable(task)
     count = math.ceil(math.log(asked, STEP)) if asked else _USUAL_ROUNDS
     work = _SHARE_FOR_ROUNDS * 60 * task.options.minutes * _MACS_A_SECOND
-    rounds = Rounds(original, task.data, task.batches, task.costs, work, count)
+    rounds = Rounds(original, task.data, task.held, task.batches, task.costs, work, count)
     tried: list[_Result] = []
     for rung in progress(rounds.climb(asked or math.inf), "Pruning", count if asked else None):
         tried.append(_measured(rung, task))
@@ -127,15 +125,15 @@ def _require_reachable(task: Task) -> None:
     most, reasons = most_speedup(original, task.costs), original.coupling.reasons
     if most > max(1.01, task.options.speedup or 0):
         return
-    largest = max(
-        (layer for layer in original.layers if layer.node in reasons), key=lambda one: one.stored.size, default=None
-    )
-    cause = f" Its largest layer that keeps its width is '{largest.name}': {reasons[largest.node]}." if largest else ""
+    cause = ""
+    if whole := [layer for layer in original.layers if layer.node in reasons]:
+        largest = max(whole, key=lambda layer: layer.stored.size)
+        cause = f" Its largest layer that keeps its width is '{largest.name}': {reasons[largest.node]}."
     if most <= 1.01:
         raise InputError(f"Pruning cannot make '{label}' faster.{cause} Use quantize.")
     raise InputError(
-        f"Pruning can make '{label}' at most {math.floor(100 * most) / 100:g} times as fast, with every layer as narrow "
-        f"as it can be.{cause} Ask for a lower --speedup."
+        f"Pruning can make '{label}' at most {math.floor(100 * most) / 100:g} times as fast, with every layer as "
+        f"narrow as it can be.{cause} Ask for a lower --speedup."
     )
 
 
@@ -152,13 +150,8 @@ def _keeps_limits(result: _Result, task: Task, share: float = 1) -> bool:
 
 
 def _finished(rung: Rung, rounds: Rounds, task: Task, share_of_time: float) -> _Result:
-    """Refit a graph on more samples and train it. Each of the two counts only if the held-back samples gain."""
-
-    def held_loss(graph: Graph) -> float:
-        runner = OnnxRunner(graph.model)
-        return mean_loss(task.batches, task.held, lambda batch: list(map(torch.tensor, runner(batch.inputs).values())))
-
-    graph = min((rung.graph, rounds.polished(rung.graph)), key=held_loss)
+    """Refit a graph on more samples and train it. Training keeps the state that does best on the held-back samples."""
+    graph = rounds.polished(rung.graph)
     refitted = _measured(replace(rung, graph=graph), task)
     if (refitted.found.figures.part_fidelity_db or 0) > _EXACT_DB:
         return refitted

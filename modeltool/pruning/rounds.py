@@ -1,5 +1,6 @@
 """Pruning in rounds: each ranks the units, removes the least needed, and refits the layers."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from modeltool.backends.costs import Costs
+from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.examples import Arrays
 from modeltool.load.data.dataset import Data
 from modeltool.pruning import saliency
@@ -18,6 +20,7 @@ from modeltool.pruning.prices import Prices
 from modeltool.pruning.refit import refitted
 from modeltool.pruning.widths import narrowest, units_to_remove
 from modeltool.training.batches import Batches
+from modeltool.training.loop import loss_of
 
 STEP = 1.18  # the speed that one round gains, at most
 _FEWEST_SAMPLES, _MOST_SAMPLES, _MORE_AT_THE_END = 32, 384, 4
@@ -35,9 +38,12 @@ class Rung:
 class Rounds:
     """`work` is what all rounds together may take, in the cost model's units. It sets how many samples they see."""
 
-    def __init__(self, original: Graph, data: Data, batches: Batches, costs: Costs, work: float, count: int) -> None:
+    def __init__(
+        self, original: Graph, data: Data, held: Data, batches: Batches, costs: Costs, work: float, count: int
+    ) -> None:
         assert isinstance(batches.objective, PruningObjective)
         self._original, self._batches, self._costs, self._weigh = original, batches, costs, batches.objective.weigh
+        self._held = held
         self._time = Prices(original, costs.float_rates).time()
         self._random = torch.Generator().manual_seed(data.options.seed)
         samples = original.fixed_batch or 1
@@ -65,24 +71,30 @@ class Rounds:
     def climb(self, speedup: float) -> Iterator[Rung]:
         """Yield the graph after each round, until it is so many times as fast or cannot be narrower."""
         graph, costs, weigh, random = self._original, self._costs, self._weigh, self._random
-        _, moments = saliency.measure(graph, self.draw(self._samples // 2), {}, weigh, random)
+        moments = saliency.measure(graph, self.draw(self._samples // 2), {}, weigh, random).moments
         while graph.coupling.groups:
             prices = Prices(graph, costs.float_rates)
             if (missing := speedup * prices.time() / self._time) <= 1:
                 return
             step = STEP if missing == math.inf else missing ** (1 / math.ceil(math.log(missing, STEP)))
-            scores, moments = saliency.measure(graph, self.draw(self._samples // 2), moments, weigh, random)
+            found = saliency.measure(graph, self.draw(self._samples // 2), moments, weigh, random)
+            ranking = functools.partial(saliency.in_turn, graph, found)
             most_time = prices.time() / step * (1 - 1e-9)
-            gone = units_to_remove(graph.coupling.groups, scores, prices, most_time, costs.vector_width)
+            gone = units_to_remove(graph.coupling.groups, ranking, prices, most_time, costs.vector_width)
             if not len(gone):
                 return
-            graph, moments = saliency.without(graph, gone, moments)
-            graph = refitted(graph, self._original, self.draw(self._samples), weigh, random)
+            graph, moments = saliency.without(graph, gone, found.moments)
+            graph = self._refitted(graph, self._samples)
             yield Rung(graph.without_memory(), self._time / Prices(graph, costs.float_rates).time())
 
     def polished(self, graph: Graph) -> Graph:
         """Refit once more, on more samples."""
-        return refitted(graph, self._original, self.draw(_MORE_AT_THE_END * self._samples), self._weigh, self._random)
+        return self._refitted(graph, _MORE_AT_THE_END * self._samples)
+
+    def _refitted(self, graph: Graph, samples: int) -> Graph:
+        """The refit counts only if the held-back samples gain by it."""
+        other = refitted(graph, self._original, self.draw(samples), self._weigh, self._random)
+        return min((graph, other), key=lambda one: loss_of(OnnxRunner(one.model), self._batches, self._held))
 
 
 def most_speedup(graph: Graph, costs: Costs) -> float:

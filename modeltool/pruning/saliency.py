@@ -16,10 +16,12 @@ from modeltool.core.examples import Arrays
 from modeltool.load.onnxfile.graph import key
 from modeltool.pruning.gradients import Weigh, at_inputs
 from modeltool.pruning.graphs import Graph
+from modeltool.quantization.channels.groups import Group
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.trainable.interpreter import Place
 
 _WIDEST = 4096  # inputs; beyond, only the mean stands in for a channel
+_UPDATES = 128  # a wider group loses several units between two updates
 _MOST_ROWS = 4096  # of one batch, for the covariance
 _LEAST_RIDGE, _RIDGE_IF_SQUARE = 1e-3, 0.1  # of the mean variance; the second with as many rows as channels
 
@@ -68,40 +70,86 @@ class _Sums:
         return Moments(mean, covariance)
 
 
+@dataclass(frozen=True, eq=False)
+class Saliency:
+    of_units: Tensor  # the expected loss if one unit goes alone
+    # For each reader, and each channel that it reads: the loss that a variance of 1 in the channel's rest would cause.
+    sensitivities: dict[Layer, Tensor]
+    moments: dict[str, Moments]  # of each reader's inputs
+
+
 def measure(
     graph: Graph, batches: Iterable[Arrays], earlier: Mapping[str, Moments], weigh: Weigh, random: torch.Generator
-) -> tuple[np.ndarray, dict[str, Moments]]:
-    """Each unit's saliency, and the moments of each reader's inputs.
-
-    The predictions come from the `earlier` moments, so that they are tried on samples that they were not fitted to.
-    """
+) -> Saliency:
+    """Predictions come from the `earlier` moments, so they are tried on samples that they were not fitted to."""
     readers, tensors, device = graph.readers(), graph.coupling.tensors, graph.device
     units = {layer: torch.from_numpy(tensors[layer.input].units).to(device) for layer in readers}
     sums = {layer: _Sums(len(units[layer]), device) for layer in readers}
     known = {layer: earlier[key(layer.node)] for layer in readers if key(layer.node) in earlier}
-    rests = {layer: _unpredictable(moments, units[layer]) for layer, moments in known.items()}
-    saliency = torch.zeros(1 + max(int(channels.units.max()) for channels in tensors.values()), device=device)
+    to_rests = {layer: _unpredictable(moments, units[layer]) for layer, moments in known.items()}
+    losses, energies = ({layer: torch.zeros(len(units[layer]), device=device) for layer in known} for _ in range(2))
+    of_units = torch.zeros(1 + max(int(channels.units.max()) for channels in tensors.values()), device=device)
+    totals = dict.fromkeys(known, 1e-30)
     for inputs in batches:
         found, count = at_inputs(graph, inputs, weigh, random), len(next(iter(inputs.values())))
-        effects = torch.zeros(count, len(saliency), device=device)
+        effects = torch.zeros(count, len(of_units), device=device)
         for layer in readers:
             rows, gradients = map(layer.rows, found.pop(layer.node))
-            sums[layer].add(rows, gradients.norm(dim=1))
-            if layer in known:
-                rest, centred = rests[layer], rows - known[layer].mean
-                products = (centred if rest is None else centred @ rest) * gradients
-                samples = torch.arange(len(rows), device=device) * count // len(rows)
-                by_sample = torch.zeros(count, rows.shape[1], device=device).index_add_(0, samples, products)
-                effects.index_add_(1, units[layer], by_sample)
-        saliency += effects.square().sum(0)
-    return saliency.cpu().numpy(), {key(layer.node): sums[layer].moments() for layer in readers}
+            sums[layer].add(rows, weights := gradients.norm(dim=1))
+            if layer not in known:
+                continue
+            to_rest, centred = to_rests[layer], rows - known[layer].mean
+            rests = centred if to_rest is None else centred @ to_rest
+            samples = torch.arange(len(rows), device=device) * count // len(rows)
+            by_sample = torch.zeros(count, rows.shape[1], device=device).index_add_(0, samples, rests * gradients)
+            effects.index_add_(1, units[layer], by_sample)
+            losses[layer] += by_sample.square().sum(0)
+            energies[layer] += weights @ rests.square()
+            totals[layer] += float(weights.sum())
+        of_units += effects.square().sum(0)
+    sensitivities = {layer: losses[layer] * totals[layer] / energies[layer].clamp(min=1e-30) for layer in known}
+    return Saliency(of_units, sensitivities, {key(layer.node): sums[layer].moments() for layer in readers})
+
+
+def in_turn(graph: Graph, saliency: Saliency, group: Group, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `count` units of a group that matter least, in the order in which to remove them, and the loss of each.
+
+    Of two channels that predict each other, either can go, but not both. So after each removal, the variance of every
+    other channel's rest, 1 / P_ii, is worked out anew.
+    """
+    units, views = torch.from_numpy(group.units).to(graph.device), []
+    for layer, sensitivity in saliency.sensitivities.items():
+        read = torch.from_numpy(graph.coupling.tensors[layer.input].units).to(graph.device)
+        own, covariance = torch.isin(read, units).nonzero().flatten(), saliency.moments[key(layer.node)].covariance
+        if not len(own):
+            continue
+        if len(own) > len(units) or covariance is None:  # such as heads, of which few go at a time
+            losses, order = saliency.of_units[units].sort(stable=True)
+            return group.units[order[:count].cpu().numpy()], losses[:count].cpu().numpy()
+        own = own[read[own].argsort()][units.argsort().argsort()]
+        views.append((sensitivity[own].double(), _inverse(covariance)[own][:, own]))
+    is_gone, chosen, lost = torch.zeros(len(units), dtype=torch.bool, device=graph.device), [], []
+    while (left := count - int(is_gone.sum())) > 0:
+        each = torch.stack([sensitivity / inverse.diagonal() for sensitivity, inverse in views]).sum(0)
+        losses, order = each.masked_fill(is_gone, torch.inf).sort(stable=True)
+        next_ones = order[: min(left, 1 + len(units) // _UPDATES)]
+        for _, inverse in views:
+            inverse -= inverse[:, next_ones] @ torch.linalg.solve(inverse[next_ones][:, next_ones], inverse[next_ones])
+        is_gone[next_ones] = True
+        chosen += next_ones.tolist()
+        lost += losses[: len(next_ones)].tolist()
+    return group.units[chosen], np.array(lost)
+
+
+def _inverse(covariance: Tensor) -> Tensor:
+    return torch.cholesky_inverse(torch.linalg.cholesky(covariance.double()))
 
 
 def _unpredictable(moments: Moments, units: Tensor) -> Tensor | None:
     """The matrix that takes centred inputs to the part of each unit that the other units do not predict."""
     if moments.covariance is None:
         return None
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(moments.covariance.double())).float()
+    inverse = _inverse(moments.covariance).float()
     result, (found, counts) = inverse / inverse.diagonal(), units.unique(return_counts=True)
     for unit in found[counts > 1]:
         own = (units == unit).nonzero().flatten()

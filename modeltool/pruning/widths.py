@@ -1,6 +1,6 @@
 """The widths of the groups as a space to search: how many units each keeps, for a given time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import gcd
 
@@ -10,8 +10,11 @@ from modeltool.core.search import Demands, search
 from modeltool.pruning.prices import Prices, Widths
 from modeltool.quantization.channels.groups import Group
 
+# So many units of a group, in the order in which they should go, and the loss of each.
+Ranking = Callable[[Group, int], tuple[np.ndarray, np.ndarray]]
+
 _NARROW = (8, 4)  # channels; the only widths below the kernels' own
-_MOST_LOST = 0.25  # of a group in one round. Units that stand in for each other each look dispensable
+_MOST_LOST = 0.25  # of a group in one round, since the saliency only holds for small changes
 
 
 def levels_of(group: Group, vector_width: int) -> list[int]:
@@ -30,7 +33,7 @@ class _Widenings:
     """It starts with each group as narrow as one round allows. A change widens one group to some level."""
 
     levels: list[list[int]]
-    losses: list[np.ndarray]  # of each group, by the number of units that it keeps
+    losses: list[np.ndarray]  # of each group, by the number of units that it loses
 
     @property
     def start(self) -> Widths:
@@ -45,25 +48,28 @@ class _Widenings:
         return (*plan[:at], level, *plan[at + 1 :]) if level > plan[at] else None
 
     def noise(self, plan: Widths) -> float:
-        return float(sum(losses[width] for losses, width in zip(self.losses, plan, strict=True)))
+        return float(sum(self.losses[at][self.levels[at][-1] - width] for at, width in enumerate(plan)))
 
     def affected_by(self, change: tuple[int, int]) -> Iterable[tuple[int, int]]:
         return [(change[0], level) for level in self.levels[change[0]][1:]]
 
 
 def units_to_remove(
-    groups: Sequence[Group], saliency: np.ndarray, prices: Prices, most_time: float, vector_width: int
+    groups: Sequence[Group], least_needed: Ranking, prices: Prices, most_time: float, vector_width: int
 ) -> np.ndarray:
     """The units whose loss matters least, so that the graph takes at most this time, or as little as a round allows."""
-    ranked = [group.units[np.argsort(-saliency[group.units], kind="stable")] for group in groups]
-    losses = [np.append(np.cumsum(saliency[units][::-1])[::-1], 0) for units in ranked]
-    levels = []
+    levels, ranked, losses = [], [], []
     for group in groups:
         every = levels_of(group, vector_width)
         allowed = sum(level >= (1 - _MOST_LOST) * every[-1] for level in every)
         levels.append(every[-max(2, allowed) :])
+        units, each = least_needed(group, len(group.units) - levels[-1][0])
+        ranked.append(units)
+        losses.append(np.concatenate([[0], np.cumsum(each + 1e-30)]))
     space = _Widenings(levels, losses)
     limit = max(most_time, prices.time(space.start))
     demands = Demands[Widths](allows=lambda widths: prices.time(widths) <= limit, least_worth=0)
     widths = search(space, demands, lambda widths: prices.time(widths) / limit).plan
-    return np.concatenate([units[width:] for units, width in zip(ranked, widths, strict=True)])
+    return np.concatenate(
+        [units[: whole - width] for units, whole, width in zip(ranked, prices.whole, widths, strict=True)]
+    )

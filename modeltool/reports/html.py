@@ -1,24 +1,28 @@
-"""A run as one HTML page that needs no network and no script."""
+"""A report as one HTML page that needs no network and no script."""
 
 import base64
 import math
-from importlib import resources
 
 import jinja2
 
 from modeltool.core.text import printable
 from modeltool.core.version import VERSION
+from modeltool.pruning.engine import Pruning
 from modeltool.reports.pipeline import headline, summary
+from modeltool.reports.pruning import chart_of, prune_summary
 from modeltool.reports.retrain import retrain_tables
 from modeltool.reports.run_report import Distribution, RunReport
 from modeltool.reports.tables import figure, size
 from modeltool.reports.training import curves
+from modeltool.stages.prune import PruneReport
 
 _FLIPS_SHOWN, _RETRAIN_ROWS = 48, 1000
 
 
-def run_html(report: RunReport) -> str:
+def _page(name: str, pruning: Pruning | None, **values: object) -> str:
     environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("modeltool.reports", "pages"),
+        keep_trailing_newline=True,
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -26,9 +30,20 @@ def run_html(report: RunReport) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters |= {"figure": figure, "size": size, "outline": _outline, "base64": _base64, "share": _share}
+    chart = chart_of(pruning) if pruning else None
+    return environment.get_template(name).render(version=VERSION, pruning=pruning, chart=chart, **values)
+
+
+def prune_html(report: PruneReport) -> str:
+    return _page("prune.html", report.pruning, report=report, summary=prune_summary(report))
+
+
+def run_html(report: RunReport) -> str:
     paired = report.eval.baseline if report.eval else None
     comparisons = report.quantized_compare.comparisons if report.quantized_compare else ()
-    return environment.from_string(resources.files("modeltool.reports").joinpath("run.html").read_text("utf-8")).render(
+    return _page(
+        "run.html",
+        report.prune,
         report=report,
         headline=headline(report),
         summary=summary(report),
@@ -38,7 +53,6 @@ def run_html(report: RunReport) -> str:
         flips=paired.flipped[:_FLIPS_SHOWN] if paired else (),
         layers=comparisons[0].layers or () if comparisons else (),
         class_name=lambda label: _class_name(label, report.pictures.classes),
-        version=VERSION,
     )
 
 

@@ -4,6 +4,7 @@ from modeltool.core.text import markdown_cell, printable
 from modeltool.reports.figures import figure_facts, interval_text, verdicts_table
 from modeltool.reports.generation import generation_facts
 from modeltool.reports.measurements import change_lines
+from modeltool.reports.pruning import pruning_facts
 from modeltool.reports.retrain import retrain_tables
 from modeltool.reports.run_report import RunPlan, RunReport
 from modeltool.reports.tables import blocks, facts, size, table
@@ -31,6 +32,7 @@ def summary(report: RunReport) -> list[tuple[str, str]]:
         ("preprocessing", report.eval.preprocessing if report.eval else quantized and quantized.preprocessing),
         ("recalibrated", report.recalibrate and f"{len(report.recalibrate.layers)} BN layers"),
         ("folded", report.absorb and absorb_summary(report.absorb)),
+        *pruning_facts(report.prune),
         ("quantized", quantized and f"for {quantized.target}{': ' * bool(precisions)}{precisions}{share}"),
         *training_facts(report.finetune),
         *change_lines(report.eval),

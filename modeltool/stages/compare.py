@@ -77,6 +77,8 @@ def compare_models(
         is_same = first.model.runtime == "torch" and (other is None or side == 0)
         precisions = ["float32"] if is_same else [expected.precision, runner.precision]
         tolerance = candidates.tolerance(precisions, backend, expected.tolerance)
+        if _prunings(candidate) != _prunings(first.model):  # it is float, and yet only comes near
+            tolerance = candidates.options.tolerance
         measured = expected.measure(runner, tolerance, at)
         if not measured.is_broken and (tolerance is None or candidates.limits.needs_labels):
             before = original_score()
@@ -106,6 +108,10 @@ def _format_of(source: Any) -> str:
     if basis_of(source) is Basis.MODULE:
         return TorchModel.model_format
     return kind.name if kind.convert else OnnxModel.model_format
+
+
+def _prunings(model: Model) -> int:
+    return sum(step.name == "prune" for step in model.manifest.steps)
 
 
 def _score(runner: Remembering, data: Data | None, settings: Settings, facts: Facts) -> Evaluation | None:

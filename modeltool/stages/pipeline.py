@@ -16,6 +16,7 @@ from modeltool.stages.artifact import Stage
 from modeltool.stages.export import export, require_float
 from modeltool.stages.fold import fold
 from modeltool.stages.package import finish, package
+from modeltool.stages.prune import prune
 from modeltool.stages.quantize_checkpoint import check_checkpoint_options, quantize_weights
 from modeltool.stages.quantize_generative import decoder_stages
 from modeltool.stages.quantize_onnx import quantize
@@ -50,6 +51,7 @@ class Pipeline:
     device: str = "cpu"
     recalibration: Settings | None = None
     folding: Filter | None = field(default_factory=Filter)  # which BN layers
+    pruning: TrainingContext | None = None
     quantizes: bool = True
     training: TrainingContext | None = None
 
@@ -91,9 +93,10 @@ class Pipeline:
         return [replace(fold(self.folding), cached_with=exporting.name), exporting]
 
     def _on_graph(self) -> list[Stage]:
+        stages = [] if self.pruning is None else [prune(self.settings, self.pruning)]
         if not self.quantizes:
-            return []
-        stages = [quantize(self.settings, self.device, is_trained_next=self.training is not None)]
+            return stages
+        stages.append(quantize(self.settings, self.device, is_trained_next=self.training is not None))
         if self.training is not None:
             stages.append(train_graph(self.settings, self.training))
         return [*stages, package(self.settings)]

@@ -35,7 +35,7 @@ from modeltool.stages.artifact import Artifact, Judged, Stage
 from modeltool.stages.score import EvalReport
 from modeltool.stages.source.saving import after_step
 from modeltool.training.batches import Batches, batches_for
-from modeltool.training.loop import Training, TrainingContext, mean_loss, train
+from modeltool.training.loop import Training, TrainingContext, loss_of, train
 from modeltool.training.modules import module_student
 from modeltool.training.state import own_state_file
 from modeltool.verify.decisions.facts import facts_of
@@ -66,6 +66,10 @@ def training_context(settings: Settings, device: str, state_file: Path | None, r
     """The time limit counts from this call."""
     options = settings.finetune
     minutes = options.minutes or (None if options.epochs or options.steps or options.phases else _USUAL_MINUTES)
+    return timed_context(minutes, device, state_file, ranks)
+
+
+def timed_context(minutes: float | None, device: str, state_file: Path | None, ranks: Ranks = ALONE) -> TrainingContext:
     deadline = time.monotonic() + 60 * _SHARE_FOR_TRAINING * minutes if minutes else None
     return TrainingContext(torch_device(device), ranks, deadline, state_file and own_state_file(state_file))
 
@@ -122,10 +126,6 @@ def _in_training_batches(data: Data) -> Data:
     if data.options.batch_size:
         return replace(data, largest_batch=data.options.batch_size)
     return data.in_batches_of(min(data.batch_size, max(_SMALLEST_BATCH, _BYTES_A_BATCH // data.sample_bytes())))
-
-
-def loss_of(runner: Runner, batches: Batches, held: Data) -> float:
-    return mean_loss(batches, held, lambda batch: [torch.tensor(array) for array in runner(batch.inputs).values()])
 
 
 def _train_graph(artifact: Artifact, settings: Settings, context: TrainingContext) -> tuple[Artifact, Training]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from modeltool.backends.base import Runner
 from modeltool.core.devices import float32_precision
 from modeltool.core.messages import logger, progress, warn
 from modeltool.core.ranks import ALONE, Ranks
@@ -79,6 +80,10 @@ def mean_loss(batches: Batches, held: Data, run: Callable[[Batch], list[torch.Te
         if not math.isfinite(losses[-1]):
             batches.blame(batch)
     return float(np.average(losses, weights=counts))
+
+
+def loss_of(runner: Runner, batches: Batches, held: Data) -> float:
+    return mean_loss(batches, held, lambda batch: [torch.tensor(array) for array in runner(batch.inputs).values()])
 
 
 def train(

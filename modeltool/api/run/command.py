@@ -116,8 +116,8 @@ def _run(recipe: Recipe, folder: RunFolder, warnings: list[str]) -> RunReport:
         report = gated(baselines.with_retrain(report, baseline, scores), outcome)
         facts = _provenance(recipe, job.model, code=code.digest(), data=cache.data_digest, calib=cache.calib_digest)
         report = publish_run(report, outcome, recipe, folder, facts)
-    if recipe.state_file:
-        recipe.state_file.unlink(missing_ok=True)
+    for state_file in filter(None, (recipe.pruning_state_file, recipe.state_file)):
+        state_file.unlink(missing_ok=True)
     return report
 
 
@@ -153,6 +153,7 @@ def _plan(recipe: Recipe) -> RunPlan:
         "recalibrate": f"on {calib}" if config.is_enabled("recalibrate") else "off",
         "absorb": "every BN layer that is safe to fold" if config.is_enabled("absorb") else "off",
         "export": recipe.float_name.name,
+        **({"prune": f"on {calib}"} if config.is_enabled("prune") else {}),
         "quantize": quantizing if config.is_enabled("quantize") else "off",
         **({"finetune": f"on {calib}"} if config.is_enabled("finetune") else {}),
         "evaluate": f"on {recipe.data}" if recipe.data else "off: there is no data",

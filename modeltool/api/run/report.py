@@ -86,13 +86,15 @@ def _of_outputs(recipe: Recipe, job: Job, outcome: Outcome, cache: StageCache) -
     exported, setup = (job.model, *checkpoints)[-1], Setup(recipe.settings, recipe.device, cache=cache)
     intended = expected if exported is job.model else outputs_of(exported, outcome.artifact, setup)
     backends, quantized, quantized_compared = checks.backends_of(recipe), None, None
-    if "quantize" in outcome.steps:
+    pruned = outcome.steps["prune"].model if "prune" in outcome.steps else None
+    if pruned or "quantize" in outcome.steps:
         assert outcome.artifact.floating is not None
         plain = PLAIN[Basis.GRAPH]
         floating = drafted(
             outcome.artifact.floating, plain, recipe.float_name, outcome.artifact, outcome.draft, recipe.settings
         )
-        quantized_compared = checks.quantized_parity(recipe, backends, judgement, intended, floating, final)
+    if "quantize" in outcome.steps:
+        quantized_compared = checks.quantized_parity(recipe, backends, judgement, intended, pruned or floating, final)
         seconds = TIMING_SECONDS if recipe.gates.min_speedup is None else _GATED_TIMING_SECONDS
         quantized = graph_report(outcome, recipe.device, seconds)
         decision = outcome.with_speed(quantized.speed, quantized.integer_share).judgement.decision
@@ -119,6 +121,7 @@ def _of_outputs(recipe: Recipe, job: Job, outcome: Outcome, cache: StageCache) -
         finetune=outcome.report("train"),
         absorb=outcome.report("fold"),
         export=exporting and exporting.saved_as(as_shipped(floating)),
+        prune=outcome.report("prune"),
         quantize=quantized,
         eval=evaluation,
         compare=compared,
@@ -151,9 +154,14 @@ def _stage_rows(
     latency = speed.reference_ms if speed else checks.latency(floating, expected, floating)
     role = "result" if floating is final else "float"
     rows = [StageRow(FLOAT_ROW, native_backend(floating), accuracy(role, floating), floating.size_bytes, latency)]
-    if floating is not final:
-        figures = accuracy("result", final), final.size_bytes, speed.latency_ms if speed else None
-        rows.append(StageRow(f"quantized {outcome.format.short_title}", judgement.runner.backend, *figures))
+    if "prune" in outcome.steps:
+        is_last = "quantize" not in outcome.steps
+        pruned = final if is_last else outcome.steps["prune"].model
+        figures = accuracy("result" if is_last else "pruned", pruned), pruned.size_bytes
+        rows.append(StageRow("pruned", native_backend(pruned), *figures, checks.latency(pruned, expected, floating)))
+    if "quantize" in outcome.steps:
+        measured = accuracy("result", final), final.size_bytes, speed.latency_ms if speed else None
+        rows.append(StageRow(f"quantized {outcome.format.short_title}", judgement.runner.backend, *measured))
     latency = checks.latency(original, expected, floating)  # last, since torch's threads spin on after their work
     first = StageRow(
         "checkpoint",
@@ -163,6 +171,6 @@ def _stage_rows(
         latency,
     )
     if exported is not original:
-        name = "finetuned" if "train" in outcome.steps and floating is final else "recalibrated"
+        name = "finetuned" if "train" in outcome.steps and "quantize" not in outcome.steps else "recalibrated"
         rows.insert(0, replace(first, name=name, accuracy=accuracy("changed", exported)))
     return first, *rows

@@ -42,16 +42,20 @@ def places_after(node: ir.Node, position: int, shape: ShapeOf) -> np.ndarray | N
     return places if is_apart and len(places) == len(own) else None
 
 
+def _named(node: ir.Node) -> str:
+    return f"{'an' if node.op_type[0] in 'AEIOU' else 'a'} {node.op_type}"
+
+
 def _unknown(node: ir.Node, flow: Flow) -> None:
-    reason = f"it reaches a {node.op_type}, which modeltool cannot follow"
+    reason = f"it reaches {_named(node)}, which modeltool cannot follow"
     if is_op(node, "Conv", "ConvTranspose", "Gemm"):
-        reason = f"it reaches a {node.op_type} that cannot be edited: {obstacle(node)}"
+        reason = f"it reaches {_named(node)} that cannot be edited: {obstacle(node)}"
     for value in node.inputs:
         flow.fix(value, reason)
 
 
 def _mixes(node: ir.Node) -> str:
-    return f"a {node.op_type} needs all of its channels"
+    return f"{_named(node)} needs all of its channels"
 
 
 def _first(node: ir.Node, flow: Flow) -> np.ndarray | None:
@@ -111,7 +115,7 @@ def _meet(node: ir.Node, flow: Flow, parts: Iterable[tuple[int, np.ndarray]], fr
         own = dict(parts)[position].shape if position in several else ()
         shape, own = ((1,) * (rank - len(sizes)) + sizes for sizes in (flow.shape(value), own))
         rigid = [axis for axis in range(rank) if shape[axis] > 1 and own[axis] == 1 and axis != free]
-        result = flow.tie_along(result, rigid, f"a {node.op_type} joins it with channels that must stay")
+        result = flow.tie_along(result, rigid, f"{_named(node)} joins it with channels that must stay")
     flow.numbers[output] = result
 
 

@@ -1,0 +1,167 @@
+"""`prune` from the command line, from Python and in a run."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from blocks import BLOCKS
+from graphs import conv
+from support import Wired, cli, cli_json, decibels, plain_export, randomised, refused, run_onnx
+from torch import nn
+
+import modeltool
+from modeltool.pruning import engine
+from modeltool.training import loop
+
+SHAPE = (3, 16, 16)
+
+
+def pictures(count, seed):
+    """Smooth ones, whose colours differ."""
+    corners = torch.from_numpy(np.random.default_rng(seed).standard_normal((count, 3, 2, 2), np.float32))
+    return nn.functional.interpolate(corners, SHAPE[1:], mode="bilinear").numpy()
+
+
+@pytest.fixture
+def redundant():
+    """m.onnx has 64 channels a layer, of which 16 would do: the others are multiples of those."""
+
+    def repeated(layer):
+        gains = torch.rand(64) + 0.5
+        layer.weight.data = 2 * layer.weight.data[:16].repeat(4, 1, 1, 1) * gains.view(-1, 1, 1, 1)
+        layer.bias.data = layer.bias.data[:16].repeat(4) * gains
+        return nn.Sequential(layer, nn.ReLU())
+
+    body = nn.Sequential(*(repeated(conv(width, 64)) for width in (3, 64, 64)), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model, x = nn.Sequential(body, nn.Linear(64, 4)).eval(), pictures(400, 1)
+    model[1].bias.data -= model(torch.from_numpy(x)).mean(0)
+    plain_export(model, torch.from_numpy(x[:2]), "m.onnx", output_names=["logits"])
+    np.save("calib.npy", pictures(300, 0))
+    np.savez("test.npz", x=x, y=run_onnx("m.onnx", x)[0].argmax(1))
+    return x
+
+
+def widths(path):
+    graph = onnx.load(path).graph
+    shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
+    return [shapes[node.input[1]][0] for node in graph.node if node.op_type == "Conv"]
+
+
+def test_channels_that_others_predict_go_without_a_loss(redundant):
+    arguments = ["--calib", "calib.npy", "--data", "test.npz", "--speedup", 2, "--steps", 10]
+    text = cli("prune", "m.onnx", *arguments).stdout
+    wanted, found = (run_onnx(path, redundant)[0] for path in ("m.onnx", "m.pruned.onnx"))
+    assert decibels(wanted, found) > 20 and (wanted.argmax(1) == found.argmax(1)).mean() > 0.97
+    assert max(widths("m.pruned.onnx")) <= 64 and sum(widths("m.pruned.onnx")) < 150
+    assert all(width % 16 == 0 for width in widths("m.pruned.onnx")) and "outputs of the model" in text
+    before, after = (onnx.load(path).graph for path in ("m.onnx", "m.pruned.onnx"))
+    assert (before.input, [one.name for one in before.output]) == (after.input, [one.name for one in after.output])
+    assert not {node.op_type for node in after.node} & {"QuantizeLinear", "DequantizeLinear"}
+    page = Path("m.pruned.report.html").read_text()
+    assert page.count('class="whole"') == 4 and 'class="result"' in page and 'class="round"' in page
+    # It is judged as a model that comes near, and goes on to int8.
+    cli("compare", "m.onnx", "m.pruned.onnx", "--data", "test.npz")
+    assert cli_json("quantize", "m.pruned.onnx", "--calib", "calib.npy", "--effort", "fast")["integer_layers"]
+
+
+def test_the_cost_model_reaches_the_speed_that_was_asked_and_little_more(redundant):
+    pruning = modeltool.prune("m.onnx", "calib.npy", speedup=1.5, steps=1).pruning
+    assert 1.5 <= pruning.estimated_speedup < 1.9
+    assert [layer.after for layer in pruning.layers[:3]] == widths("m.pruned.onnx")
+
+
+def test_without_a_speed_it_goes_further_the_more_it_may_lose(redundant):
+    strict, loose = (modeltool.prune("m.onnx", "calib.npy", max_drop=drop, steps=20) for drop in (1, 15))
+    assert strict.passed and 2 < strict.pruning.estimated_speedup < loose.pruning.estimated_speedup
+
+
+def test_a_model_that_pruning_ruins_is_rejected(redundant):
+    report = cli_json(
+        "prune", "m.onnx", "--calib", "calib.npy", "--speedup", 9, "--steps", 1, "--max-drop", 0.01, status=1
+    )
+    assert report["output"] == "m.pruned.rejected.onnx" and not Path("m.pruned.onnx").exists()
+    assert "FAILED" in Path(report["page"]).read_text()
+
+
+def test_a_speed_out_of_reach_is_refused_with_the_most_that_can_be_had(redundant, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "Rounds", None)  # before any round
+        most = re.search(
+            r"at most ([\d.]+) times", refused("prune", "m.onnx", "--calib", "calib.npy", "--speedup", 500)
+        )[1]
+    assert modeltool.prune("m.onnx", "calib.npy", speedup=float(most), steps=1).pruning.estimated_speedup >= float(most)
+
+
+def test_a_model_with_nothing_to_remove_is_refused_with_the_reason():
+    plain_export(nn.Sequential(nn.Linear(8, 32), nn.LayerNorm(32), nn.Linear(32, 3)), torch.zeros(2, 8), "m.onnx")
+    np.save("calib.npy", torch.randn(60, 8))
+    assert "a LayerNormalization needs all" in refused("prune", "m.onnx", "--calib", "calib.npy", "--speedup", 2)
+    assert "--calib" in refused("prune", "m.onnx", "--speedup", 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "free_batch"), [("split", True), ("depthwise", False), ("transposed", True), ("squeeze and excite", False)]
+)
+def test_other_graphs_go_through_the_rounds_and_the_training(name, free_batch):
+    model, shape = BLOCKS[name][0]()
+    path, x = plain_export(model, torch.randn(2, *shape), free_batch=free_batch), torch.randn(48, *shape)
+    report = modeltool.prune(path, x, speedup=1.02, steps=4, floors=False)
+    assert report.pruning.weights_after < report.pruning.weights_before and report.pruning.training.steps == 4
+    assert decibels(model(x[:2]).detach(), run_onnx(report.output, x[:2])[0]) > 10
+
+
+def test_a_checkpoint_with_two_outputs_keeps_both_and_its_manifest():
+    def heads(m, x):
+        features = m.body(x).mean((2, 3))
+        return {"kind": m.kind(features), "size": m.size(features)}
+
+    body = nn.Sequential(conv(3, 48), nn.BatchNorm2d(48), nn.ReLU(), conv(48, 48), nn.ReLU())
+    model = randomised(Wired(heads, body=body, kind=nn.Linear(48, 3), size=nn.Linear(48, 1)))
+    photos = (pictures(120, 0) * 50 + 128).clip(0, 255).astype("uint8").transpose(0, 2, 3, 1)
+    options = {"input_shape": (1, *SHAPE), "mean": 0.5, "std": 0.25, "floors": False}
+    modeltool.prune(model, photos, speedup=1.3, steps=10, output="p.onnx", **options)
+    description = json.loads(Path("p.model.json").read_text())
+    assert [output["name"] for output in description["outputs"]] == ["kind", "size"]
+    assert modeltool.inspect("p.onnx").manifest.inputs.preprocess.std[0] == 0.25
+
+
+def test_training_that_was_killed_resumes(redundant, monkeypatch):
+    options = {"speedup": 9, "steps": 40, "floors": False}
+    step, taken = loop._Run._step, []
+
+    def killed(run, group):
+        if len(taken) == 25:
+            raise KeyboardInterrupt
+        taken.append(step(run, group))
+        return taken[-1]
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop, "_SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr(loop._Run, "_step", killed)
+        modeltool.prune("m.onnx", "calib.npy", **options)
+    assert modeltool.prune("m.onnx", "calib.npy", **options).pruning.training.resumed_at > 20
+    assert not list(Path().glob("*.state"))
+
+
+@pytest.mark.cuda
+def test_on_a_gpu(redundant):
+    report = modeltool.prune("m.onnx", "calib.npy", speedup=2, steps=10, device="cuda")
+    assert decibels(*(run_onnx(path, redundant)[0] for path in ("m.onnx", report.output))) > 20
+
+
+@pytest.mark.parametrize("quantizes", [True, False])
+def test_a_run_prunes_before_it_quantizes_and_is_judged_against_the_original(redundant, quantizes):
+    config = (
+        '[model]\npath = "m.onnx"\n[data]\ncalib = "calib.npy"\ndata = "test.npz"\n[prune]\nspeedup = 2\nsteps = 10\n'
+    )
+    Path("modeltool.toml").write_text(f'{config}[quantize]\neffort = "fast"\nenabled = {str(quantizes).lower()}\n')
+    report = cli_json("run")
+    assert report["output"] == f"modeltool-out/m.{'int8' if quantizes else 'pruned'}.onnx"
+    assert [stage["name"] for stage in report["stages"]][1:3] == ["float ONNX", "pruned"]
+    assert report["eval"]["baseline"]["baseline"] == 100 and widths("modeltool-out/m.onnx") == [64] * 3
+    assert 'id="widths"' in Path("modeltool-out/report.html").read_text()
+    assert "prune" in cli_json("run")["reused"]
