@@ -28,6 +28,8 @@ class Target:
     respells: bool = False  # hard gates, BN and arithmetic with a number are spelled with operators that take integers
     scales_rows: bool = False  # given floats, its dense kernel scales and rounds each row by itself
     fixes_sigmoid: bool = False  # an integer sigmoid has steps of 1/256
+    # It turns a 1×1 convolution with integer weights before a Reshape into a MatMul, and fails if that reads a Split.
+    trips_on_splits: bool = False
 
     @property
     def made_for(self) -> str:
@@ -57,7 +59,7 @@ TARGETS = {
     "x86-vnni": Target(respells=True),
     "arm": Target(processor="arm", signed=True, respells=True),
     # OpenVINO saturates in the same way, and pairs the weights in an order of its own.
-    "openvino": Target("openvino", weight_limit=64, fuses_gates=True),
+    "openvino": Target("openvino", weight_limit=64, fuses_gates=True, trips_on_splits=True),
     "tensorrt": Target(
         "tensorrt",
         processor="gpu",

@@ -57,6 +57,22 @@ def test_openvino_runs_its_file_on_integer_kernels():
     assert sum(report.kernels.get(f"Convolution {kind}", 0) for kind in ("u8", "i8")) == 4
 
 
+def test_openvino_loads_a_float_layer_between_a_split_and_a_reshape():
+    """As in YOLO11's attention."""
+    if not openvino_runner.is_installed():
+        pytest.skip("needs the openvino extra")
+
+    def wiring(m, x):
+        kept, attended = m.a(x).relu().split(4, 1)
+        return m.b(attended).view(-1, 2, 2, 144).softmax(-1).view_as(kept) + kept
+
+    x = torch.randn(8, 8, 12, 12)
+    source = plain_export(Wired(wiring, a=nn.Conv2d(8, 8, 1), b=nn.Conv2d(4, 4, 1)), x[:2])
+    report = modeltool.quantize(source, x, target="openvino", weights_only=True)
+    assert report.backend == "openvino:cpu" and report.fidelity_db > 35
+    assert decibels(run_onnx(source, x)[0], run_onnx(modeltool.dequantize(report.output).output, x)[0]) > 35
+
+
 @pytest.mark.parametrize("gate", [lambda x: x * (x + 3).clamp(0, 6) / 6, lambda x: nn.functional.hardsigmoid(x)])
 def test_openvino_gets_hard_gates_that_it_can_fuse(gate):
     report, fidelity = quantized(between(lambda m, x: gate(x)), target="openvino")

@@ -47,6 +47,8 @@ def write_qdq(
         else:
             layout = layer.output_axis, layer.stored.ndim
             weight = float_weight(integers, solution.scale, *layout, _weight_name(layer), target, builder)
+            if target.trips_on_splits and _is_between_split_and_move(layer):  # a Concat of one hides the integers
+                weight = builder.node("Concat", [weight], f"{_weight_name(layer)}_float", axis=0)
         set_operand(layer.node, 1, weight)
     constants: dict[ActivationGrid, list[ir.Value]] = {}
 
@@ -122,6 +124,12 @@ def _is_rounded_next(node: ir.Node, grids: Mapping[ir.Value, ActivationGrid]) ->
     readers = [after for after in node.successors() if is_op(after, *MOVES, "Relu", "Clip", "Add")]
     passing = [reader for reader in readers if not is_op(reader, "Add") or bias_add(node)]
     return any(value in grids for value in node.outputs) or any(_is_rounded_next(reader, grids) for reader in passing)
+
+
+def _is_between_split_and_move(layer: Layer) -> bool:
+    is_pointwise = layer.is_conv and layer.stored.shape[2:] == (1, 1)
+    is_moved = any(is_op(after, "Reshape", "Transpose") for after in layer.node.successors())
+    return is_pointwise and is_moved and is_op(layer.input.producer(), "Split")
 
 
 def _weight_name(layer: Layer) -> str:
