@@ -59,6 +59,7 @@ class Format:
     files: tuple[str, ...] = ()  # of a folder, which has no suffix: those that it is sure to hold
     target: str | None = None  # the --target that its suffix stands for
     is_final: bool = False  # it can be run and inspected, and no other model can be made from it
+    has_free_batch: bool = True
     is_described: bool = False  # it gets a STEM.model.json
 
     # Making a model, in the order of the calls.

@@ -49,6 +49,7 @@ LITERT = Format(
     suffixes=(".tflite",),
     target="litert",
     is_final=True,
+    has_free_batch=False,
     is_described=True,
     is_wanted=lambda request: request.settings.quantize.deployment.model_format == LiteRtModel.model_format,
     check=_check,

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from modeltool.core.errors import InputError
+from modeltool.core.errors import InputError, VerificationError
 from modeltool.core.model import Model, narrowed
 from modeltool.core.spec import TensorSpec
-from modeltool.exporter.export import export_model
+from modeltool.exporter.export import Exported, export_model
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.packed import Packed
 from modeltool.load.onnxfile.describe import summarise
@@ -37,13 +37,21 @@ class ExportReport(Judged):
         return replace(self, size_bytes=model.size_bytes, external_data=data.name if data else None)
 
 
-def export(options: ExportOptions) -> Stage:
+def _at_any_batch(model: TorchModel, options: ExportOptions) -> Exported:
+    """For a file whose batch is fixed in the end. A free one is tried first, since it calibrates faster."""
+    try:
+        return export_model(model, options)
+    except (InputError, VerificationError):
+        return export_model(model, replace(options, static_batch=True))
+
+
+def export(options: ExportOptions, needs_free_batch: bool = True) -> Stage:
     """Export a checkpoint. A graph passes as it is."""
 
     def run(artifact: Artifact) -> tuple[Artifact, ExportReport | None]:
         if not isinstance(model := artifact.model, TorchModel):
             return artifact, None
-        exported = export_model(model, options)
+        exported = export_model(model, options) if needs_free_batch else _at_any_batch(model, options)
         summary, preprocess = summarise(exported.model.ir_model), exported.model.inputs.preprocess
         packed = {name: stored for name, stored in model.checkpoint.tensors.items() if isinstance(stored, Packed)}
         integers = {name.removesuffix(".weight"): stored.integers() for name, stored in packed.items()}
@@ -57,7 +65,7 @@ def export(options: ExportOptions) -> Stage:
             max_relative_error=exported.max_relative_error,
         )
 
-    return Stage("export", run, ExportReport, options, gives_floating=True)
+    return Stage("export", run, ExportReport, (options, needs_free_batch), gives_floating=True)
 
 
 def export_report(written: Model, exported: ExportReport | None, error: float | None) -> ExportReport:

@@ -87,7 +87,7 @@ class Pipeline:
         return stages
 
     def _to_graph(self) -> list[Stage]:
-        exporting = export(self.settings.export)
+        exporting = export(self.settings.export, self.format.has_free_batch)
         if self.folding is None:
             return [exporting]
         return [replace(fold(self.folding), cached_with=exporting.name), exporting]

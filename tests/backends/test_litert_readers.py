@@ -11,7 +11,7 @@ import torch
 from blocks import BLOCKS, block
 from graphs import SHAPE, conv
 from litert_cases import CASES
-from support import decibels, plain_export
+from support import Wired, decibels, plain_export
 from test_litert import run_tflite
 from test_litert_rules import ON_INTEGERS, Graph, seeds
 from torch import nn
@@ -100,6 +100,16 @@ def test_no_dequantize_has_a_scale_for_each_channel(options):
 def test_upsampling_has_four_axes_at_most(larger):
     file = written(nn.Sequential(conv(), nn.ReLU(), larger, conv(), nn.ReLU(), conv()))
     assert max(len(tensor.shape) for tensor in file.root.subgraphs[0].tensors) == 4
+
+
+@pytest.mark.parametrize("flat", [lambda x: x.view(1, -1), lambda x: torch.stack([row.flatten() for row in x])])
+def test_a_model_whose_code_fixes_the_batch_is_written(flat, quick_export):
+    model = Wired(lambda m, x: m.head(flat(m.first(x).relu())), first=conv(), head=nn.Linear(8 * 12 * 12, 5)).eval()
+    x, size = torch.randn(33, *SHAPE), (1, *SHAPE)
+    floats = modeltool.export(model, input_shape=size, output="f.tflite")
+    integers = modeltool.quantize(model, x[1:], input_shape=size, output="q.tflite", floors=False)
+    for report, least in ((floats, 80), (integers, 25)):
+        assert decibels(model(x[:1]).detach().numpy(), run_tflite(report.output, x[:1])) > least
 
 
 IN_OLD_INTERPRETER = """

@@ -35,6 +35,28 @@ class TorchRunner:
         self.precision = "quantized" if is_integer else dtype
 
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        try:
+            return self._run(inputs)
+        except InputError:
+            if (outputs := self._one_by_one(inputs)) is None:
+                raise
+            return outputs
+
+    def _one_by_one(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray] | None:
+        """For code with a batch of 1 written into it, as in `x.view(1, -1)`. None if that is not the trouble."""
+        counts = {array.shape[:1] for array in inputs.values()}
+        if len(counts) != 1 or min(counts) <= (1,):
+            return None
+        samples = ({name: array[at : at + 1] for name, array in inputs.items()} for at in range(min(counts)[0]))
+        try:
+            rows = [self._run(sample) for sample in samples]
+        except InputError:
+            return None
+        if any(array.shape != (1, *rows[0][name].shape[1:]) for row in rows for name, array in row.items()):
+            return None
+        return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+    def _run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         tensors = [
             torch.tensor(array, device=self._device, dtype=self._dtype if array.dtype.kind == "f" else None)
             for array in inputs.values()
