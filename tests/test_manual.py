@@ -72,11 +72,15 @@ def test_the_github_action_writes_the_summary_and_keeps_the_status(gate, status,
     assert Path("outputs").read_text() == f"model={'' if status else 'out/fashion.int8.onnx'}\n"
 
 
+CUDA = {"onnxruntime-gpu", "onnxruntime-genai-cuda"}  # the plain onnxruntime-genai would bring the plain onnxruntime
+
+
 @pytest.mark.parametrize(
     ("extras", "wanted"),
     [
-        ("", {"onnxruntime"}),
-        ("cuda, Ultralytics openvino", {"onnxruntime-gpu", "ultralytics", "pycocotools", "openvino"}),
+        ("", {"onnxruntime", "onnxruntime-genai"}),
+        ("cuda, Ultralytics openvino", CUDA | {"ultralytics", "pycocotools", "openvino"}),
+        ("cuda genai", CUDA | {"transformers", "jiwer", "scipy"}),
     ],
 )
 def test_the_action_and_the_image_install_a_list_of_extras(extras, wanted):
@@ -84,5 +88,5 @@ def test_the_action_and_the_image_install_a_list_of_extras(extras, wanted):
         done = subprocess.run([sys.executable, "scripts/requirements.py", *arguments], cwd=ROOT, capture_output=True)
         return {line.partition(">=")[0] for line in done.stdout.decode().split()}
 
-    assert packages(extras) - (packages("cpu") - {"onnxruntime"}) == wanted
+    assert packages(extras) - (packages("cpu") - {"onnxruntime", "onnxruntime-genai"}) == wanted
     assert not packages(f"{extras} nonsense")
