@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import NET, cli_json, plain_export
+from support import NET, cli, cli_json, plain_export
 
 import modeltool
 
@@ -69,6 +69,22 @@ def test_a_checkpoint_and_an_analysis(graph):
 def test_bench_reports_gpu_memory(graph):
     rows = cli_json("bench", MODEL, graph, "--device", "cuda", "--seconds", 0.1)["results"]
     assert [one["backend"] for one in rows] == ["torch:cuda", "onnxruntime:cuda"] and rows[0]["peak_gpu_bytes"] > 0
+
+
+def test_bench_names_the_gpu_and_uses_tf32_as_applications_do(graph):
+    timed = ("bench", graph, "--seconds", 0.01)
+    report = cli_json(*timed, "--device", "cuda")
+    assert report["tf32"] and report["gpu"] == torch.cuda.get_device_name()
+    assert torch.cuda.get_device_name() in cli(*timed, "--device", "cuda").stdout
+    assert not cli_json(*timed, "--device", "cuda", "--no-tf32")["tf32"]
+    assert (report := cli_json(*timed))["gpu"] is None and not report["tf32"]
+
+
+def test_quantize_says_which_device_its_file_and_its_speed_are_for(graph):
+    command = ("quantize", graph, "--calib", CALIB, "--device", "cuda", "--no-floors")
+    half, integers = cli(*command, "--target", "fp16").stdout, cli(*command).stdout
+    assert f"ms on {torch.cuda.get_device_name()}" in half and "--target fp16" not in half
+    assert torch.cuda.get_device_name() not in integers and "a CPU" in integers and "--target fp16" in integers
 
 
 def test_doctor_and_the_pipeline():

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Unpack
 
 from modeltool.core.cpu import this_cpu
+from modeltool.core.devices import gpu_names
 from modeltool.core.model import as_shipped
 from modeltool.core.report import Report, with_warnings
 from modeltool.options.keywords import BenchKeywords
@@ -18,6 +19,7 @@ class BenchReport(Report):
     """A timing for each model, backend, batch size and thread count."""
 
     cpu: str
+    gpu: str | None = None  # where a row ran on one
     tf32: bool
     results: tuple[Timing, ...]
 
@@ -29,4 +31,6 @@ def bench(model: ModelSource, other: ModelSource | None = None, **options: Unpac
     models = [as_shipped(open_model(source, settings)) for source in (model, other) if source is not None]
     if any(opened.generates for opened in models):
         return BenchReport(cpu=str(this_cpu()), tf32=False, results=time_tokens(models, settings.bench))
-    return BenchReport(cpu=str(this_cpu()), tf32=settings.bench.tf32, results=time_calls(models, settings.bench))
+    results = time_calls(models, settings.bench)
+    gpu = gpu_names(row.backend for row in results)
+    return BenchReport(cpu=str(this_cpu()), gpu=gpu, tf32=settings.bench.tf32 and gpu is not None, results=results)

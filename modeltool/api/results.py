@@ -5,6 +5,7 @@ from pathlib import Path
 
 from modeltool.core.cpu import this_cpu
 from modeltool.core.files import check_output
+from modeltool.core.targets import TARGETS
 from modeltool.driver.drive import Outcome
 from modeltool.driver.publish import companion, marked
 from modeltool.options.groups import QuantizeOptions
@@ -16,6 +17,7 @@ from modeltool.stages.verify_quantized import (
     TIMING_SECONDS,
     GraphReport,
     find_clipping,
+    intended_device,
     measure_speed,
     verify_quantized,
 )
@@ -53,6 +55,7 @@ def graph_report(outcome: Outcome, device: str, seconds: float = TIMING_SECONDS)
         size_bytes=outcome.size_bytes(),
         evaluation=judgement.evaluation,
         clipped=find_clipping(outcome.steps["package"].model, artifact.data, artifact.samples),
+        made_for=intended_device(TARGETS[made.target], device),
         speed=measure_speed(floating, written, expected.smallest_batch(floating), device, seconds),
     )
 

@@ -211,6 +211,7 @@ class CompareOptions(BackendOptions):
 
 @dataclass(frozen=True)
 class BenchOptions(BackendOptions):
+    tf32: bool = option("Let a GPU round float32 to TF32, as applications do. Default: on.", default=True)
     device: str = option("cpu, cuda or cuda:N.", "DEVICE", "cpu")
     batch_size: Counts = option("The batch sizes to time. Default: 1.", "N,N", ())
     threads: Annotated[tuple[Annotated[int, Interval(gt=0, le=1024)], ...], ReadBy(numbers)] = option(

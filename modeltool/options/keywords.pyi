@@ -296,7 +296,7 @@ class _Bench(TypedDict, total=False):
     backends: str | Sequence[str] | None
     """Where to run, as torch:cpu,onnxruntime:cuda. A wrong name lists them all."""
     tf32: bool | None
-    """Let a GPU round float32 to TF32."""
+    """Let a GPU round float32 to TF32, as applications do. Default: on."""
     device: str | None
     """cpu, cuda or cuda:N."""
     batch_size: int | str | Iterable[int] | None

@@ -4,7 +4,6 @@ from collections import Counter
 
 from modeltool.core.errors import some
 from modeltool.core.spec import shape_text
-from modeltool.core.targets import TARGETS
 from modeltool.reports.figures import figure_facts, interval_text, last_line, verdicts_table
 from modeltool.reports.measurements import change_lines
 from modeltool.reports.tables import blocks, facts, size, table
@@ -99,7 +98,7 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
     share = f", {report.integer_share:.2f} % of the compute" if report.integer_share is not None else ""
     summary = facts(
         ("settings", f"effort {report.effort}, target {report.target}"),
-        ("made for", TARGETS[report.target].made_for),
+        ("made for", report.made_for),
         ("preprocessing", report.preprocessing),
         ("precisions", ", ".join(f"{name} ×{count}" for name, count in report.precisions.items())),
         ("integer layers", f"{len(report.integer_layers)} of {layers}{share}" if report.precisions else None),

@@ -9,10 +9,12 @@ from modeltool.backends.litert.runner import Delegation, LiteRtRunner
 from modeltool.backends.onnxruntime.kernels import Kernels, kernels_of
 from modeltool.backends.openvino.runner import OpenVinoRunner
 from modeltool.core.cpu import this_cpu
+from modeltool.core.devices import gpu_names
 from modeltool.core.errors import some
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
 from modeltool.core.model import Model, narrowed
+from modeltool.core.targets import Target
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.roles import Samples
 from modeltool.load.onnxfile.graph import is_op, layer_name
@@ -51,6 +53,7 @@ class GraphReport(Quantization, Figures, Judged):
     source_bytes: int
     size_bytes: int
     speed: SpeedUp | None = None  # None where this machine is not the target
+    made_for: str = ""  # the kind of device on which the file is fast
     cpu: str
     kernels: dict[str, int]
     delegation: Delegation | None = None  # of a LiteRT file
@@ -139,6 +142,13 @@ def find_clipping(written: OnnxModel, data: Data | None, samples: Samples | None
     return found
 
 
+def intended_device(target: Target, device: str) -> str:
+    """Who quantizes on a GPU may expect a file for it, and there a CPU's integers are slower than float."""
+    if device == "cpu" or target.processor == "gpu":
+        return target.made_for
+    return f"{target.made_for}; --device only moved the calibration. For a file that is fast on a GPU: --target fp16"
+
+
 def measure_speed(
     floating: Model,
     written: Model,
@@ -151,7 +161,7 @@ def measure_speed(
         return None
     runners = [runner_to_time(model, written.target, device) for model in (floating, written)]
     calls = [call_to_time(runner, own) for runner, own in zip(runners, inputs, strict=True)]
-    speed = speed_up(*interleaved(calls, seconds).T)
+    speed = replace(speed_up(*interleaved(calls, seconds).T), gpu=gpu_names(runner.backend for runner in runners))
     if speed.ratio < 1:
         is_smaller = written.size_bytes < floating.weight_bytes
         warn(

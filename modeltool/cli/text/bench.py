@@ -29,4 +29,7 @@ def bench_text(report: BenchReport) -> str:
         )
         for result in report.results
     )
-    return blocks(body, *profiles, facts(("CPU", report.cpu), ("TF32", "on" if report.tf32 else "off")))
+    machine = [("CPU", report.cpu)]
+    if report.gpu:
+        machine += [("GPU", report.gpu), ("TF32", "on" if report.tf32 else "off")]
+    return blocks(body, *profiles, facts(*machine))
