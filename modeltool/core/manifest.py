@@ -66,6 +66,7 @@ class Manifest:
     origins: tuple[str, ...] = ()  # digests of the files, or hub names, that this model was made from
     outputs: tuple[OutputSpec, ...] = ()
     inner: Inner | None = None
+    layouts: dict[str, str] = field(default_factory=dict)  # of inputs and outputs, as the float graph showed them
     # What STEM.model.json holds. It is made anew for each file, and is stored under a key of its own.
     description: dict[str, Any] | None = field(default=None, metadata=NOT_IN_JSON)
 

@@ -23,4 +23,9 @@ class Step:
         raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:
-        return {"step": re.sub(r"\B([A-Z])", r"_\1", type(self).__name__).lower(), **plain(self)}
+        return {"step": step_name(type(self)), **plain(self)}
+
+
+def step_name(kind: type[Step]) -> str:
+    """What a description calls this kind of step."""
+    return re.sub(r"\B([A-Z])", r"_\1", kind.__name__).lower()

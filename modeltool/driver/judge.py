@@ -21,6 +21,7 @@ from modeltool.load.data.dataset import Data
 from modeltool.load.data.passages import passages_of
 from modeltool.options.settings import Settings
 from modeltool.stages.answers import check_answers
+from modeltool.stages.application import check_application
 from modeltool.stages.artifact import Artifact, Stage, can_run
 from modeltool.stages.measure import Remembering, in_verdict_order, is_scored, with_scores
 from modeltool.stages.reference_outputs import DEFAULT_SAMPLES, ReferenceOutputs, run_reference
@@ -119,9 +120,13 @@ def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setu
     else:
         judgement = _of_outputs(artifact, steps, limits, setup, remedy)
     found = replace(judgement.found, size_mb=artifact.model.size_bytes / 1e6, remedy=judgement.found.remedy or remedy)
-    if artifact.model.whole and decide(found, limits.without_speed()).passed:
+    if artifact.model.is_exported and decide(found, limits.without_speed()).passed:
         changed = _changed_on_purpose(steps)
-        checks = check_answers(changed.model if changed else artifact.original, artifact.model, artifact.judged, limits)
+        if artifact.model.whole:
+            intended = changed.model if changed else artifact.original
+            checks = check_answers(intended, artifact.model, artifact.judged, limits)
+        else:
+            checks = check_application(artifact.original, artifact.model, artifact.judged)
         found = replace(found, checks=(*found.checks, *checks))
     judgement = replace(judgement, found=found)
     warn_about(judgement.decision, found)

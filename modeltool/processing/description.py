@@ -8,6 +8,7 @@ from modeltool.core.manifest import Manifest
 from modeltool.core.provenance import Source
 from modeltool.core.spec import FREE, InputSpec, TensorSpec
 from modeltool.core.steps import Step
+from modeltool.load.data.audio import takes_sound
 from modeltool.load.data.image_steps import Normalise
 from modeltool.load.data.settings import is_channels_last
 from modeltool.load.onnxfile.graph import graph_inputs, tensor_spec
@@ -35,17 +36,17 @@ def describe(model: OnnxModel | LiteRtModel, manifest: Manifest, seen: Seen) -> 
     else:
         inputs, outputs = ([port.stored for port in side] for side in model.ports)
         turned = {port.stored.name for side in model.ports for port in side if port.is_turned}
-    own = for_answers(manifest.inputs, manifest.outputs[0]) if manifest.outputs else manifest.inputs
+    own = for_answers(manifest.inputs, next(iter(manifest.outputs), None))
     heads, names = heads_of(manifest.outputs, seen, own.preprocess), class_names(manifest, manifest.outputs)
     entries = [_head(head, names.get(head.name), turned) for head in heads]
     main = entries[0] if entries else {"kind": None, "classes": None, "after": None}
-    steps: Document = {"before": _before(own, turned), "after": main["after"]}
+    steps: Document = {"before": describe_before(own, turned), "after": main["after"]}
     layouts: Document = {**layouts_of(model)}
     if model.manifest.inner is not None:
         steps = {"before": [], "after": [], "inside": steps}
         layouts |= {"image": "HWC"} | {head.key("mask"): "HW" for head in heads}
     else:
-        layouts = _by_meaning(inputs, heads) | layouts
+        layouts = manifest.layouts | _by_meaning(inputs, heads) | layouts
     return {
         "version": DESCRIPTION_VERSION,
         "format": model.model_format,
@@ -109,7 +110,8 @@ def _tensor(tensor: TensorSpec, layouts: Document) -> Document:
     return {"name": tensor.name, "dtype": tensor.dtype, "shape": shape, "layout": layout if fits else None}
 
 
-def _before(inputs: InputSpec, turned: Collection[str]) -> list[Document] | None:
+def describe_before(inputs: InputSpec, turned: Collection[str] = ()) -> list[Document] | None:
+    """The steps from a sample to the inputs. The file has the `turned` ones with their channels last."""
     settings, processor = inputs.preprocess, inputs.tokenizer
     if (steps := steps_before(inputs)) is not None:
         if is_normalisation_guessed(inputs):
@@ -122,8 +124,11 @@ def _before(inputs: InputSpec, turned: Collection[str]) -> list[Document] | None
     if inputs.takes_tokens:
         embedder = inputs.embedder
         text = {"prefix": embedder.prompt if embedder else "", "lower_case": bool(embedder and embedder.lower_case)}
+        if embedder and (embedder.query_prompt or embedder.document_prompt):
+            text |= {"query_prefix": embedder.query_prompt, "document_prefix": embedder.document_prompt}
         return [{"step": "tokenize", "tokenizer": processor, "max_tokens": inputs.max_tokens, **text}]
-    if inputs.sample_rate:
+    if takes_sound(inputs):
+        reading = [{"step": "read_sound", "sample_rate": inputs.sample_rate}] if inputs.sample_rate else []
         features = [{"step": "extract_features", "extractor": processor}] if inputs.has_processor else []
-        return [{"step": "read_sound", "sample_rate": inputs.sample_rate}, *features]
+        return [*reading, *features] or None
     return [{"step": "take_columns", "columns": list(inputs.columns)}] if inputs.columns else None

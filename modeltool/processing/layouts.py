@@ -1,6 +1,5 @@
 """Where the channels lie in a file's inputs and outputs of four axes, as its graph shows."""
 
-from collections.abc import Iterator
 from typing import Literal
 
 import onnx_ir as ir
@@ -10,44 +9,41 @@ from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.tflite import TO_CHANNELS_FIRST, LiteRtModel
 
 Layout = Literal["NCHW", "NHWC"]
-_TO_CHANNELS_LAST = (0, 2, 3, 1)
+_AT_A_WINDOW: dict[tuple[int, ...], Layout] = {(0, 1, 2, 3): "NCHW", TO_CHANNELS_FIRST: "NHWC"}
 _WINDOWS = ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "MaxPool", "AveragePool", "GlobalAveragePool")
-_MOVES = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Shape", "Einsum", "Gather")
+_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Shape", "Einsum", "Gather")
 _LITERT_WINDOWS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "MAX_POOL_2D", "AVERAGE_POOL_2D")
 _LITERT_MOVES = ("TRANSPOSE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "SHAPE", "GATHER")
 
 
 def layouts_of(model: OnnxModel | LiteRtModel) -> dict[str, Layout]:
-    """By name, for each input or output that meets a convolution or a pooling with no other move of its axes."""
+    """By name, for each input or output that meets a convolution or a pooling without being reshaped."""
     return _in_onnx(model.graph) if isinstance(model, OnnxModel) else _in_litert(model)
 
 
 def _in_onnx(graph: ir.Graph) -> dict[str, Layout]:
-    """ONNX's convolutions have their channels first, so a tensor has them last only across a Transpose."""
-    layouts: dict[str, Layout] = {}
-    for values, turn, forwards in ((graph.inputs, TO_CHANNELS_FIRST, True), (graph.outputs, _TO_CHANNELS_LAST, False)):
-        for value in values:
-            nodes = list(_reached(value, forwards))
-            if any(is_op(node, *_WINDOWS) for node in nodes):
-                layouts[str(value.name)] = "NCHW"
+    found = {value.name: _layout(value, forwards=True) for value in graph.inputs}
+    found |= {value.name: _layout(value, forwards=False) for value in graph.outputs}
+    return {name: layout for name, layout in found.items() if name and layout}
+
+
+def _layout(port: ir.Value, forwards: bool) -> Layout | None:
+    """Follow the port's axes through the graph to the nearest window, which in ONNX has its channels first."""
+    # Each tensor on the way, with the port's axis that lies on each of its own.
+    pending: list[tuple[ir.Value, tuple[int, ...]]] = [(port, (0, 1, 2, 3))]
+    seen = {port}
+    for value, axes in pending:
+        for node in value.consumers() if forwards else filter(None, [value.producer()]):
+            if is_op(node, *_WINDOWS):
+                return _AT_A_WINDOW.get(axes)
+            order = list(attribute(node, "perm", ())) if is_op(node, "Transpose") else [0, 1, 2, 3]
+            if is_op(node, *_RESHAPES) or len(order) != 4:
                 continue
-            turns = [node for node in nodes if is_op(node, "Transpose") and tuple(attribute(node, "perm", ())) == turn]
-            beyond = [node.outputs[0] if forwards else node.inputs[0] for node in turns]
-            if any(is_op(node, *_WINDOWS) for start in beyond if start for node in _reached(start, forwards)):
-                layouts[str(value.name)] = "NHWC"
-    return layouts
-
-
-def _reached(value: ir.Value, forwards: bool) -> Iterator[ir.Node]:
-    """The nodes after or before a value, up to and with the first that move its axes or that slide a window."""
-    pending = list(value.consumers()) if forwards else [node for node in [value.producer()] if node]
-    seen = set(pending)
-    for node in pending:
-        yield node
-        if not is_op(node, *_MOVES, *_WINDOWS):
-            further = [other for other in (node.successors() if forwards else node.predecessors()) if other not in seen]
+            moved = tuple(axes[order[axis] if forwards else order.index(axis)] for axis in range(4))
+            further = [other for other in (node.outputs if forwards else node.inputs) if other and other not in seen]
             seen.update(further)
-            pending += further
+            pending += [(other, moved) for other in further]
+    return None
 
 
 def _in_litert(model: LiteRtModel) -> dict[str, Layout]:

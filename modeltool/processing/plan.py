@@ -26,7 +26,7 @@ _BEST_CLASSES = 5
 ANSWER_KEYS = ("boxes", "scores", "labels", "mask")
 
 
-def for_answers(inputs: InputSpec, output: OutputSpec) -> InputSpec:
+def for_answers(inputs: InputSpec, output: OutputSpec | None) -> InputSpec:
     """How a picture of any size is prepared for an answer.
 
     A segmenter must answer for every pixel, so its picture is stretched to the crop's size instead of cropped.
@@ -35,7 +35,8 @@ def for_answers(inputs: InputSpec, output: OutputSpec) -> InputSpec:
     if settings and not (settings.size or settings.function or settings.processor):  # only the samples gave the size
         inputs = resolve_inputs(inputs, (), DataOptions(), shape_is_fixed=True)
         settings = inputs.preprocess
-    if output.kind != "masks" or not output.source.is_usable or settings is None or not settings.crop:
+    is_segmenter = output is not None and output.kind == "masks" and output.source.is_usable
+    if not is_segmenter or settings is None or not settings.crop:
         return inputs
     return replace(inputs, preprocess=replace(settings, resize=settings.crop, crop=None, processor=None))
 

@@ -12,7 +12,7 @@ from modeltool.core.examples import Arrays
 from modeltool.core.messages import progress
 from modeltool.core.model import Model, narrowed
 from modeltool.core.output_spec import OutputSpec
-from modeltool.core.spec import FREE, InputSpec, TensorSpec
+from modeltool.core.spec import FREE, InputSpec, Preprocess, TensorSpec
 from modeltool.load.data.dataset import Data
 from modeltool.load.data.prepare import prepare
 from modeltool.load.onnxfile.inner import INNER_PREFIX
@@ -31,7 +31,7 @@ from modeltool.verify.verdict import Verdict, at_least
 
 _PICTURES, _MASK_SIDE = 64, 128
 _INVENTED_SIZES = ((480, 640), (333, 200), (37, 91))
-_PIXELS_DB = 30.0  # rounding to bytes alone leaves 59 dB, and another filter or a shifted crop under 30
+PIXELS_DB = 30.0  # rounding to bytes alone leaves 59 dB, and another filter or a shifted crop under 30
 _NEAR_THE_THRESHOLD = 0.05  # such a box may be in one answer alone
 _ABOUT_STEPS = "Its steps differ from its library's. State them with --resize, --crop and --interpolation."
 _RAW = InputSpec((TensorSpec("image", (1, FREE, FREE, 3), "uint8"),))
@@ -45,6 +45,11 @@ def pictures_of(data: Data | None) -> Iterator[np.ndarray]:
     for height, width in () if data else _INVENTED_SIZES:
         coarse = np.random.default_rng(height).integers(0, 256, (6, 6, 3), np.uint8)
         yield np.asarray(Image.fromarray(coarse).resize((width, height)))
+
+
+def span_of_pixels(settings: Preprocess | None) -> float:
+    """How far white lies from black in the model's input."""
+    return settings.pixel_max / float(np.mean(settings.std or 1)) if settings else 1.0
 
 
 def compare_answers(original: Model, inner: OnnxModel, data: Data | None, limits: Limits) -> Comparison:
@@ -72,9 +77,8 @@ def compare_answers(original: Model, inner: OnnxModel, data: Data | None, limits
     )
     measured = measure(Reference(batches, meaning), found)
     result = comparison_of(title, f"{whole.label}, end to end", runner.backend, measured, limits)
-    settings = inputs.preprocess
-    span = settings.pixel_max / float(np.mean(settings.std or 1)) if settings else 1.0
-    (pixels,) = at_least("pixels", decibels(span**2, float(np.mean(errors))), _PIXELS_DB)
+    span = span_of_pixels(inputs.preprocess)
+    (pixels,) = at_least("pixels", decibels(span**2, float(np.mean(errors))), PIXELS_DB)
     verdicts = (
         replace(pixels, note="the floor on the PSNR of the file's own preprocessing"),
         *(replace(verdict, note=f"from the pictures; {verdict.note or 'the answers'}") for verdict in result.verdicts),

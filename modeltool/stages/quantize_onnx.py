@@ -17,6 +17,7 @@ from modeltool.load.onnxfile.graph import layer_name
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.groups import Filter, FloorOptions
 from modeltool.options.settings import Settings
+from modeltool.processing.layouts import layouts_of
 from modeltool.quantization.engine import FloatLayer, Quantized, QuantizeRequest, quantize_graph, samples_for
 from modeltool.quantization.fp16 import halve
 from modeltool.quantization.merged import quantize_merged
@@ -139,9 +140,9 @@ def _quantize(artifact: Artifact, settings: Settings, device: str) -> tuple[Arti
         repairs=done.repairs,
     )
     facts = {"bits": report.bits, "effort": report.effort, "target": report.target, "seed": settings.data.seed}
-    result = with_output_spec(
-        replace(done.model, manifest=done.model.manifest.after("quantize", model.origin, **facts)), meaning
-    )
+    manifest = done.model.manifest.after("quantize", model.origin, **facts)
+    manifest = replace(manifest, layouts={**layouts_of(model)})  # the rewrites may have hidden them
+    result = with_output_spec(replace(done.model, manifest=manifest), meaning)
     return replace(
         artifact, model=result, plan=plan_text(done.plan, options) if done.plan else None, quantized=done
     ), report

@@ -191,7 +191,7 @@ def test_npy_and_saved_tensors():
     torch.save((torch.tensor(PLANES), torch.tensor(Y)), "data.pt")
     assert_clean(score("x.npy", labels="y.npy"))
     assert_clean(score("data.pt"))
-    np.testing.assert_array_equal(model_inputs((PLANES - 20, Y), "1x3x4x4", mean=5), PLANES - 20)
+    np.testing.assert_array_equal(model_inputs((PLANES - 20, Y), "1x3x4x4", mean=20, pixel_max=255), PLANES - 20)
     with pytest.raises(modeltool.InputError, match="not normalised"):
         score("data.pt", mean=5)
 

@@ -36,15 +36,18 @@ def decoded(source: Source, spec: InputSpec, has_function: bool) -> Source:
     if spec.sample_rate not in (None, rate):
         raise InputError(f"The model's feature extractor takes {rate} Hz. Leave out --sample-rate.")
 
+    def file(at: int) -> bytes:
+        return next(iter(source.inputs(at).values()))
+
     def inputs(at: int) -> dict[str, np.ndarray]:
-        samples = _waveform(next(iter(source.inputs(at).values())), rate)
-        return {"waveform": samples} if has_function else _features(samples, spec, extractor)
+        samples = waveform(file(at), rate)
+        return {"waveform": samples} if has_function else features(samples, spec, extractor)
 
     then = f", the feature extractor of {spec.tokenizer or spec.tokenizer_folder}" if extractor else ""
-    return replace(source, inputs=inputs, has_sound=True, preparation=f"mono, {rate} Hz{then}")
+    return replace(source, inputs=inputs, raw=file, has_sound=True, preparation=f"mono, {rate} Hz{then}")
 
 
-def _waveform(file: bytes, rate: int) -> np.ndarray:
+def waveform(file: bytes, rate: int) -> np.ndarray:
     import soundfile
     import soxr
 
@@ -61,7 +64,7 @@ def _waveform(file: bytes, rate: int) -> np.ndarray:
     return mono if own_rate == rate else soxr.resample(mono, own_rate, rate)
 
 
-def _features(samples: np.ndarray, spec: InputSpec, extractor: Any) -> dict[str, np.ndarray]:
+def features(samples: np.ndarray, spec: InputSpec, extractor: Any) -> dict[str, np.ndarray]:
     """The model's inputs for one waveform. It is cut, or padded with silence, only where its length is fixed."""
     shape = spec.tensors[0].shape[1:] if spec.tensors else (FREE,)
     is_waveform = sum(size != 1 for size in shape) == 1

@@ -125,6 +125,7 @@ class Source:
     pairs: Pairs | None = None
     has_sound: bool = False  # where the samples' names do not tell
     calib_split: str | None = None  # another split of the same data set, fit to calibrate on
+    raw: Callable[[int], Any] | None = None  # the texts or the sound file that a sample's inputs were made from
     preparation: str | None = None  # how the inputs were made, where that is not `Preprocess`
     spec: InputSpec | None = None  # the model's inputs, where the data adds to what is known of them
 

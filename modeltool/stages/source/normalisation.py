@@ -39,13 +39,13 @@ def checked_normalisation(
     settings = recorded or Preprocess()
     takes_bytes = any(tensor.dtype == "uint8" for tensor in model.inputs.tensors[:1])
     pictures = [data for data in sets if data.is_preprocessed()]
-    for data in sets:
-        if data not in pictures:
-            settings = shown_by_arrays(replace(data, spec=replace(data.spec, tensors=model.inputs.tensors)), settings)
-    for data in pictures:
-        data = replace(data, spec=replace(data.spec, preprocess=settings))
+    for data in sorted(sets, key=pictures.__contains__):  # what arrays show holds for the pictures too
+        is_arrays = data not in pictures
+        data = data if is_arrays else replace(data, spec=replace(data.spec, preprocess=settings))
         own = divergences(model, data)
-        if settings.assumed and not takes_bytes:
+        if is_arrays:
+            settings = shown_by_arrays(replace(data, spec=replace(data.spec, tensors=model.inputs.tensors)), settings)
+        elif settings.assumed and not takes_bytes:
             settings = _tested(model, runner, data, own, recalibrates)
         if own and own[0] > _SUSPICIOUS:
             warn(

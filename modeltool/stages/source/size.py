@@ -1,5 +1,6 @@
 """Testing the input size that was assumed for a fine-tuned architecture against the BN statistics and the labels."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -34,7 +35,7 @@ def with_shown_size(model: TorchModel, data: Data) -> TorchModel:
     if not (is_fine_tuned and settings and settings.size and settings.size_source is Source.ASSUMED):
         return model
     own_sizes = {framing.original for framing in data.first(SAMPLES).framings if framing}
-    is_uniform = len(own_sizes) == 1 and min(*own_sizes) < settings.size
+    is_uniform = len(own_sizes) == 1 and math.prod(min(own_sizes)) < math.prod(settings.size)
     size = (
         own_sizes.pop() if is_uniform else tuple(_STRIDE * max(1, round(side / 2 / _STRIDE)) for side in settings.size)
     )

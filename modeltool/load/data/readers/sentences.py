@@ -92,6 +92,7 @@ def read_sentences(path: Path, request: ReadRequest) -> Source:
         len(texts),
         tokens,
         lambda at: f"line {numbers[at]}",
+        raw=None if embedder and len(names) == 2 else texts.__getitem__,
         preparation=f"the tokenizer of {spec.tokenizer or spec.tokenizer_folder}",
         spec=spec,
         pairs=Pairs(texts, task, partial(tokens, side=1) if embedder else None) if len(names) == 2 else None,

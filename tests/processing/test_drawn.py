@@ -1,0 +1,28 @@
+"""Drawn models, data and commands: what is published answers as the original does, or the command stops."""
+
+from dataclasses import replace
+
+import drawn
+import pytest
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_the_answer_is_the_originals_or_is_refused(seed):
+    assert drawn.outcome(drawn.draw(seed)) in drawn.OUTCOMES
+
+
+@pytest.mark.parametrize("command", ["predict", "export, end to end", "export, LiteRT"])
+@pytest.mark.parametrize("untruth", [{"mean": (0,), "std": (1,)}, {"task": "multilabel"}])
+def test_the_draws_notice_a_wrong_answer(command, untruth):
+    case = replace(
+        drawn.draw(0),
+        heads=(drawn.Head("first", "classes", 4, is_activated=False),),
+        normalisation=((0.5,), (0.25,)),
+        command=command,
+        data_form="none",
+        states_task=True,
+        states_normalisation=True,
+    )
+    assert drawn.outcome(case) == "decoded"
+    with pytest.raises(AssertionError, match="first: scores"):
+        drawn.outcome(case, **untruth)
