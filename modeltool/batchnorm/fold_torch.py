@@ -22,6 +22,7 @@ from modeltool.load.checkpoint.edits import apply_edits, batch_norms, is_reparam
 from modeltool.load.checkpoint.example import example_arrays, invented_arrays, runs_on, usable_batch, with_guessed_shape
 from modeltool.load.checkpoint.packed import Packed, Stored
 from modeltool.load.checkpoint.safe_construction import clone
+from modeltool.load.checkpoint.size_branches import other_paths
 
 
 def fold_module(model: TorchModel, rules: Rules) -> Outcome[TorchModel]:
@@ -31,7 +32,13 @@ def fold_module(model: TorchModel, rules: Rules) -> Outcome[TorchModel]:
     runnable = model if model.inputs.tensors else with_guessed_shape(model)
     batch = usable_batch(runnable, 2)
     given = dict(zip(example_arrays(runnable, None, 0), model.example or (), strict=False))
-    observed = [example_arrays(runnable, batch, 0), given or _other_values(runnable, batch and 1, 1)]
+    first = example_arrays(runnable, batch, 0)
+    observed = [first, given or _other_values(runnable, batch and 1, 1)]
+    # The folded module takes any size, so the paths that other sizes take count too.
+    batches = {name: [0] for name, array in first.items() if array.ndim}
+    positions = {name: range(2, array.ndim) for name, array in first.items()}
+    others = [branch.inputs for branch in other_paths(model.module, first, [batches, positions])]
+    observed += others
 
     probe, baked, added = _prepared(model.module, may_bake=not rules.keep_layers)
     state = {name: tensor for name, tensor in probe.state_dict().items() if name not in added}
@@ -54,7 +61,7 @@ def fold_module(model: TorchModel, rules: Rules) -> Outcome[TorchModel]:
     def build(plan: FoldPlan, tensors: Folded) -> TorchModel:
         return _build(model, _edits(plan, tensors, rules, baked, set(state)), tensors, dtype_of)
 
-    checks = [example_arrays(runnable, batch, 2), _other_values(runnable, batch and 3, 3)]
+    checks = [example_arrays(runnable, batch, 2), _other_values(runnable, batch and 3, 3), *others]
     subject = Subject(flows, state.get, dtype_of, build, checker(model, checks))
     on_grid = {name for name, tensor in stored.items() if isinstance(tensor, Packed)}
     return fold_verified(subject, replace(rules, on_grid=on_grid))

@@ -17,7 +17,7 @@ from modeltool.core.errors import InputError, ModeltoolError, VerificationError,
 from modeltool.core.examples import Arrays
 from modeltool.core.formats import PROGRAMS
 from modeltool.core.messages import logger, warn
-from modeltool.core.spec import FREE, TensorSpec
+from modeltool.core.spec import FREE, TensorSpec, shape_text
 from modeltool.exporter.blame import blame
 from modeltool.exporter.capture import Axes, root_cause, with_torch_export, with_torchscript
 from modeltool.exporter.names import name_layers
@@ -30,6 +30,7 @@ from modeltool.load.checkpoint.example import (
     runs_on,
     usable_batch,
 )
+from modeltool.load.checkpoint.size_branches import Branch, other_paths
 from modeltool.load.onnxfile.graph import graph_inputs
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.onnxfile.write import write_ir
@@ -37,6 +38,7 @@ from modeltool.options.groups import ExportOptions
 from modeltool.verify.difference import Difference, describe_worst, differences, worst_error
 
 TOLERANCE = 1e-3
+_TOLERANCE_OF_A_PATH = 1e-2  # its inputs may be far larger than any that the model was made for
 _ENOUGH_SAMPLES = 4  # with fewer, the checks would repeat the very inputs that were traced
 _MORE_SEEDS = range(3, 11)
 _EXPORTERS = {"torch.export": with_torch_export, "TorchScript": with_torchscript}
@@ -58,6 +60,11 @@ def export_model(model: TorchModel, options: ExportOptions) -> Exported:
     reference, example = TorchRunner(model), example_arrays(model, batch, 0)
     names = _output_names(list(reference(example)), list(example), options)
     checks = _checks(model, reference, axes, batch)
+    groups = [
+        {name: [axis for axis in free if bool(axis) != is_batch] for name, free in axes.items()}
+        for is_batch in (True, False)
+    ]
+    branches = [] if model.checkpoint.format in PROGRAMS else other_paths(model.module, example, groups)
     manifest = model.manifest.after("export", model.checkpoint.origin, opset=opset)
     failures, wrong = [], None
     for exporter, capture in sorted(_EXPORTERS.items(), key=lambda pair: pair[0].lower() != options.exporter):
@@ -81,6 +88,8 @@ def export_model(model: TorchModel, options: ExportOptions) -> Exported:
         try:
             fit_to_runtime(ir_model, options)  # an exporter may fail to reach a low opset
             worst = _verify(candidate, axes, opset, checks)
+            for branch in branches:
+                _require_other_path(candidate, branch, reference)
         except ModeltoolError as error:
             failures.append(f"{exporter}: {error}")
             wrong = candidate if isinstance(error, VerificationError) else wrong
@@ -179,6 +188,20 @@ def _differences(written: OnnxModel, checks: list[tuple[Arrays, Arrays]]) -> tup
     """The session ends here, and with it any mapping of the file."""
     runner = OnnxRunner(written)
     return differences((expected, runner(inputs)) for inputs, expected in checks)
+
+
+def _require_other_path(candidate: OnnxModel, branch: Branch, reference: TorchRunner) -> None:
+    """Refuse a graph that silently gives other outputs than the module past a size at which its code branches."""
+    try:
+        found = _differences(candidate, [(branch.inputs, reference(branch.inputs))])
+    except ModeltoolError:  # an application gets this error too, and so no wrong answer
+        return
+    if worst_error(found) > _TOLERANCE_OF_A_PATH:
+        shapes = some(shape_text(array.shape) for array in branch.inputs.values())
+        raise InputError(
+            f"the code branches on a size ({branch.place}), and the graph is wrong for inputs of {shapes}. Remove "
+            "that branch, or fix the size: pass --static-batch, or --input-shape without --dynamic-axis."
+        )
 
 
 def _verify(candidate: OnnxModel, axes: Axes, opset: int, checks: list[tuple[Arrays, Arrays]]) -> float:
