@@ -23,6 +23,7 @@ from modeltool.formats.table import (
 from modeltool.load.checkpoint.assemble import TorchModel, Weights, checkpoint_of
 from modeltool.load.checkpoint.detect import ambiguous
 from modeltool.load.checkpoint.open import labelled_module, open_checkpoint
+from modeltool.load.checkpoint.own_inputs import own_inputs
 from modeltool.load.checkpoint.packed import dense
 from modeltool.load.checkpoint.read import Checkpoint
 from modeltool.options.keywords import AbsorbKeywords
@@ -101,7 +102,7 @@ def _absorb_in_every_candidate(
     inputs = (
         first.inputs
         if settings.model.input_shape or settings.data != type(settings.data)()
-        else checkpoint.manifest.inputs
+        else own_inputs(checkpoint, None, settings)
     )
     manifest = replace(first.manifest, architectures=tuple(architectures), inputs=inputs)
     names = tuple(architecture.name for architecture in architectures)

@@ -48,7 +48,7 @@ def dequantize(
     is_graph = kind.basis is Basis.GRAPH
     suffix = kind.suffix if is_graph else Path(model).suffix or kind.suffix
     path = require_output(claim_output(kind, model, output, f".dequantized{suffix}"))
-    job = open_job(model, settings, data) if is_graph else None
+    job = open_job(model, settings, data, scores=False) if is_graph else None
     source = job.model if job else Weights(open_checkpoint(model, settings.model))
     artifact = Artifact(source, source, data=job.data if job else None)
     command = Command([dequantize_stage(artifact)], settings, kind, path, limits_of(settings).on_outputs())

@@ -4,17 +4,25 @@ from dataclasses import replace
 
 from modeltool.core.errors import InputError, some
 from modeltool.core.examples import chosen_outputs
+from modeltool.core.manifest import Manifest
 from modeltool.core.spec import FREE, InputSpec, TensorSpec, parse_input_shapes, shape_text
 from modeltool.load.data.settings import resolve_inputs
-from modeltool.load.onnxfile.graph import tidy
+from modeltool.load.onnxfile.graph import tensor_spec, tidy
 from modeltool.load.onnxfile.inner import inner_model
 from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.stated import Statements, entries_of
+from modeltool.load.stated_inputs import of_graph
 from modeltool.load.tflite import LiteRtModel
 from modeltool.options.settings import Settings
 
 
 def onnx_with_options(stored: OnnxModel, settings: Settings) -> OnnxModel:
     model = with_outputs(inner_model(stored), settings.model.outputs)
+    has_no_record = stored.manifest == Manifest(inputs=InputSpec(stored.inputs.tensors))
+    if has_no_record and stored.ir_model.metadata_props:
+        stated = Statements(list(entries_of(stored.ir_model.metadata_props)), model.label)
+        widths = {size for value in model.graph.outputs for size in tensor_spec(value).shape[1:]}
+        model = model.with_inputs(of_graph(model.inputs, stated, settings, widths))
     return model.with_inputs(_resolved_inputs(model, settings))
 
 

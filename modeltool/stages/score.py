@@ -40,7 +40,8 @@ class EvalReport(Report):
     per_class: tuple[dict[str, Any], ...] = ()
     confusion: list[list[int]] | None = None
     own_metrics: dict[str, OwnMetric] = field(default_factory=dict)  # those of --metric
-    goal: Goal | None = "max"  # which way the metric of drops and gates is better
+    metric: str | None = None  # that drops and gates speak of
+    goal: Goal | None = "max"  # which way it is better
     baseline: Paired | None = None
     verdicts: tuple[Verdict, ...] = ()  # of `max_drop` and the gates on metrics
     passed: bool = True
@@ -99,6 +100,7 @@ def _of_one(model: Model, backend: str, result: Evaluation, paired: Paired | Non
         per_class=scores.per_class,
         confusion=None if scores.confusion is None else scores.confusion.tolist(),
         own_metrics=result.own_metrics,
+        metric=result.headline,
         goal=paired.goal if paired and not result.heads else result.goal,
         baseline=paired,
     )

@@ -209,3 +209,9 @@ def test_a_run_gates_each_head_and_its_cache_keeps_them():
         assert_each_head(report.eval)
         assert [gate.name for gate in report.gates if not gate.passed] == ["max width.mae"]
     assert "score-result" in report.reused and json.dumps(report.to_dict())
+
+    earlier = report.to_dict() | {"passed": True}
+    earlier["eval"]["metrics"]["width.mae"] -= 0.75
+    Path("earlier.json").write_text(json.dumps(earlier))
+    Path("modeltool.toml").write_text(config + '[gates]\nbaseline = "earlier.json"\n')
+    assert [gate.name for gate in modeltool.run().gates if not gate.passed] == ["regression in width.mae"]

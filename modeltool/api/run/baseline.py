@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ class Baseline:
     hits: Hits | None = None
     float_accuracy: float | None = None
     per_class: Sequence[dict[str, Any]] = ()
+    metrics: Mapping[str, Any] = field(default_factory=dict)
 
 
 def is_report(path: str) -> bool:
@@ -64,12 +65,13 @@ def read_baseline(path: str) -> Baseline:
             raise ValueError("its hits are cut off")
         floating = next((stage["accuracy"] for stage in document["stages"] if stage["name"] == FLOAT_ROW), None)
         per_class = (document["eval"] or {}).get("per_class", ())
+        metrics = dict((document["eval"] or {}).get("metrics", {}))
     except OutputIsInput:
         raise
     except (InputError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         return Baseline(path, {}, f"'{path}' is not the report.json of a run ({brief(error, 80)})")
     obstacle = None if figures["passed"] else f"'{path}' is from a run that failed"
-    return Baseline(path, figures, obstacle, hits, floating, per_class)
+    return Baseline(path, figures, obstacle, hits, floating, per_class, metrics)
 
 
 def measured_baseline(
@@ -93,9 +95,8 @@ def measured_baseline(
         for old, data in zip(olds, sets, strict=True)
     ]
     float_accuracy = scored[1].value if len(scored) > 1 else None
-    return Baseline(
-        path, figures | {"accuracy": scored[0].value}, None, None, float_accuracy, scored[0].scores.per_class
-    )
+    figures, shipped = figures | {"accuracy": scored[0].value}, scored[0].scores
+    return Baseline(path, figures, None, None, float_accuracy, shipped.per_class, shipped.metrics)
 
 
 def _float_file_beside(file: Path) -> Path:

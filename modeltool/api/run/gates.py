@@ -73,6 +73,14 @@ def _regressions(gates: Gates, report: RunReport, baseline: Baseline) -> Iterato
         yield from at_most(
             "regression in accuracy", retrain.old_shipped - retrain.new_shipped, gates.max_accuracy_regression
         )
+    elif report.eval and report.eval.heads:
+        for name, head in report.eval.heads.items():
+            before, now = baseline.metrics.get(f"{name}.{head.metric}"), head.metrics[str(head.metric)]
+            value = (
+                metric_loss(head.metric, head.goal, before, now) if isinstance(before, float) and not obstacle else None
+            )
+            lack = obstacle or f"the baseline has no {name}.{head.metric}"
+            yield from at_most(f"regression in {name}.{head.metric}", value, gates.max_accuracy_regression, lack)
     elif report.accuracy is not None or baseline.figures.get("accuracy") is not None:
         worse = functools.partial(metric_loss, report.metric, report.eval.goal if report.eval else "max")
         yield from gate("accuracy", "accuracy", gates.max_accuracy_regression, obstacle, worse)

@@ -17,6 +17,7 @@ from modeltool.core.files import sha256
 from modeltool.core.manifest import Architecture, Manifest
 from modeltool.core.messages import warn
 from modeltool.core.model import Model, digest, narrowed
+from modeltool.core.provenance import Source
 from modeltool.core.report import plain
 from modeltool.core.spec import InputSpec
 from modeltool.core.usercode import user_code
@@ -32,6 +33,7 @@ from modeltool.load.checkpoint.write import save
 from modeltool.load.libraries import index
 from modeltool.load.libraries.building import without_memory
 from modeltool.load.libraries.table import is_library
+from modeltool.load.stated_inputs import completed
 from modeltool.options.filters import TensorInfo
 from modeltool.options.groups import ModelOptions
 
@@ -168,11 +170,10 @@ def assemble(
         load_tensors(module, checkpoint)
         for_inference(module)
     inputs = checkpoint.manifest.inputs
-    if not inputs.tensors or inputs.preprocess is None:
+    if not inputs.tensors or inputs.preprocess is None or inputs.preprocess.source is Source.GUESSED:
         defaults = architectures.default_inputs(architecture, module)
-        inputs = replace(
-            inputs, tensors=inputs.tensors or defaults.tensors, preprocess=inputs.preprocess or defaults.preprocess
-        )
+        preprocess = completed(inputs.preprocess, defaults.preprocess)
+        inputs = replace(inputs, tensors=inputs.tensors or defaults.tensors, preprocess=preprocess)
     recorded = Architecture(architecture.name, {k: v for k, v in architecture.args.items() if _recordable(v)})
     manifest = replace(checkpoint.manifest, architectures=(recorded,), inputs=inputs)
     module.eval()

@@ -151,15 +151,13 @@ def other_order(labels: np.ndarray, predictions: np.ndarray) -> dict[int, int]:
     is_even = np.argsort(np.argsort(labels, kind="stable"), kind="stable") % 2 == 0
     best = _best_pairing(labels[is_even], predictions[is_even])
     labels, predictions = labels[~is_even], predictions[~is_even]
-    before, after = (
-        labels == predictions,
-        np.array([best.get(label, label) for label in labels.tolist()]) == predictions,
-    )
-    gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
+    paired = np.array([best.get(label, label) for label in labels.tolist()])
+    before, after = labels == predictions, paired == predictions
+    # A model that nearly always gives one output gains by giving that to a larger class, so one class does not count.
+    gaining, gains = np.unique(labels[after & ~before], return_counts=True)
+    gained, lost = gains.sum() - gains.max(initial=0), (before & ~after).sum()
     is_clear = gained - lost > _SIGMAS * np.sqrt(gained + lost) and after.sum() > 1.25 * before.sum()
-    # A model that nearly always gives one output gains by any pairing that gives that output to a larger class.
-    gaining = np.unique(labels[after & ~before])
-    return {int(label): best[int(label)] for label in gaining} if is_clear and len(gaining) >= 2 else {}
+    return {int(label): best[int(label)] for label in gaining} if is_clear else {}
 
 
 def _best_pairing(labels: np.ndarray, predictions: np.ndarray) -> dict[int, int]:

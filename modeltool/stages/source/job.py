@@ -28,6 +28,7 @@ from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.example import first_layer_spec, with_example
 from modeltool.load.checkpoint.health import require_healthy
 from modeltool.load.checkpoint.open import open_checkpoint, possible_models
+from modeltool.load.checkpoint.own_inputs import own_inputs
 from modeltool.load.checkpoint.programs import open_program
 from modeltool.load.checkpoint.read import Checkpoint
 from modeltool.load.data.dataset import Data
@@ -37,11 +38,12 @@ from modeltool.load.data.settings import resolve_inputs
 from modeltool.load.onnx import with_outputs
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.tflite import WRITING_STEP
-from modeltool.options.declare import listed
 from modeltool.options.settings import Settings
 from modeltool.options.sources import ModelSource
 from modeltool.stages.source import lookalikes
+from modeltool.stages.source.class_names import names_from_data
 from modeltool.stages.source.normalisation import checked_normalisation
+from modeltool.stages.source.pooling import check_pooling
 from modeltool.stages.source.samples import few_samples, shaped_like, usable, with_working_size
 from modeltool.stages.source.size import with_shown_size
 from modeltool.stages.source.structure import Structure
@@ -70,7 +72,7 @@ def runner_for(model: Model, device: str, dtype: str = "float32") -> Runner:
 def torch_candidates(checkpoint: Checkpoint, settings: Settings) -> Iterator[TorchModel]:
     require_healthy(checkpoint)
     for model in possible_models(checkpoint, settings.model):
-        yield _with_options(model, settings)
+        yield _with_options(model.with_inputs(own_inputs(model.checkpoint, model.module, settings)), settings)
 
 
 def _with_options(model: TorchModel, settings: Settings) -> TorchModel:
@@ -106,10 +108,8 @@ def open_job(
         require_changeable(source)
     lender = first.manifest if first else own_manifest(partner)
 
-    output_keys = listed(settings.score.output_key) or ()
-
     def opened(model: Model) -> Job:
-        outputs = Outputs(_lazy_runner(model, first), output_keys, scores)
+        outputs = Outputs(_lazy_runner(model, first), settings.score.output_key, scores)
         calibration = open_calibration(calib, data, _spec_for_data(model), settings.data, outputs)
         if calibration and calibration.spec.columns:  # every later table is held to their order
             model = model.with_inputs(replace(model.inputs, columns=calibration.spec.columns))
@@ -135,11 +135,15 @@ def open_job(
         calibration, scored = without_overlap(job.calib, job.data)
         job = Job(job.model, scored, calibration)
     runner = functools.cache(lambda: runner_for(job.model, "cpu"))
+    sets = [given for given in (job.calib, job.data) if given is not None]
+    check_pooling(job.model, sets)
     if first is None or first.inputs.preprocess != job.model.inputs.preprocess:
-        sets = [given for given in (job.calib, job.data) if given is not None]
         job = _with_preprocessing(job, checked_normalisation(job.model, runner, sets, recalibrates))
     if job.data and scores and first is None:
-        require_labelled_output(job.data, Outputs(lambda inputs: runner()(inputs), output_keys))
+        require_labelled_output(job.data, Outputs(lambda inputs: runner()(inputs), settings.score.output_key))
+    if not only_runs and (names := names_from_data(runner, job.data, job.calib, settings.score)):
+        named = replace(job.model.inputs, classes=names.value, classes_source=names.source)
+        job = replace(job, model=job.model.with_inputs(named))
     if into is not None:
         job = replace(job, model=into.settle(job.model))
     if isinstance(job.model, TorchModel) and converts and is_program(source):
@@ -184,6 +188,8 @@ def _borrowing(model: Model, lender: Manifest | None, settings: Settings) -> Mod
         own = replace(own, tensors=other.tensors)
     elif any(step.name == WRITING_STEP for step in lender.steps):  # both must get what that file takes
         own = with_sizes_of(own, {tensor.name: tensor.sample_shape for tensor in other.tensors})
+    if not own.classes:
+        own = replace(own, classes_source=other.classes_source)
     lent = [
         "classes",
         "sample_rate",

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from modeltool.core.errors import InputError
+from modeltool.core.manifest import Manifest
 from modeltool.core.model import narrowed
 from modeltool.formats.base import Basis
 from modeltool.formats.table import (
@@ -17,6 +18,7 @@ from modeltool.formats.table import (
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.detect import detect
 from modeltool.load.checkpoint.open import open_checkpoint, possible_models
+from modeltool.load.checkpoint.own_inputs import own_inputs
 from modeltool.load.checkpoint.packed import Stored
 from modeltool.load.checkpoint.programs import open_program
 from modeltool.load.checkpoint.read import Checkpoint
@@ -60,13 +62,21 @@ def open_structure(source: ModelSource, settings: Settings) -> Structure:
     if model is None:
         if settings.filter.trainable is not None:
             raise InputError("A state dict does not say what is trainable or frozen. Pass its --arch.")
-        return Structure(checkpoint, describe_tensors(checkpoint, None))
-    model = model.with_inputs(resolve_inputs(model.inputs, options.input_shape, settings.data))
+        return Structure(
+            replace(checkpoint, manifest=_stated(checkpoint, settings)), describe_tensors(checkpoint, None)
+        )
+    inputs = own_inputs(model.checkpoint, model.module, settings)
+    model = model.with_inputs(resolve_inputs(inputs, options.input_shape, settings.data))
     is_certain = is_given or len(found) == 1
     # One look-alike's defaults must not end up in a file as if they were known.
-    doubtful = replace(checkpoint.manifest, architectures=found)
+    doubtful = replace(_stated(checkpoint, settings), architectures=found)
     checkpoint = model.checkpoint if is_certain else replace(model.checkpoint, manifest=doubtful)
     return Structure(checkpoint, describe_tensors(checkpoint, model.module), model, is_certain)
+
+
+def _stated(checkpoint: Checkpoint, settings: Settings) -> Manifest:
+    """The manifest with what the checkpoint's entries say, which a file made from it will not have."""
+    return replace(checkpoint.manifest, inputs=own_inputs(checkpoint, None, settings))
 
 
 def _of_onnx(model: OnnxModel) -> Structure:
