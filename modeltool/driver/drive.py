@@ -93,7 +93,8 @@ def start(job: Job, stages: Sequence[Stage]) -> Artifact:
     if not any(stage.holds_back for stage in stages):
         return Artifact(job.model, job.model, Samples(job.calib, job.calib, job.calib), job.data)
     share = max((stage.chooses_on for stage in stages if stage.chooses_on), default=None)
-    return Artifact(job.model, job.model, split_by_role(job.calib, share), job.data)
+    samples = split_by_role(job.calib, share, max(stage.most_held for stage in stages))
+    return Artifact(job.model, job.model, samples, job.data)
 
 
 def run_stages(artifact: Artifact, stages: Sequence[Stage]) -> tuple[Artifact, list[Any]]:

@@ -82,7 +82,7 @@ def with_hints(batches: Batches, graph: Graph, original: Graph) -> Batches:
     objective = batches.objective
     assert isinstance(objective, PruningObjective)
     hints = {value.name or "": graph.kept.get(value.name or "") for value in _block_outputs(graph)}
-    hinting = OnnxRunner(original.model, inner=[*original.model.output_names, *hints])
+    hinting = OnnxRunner(original.model, str(original.device), inner=[*original.model.output_names, *hints])
     return replace(batches, objective=replace(objective, hints=hints, hinting=hinting))
 
 

@@ -14,7 +14,7 @@ from modeltool.load.checkpoint.assemble import TorchModel, Weights
 from modeltool.load.checkpoint.example import example_arrays, runs_on
 from modeltool.load.checkpoint.open import labelled_module
 from modeltool.load.data.dataset import Data
-from modeltool.load.data.roles import Samples
+from modeltool.load.data.roles import USUALLY_HELD, Samples
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.verify.verdict import Verdict
 
@@ -76,6 +76,7 @@ class Stage:
     reads_samples: bool = False
     holds_back: bool = False  # it could learn the samples by heart, so the verdict needs others
     chooses_on: float | None = None  # the share of the samples that it needs to decide between results
+    most_held: int = USUALLY_HELD
     approximates: bool = False  # its result only comes near its input, so the floors apply
     changes: bool = False  # it exists to change what the model computes, so labels decide
     refits_statistics: bool = False  # it changes only BN statistics, whose fit to the data can stand in for labels

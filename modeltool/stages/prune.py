@@ -37,6 +37,7 @@ from modeltool.verify.judging.reference import Figures, Reference
 from modeltool.verify.timing import SpeedUp, interleaved, speed_up
 
 _ADVICE = "Try a lower --speedup, more --minutes, or more calibration samples."
+_MOST_HELD = 192  # enough to tell a loss of one point from one of three
 _NEAR_ENOUGH = 0.85
 _LOOKED_AT = 15  # samples, to find one of a typical size
 
@@ -60,14 +61,15 @@ def prune(settings: Settings, context: TrainingContext) -> Stage:
     run = functools.partial(_prune, settings=settings, context=context)
     depends = settings.prune, settings.score, settings.verdict, settings.quantize.target, settings.export
     stage = Stage("prune", run, Pruning, depends, reads_samples=True, holds_back=True, chooses_on=SHARE_FOR_TRAINING)
-    return replace(stage, approximates=True, advice=_ADVICE)
+    return replace(stage, most_held=_MOST_HELD, approximates=True, advice=_ADVICE)
 
 
 def _prune(artifact: Artifact, settings: Settings, context: TrainingContext) -> tuple[Artifact, Pruning]:
     model, (data, held), options = artifact.graph, training_parts(artifact), settings.prune
     with float32_precision():
-        original, teacher = plain_graph(model, typical_sample(data), context.device), OnnxRunner(model)
-        require_same_function(original.interpreter, teacher, data.first(2).inputs)
+        original = plain_graph(model, typical_sample(data), context.device)
+        require_same_function(original.interpreter, OnnxRunner(model), data.first(2).inputs)
+        teacher = OnnxRunner(model, str(context.device))
         regime = FinetuneOptions(augmentation=options.augmentation)
         batches = batches_to_train(model, teacher, data, replace(settings, finetune=regime))
         objective = batches.objective

@@ -7,6 +7,7 @@ import numpy as np
 from modeltool.load.data.dataset import Data
 
 SHARE_FOR_A_SEARCH, SHARE_FOR_TRAINING = 0.18, 0.08
+USUALLY_HELD = 64  # at most, for choosing and again for the verdict
 _FEWEST_TO_SPLIT = 4
 _ENOUGH = 16  # fewer samples give a fidelity that is off by several dB
 _PLENTY = 128  # with fewer to calibrate on, each one that is given up costs fidelity
@@ -32,15 +33,15 @@ class Samples:
         return others.at_most(missing) if missing > 0 and others.size else None
 
 
-def split_by_role(calib: Data, choosing_share: float | None) -> Samples:
-    """Split once, by index. A search or training states the share that it chooses on.
+def split_by_role(calib: Data, choosing_share: float | None, most_held: int = USUALLY_HELD) -> Samples:
+    """Split once, by index. A search or training states the share that it chooses on, up to `most_held`.
 
     Without a share, choices are rare, so a small set lends them some of the samples that calibrate.
     """
     calib = replace(calib, largest_batch=max(1, _BYTES_A_BATCH // (size := calib.sample_bytes())))
-    most = min(64 if choosing_share else 32, max(_FEWEST_HELD, _BYTES_HELD // size))
+    most = min(most_held if choosing_share else 32, max(_FEWEST_HELD, _BYTES_HELD // size))
     rest, judge = set_aside(calib, 0.12 if choosing_share else 0.08, most)
-    calibrate, choose = set_aside(rest, choosing_share or 0.08, 64 if choosing_share else most)
+    calibrate, choose = set_aside(rest, choosing_share or 0.08, most_held if choosing_share else most)
     return Samples(calibrate if choosing_share or rest.size >= _PLENTY else rest, choose, judge)
 
 

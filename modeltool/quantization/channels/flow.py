@@ -31,6 +31,7 @@ class Flow:
         self.numbers: dict[ir.Value, np.ndarray] = {}
         self.operands: list[Operand] = []
         self.reasons: list[tuple[np.ndarray, str]] = []  # why these numbers were tied to each other, or fixed
+        self.fixed: list[ir.Value] = []  # the tensors that must keep every channel
         self._parents = np.array([FIXED])
 
     def start(self, value: ir.Value, axis: int) -> None:
@@ -69,7 +70,7 @@ class Flow:
         """Keep every channel of a tensor."""
         if value in self.numbers:
             self.reasons.append((self.numbers[value].ravel(), reason))
-            self.tie(self.numbers[value], np.array(FIXED))
+            self.fixed.append(value)
 
     def current(self, value: ir.Value) -> np.ndarray:
         """A tensor's units, with length 1 on each axis along which they do not change."""

@@ -50,16 +50,17 @@ def coupling_of(graph: ir.Graph, shape: ShapeOf, fixed: Mapping[str, str] | None
             flow.fix(value, fixed[value.name])
     _keep_one_axis(flow)
     layers = [layer for layer in layers_of(graph) if layer.node.outputs[0] in flow.numbers]
-    for value in flow.numbers:
-        if flow.current(value).size == 1:  # without that unit the tensor would be empty
-            flow.tie(flow.numbers[value], np.array(FIXED))
+    reasons = _reasons(layers, flow)  # while the units that must stay can still be told apart
+    alone = [value for value in flow.numbers if flow.current(value).size == 1]  # it would be empty without that unit
+    for value in (*flow.fixed, *alone):
+        flow.tie(flow.numbers[value], np.array(FIXED))
     tensors = {}
     for value in flow.numbers:
         if axes := channel_axes(units := flow.current(value)):
             tensors[value] = Channels(axes[0], units.ravel())
     groups = _groups(tensors, layers)
     makers = {layer for group in groups for layer in group.makers}
-    reasons = {layer.node: _reason(layer, flow) for layer in layers if layer not in makers}
+    reasons = {layer.node: reasons[layer] for layer in layers if layer not in makers}
     return Coupling(tensors, tuple(one for one in flow.operands if one.follows in tensors), groups, reasons)
 
 
@@ -91,10 +92,17 @@ def _groups(tensors: dict[ir.Value, Channels], layers: list[Layer]) -> tuple[Gro
     return tuple(groups)
 
 
-def _reason(layer: Layer, flow: Flow) -> str:
-    """The first thing on their way that ties the layer's channels."""
-    own = flow.numbers[layer.node.outputs[0]].ravel()
-    if len(own) == 1:
-        return "it has a single channel"
-    reached = (reason for numbers, reason in flow.reasons if np.isin(numbers, own).any())
-    return next(reached, "its channels are added to others that must stay")
+def _reasons(layers: list[Layer], flow: Flow) -> dict[Layer, str]:
+    """For each layer, the first thing on the way of its channels that holds them."""
+    first: dict[int, str] = {}
+    for numbers, reason in flow.reasons:
+        first = dict.fromkeys(flow.units(numbers).tolist(), reason) | first
+    first.pop(FIXED, None)
+    found = {}
+    for layer in layers:
+        own = flow.units(flow.numbers[layer.node.outputs[0]]).ravel().tolist()
+        reached = (first[unit] for unit in own if unit in first)
+        found[layer] = (
+            next(reached, "its channels are tied to others that must stay") if own[1:] else "it has one channel"
+        )
+    return found

@@ -38,7 +38,7 @@ def places_after(node: ir.Node, position: int, shape: ShapeOf) -> np.ndarray | N
         return None
     own, found = flow.units(flow.numbers[value]).ravel(), flow.units(flow.numbers[output])
     places = np.flatnonzero(np.isin(found.ravel(), own))
-    is_apart = FIXED not in own and len(set(own)) == len(own) and found.size == found.shape[1]
+    is_apart = value not in flow.fixed and len(set(own)) == len(own) and found.size == found.shape[1]
     return places if is_apart and len(places) == len(own) else None
 
 

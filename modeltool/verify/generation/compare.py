@@ -32,7 +32,7 @@ class Generation:
     tokens: int = 0
     kl_divergence: float | None = None
     kl_standard_error: float | None = None
-    information: float = 0  # the original's KL divergence from a model that gives every token the same chance
+    vocabulary: int = 0  # the perplexity of a model that gives every token the same chance
     top_token_agreement: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # perplexity; for sound, wer and cer
     reference_metrics: dict[str, float] = field(default_factory=dict)
@@ -69,9 +69,8 @@ def divergence(
         if p.shape != q.shape:
             raise InputError(f"'{reference.model.label}' and '{other.model.label}' have different vocabularies.")
         kl = (p.exp() * (p - q)).sum().nan_to_num(torch.inf, torch.inf)
-        known = len(p) * np.log(p.shape[1]) + float((p.exp() * p).nansum())
-        rows.append([len(p), kl, (p.argmax(1) == q.argmax(1)).sum(), p_loss, q_loss, known])
-    counts, kls, same, reference_losses, losses, knowledge = np.array(rows, np.float64).T
+        rows.append([len(p), kl, (p.argmax(1) == q.argmax(1)).sum(), p_loss, q_loss, p.shape[1]])
+    counts, kls, same, reference_losses, losses, sizes = np.array(rows, np.float64).T
     total, mean = counts.sum(), kls.sum() / counts.sum()
     # Tokens of one passage are alike, so the passages are the independent samples.
     variance = np.square(kls - mean * counts).sum() * len(rows) / max(1, len(rows) - 1)
@@ -79,7 +78,7 @@ def divergence(
         tokens=int(total),
         kl_divergence=max(float(mean), 0.0),
         kl_standard_error=float(np.sqrt(variance) / total),
-        information=float(knowledge.sum() / total),
+        vocabulary=int(sizes[0]),
         top_token_agreement=float(100 * same.sum() / total),
         metrics={"perplexity": float(np.exp(losses.sum() / total))},
         reference_metrics={"perplexity": float(np.exp(reference_losses.sum() / total))},

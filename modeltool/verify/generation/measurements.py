@@ -14,6 +14,7 @@ _ADVICE = {
     "tokenizer_agreement": "onnxruntime-genai cuts text into other tokens. Check the folder's tokenizer files.",
     "scales": "The file is damaged, or was made from another model. Make it again.",
 }
+_LEAST_SKILL = 0.5  # nats
 _WORDS_IN_A_MISTAKE = 2  # one near tie changes a few words at once
 
 
@@ -35,9 +36,11 @@ def _paired(found: Generation, kl_divergence: float) -> Paired:
     metric, before = next(iter(found.reference_metrics.items()))
     rise = found.metrics[metric] - before
     if metric == "perplexity":
-        # The trivial model gives every token the same chance, so a point is a hundredth of the nats that the original
-        # knows beyond that. The change in one token's log-probability has a variance of twice the KL divergence.
-        point = before * math.expm1(found.information / 100)
+        # A point is a hundredth of the nats by which the original beats the trivial model. One that hardly does has no
+        # score to keep, so only the floors are left to judge it.
+        skill = math.log(found.vocabulary / before)
+        point = before * math.expm1(skill / 100) if skill > _LEAST_SKILL else before
+        # The change in one token's log-probability has a variance of twice the KL divergence.
         error = before * math.sqrt(2 * kl_divergence / found.tokens)
     else:
         point, error = 1.0, math.sqrt(100 * _WORDS_IN_A_MISTAKE * abs(rise) / found.tokens)
