@@ -72,7 +72,7 @@ def analyze(
         Artifact(job.model, job.model), Pipeline(settings, PLAIN[Basis.GRAPH], quantizes=False).stages(job)
     )[0]
     graph = source.graph
-    samples = samples_for(split_by_role(job.calib, None), settings.quantize)
+    samples = samples_for(split_by_role(job.calib, None, can_spare=True), settings.quantize)
     meaning = inspect_calibration(graph, samples.calibrate, settings.score, None)
     expected = reference_outputs(job.model, samples.judge, with_output_spec(graph, meaning), settings, samples.judge)
     request = QuantizeRequest(settings.quantize, settings.filter, source.stored_integers, place)

@@ -93,7 +93,8 @@ def start(job: Job, stages: Sequence[Stage]) -> Artifact:
     if not any(stage.holds_back for stage in stages):
         return Artifact(job.model, job.model, Samples(job.calib, job.calib, job.calib), job.data)
     share = max((stage.chooses_on for stage in stages if stage.chooses_on), default=None)
-    samples = split_by_role(job.calib, share, max(stage.most_held for stage in stages))
+    can_spare = all(stage.can_spare for stage in stages if stage.holds_back)
+    samples = split_by_role(job.calib, share, max(stage.most_held for stage in stages), can_spare)
     return Artifact(job.model, job.model, samples, job.data)
 
 

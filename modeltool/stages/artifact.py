@@ -77,6 +77,7 @@ class Stage:
     holds_back: bool = False  # it could learn the samples by heart, so the verdict needs others
     chooses_on: float | None = None  # the share of the samples that it needs to decide between results
     most_held: int = USUALLY_HELD
+    can_spare: bool = False  # it gains little from more than a few hundred samples
     approximates: bool = False  # its result only comes near its input, so the floors apply
     changes: bool = False  # it exists to change what the model computes, so labels decide
     refits_statistics: bool = False  # it changes only BN statistics, whose fit to the data can stand in for labels

@@ -72,7 +72,8 @@ def quantize(settings: Settings, device: str, is_trained_next: bool = False) -> 
     )
     run = functools.partial(_quantize, settings=settings, device=device)
     # A replayed plan splits the samples as its search did, and so gives the same model.
-    searches = read_plan(options.plan)[0].searched_for == BUDGET if options.plan else options.has_budget
+    saved = read_plan(options.plan)[0] if options.plan else None
+    searches = saved.searched_for == BUDGET if saved else options.has_budget
     return Stage(
         "quantize",
         run,
@@ -81,6 +82,7 @@ def quantize(settings: Settings, device: str, is_trained_next: bool = False) -> 
         reads_samples=True,
         holds_back=True,
         chooses_on=SHARE_FOR_A_SEARCH if searches and options.deployment.is_integer else None,
+        can_spare=saved is None or saved.asked is not None,
         approximates=True,
         advice=_ADVICE,
     )

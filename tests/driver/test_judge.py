@@ -117,6 +117,13 @@ def test_data_without_labels_serves_the_verdict_and_never_the_fit(healthy):
     assert alone.output.read_bytes() == report.output.read_bytes()
 
 
+@pytest.mark.parametrize(("size", "held"), [(250, 20), (350, 103), (2000, 256)])
+def test_the_verdict_gets_most_of_the_samples_that_calibration_can_spare(size, held):
+    data = open_data(np.zeros((size, 3), "f"), InputSpec(), DataOptions())
+    samples = split_by_role(data, None, can_spare=True)
+    assert samples.held_back == held and samples.calibrate.size + samples.choose.size == size - held
+
+
 @pytest.mark.parametrize("share", [None, 0.08, 0.18])
 @pytest.mark.parametrize("size", [6, 17, 64, 150, 1000])
 def test_roles_are_split_by_index(size, share):

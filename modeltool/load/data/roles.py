@@ -11,6 +11,8 @@ USUALLY_HELD = 64  # at most, for choosing and again for the verdict
 _FEWEST_TO_SPLIT = 4
 _ENOUGH = 16  # fewer samples give a fidelity that is off by several dB
 _PLENTY = 128  # with fewer to calibrate on, each one that is given up costs fidelity
+# Calibration gains little from more samples than the first number. A verdict on 20 only catches a loss of 5 points.
+_ALL_NEEDED, _SHARE_SPARED, _MOST_TO_JUDGE = 250, 0.75, 256
 _BYTES_HELD, _FEWEST_HELD = 80 * 10**6, 6  # the verdict keeps its samples, and both models' outputs
 _BYTES_A_BATCH = 20 * 10**6  # of inputs; the tensors inside a model are many times as large
 
@@ -33,14 +35,20 @@ class Samples:
         return others.at_most(missing) if missing > 0 and others.size else None
 
 
-def split_by_role(calib: Data, choosing_share: float | None, most_held: int = USUALLY_HELD) -> Samples:
+def split_by_role(
+    calib: Data, choosing_share: float | None, most_held: int = USUALLY_HELD, can_spare: bool = False
+) -> Samples:
     """Split once, by index. A search or training states the share that it chooses on, up to `most_held`.
 
-    Without a share, choices are rare, so a small set lends them some of the samples that calibrate.
+    Without a share, choices are rare, so a small set lends them some of the samples that calibrate. Where the stages
+    `can_spare` samples, the verdict gets most of those that a large set has over.
     """
     calib = replace(calib, largest_batch=max(1, _BYTES_A_BATCH // (size := calib.sample_bytes())))
     most = min(most_held if choosing_share else 32, max(_FEWEST_HELD, _BYTES_HELD // size))
     rest, judge = set_aside(calib, 0.12 if choosing_share else 0.08, most)
+    spare = int(min(_SHARE_SPARED * (calib.size - _ALL_NEEDED), min(_MOST_TO_JUDGE, _BYTES_HELD // size) - judge.size))
+    if can_spare and spare > 0:
+        rest, judge = calib.split(judge.size + spare)
     calibrate, choose = set_aside(rest, choosing_share or 0.08, most_held if choosing_share else most)
     return Samples(calibrate if choosing_share or rest.size >= _PLENTY else rest, choose, judge)
 
