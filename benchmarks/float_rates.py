@@ -27,7 +27,7 @@ from modeltool.verify.timing import interleaved
 NETWORKS = {
     "resnet34": 96,
     "resnet26": 160,
-    "vgg11": 64,
+    "darknet17": 64,
     "mobilenetv2_100": 160,
     "efficientnet_b1": 128,
     "regnety_004": 128,
