@@ -1,7 +1,7 @@
 """`modeltool absorb-bn`."""
 
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 
@@ -79,7 +79,7 @@ def _absorb_in_every_candidate(
     checkpoint: Checkpoint, settings: Settings, keep_bn: bool, keep_affine: bool
 ) -> tuple[Model, AbsorbReport]:
     """Fold the checkpoint as each look-alike. They need not be told apart if all give the same tensors."""
-    first: Any = None
+    first: TorchModel | None = None
     architectures, agree = list[Architecture](), True
     for candidate in torch_candidates(checkpoint, settings):
         architectures += candidate.manifest.architectures
@@ -89,6 +89,7 @@ def _absorb_in_every_candidate(
             if first is None:
                 first, report = result, its_report
             agree = result is first or _same_result(first.checkpoint, result.checkpoint)
+    assert first is not None
     if not agree:
         if not lookalikes.are_one_function(torch_candidates(checkpoint, settings)):
             raise ambiguous(checkpoint.label, tuple(architectures), "they fold differently (as when BN's eps differs)")

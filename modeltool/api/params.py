@@ -134,7 +134,7 @@ def params(
     )
 
 
-def _open_other(source: Any, settings: Settings) -> Structure:
+def _open_other(source: ModelSource, settings: Settings) -> Structure:
     mending: dict[str, Any] = {"key": None, "rename": {}, "drop": ()} if own_manifest(source) else {}
     return open_structure(source, replace(settings, model=replace(settings.model, **mending)))
 

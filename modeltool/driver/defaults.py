@@ -16,7 +16,7 @@ from modeltool.formats.table import (
     own_manifest,
 )
 from modeltool.options.declare import option_names
-from modeltool.options.groups import BUDGETS, CLASHES, INTEGER_ONLY, ONNX_ONLY, PLAN_SETTINGS, ModelGates
+from modeltool.options.groups import BUDGETS, CLASHES, GRAPH_ONLY, INTEGER_ONLY, PLAN_SETTINGS, ModelGates
 from modeltool.options.regime import ONE_PHASE
 
 _MENDING = ("key", "rename", "drop")
@@ -89,7 +89,7 @@ def _beaten(given: dict[str, Any], config: Config) -> set[str]:
     by_suffix = named_by(given.get("output"))
     kind = format_named(given["format"]) if "format" in given else by_suffix
     if kind is not None and kind.basis is Basis.MODULE:
-        beaten |= {*ONNX_ONLY, "target", "format"}
+        beaten |= {*GRAPH_ONLY, "target", "format"}
     return beaten | ({"format"} if by_suffix else set())
 
 

@@ -50,7 +50,7 @@ class Step:
     """A stage that has run."""
 
     stage: Stage
-    model: Any
+    model: Model
     report: Any
 
 

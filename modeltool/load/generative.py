@@ -127,19 +127,21 @@ def open_genai(source: ModelSource) -> GenaiModel:
     return read_genai(path, str(source))
 
 
-def _folder_with(source: ModelSource, name: str) -> Path:
-    """The model's folder, where it is local. Of a hub model, only the file of this name is fetched."""
-    return Path(str(source)).expanduser() if is_file(source) else hub.download(str(source), only=name)
+def _folder_of(source: ModelSource) -> Path:
+    """The model's folder. Of a hub model, only the files that tell its kind are fetched."""
+    if is_file(source):
+        return Path(str(source)).expanduser()
+    return hub.download(str(source), only=("config.json", "modules.json"))
 
 
 def transformers_config(source: ModelSource) -> dict[str, Any]:
     """The config.json of a hub model or a folder, or nothing."""
-    return hub.read_config(_folder_with(source, "config.json")) if is_named(source) else {}
+    return hub.read_config(_folder_of(source)) if is_named(source) else {}
 
 
 def is_pipeline(source: ModelSource) -> bool:
     """Whether sentence-transformers runs the model. It may wrap a language model, which then generates nothing."""
-    return is_named(source) and (_folder_with(source, "modules.json") / "modules.json").is_file()
+    return is_named(source) and (_folder_of(source) / "modules.json").is_file()
 
 
 def writes_text(source: ModelSource) -> bool:

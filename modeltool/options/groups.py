@@ -330,7 +330,7 @@ class QuantizeOptions(FormatOptions, BudgetOptions, PrecisionOptions):
 BUDGETS = ("max_drop", "min_fidelity", "min_agreement", "min_part_fidelity", "max_size", "max_kl")
 PLAN_SETTINGS = ("bits", "target", "effort", "activation_bits", "attention")
 INTEGER_ONLY = ("bits", "weights_only", "dynamic", "attention", "override", "plan", "save_plan", "tune")
-ONNX_ONLY = ("uint8_input", "activation_bits", "dynamic", "attention", "override", "min_fidelity", "max_size", "plan",
-             "save_plan", "tune")  # fmt: skip
+GRAPH_ONLY = ("uint8_input", "activation_bits", "dynamic", "attention", "override", "min_fidelity", "max_size",
+              "plan", "save_plan", "tune")  # fmt: skip
 CLASHES = (("dynamic", "weights_only"), ("attention", "weights_only"), ("plan", "override"), ("plan", "weights_only"),
            ("plan", "dynamic"), ("plan", "tune"), ("tune", "weights_only"))  # fmt: skip

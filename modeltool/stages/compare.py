@@ -23,6 +23,7 @@ from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.data.dataset import Data
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.settings import Settings
+from modeltool.options.sources import DataSource, ModelSource
 from modeltool.stages.answers import compare_answers
 from modeltool.stages.candidates import Candidates, choose_backends
 from modeltool.stages.measure import Remembering, in_verdict_order, is_scored, with_scores
@@ -39,7 +40,13 @@ _DIVERGED_DB = 12.0  # for a layer, where no limit says otherwise
 
 
 def compare_models(
-    model: Any, other: Any, data: Any, settings: Settings, candidates: Candidates, layers: bool, records: bool
+    model: ModelSource,
+    other: ModelSource | None,
+    data: DataSource | None,
+    settings: Settings,
+    candidates: Candidates,
+    layers: bool,
+    records: bool,
 ) -> tuple[CompareReport, Recording]:
     """Hold `other`, or the model's own export, to the model on every backend."""
     formats = [_format_of(source) for source in (model, other) if source is not None]
@@ -57,9 +64,9 @@ def compare_models(
     expected = run_reference(
         reference, first, second, settings, first.data, _SAVED_SAMPLES if records else DEFAULT_SAMPLES
     )
-    source: Any = second.model
+    source = second.model
     exported = functools.cache(
-        lambda: export_model(source, settings.export).model if source.runtime == "torch" else source
+        lambda: export_model(source, settings.export).model if isinstance(source, TorchModel) else source
     )
     facts = facts_of(first.model, second.model)
     original_score = functools.cache(lambda: _score(reference, first.data, settings, facts))
@@ -102,7 +109,7 @@ def compare_models(
     return candidates.report(found, expected.described, absent), recording
 
 
-def _format_of(source: Any) -> str:
+def _format_of(source: ModelSource) -> str:
     """The `model_format` of what the source opens as."""
     kind = format_at(source)
     if basis_of(source) is Basis.MODULE:

@@ -12,6 +12,7 @@ from modeltool.backends.torch.makers import makers_of
 from modeltool.core.errors import InputError, some
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
+from modeltool.core.model import Model
 from modeltool.core.output_spec import OutputSpec
 from modeltool.core.report import NOT_IN_JSON
 from modeltool.core.spec import InputSpec, unknown_normalisation
@@ -69,8 +70,8 @@ class Prediction(Answer):
 
 
 class Predictor:
-    def __init__(self, model: Any, options: ScoreOptions, device: str) -> None:
-        self.model, self.options, self.whole = model, options, getattr(model, "whole", None)
+    def __init__(self, model: Model, options: ScoreOptions, device: str) -> None:
+        self.model, self.options, self.whole = model, options, model.whole
         if self.whole and options.threshold is not None:
             raise InputError(f"'{model.label}' has its threshold built in. Make it again with --threshold.")
         self.runner = runner_for(self.whole or model, device)

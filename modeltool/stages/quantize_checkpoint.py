@@ -1,12 +1,12 @@
 """Making an integer checkpoint."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from torch import nn
 
 from modeltool.core.devices import torch_device
 from modeltool.core.errors import InputError
+from modeltool.core.model import Model
 from modeltool.core.report import NOT_IN_JSON
 from modeltool.load.checkpoint.assemble import TorchModel, Weights
 from modeltool.load.checkpoint.health import require_healthy
@@ -14,7 +14,7 @@ from modeltool.load.checkpoint.packed import Packed
 from modeltool.load.checkpoint.read import Checkpoint
 from modeltool.options.declare import flag_of
 from modeltool.options.filters import matches
-from modeltool.options.groups import ONNX_ONLY, QuantizeOptions
+from modeltool.options.groups import GRAPH_ONLY, QuantizeOptions
 from modeltool.options.settings import Settings
 from modeltool.quantization.checkpoint import granularity, is_weight, quantize_tensors
 from modeltool.stages.artifact import Artifact, Judged, Stage
@@ -52,7 +52,7 @@ def check_checkpoint_options(options: QuantizeOptions, has_data: bool) -> None:
     if options.group_size and granularity(options) != "group":
         raise InputError(f"--group-size does not go with --granularity {options.granularity}. Leave one out.")
     usual = QuantizeOptions()
-    for name in ONNX_ONLY:
+    for name in GRAPH_ONLY:
         if getattr(options, name) != getattr(usual, name):
             raise InputError(f"{flag_of(name)} is for ONNX models. Pass --calib, or leave it out.")
     if not has_data and options.has_budget:
@@ -76,7 +76,7 @@ def quantize_weights(structure: Structure, settings: Settings, device: str) -> S
         ]
         after = after_step(after, before, "quantize", bits=options.weight_bits, granularity=granularity(options))
         if isinstance(artifact.model, TorchModel):
-            model: Any = artifact.model.with_checkpoint(after)
+            model: Model = artifact.model.with_checkpoint(after)
         else:
             model = Weights(after if structure.model else _with_own_prefix(after))
         return replace(artifact, model=model), WeightsReport(

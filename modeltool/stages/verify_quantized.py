@@ -123,7 +123,7 @@ def _as_it_runs(made: Quantization, kernels: Kernels, written: OnnxModel) -> Qua
     )
 
 
-def find_clipping(written: OnnxModel, data: Data | None, samples: Samples | None) -> tuple[Clipped, ...]:
+def find_clipping(written: Model, data: Data | None, samples: Samples | None) -> tuple[Clipped, ...]:
     """Find where the calibrated ranges cut off `data`, and warn about it."""
     if data is None or samples is None:
         return ()
@@ -132,7 +132,9 @@ def find_clipping(written: OnnxModel, data: Data | None, samples: Samples | None
         for samples in (data, samples.calibrate)
     )
     found = clipped_tensors(
-        written, (batch.inputs for batch in new.batches()), (batch.inputs for batch in old.batches())
+        narrowed(written, OnnxModel),
+        (batch.inputs for batch in new.batches()),
+        (batch.inputs for batch in old.batches()),
     )
     for first in found[:1]:
         warn(

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import soundfile
 import tokenizers
 import torch
 import transformers
@@ -20,6 +21,7 @@ import modeltool
 from modeltool.load.onnxfile import write
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+WAV2VEC = "facebook/wav2vec2-base-960h"
 SENTENCES = ["A short one.", "A longer sentence, so that the first is padded."]
 IN_NODE = """
 import { env, pipeline } from "@huggingface/transformers";
@@ -27,6 +29,14 @@ const [folder, dtype, ...texts] = process.argv.slice(1);
 Object.assign(env, { localModelPath: folder, allowRemoteModels: false });
 const embed = await pipeline("feature-extraction", "out", { dtype });
 console.log(JSON.stringify((await embed(texts, { pooling: "mean", normalize: true })).tolist()));
+"""
+HEARD_IN_NODE = """
+import { env, pipeline } from "@huggingface/transformers";
+import { readFileSync } from "fs";
+const [folder, dtype] = process.argv.slice(1);
+Object.assign(env, { localModelPath: folder, allowRemoteModels: false });
+const hear = await pipeline("automatic-speech-recognition", "out", { dtype });
+console.log((await hear(new Float32Array(new Uint8Array(readFileSync(`${folder}/sound.f32`)).buffer))).text);
 """
 IN_PYTHON = """
 import sys
@@ -150,10 +160,33 @@ def test_a_speech_model_gets_its_extractor_and_its_letters_as_transformers_js_re
     assert transformers.AutoTokenizer.from_pretrained("out").decode(frames) == "aa bb"
 
 
-@pytest.mark.slow
-def test_transformers_js_and_the_onnx_backend_give_what_encode_gives(real_data):
-    if not (readers := os.environ.get("MODELTOOL_HUB_READERS")):
+@pytest.fixture
+def readers():
+    if not (folder := os.environ.get("MODELTOOL_HUB_READERS")):
         pytest.skip("scripts/test slow installs the readers")
+    return folder
+
+
+@pytest.mark.slow
+def test_transformers_js_hears_what_transformers_does(real_data, readers):
+    processor, model = (
+        transformers.AutoProcessor.from_pretrained(WAV2VEC),
+        transformers.AutoModelForCTC.from_pretrained(WAV2VEC),
+    )
+    processor.save_pretrained("saved"), model.save_pretrained("saved")  # in today's layout, as after fine-tuning
+    sound = soundfile.read(min((real_data / "speech/test").glob("*.flac")), dtype="float32")[0]
+    sound.tofile("sound.f32")
+    with torch.no_grad():
+        logits = model(**processor(sound, sampling_rate=16000, return_tensors="pt")).logits
+    cli_json("quantize", "saved", "--dynamic", "--format", "hub", "-o", "out")
+    for dtype in ("fp32", "q8"):
+        node = ["node", "--input-type=module", "-e", HEARD_IN_NODE, Path.cwd(), dtype]
+        heard = subprocess.check_output(node, cwd=readers, text=True).splitlines()[-1:]
+        assert heard == processor.batch_decode(logits.argmax(-1))
+
+
+@pytest.mark.slow
+def test_transformers_js_and_the_onnx_backend_give_what_encode_gives(real_data, readers):
     expected = pytest.importorskip("sentence_transformers").SentenceTransformer(MINILM).encode(SENTENCES)
     calib = ("--calib", real_data / "text/wikitext-calib.txt", "--calib-limit", 48, "--effort", "fast")
     cli_json("quantize", f"hf:{MINILM}", *calib, "--format", "hub", "-o", "out")

@@ -6,12 +6,14 @@ import numpy as np
 
 from modeltool.backends.base import Runner, Runtime
 from modeltool.core.devices import torch_device
+from modeltool.core.model import Model, narrowed
 
 
-def _open(model: Any, device: str, **settings: Any) -> Runner:
+def _open(model: Model, device: str, **settings: Any) -> Runner:
     from modeltool.backends.torch.runner import TorchRunner
+    from modeltool.load.checkpoint.assemble import TorchModel
 
-    return TorchRunner(model, device, **settings)
+    return TorchRunner(narrowed(model, TorchModel), device, **settings)
 
 
 def _multiply(matrix: np.ndarray, device: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Models from the Hugging Face Hub, and folders in its layout."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ SETTINGS_FILES = (
 )
 
 
-def download(reference: str, only: str | None = None) -> Path:
+def download(reference: str, only: Sequence[str] = ()) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
@@ -29,7 +30,7 @@ def download(reference: str, only: str | None = None) -> Path:
         disable_progress_bars()
     name, _, revision = reference.removeprefix("hf:").partition("@")
     try:
-        for patterns in [[only]] if only else ([*SETTINGS_FILES, "model*.safetensors"], ["pytorch_model*.bin"]):
+        for patterns in [list(only)] if only else ([*SETTINGS_FILES, "model*.safetensors"], ["pytorch_model*.bin"]):
             folder = Path(snapshot_download(name, revision=revision or None, allow_patterns=patterns))
             if any(folder.glob("*.safetensors")):
                 break
