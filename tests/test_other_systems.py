@@ -48,6 +48,17 @@ def test_the_watch_sees_a_mapped_file_go():
     assert len(mapped) and len(found) == 1 and "a.npy" in found[0]
 
 
+def test_an_error_lets_go_of_the_files_that_its_frames_have_mapped():
+    def failing(scratch):
+        np.save(scratch / "a.npy", np.zeros(9))
+        mapped = np.load(scratch / "a.npy", mmap_mode="r")
+        raise ValueError(len(mapped))
+
+    with refusals() as found, pytest.raises(ValueError, match="9"), scratch_folder(Path()) as scratch:
+        failing(scratch)
+    assert not found
+
+
 @pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
 def test_a_model_with_its_weights_beside_it_is_written_and_replaced(command, monkeypatch, quick_export):
     """As a model over 2 GB has them. The runtimes map such a file."""

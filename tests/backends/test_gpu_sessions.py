@@ -89,9 +89,16 @@ def test_tensorrt_gets_int8_for_a_quantized_graph_and_leaves_the_environment_alo
     assert "NVIDIA_TF32_OVERRIDE" not in os.environ
 
 
-def test_a_tensorrt_that_does_not_start_is_told_which_version_it_must_be(monkeypatch):
+def without_tensorrt(*_, **__):
+    raise RuntimeError("Please install TensorRT libraries as mentioned in the GPU requirements page")
+
+
+@pytest.mark.parametrize(
+    "failure", [("__init__", without_tensorrt), ("get_providers", lambda _: ["CUDAExecutionProvider"])]
+)
+def test_a_tensorrt_that_does_not_start_is_told_which_version_it_must_be(monkeypatch, failure):
     Path("tensorrt-11.0.1.dist-info").mkdir()
     Path("tensorrt-11.0.1.dist-info/METADATA").write_text("Name: tensorrt\nVersion: 11.0.1\n")
     monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setattr(onnxruntime.InferenceSession, "get_providers", lambda _: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime.InferenceSession, *failure)
     assert "needs TensorRT 10, and version 11.0.1 is installed" in backends.why_absent("onnxruntime:tensorrt")

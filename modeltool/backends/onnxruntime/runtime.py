@@ -8,7 +8,7 @@ from modeltool.backends.base import Runner, Runtime
 from modeltool.backends.onnxruntime.cost import costs_for
 from modeltool.backends.onnxruntime.float16 import with_simulated_float16
 from modeltool.backends.onnxruntime.runner import OnnxRunner, would_saturate
-from modeltool.backends.onnxruntime.session import open_session
+from modeltool.backends.onnxruntime.session import no_tensorrt, open_session
 from modeltool.core.cpu import this_cpu
 from modeltool.core.errors import DeviceError, InputError
 from modeltool.core.targets import Target
@@ -21,6 +21,8 @@ def _open_probe(device: str) -> Any:
     try:
         return open_session(ir.from_onnx_text(_PROBE), "a probe", device, tf32=True)  # this leaves TF32's switch alone
     except InputError as error:  # the probe itself is sound
+        if device == "tensorrt":
+            raise no_tensorrt() from error
         raise DeviceError(f"onnxruntime:{device} does not start: {error}. See: modeltool doctor") from error
 
 

@@ -84,7 +84,7 @@ def _first_complaint(log: IO[bytes]) -> str:
     return f" It says: {found[1].strip()[:400]}" if found else ""
 
 
-def _no_tensorrt(complaint: str) -> DeviceError:
+def no_tensorrt(complaint: str = "") -> DeviceError:
     """ONNX Runtime is linked against TensorRT 10, and PyPI's latest is a later one."""
     found = next((package.version for name in _TENSORRT_PACKAGES for package in metadata.distributions(name=name)), "")
     state = f"version {found} is installed" if found else "no package of it is installed"
@@ -100,7 +100,7 @@ def _require_provider(session: Any, provider: str, label: str, complaint: str) -
     places = [part.ep_name for part in parts for _ in part.get_nodes()]
     if provider not in session.get_providers() or (places and provider not in places):
         if provider == _TENSORRT and provider not in session.get_providers():
-            raise _no_tensorrt(complaint)
+            raise no_tensorrt(complaint)
         raise DeviceError(
             f"{provider} was asked for, but ONNX Runtime fell back to another. Check nvidia-smi, and that "
             f"onnxruntime-gpu is built for the installed CUDA, cuDNN and TensorRT versions.{complaint}"
@@ -167,8 +167,6 @@ def open_session(
             with _runtime_log(log) if len(providers) > 1 else nullcontext(), precision(device, tf32):
                 session = ort.InferenceSession(str(source), options, providers=providers, enable_fallback=False)
         except Exception as error:  # ONNX Runtime's exceptions have no common base
-            if device == "tensorrt" and "nvinfer" in str(error):
-                raise _no_tensorrt(f" It says: {brief(error)}.") from error
             if len(providers) > 1 and "cuda" in str(error).lower():
                 raise DeviceError(f"ONNX Runtime cannot use {device}: {brief(error)}. Check nvidia-smi.") from error
             raise InputError(f"ONNX Runtime cannot load '{label}': {brief(error, 400)}") from error

@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -96,8 +97,20 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
         with FileLock(folder / "lock"):
             (folder / "files").mkdir()
             yield folder / "files"
+    except BaseException as error:
+        _drop_locals(error)
+        raise
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _drop_locals(error: BaseException | None) -> None:
+    """An error's frames keep sessions and arrays alive, and Windows removes no file that one of those maps."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
 
 
 def is_scratch(path: object) -> bool:
