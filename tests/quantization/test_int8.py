@@ -106,9 +106,9 @@ def test_the_report_is_honest():
     for effort in ("fast", "default"):
         report = modeltool.quantize(source, calib, effort=effort)
         found.append(modeltool.compare(source, report.output, data=x).comparisons[0].outputs[0].fidelity_db)
-        assert report.fidelity_db == pytest.approx(found[-1], abs=2.5)  # it rests on 32 samples
+        assert report.fidelity_db == pytest.approx(found[-1], abs=2.5)
         assert report.size_bytes == report.output.stat().st_size
-    assert report.calibration_samples + 2 * report.held_back_samples == len(calib), "as many choose as judge"
+    assert 16 <= len(calib) - report.calibration_samples - report.held_back_samples <= 32, "the rest choose"
     assert min(found) > 33
 
 

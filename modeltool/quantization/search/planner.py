@@ -56,7 +56,10 @@ class Planner:
             least_worth=_BARGAIN,
             ample_noise=10 ** (-_AMPLE_DB / 10),
         )
-        plan = self._or_else(self._search(self._without_integer_cells(first), demands), first)
+        found = self._search(self._without_integer_cells(first), demands)
+        # Below 8 bits, a plan that lacks the margin would trade the size that was asked for against a doubtful pass.
+        is_near = self._options.weight_bits == 8 and not self._trials.failures(found.plan)
+        plan = found.plan if found.is_enough or is_near else first
         if plan.layers == first.layers:
             return first, None
         return replace(plan, searched_for=REPAIR), of_upgrades(first, plan, self._trials, self._prices)
@@ -73,8 +76,8 @@ class Planner:
             plan = self._search(start, demands).plan
         else:
             plan = self._search(start, Demands(fits=self._fits, least_worth=0), [Upgrade.WIDER_WEIGHTS]).plan
-            if limits.floors:
-                plan = self._or_else(self._search(plan, demands), plan)
+            if limits.floors and (found := self._search(plan, demands)).is_enough:
+                plan = found.plan
         return replace(plan, searched_for=BUDGET)
 
     def within_spare_time(self, start: Plan) -> Plan:
@@ -97,10 +100,6 @@ class Planner:
         upgrades = [upgrade for upgrade in self._prices.costs.upgrades if only is None or upgrade in only]
         space = Precisions(start, upgrades, self._free, self._open_modes, self._prices, lambda: self._sensitivity)
         return search(space, demands, self._prices.time_and_size)
-
-    def _or_else(self, found: Found[Plan], asked: Plan) -> Plan:
-        """A plan that is expected to miss its limits anyway is not worth its upgrades."""
-        return asked if self._trials.failures(found.plan) else found.plan
 
     def _can_judge_few_bits(self) -> bool:
         """Samples on which a detector finds nothing say nothing about its drop."""
