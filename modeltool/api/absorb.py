@@ -23,9 +23,9 @@ from modeltool.formats.table import (
 from modeltool.load.checkpoint.assemble import TorchModel, Weights, checkpoint_of
 from modeltool.load.checkpoint.detect import ambiguous
 from modeltool.load.checkpoint.open import labelled_module, open_checkpoint
-from modeltool.load.checkpoint.own_inputs import own_inputs
 from modeltool.load.checkpoint.packed import dense
 from modeltool.load.checkpoint.read import Checkpoint
+from modeltool.load.own_inputs import own_inputs
 from modeltool.options.keywords import AbsorbKeywords
 from modeltool.options.settings import Settings, parse_settings
 from modeltool.options.sources import DataSource, ModelSource

@@ -101,19 +101,6 @@ def _from(inputs: InputSpec, before: InputSpec, evidence: str, **sources: Source
     return replace(inputs, preprocess=replace(inputs.preprocess, origin=origin, **sources))  # type: ignore[arg-type]
 
 
-def completed(own: Preprocess | None, defaults: Preprocess | None) -> Preprocess | None:
-    """Fill what a file leaves open, its size or its normalisation, from the defaults of the architecture."""
-    if own is None or defaults is None or own.function:
-        return own or defaults
-    origin = f"{own.origin} and {defaults.origin}"
-    if own.source is Source.GUESSED and not own.mean and defaults.mean and defaults.origin not in own.origin:
-        return replace(own, mean=defaults.mean, std=defaults.std, source=defaults.source, origin=origin)
-    if not (own.resize or own.crop) and defaults.size and defaults.origin not in own.origin:
-        colours = {name: getattr(own, name) for name in ("color", "pixel_max", "mean", "std", "source")}
-        return replace(defaults, origin=origin, **colours)
-    return own
-
-
 def of_graph(inputs: InputSpec, stated: Statements, settings: Settings, widths: set[int]) -> InputSpec:
     """For a graph with metadata of its maker's. A size that the graph fixes stays."""
     inputs = with_stated_classes(inputs, stated, settings, widths)

@@ -1,6 +1,6 @@
 """Training a pruned graph to give the original's outputs, and the original's values at a few places inside."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -35,7 +35,7 @@ class PruningObjective(Objective):
     hints: Mapping[str, Kept | None] = field(default_factory=dict)  # each tensor, and what is left of it
     hinting: Runner | None = None  # gives the original's outputs, and then those tensors
 
-    def __call__(self, outputs: list[Tensor], inputs: Arrays, targets: np.ndarray | None) -> Tensor:
+    def __call__(self, outputs: list[Tensor], inputs: Arrays, targets: Sequence[np.ndarray]) -> Tensor:
         names = list(self.reference.batches[0].outputs)
         if len(outputs) == len(names) or self.hinting is None:
             return super().__call__(outputs, inputs, targets)

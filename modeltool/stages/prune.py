@@ -73,7 +73,7 @@ def _prune(artifact: Artifact, settings: Settings, context: TrainingContext) -> 
         regime = FinetuneOptions(augmentation=options.augmentation)
         batches = batches_to_train(model, teacher, data, replace(settings, finetune=regime))
         objective = batches.objective
-        batches = replace(batches, objective=PruningObjective(teacher, objective.reference, objective.weights, None))
+        batches = replace(batches, objective=PruningObjective(teacher, objective.reference, objective.weights))
         reference = Reference(observe(teacher, finite_inputs(held), facts_of(model)), objective.reference.meaning)
         limits, costs = limits_in(options), costs_of(settings.quantize.deployment)
         pruned, report = prune_graph(

@@ -1,6 +1,6 @@
 """The batches that a student learns from: inputs and targets, checked and augmented."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from modeltool.options.groups import ScoreOptions
 from modeltool.options.regime import FinetuneOptions
 from modeltool.training.augmenting import augmented, possible
 from modeltool.training.losses import Objective
-from modeltool.training.targets import labels_for
+from modeltool.training.targets import Labels, labels_for
 from modeltool.verify.judging.reference import Reference
 from modeltool.verify.tasks.base import Context
 
@@ -22,7 +22,7 @@ from modeltool.verify.tasks.base import Context
 @dataclass(frozen=True)
 class Batch:
     inputs: Arrays
-    targets: np.ndarray | None
+    targets: Sequence[np.ndarray]  # for each output that has labels
     ids: np.ndarray  # the samples' numbers in the source
 
     def __len__(self) -> int:
@@ -30,7 +30,7 @@ class Batch:
 
     def part(self, rows: slice) -> "Batch":
         inputs = {name: array[rows] for name, array in self.inputs.items()}
-        return Batch(inputs, None if self.targets is None else self.targets[rows], self.ids[rows])
+        return Batch(inputs, [targets[rows] for targets in self.targets], self.ids[rows])
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,13 @@ class Batches:
     def of(self, read: dataset.Batch, seed: list[int] | None = None) -> Batch:
         """The samples with their targets. Given a seed, they are augmented."""
         self._require_finite(read.inputs.values(), read.ids, "holds")
-        targets = self.objective.labels.targets(read) if self.objective.labels else None
+        targets = [labels.targets(read) for labels in self.objective.labels]
         if seed is None or not self.augmentation:
             return Batch(read.inputs, targets, read.ids)
         name, first = next(iter(read.inputs.items()))
-        first, targets = augmented(first, targets, self.augmentation, seed)
-        return Batch(read.inputs | {name: first}, targets, read.ids)
+        # One seed makes the same changes, so the targets of every head go with the inputs of the first.
+        changed = [augmented(first, own, self.augmentation, seed) for own in tuple(targets) or (None,)]
+        return Batch(read.inputs | {name: changed[0][0]}, [own for _, own in changed if own is not None], read.ids)
 
     def loss(self, outputs: list[torch.Tensor], batch: Batch) -> torch.Tensor:
         return self.objective(outputs, batch.inputs, batch.targets)
@@ -81,16 +82,20 @@ def batches_for(
             "The model cannot be trained: it has an output without a row for each sample, as boxes after NMS are. "
             "Keep only its raw scores and boxes, with --outputs."
         )
-    asked, labels = options.losses.keys() - {"distill"}, None
+    asked = options.losses.keys() - {"distill"}
+    labels: Sequence[Labels] = ()
     if asked or (unasked == "labels" and not options.losses):
-        labels = labels_for(teacher, reference, context, asked)
-    losses: dict[str, float] = dict(options.losses.items()) or {labels.loss if labels else "distill": 1.0}
+        labels = labels_for(teacher, reference, data, scoring, asked)
+    losses: dict[str, float] = dict(options.losses.items())
+    losses = losses or dict.fromkeys([head.loss for head in labels] or ["distill"], 1.0)
     names: Iterable[str] | None = options.augmentation
     if "none" in (names or ()) and len(set(names or ())) > 1:
         raise InputError("--augmentation none does not go with others. Leave one out.")
     if names is None:
         # A teacher answers for any picture. A mirror or a blend can make a class wrong, and a shift a coordinate.
-        first, usual = next(iter(inputs.values())), () if labels and labels.loss == "mse" else ("crop",)
-        targets = labels.targets(data.first()) if labels else None
-        names = [name for name in possible(first, targets) if len(inputs) == 1 and (not labels or name in usual)]
+        first = next(iter(inputs.values()))
+        usual = {"crop"} if labels else set(possible(first, None))
+        for head in labels:
+            usual &= set() if head.loss == "mse" else set(possible(first, head.targets(data.first())))
+        names = usual if len(inputs) == 1 else ()
     return Batches(Objective(teacher, reference, losses, labels), tuple(sorted(set(names) - {"none"})), context)

@@ -4,7 +4,7 @@ Distillation follows the verdict: the mean noise ratio of the outputs' parts, an
 Kullback-Leibler divergence, which weighs the scores that decide.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,25 +25,22 @@ class Objective:
     teacher: Runner
     reference: Reference  # the teacher's outputs on a few samples
     weights: Mapping[str, float]  # of each loss
-    labels: Labels | None  # None where it only distils
+    labels: Sequence[Labels] = ()  # for each output that has some; none where it only distils
     _of_values: dict[object, dict[str, torch.Tensor]] = field(default_factory=dict)
 
-    def __call__(self, outputs: list[torch.Tensor], inputs: Arrays, targets: np.ndarray | None) -> torch.Tensor:
+    def __call__(self, outputs: list[torch.Tensor], inputs: Arrays, targets: Sequence[np.ndarray]) -> torch.Tensor:
         """The mean over the samples."""
         named = dict(zip(self.reference.batches[0].outputs, outputs, strict=True))
         terms = []
         if "distill" in self.weights:
             taught = dict(zip(named, self.teacher(inputs).values(), strict=True))
             terms.append(self.weights["distill"] * self.distillation(named, taught))
-        if self.labels is not None and targets is not None:
-            scores = named[self.labels.output].float()
-            scores = scores.movedim(self.labels.axis, 1) if scores.ndim > 1 else scores[:, None]
-            wanted = torch.from_numpy(np.ascontiguousarray(targets)).to(scores.device)
-            terms += [
-                w * ON_LABELS[name](scores, wanted, self.labels)
-                for name, w in self.weights.items()
-                if name in ON_LABELS
-            ]
+        for labels, rows in zip(self.labels, targets, strict=False):
+            scores = named[labels.output].float()
+            scores = scores.movedim(labels.axis, 1) if scores.ndim > 1 else scores[:, None]
+            wanted = torch.from_numpy(np.ascontiguousarray(rows)).to(scores.device)
+            names = [labels.loss] if len(self.labels) > 1 else [name for name in self.weights if name in ON_LABELS]
+            terms += [self.weights[name] / labels.scale * ON_LABELS[name](scores, wanted, labels) for name in names]
         return torch.stack(terms).sum()
 
     def value_weights(self, taught: Arrays, device: torch.device) -> dict[str, torch.Tensor]:

@@ -48,6 +48,11 @@ def _contents(data: Data) -> Iterator[bytes]:
     """Every sample and every label. Files are not decoded, so a few samples stand for the preprocessing."""
     yield from (array.tobytes() for array in data.first(4).inputs.values())
     yield from (digest.to_bytes(8) for _, digest in data.fingerprints())
+    for head in [data.of_head(name) for name in data.heads] or [data]:
+        yield from _labels(head)
+
+
+def _labels(data: Data) -> Iterator[bytes]:
     source = data.source
     if not isinstance(source, Source):
         yield from (np.asarray(target).tobytes() for batch in data.batches() for target in batch.targets or ())

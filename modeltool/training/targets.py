@@ -1,17 +1,18 @@
-"""Turning labels into targets for the main output, and choosing the loss that suits both."""
+"""Turning labels into targets for each output that has some, and choosing the loss that suits both."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from modeltool.backends.base import Runner
 from modeltool.core.errors import InputError, some
 from modeltool.core.spec import shape_text
-from modeltool.load.data.dataset import Batch
+from modeltool.load.data.dataset import Batch, Data
 from modeltool.load.data.images import Framing
+from modeltool.options.groups import ScoreOptions
 from modeltool.verify.decisions.scores import in_unit_range, sums_to_one
-from modeltool.verify.evaluate import task_of
+from modeltool.verify.evaluate import head_contexts, task_of
 from modeltool.verify.judging.reference import Reference
 from modeltool.verify.tasks.base import Context
 from modeltool.verify.tasks.segmentation import class_axis, is_void
@@ -19,10 +20,12 @@ from modeltool.verify.tasks.segmentation import class_axis, is_void
 # Beside the loss that suits the labels best, those that may be asked for.
 _SUITABLE = {"cross_entropy": ("cross_entropy", "bce", "mse"), "bce": ("bce", "mse"), "mse": ("mse",)}
 
+_SPREAD_SAMPLES = 64
+
 
 @dataclass(frozen=True)
 class Labels:
-    """How the labels of the data meet the model's main output."""
+    """How the labels of the data meet one of the model's outputs."""
 
     context: Context
     output: str
@@ -30,9 +33,11 @@ class Labels:
     axis: int  # where the output itself has them
     are_probabilities: bool  # the outputs
     loss: str  # the one that suits them
+    scale: float = 1.0  # that its loss is divided by
 
     def targets(self, batch: Batch) -> np.ndarray:
         """The batch's labels as samples × channels × positions…, and NaN where one is to be left out."""
+        batch = batch.of_head(next(iter(self.context.data.heads))) if self.context.data.heads else batch
         classes, ignored = self.shape[0], self.context.options.ignore_index
         if batch.framings[0] is not None and np.ndim((batch.targets or [0])[0]) == len(self.shape) - 1 == 2:
             pairs = zip(batch.targets or (), batch.framings, strict=True)
@@ -76,14 +81,31 @@ def _as_framed(mask: np.ndarray, where: Framing | None, shape: tuple[int, ...]) 
     return np.pad(mask.astype(np.float32), (0, 1), constant_values=np.nan)[np.ix_(*places)]
 
 
-def labels_for(teacher: Runner, reference: Reference, context: Context, asked: Collection[str]) -> Labels:
+def labels_for(
+    teacher: Runner, reference: Reference, data: Data, options: ScoreOptions, asked: Collection[str]
+) -> tuple[Labels, ...]:
+    """For each output that has labels. Of several, each learns by the loss that suits it."""
+    contexts = head_contexts(data, options)
+    if len(contexts) == 1:
+        return (_of_head(teacher, reference, contexts[""], asked),)
+    heads = [_of_head(teacher, reference, context, (), is_alone=False) for context in contexts.values()]
+    if asked and set(asked) != {head.loss for head in heads}:
+        suited = some(f"{head.loss} for '{head.output}'" for head in heads)
+        raise InputError(f"The labels of '{data.label}' need {suited}. Give --loss for each of those, or for none.")
+    return tuple(replace(head, scale=_scale_of_errors(head)) if head.loss == "mse" else head for head in heads)
+
+
+def _scale_of_errors(labels: Labels) -> float:
+    """The variance of the labels. Divided by it, a squared error in any unit weighs about as a cross-entropy does."""
+    variance = np.nanvar(labels.targets(labels.context.data.first(_SPREAD_SAMPLES)), axis=0).mean()
+    return float(variance) if variance > 0 else 1.0
+
+
+def _of_head(
+    teacher: Runner, reference: Reference, context: Context, asked: Collection[str], is_alone: bool = True
+) -> Labels:
     """Read the task from the outputs and the labels, as `eval` does. Losses that were `asked` for must suit it."""
     data, options = context.data, context.options
-    if len(data.heads) > 1:
-        raise InputError(
-            f"'{data.label}' has labels for the outputs {some(data.heads)}, and a loss on labels trains only one. "
-            "Distil all of them, with --bits or --sparsity, or choose one with --label-key and --output-key."
-        )
     name = context.output_name(reference.batches[0].outputs) if data.heads else reference.meaning.specs[0].outputs[0]
     if (targets := data.first().targets) is None:
         raise InputError(f"'{data.label}' has no labels. Give it some, or use --loss distill.")
@@ -103,6 +125,6 @@ def labels_for(teacher: Runner, reference: Reference, context: Context, asked: C
         raise InputError(f"The loss {min(wrong)} does not suit labels of {task}. Use --loss {loss}, or see --task.")
     if options.class_weights and ("cross_entropy" not in (asked or [loss]) or len(options.class_weights) != shape[0]):
         raise InputError(f"--class-weights needs the loss cross_entropy, and a value for each of {shape[0]} classes.")
-    if options.label_smoothing and set(asked or [loss]) == {"mse"}:
+    if is_alone and options.label_smoothing and set(asked or [loss]) == {"mse"}:
         raise InputError("--label-smoothing does not apply to the loss mse. Leave it out.")
     return Labels(context, name, shape, axis, are_probabilities, loss)

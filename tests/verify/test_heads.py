@@ -187,9 +187,18 @@ def test_a_metric_of_the_users_gets_every_output_and_every_column():
     assert report.metrics["error"] == pytest.approx(EXPECTED["mae"], rel=1e-4)
 
 
-def test_training_on_labels_refuses_several_heads_and_trains_a_named_one():
-    with pytest.raises(InputError, match="trains only one"):
-        modeltool.finetune(TwoHeads(), arrays(shape=SHAPE, width=WIDTH), output="f.pth", steps=2)
+def test_training_teaches_each_head_its_own_column():
+    model, truth = TwoHeads(gain=8), X[:, 1:3].argmax(1)
+    data, options = arrays(width=10 * X[:, 3], shape=truth), {"output": "f.pth", "steps": 60, "lr": 0.1}
+    report = modeltool.finetune(model, data, **options)
+    model.load_state_dict(torch.load(report.output))
+    found = {name: values.detach().numpy() for name, values in model(torch.tensor(X)).items()}
+    assert (found["shape"].argmax(1) == truth).mean() > 0.9 and np.abs(found["width"][:, 0] - 10 * X[:, 3]).mean() < 0.4
+    with pytest.raises(InputError, match="mse for 'width'"):
+        modeltool.finetune(model, data, losses={"cross_entropy": 1}, **options)
+
+
+def test_training_on_one_named_column_leaves_the_other_head_alone():
     report = modeltool.finetune(TwoHeads(gain=8), arrays(width=WIDTH), output="f.pth", steps=20, lr=0.05, floors=False)
     trained = torch.load(report.output)
     assert trained["width.weight"][0, 3] > 8.2 and torch.allclose(trained["shape.weight"], torch.eye(2, 4), atol=0.05)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch import nn
 
 from modeltool.core.errors import InputError
 from modeltool.core.manifest import Architecture
-from modeltool.core.spec import InputSpec
+from modeltool.core.provenance import Source
+from modeltool.core.spec import InputSpec, Preprocess
 from modeltool.core.usercode import import_callable, user_code
 from modeltool.load.checkpoint.files.notes import Notes
 from modeltool.load.checkpoint.safe_construction import tame
@@ -79,6 +81,19 @@ def check_recorded(architecture: Architecture, source: str) -> None:
     family = family_of(architecture.name)
     if family is not None and (key := family.unsafe(architecture.args)) is not None:
         raise refused_argument(architecture, key, source)
+
+
+def completed(own: Preprocess | None, defaults: Preprocess | None) -> Preprocess | None:
+    """Fill what a file leaves open, its size or its normalisation, from the defaults of the architecture."""
+    if own is None or defaults is None or own.function:
+        return own or defaults
+    origin = f"{own.origin} and {defaults.origin}"
+    if own.source is Source.GUESSED and not own.mean and defaults.mean and defaults.origin not in own.origin:
+        return replace(own, mean=defaults.mean, std=defaults.std, source=defaults.source, origin=origin)
+    if not (own.resize or own.crop) and defaults.size and defaults.origin not in own.origin:
+        colours = {name: getattr(own, name) for name in ("color", "pixel_max", "mean", "std", "source")}
+        return replace(defaults, origin=origin, **colours)
+    return own
 
 
 def default_inputs(architecture: Architecture, module: nn.Module) -> InputSpec:

@@ -33,7 +33,6 @@ from modeltool.load.checkpoint.write import save
 from modeltool.load.libraries import index
 from modeltool.load.libraries.building import without_memory
 from modeltool.load.libraries.table import is_library
-from modeltool.load.stated_inputs import completed
 from modeltool.options.filters import TensorInfo
 from modeltool.options.groups import ModelOptions
 
@@ -172,7 +171,7 @@ def assemble(
     inputs = checkpoint.manifest.inputs
     if not inputs.tensors or inputs.preprocess is None or inputs.preprocess.source is Source.GUESSED:
         defaults = architectures.default_inputs(architecture, module)
-        preprocess = completed(inputs.preprocess, defaults.preprocess)
+        preprocess = architectures.completed(inputs.preprocess, defaults.preprocess)
         inputs = replace(inputs, tensors=inputs.tensors or defaults.tensors, preprocess=preprocess)
     recorded = Architecture(architecture.name, {k: v for k, v in architecture.args.items() if _recordable(v)})
     manifest = replace(checkpoint.manifest, architectures=(recorded,), inputs=inputs)

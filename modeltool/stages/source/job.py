@@ -28,7 +28,6 @@ from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.example import first_layer_spec, with_example
 from modeltool.load.checkpoint.health import require_healthy
 from modeltool.load.checkpoint.open import open_checkpoint, possible_models
-from modeltool.load.checkpoint.own_inputs import own_inputs
 from modeltool.load.checkpoint.programs import open_program
 from modeltool.load.checkpoint.read import Checkpoint
 from modeltool.load.data.dataset import Data
@@ -37,6 +36,7 @@ from modeltool.load.data.open import check_preprocessing, open_calibration, open
 from modeltool.load.data.settings import resolve_inputs
 from modeltool.load.onnx import with_outputs
 from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.own_inputs import own_inputs
 from modeltool.load.tflite import WRITING_STEP
 from modeltool.options.settings import Settings
 from modeltool.options.sources import ModelSource

@@ -18,7 +18,6 @@ from modeltool.formats.table import (
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.detect import detect
 from modeltool.load.checkpoint.open import open_checkpoint, possible_models
-from modeltool.load.checkpoint.own_inputs import own_inputs
 from modeltool.load.checkpoint.packed import Stored
 from modeltool.load.checkpoint.programs import open_program
 from modeltool.load.checkpoint.read import Checkpoint
@@ -28,6 +27,7 @@ from modeltool.load.libraries.table import is_library
 from modeltool.load.onnxfile.describe import node_tensors
 from modeltool.load.onnxfile.graph import normalise
 from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.own_inputs import own_inputs
 from modeltool.options.filters import TensorInfo
 from modeltool.options.settings import Settings
 from modeltool.options.sources import ModelSource
