@@ -25,7 +25,7 @@ from modeltool.options.settings import Settings, parse_settings
 from modeltool.options.sources import DataSource, ModelSource
 from modeltool.reports.drawing import save_drawing
 from modeltool.stages.examine.generation import answers_in_text, open_generator
-from modeltool.stages.predictions import Prediction, Predictor
+from modeltool.stages.examine.predictions import Prediction, Predictor
 from modeltool.stages.source.generative import SOUND
 from modeltool.stages.source.job import open_job
 from modeltool.verify.generation.constants import Generator

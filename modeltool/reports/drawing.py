@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from modeltool.core.text import printable
-from modeltool.stages.predictions import Prediction
+from modeltool.stages.examine.predictions import Prediction
 
 _OPACITY, _VISIBLE = 110, 0.5
 

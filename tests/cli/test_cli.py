@@ -53,5 +53,5 @@ def test_off_a_terminal_only_the_log_file_gets_the_chatter(net):
 
 
 def test_a_fault_of_our_own_exits_4_without_a_traceback(net, monkeypatch):
-    monkeypatch.setattr("modeltool.api.inspect.detect", lambda _: 1 / 0)
+    monkeypatch.setattr("modeltool.stages.examine.inspection.detect", lambda _: 1 / 0)
     assert "fault in modeltool" in refused("inspect", "net.pth", status=4)

@@ -136,6 +136,7 @@ def test_a_model_that_needs_a_cache_is_refused_by_its_config(config):
 
 def test_large_weights_have_the_name_that_transformers_js_asks_for(classifier, monkeypatch, quick_export):
     monkeypatch.setattr(write, "SINGLE_FILE_BYTES", 1000)
+    monkeypatch.setattr("modeltool.backends.onnxruntime.session._MAPPING_LOCKS_FILES", True)  # as on Windows
     report = modeltool.quantize(classifier[0] / "bert", weights_only=True, format="hub", output="out", floors=False)
     graphs = ("model.onnx", "model_quantized.onnx")
     assert set(os.listdir("out/onnx")) == {*graphs, *(f"{name}_data" for name in graphs)}

@@ -5,7 +5,7 @@ import numpy as np
 from modeltool.api.predict import PredictReport
 from modeltool.core.errors import some
 from modeltool.core.text import printable
-from modeltool.stages.predictions import Answer, Prediction
+from modeltool.stages.examine.predictions import Answer, Prediction
 
 
 def predict_text(report: PredictReport) -> str:
