@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from blocks import BLOCKS
+from couplings import BLOCKS
 from graphs import conv
 from support import Wired, cli, cli_json, decibels, plain_export, randomised, refused, run_onnx
 from torch import nn

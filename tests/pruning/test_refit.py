@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from blocks import graph_of, opened
+from couplings import graph_of, opened
 from support import decibels, plain_export, run_onnx
 from torch import nn
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from blocks import BLOCKS, cnn, graph_of, opened
+from couplings import BLOCKS, cnn, graph_of, opened
 from support import decibels, plain_export, run_onnx
 
 import modeltool
