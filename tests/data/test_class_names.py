@@ -64,6 +64,7 @@ def test_names_stay_as_they_were_typed(names):
         '1: dog, 2" tall\n0: cat',
         'cat\n"dog, 2"" tall"',
         '0,"cat"\n1,"dog, 2"" tall"',
+        'sep=,\n"0","cat",\n"1","dog, 2"" tall",\n,,',
         "{0: 'cat',\n 1: 'dog, 2\" tall'}",
         '{"dog, 2\\" tall": 1, "cat": 0}',
     ],

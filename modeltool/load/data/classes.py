@@ -57,9 +57,10 @@ def _document(texts: list[str], path: Path) -> list[Any] | dict[Any, Any] | None
 
 def _numbered_lines(texts: list[str]) -> dict[int, str] | None:
     """Lines of an index and a name. After a plain space, a number may as well be part of a name, as in '2 stars'."""
-    matches = [re.fullmatch(r"(\d{1,9})(\s*[\t,;:|]\s*|[.)]? +)(.+)", text) for text in texts]
+    texts = [text.rstrip(",;") for text in texts if not re.fullmatch(r'[,;]+|"?sep=."?', text)]  # a spreadsheet's
+    matches = [re.fullmatch(r'"?(\d{1,9})(?:\.0)?"?(\s*[\t,;:|]\s*|[.)]? +)(.+)', text) for text in texts]
     found = [match for match in matches if match]
-    if len(found) < len(texts):
+    if not found or len(found) < len(texts):
         return None
     indices, names = [int(match[1]) for match in found], _unquoted([match[3] for match in found])
     first = min(indices)
@@ -70,7 +71,7 @@ def _numbered_lines(texts: list[str]) -> dict[int, str] | None:
             return None
     elif not are_counted and all(match[3][0].isdecimal() for match in found):  # such as 4:3 and 16:9
         return None
-    return dict(zip(indices, names, strict=True)) if len(set(indices)) == len(indices) else dict(enumerate(names, 1))
+    return dict(zip(indices, names, strict=True)) if len(set(indices)) == len(indices) else None
 
 
 def _unquoted(texts: list[str]) -> list[str]:

@@ -77,6 +77,9 @@ def read_features(path: Path, request: ReadRequest) -> Source:
     stacked = np.array(features, np.int16 if are_bytes else np.float32)  # integers may be pixels
 
     def read(positions: list[int]) -> dict[str, Any]:
+        for line, cells in body:
+            if empty := [kept[at] + 1 for at in positions if not cells[at]]:
+                raise InputError(f"Line {line} of '{path}' has nothing in column {empty[0]}. Fill or remove it.")
         return parse_labels([[cells[at] for _, cells in body] for at in positions], [line for line, _ in body], path)
 
     kept_header = [top[first - 1][1][at] if header else str(at + 1) for at in kept]
@@ -98,7 +101,8 @@ def _feature_columns(header: list[str], width: int, labels: list[int], request: 
     taken = prod(shapes[0]) if shapes and FREE not in shapes[0] else None
     if header and taken != len(columns):
         outputs = request.output_names()
-        columns = [at for at in columns if not any(is_named_after(header[at], output) for output in outputs)]
+        labels = labels + [at for at in columns if any(is_named_after(header[at], output) for output in outputs)]
+        columns = [at for at in columns if at not in labels]
     if header and request.spec.columns and set(request.spec.columns) < {header[at] for at in columns}:
         return [at for at in columns if header[at] in request.spec.columns]
     is_fixed = bool(request.spec.tensors) and taken is not None and request.options.preprocess is None
