@@ -4,12 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
+from modeltool.core.provenance import Fact, Source
 from modeltool.core.spec import FREE, Preprocess, TensorSpec, shape_text
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.checkpoint.example import runs_on
 from modeltool.load.data.dataset import Data
+from modeltool.load.data.settings import image_shape
 
 _SAMPLES = 8
 _STRIDE = 32  # five halvings, as in most encoders
@@ -37,7 +40,28 @@ def shaped_like(model: TorchModel, samples: tuple[Arrays, ...]) -> TorchModel:
             FREE if old == FREE or len(seen) > 1 else min(seen) for old, seen in zip(stated[1:], sizes, strict=True)
         ]
         tensors.append(TensorSpec(name, (stated[0], *rest), array.dtype.name))
-    return model.with_inputs(replace(model.inputs, tensors=tuple(tensors)))
+    preprocess = _at_the_size_of(tensors[0], model)
+    return model.with_inputs(replace(model.inputs, tensors=tuple(tensors), preprocess=preprocess))
+
+
+def _at_the_size_of(tensor: TensorSpec, model: TorchModel) -> Preprocess | None:
+    """The steps that bring a picture to this input. Arrays that were prepared elsewhere may have another size."""
+    settings, shape = model.inputs.preprocess, image_shape(tensor)
+    if settings is None or shape is None or FREE in shape[1:] or settings.size in (None, shape[1:]):
+        return settings
+    if not settings.letterbox and (trained := _size_of_training(model)) and trained.value == settings.size:
+        raise InputError(
+            f"The data holds arrays of {shape_text(shape[1:])}, and '{model.label}' takes {shape_text(trained.value)} "
+            f"by {trained.evidence}. Save them at that size, or pass --input-shape {shape_text(tensor.shape)}."
+        )
+    return replace(settings, resize=shape[1:], crop=None, cover=False, processor=None, size_source=Source.SHOWN)
+
+
+def _size_of_training(model: TorchModel) -> Fact[tuple[int, int]] | None:
+    try:
+        return model.checkpoint.notes.stated.size()
+    except InputError:  # its entries conflict, and so a flag has given the size
+        return None
 
 
 def with_working_size(model: TorchModel, samples: tuple[Arrays, ...]) -> TorchModel:
