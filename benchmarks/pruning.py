@@ -10,6 +10,7 @@ import csv
 import functools
 import json
 import logging
+import shlex
 from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,6 +82,8 @@ def export(name: str, options: Namespace, folder: Path) -> dict[str, Any]:
 
 def prune(name: str, options: Namespace, folder: Path) -> dict[str, Any]:
     flags = ["--calib", calibration(name, options), "--speedup", SUBJECTS[name].speedup, "--minutes", options.minutes]
+    flags += ["--tokenizer", options.text_model] if name == "distilbert" else []
+    flags += shlex.split(options.flags)
     done = measured(*MODELTOOL, "prune", folder / "float.onnx", *flags, "-o", folder / "pruned.onnx", "--json")
     if done.status > 1:
         raise SystemExit(done.stderr)
@@ -118,7 +121,10 @@ def samples(name: str, split: str, options: Namespace) -> tuple[Any, np.ndarray 
 
 
 def quantize(name: str, options: Namespace, folder: Path) -> dict[str, Any]:
-    report = modeltool.quantize(folder / "pruned.onnx", calibration(name, options), calib_limit=300)
+    tokenizer = options.text_model if name == "distilbert" else None
+    report = modeltool.quantize(
+        folder / "pruned.onnx", calibration(name, options), calib_limit=300, tokenizer=tokenizer
+    )
     report.output.replace(folder / "pruned-int8.onnx")
     if name != "distilbert":
         inputs = samples(name, "train", options)[0]
@@ -180,6 +186,7 @@ def main() -> None:
     arguments.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
     arguments.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     arguments.add_argument("--minutes", type=float, default=20)
+    arguments.add_argument("--flags", default="", help="for prune, such as '--device cuda --steps 1500'")
     arguments.add_argument("--text-model", default=f"hf:{subjects.DISTILBERT}")
     options, rows = arguments.parse_args(), []
     logging.disable(logging.WARNING)
@@ -195,6 +202,8 @@ def main() -> None:
             rows.append(
                 row(name, {step: json.loads(file.read_text()) for step, file in records.items() if file.exists()})
             )
+    if not rows:
+        return
     print_machine()
     headers = ["asked / measured", "int8 over the peer's", "float → pruned → int8", "estimated loss", "took"]
     print_table(["model", *headers, "Torch-Pruning"], rows)

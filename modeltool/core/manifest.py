@@ -75,6 +75,10 @@ class Manifest:
         return replace(self, steps=(*self.steps, Step(step, settings)), origins=origins)
 
     @property
+    def prunings(self) -> int:
+        return sum(step.name == "prune" for step in self.steps)
+
+    @property
     def target(self) -> str | None:
         """What modeltool quantized the model for, if it did and that was not undone."""
         steps = [step for step in self.steps if step.name in ("quantize", "dequantize")]

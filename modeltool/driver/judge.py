@@ -156,6 +156,8 @@ def _of_outputs(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup
     outputs = expected.outputs_of(runners["result"])
     tolerance = max(TOLERANCE, expected.tolerance) if intent is Intent.SAME else None
     found = replace(expected.measure(runner, tolerance, outputs=outputs), intent=intent, remedy=remedy)
+    if result.manifest.prunings > original.manifest.prunings:
+        found = found.of_a_pruned_model()
 
     models, changed = {"original": original, "result": result}, _changed_on_purpose(steps)
     if changed is not None and changed is not steps[-1]:

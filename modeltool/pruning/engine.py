@@ -140,7 +140,7 @@ def _require_reachable(task: Task) -> None:
 def _measured(rung: Rung, task: Task, training: Training | None = None) -> _Result:
     runner = OnnxRunner(rung.graph.model)
     found = measure(task.reference, [runner(seen.inputs) for seen in task.reference.batches])
-    return _Result(rung, found, training)
+    return _Result(rung, found.of_a_pruned_model(), training)
 
 
 def _keeps_limits(result: _Result, task: Task, share: float = 1) -> bool:

@@ -84,9 +84,12 @@ def compare_models(
         is_same = first.model.runtime == "torch" and (other is None or side == 0)
         precisions = ["float32"] if is_same else [expected.precision, runner.precision]
         tolerance = candidates.tolerance(precisions, backend, expected.tolerance)
-        if _prunings(candidate) != _prunings(first.model):  # it is float, and yet only comes near
+        is_pruned = candidate.manifest.prunings != first.model.manifest.prunings
+        if is_pruned:  # it may be float, and yet only comes near
             tolerance = candidates.options.tolerance
         measured = expected.measure(runner, tolerance, at)
+        if is_pruned:
+            measured = measured.of_a_pruned_model()
         if not measured.is_broken and (tolerance is None or candidates.limits.needs_labels):
             before = original_score()
             after = before and _score(runner, (first, second)[at].data, settings, facts)
@@ -115,10 +118,6 @@ def _format_of(source: ModelSource) -> str:
     if basis_of(source) is Basis.MODULE:
         return TorchModel.model_format
     return kind.name if kind.convert else OnnxModel.model_format
-
-
-def _prunings(model: Model) -> int:
-    return sum(step.name == "prune" for step in model.manifest.steps)
 
 
 def _score(runner: Remembering, data: Data | None, settings: Settings, facts: Facts) -> Evaluation | None:

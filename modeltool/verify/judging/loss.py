@@ -37,6 +37,7 @@ _USUAL_CLOSE_CALLS, _MOST_ERRORS_A_CLOSE_CALL = 14.0, 1.4  # the first is in per
 _WRONG_IN_A_MAP = 0.3  # of its close calls, which mostly lie along the right borders
 _SAMPLES_FOR_CLOSE_CALLS = 32
 _LEAST_CHANCE = 1e-3  # a smaller probability may be rounded to 0, which is no large error
+_OF_A_PRUNED_MODEL = 0.8  # of its changes, the share that counts as noise; from pruned classifiers with known labels
 _NEPER_DB = 20 / math.log(10)
 
 
@@ -69,6 +70,13 @@ class Loss:
         # The derivatives of the law: c / total by c, and −points / total by r.
         error = math.hypot(self.changed * self.changed_error, points * own_error * off) / total if total else 0.0
         return replace(self, points=points, error=error, own_error=own_error)
+
+    def after_distillation(self) -> "Loss":
+        """The loss of a model that was pruned and refitted. Part of what it changes was the reference's own noise."""
+        kept = replace(
+            self, changed=_OF_A_PRUNED_MODEL * self.changed, changed_error=_OF_A_PRUNED_MODEL * self.changed_error
+        )
+        return kept.given(self.own_error, _OFF_IF_ESTIMATED)
 
     def luck(self, samples: int) -> float:
         """The standard error of a drop that is measured on so many labelled samples: each change is won or lost."""

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from modeltool.verify.difference import Difference
 from modeltool.verify.judging.reference import Figures
@@ -52,6 +52,11 @@ class Measurements:
     # A model that was changed on purpose and then quantized came in two steps. Each is held to the floors by itself.
     steps: tuple["Measurements", ...] = ()
     remedy: str = ""  # what to try if the model is not near enough
+
+    def of_a_pruned_model(self) -> "Measurements":
+        """With the estimates of the loss that suit a model that was pruned, and not only rounded."""
+        losses = tuple(loss.after_distillation() for loss in self.figures.losses)
+        return replace(self, figures=replace(self.figures, losses=losses))
 
     @property
     def is_broken(self) -> bool:
