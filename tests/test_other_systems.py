@@ -63,7 +63,6 @@ def test_an_error_lets_go_of_the_files_that_its_frames_have_mapped():
 def test_a_model_with_its_weights_beside_it_is_written_and_replaced(command, monkeypatch, quick_export):
     """As a model over 2 GB has them. The runtimes map such a file."""
     monkeypatch.setattr(write, "SINGLE_FILE_BYTES", 0)
-    monkeypatch.setattr("modeltool.backends.onnxruntime.session._MAPPING_LOCKS_FILES", True)
     with refusals() as found:
         for _ in range(2):
             cli(*command)

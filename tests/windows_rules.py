@@ -5,6 +5,7 @@ import sys
 import traceback
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import modeltool
 
@@ -45,6 +46,7 @@ def refusals():
     """Collects what modeltool does to files, within the block, that Windows would refuse."""
     _watching.append(found := [])
     try:
-        yield found
+        with mock.patch("modeltool.backends.onnxruntime.session._MAPPING_LOCKS_FILES", True):  # as it is there
+            yield found
     finally:
         _watching.pop()

@@ -15,7 +15,8 @@ class DecoderRun:
     def __init__(self, model: GenaiModel) -> None:
         (file,), decoder = model.graphs, model.config["decoder"]
         # Unless they are packed for speed, the weights stay mapped from their file and need no memory of their own.
-        self._session = open_session(file, model.label, arena=False, settings={"session.disable_prepacking": "1"})
+        unpacked = {"session.disable_prepacking": "1"}
+        self._session = open_session(file, model.label, arena=False, settings=unpacked, is_brief=True)
         self._label = model.label
         self._takes = {given.name: given.shape for given in self._session.get_inputs()}
         self._keys, self._values = (decoder["inputs"][f"past_{part}_names"] for part in ("key", "value"))

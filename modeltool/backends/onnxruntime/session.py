@@ -138,6 +138,7 @@ def open_session(
     save_optimised: Path | None = None,
     settings: dict[str, str] | None = None,
     profile: Path | None = None,
+    is_brief: bool = False,  # the session ends before its scratch file does
 ) -> Any:
     ort = runtime()
     providers = _providers(source, device, tf32)
@@ -161,8 +162,8 @@ def open_session(
         if isinstance(source, ir.Model):
             write_ir(source, Path(scratch, "model.onnx"))
             source = Path(scratch, "model.onnx")
-        is_passing = is_scratch(source) or Path(source).is_relative_to(scratch)
-        weights = _copy_weights(source, options) if _MAPPING_LOCKS_FILES and is_passing else []
+        outlives_file = (is_scratch(source) and not is_brief) or Path(source).is_relative_to(scratch)
+        weights = _copy_weights(source, options) if _MAPPING_LOCKS_FILES and outlives_file else []
         try:
             with _runtime_log(log) if len(providers) > 1 else nullcontext(), precision(device, tf32):
                 session = ort.InferenceSession(str(source), options, providers=providers, enable_fallback=False)

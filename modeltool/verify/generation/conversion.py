@@ -21,7 +21,7 @@ from modeltool.load.data.passages import Passage
 from modeltool.load.generative import GenaiModel
 from modeltool.verify.generation.application import differences
 
-_TOLERANCE = 1e-3  # of the scores' spread. Float32 leaves about a hundredth of this.
+_TOLERANCE = 1e-3  # of the scores' spread. Float32 leaves 4e-5 on SmolLM2-135M, with its 30 blocks.
 _PROMPT_TOKENS = 64
 _PIECES = (3, 1)  # tokens at each length. The runtime has one kernel for several tokens, and one for a single token.
 _FAR, _BEYOND = 1024, 64  # a length that is always tried, and how far past a window or a change another one lies
