@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import torch
 from PIL import Image
 
 import modeltool
@@ -130,3 +131,43 @@ def test_folders_name_the_classes_for_predict_unless_they_are_something_else():
     assert described_classes(None, calib="colours", mean=0, std=1) == ["a red", "b green", "c blue"]
     picture = next(Path("colours/b green").iterdir())
     assert modeltool.predict("q.onnx", [picture]).predictions[0].names[0] == "b green"
+
+
+class Patches(torch.nn.Module):
+    """Finds the box of a picture's one patch, and labels it 1 for red, 2 for green and 3 for blue."""
+
+    def forward(self, x):
+        is_lit = x[0].amax(0) > 0.5
+        columns, rows = (is_lit.float().amax(axis) for axis in (0, 1))
+        left, top = columns.argmax().float(), rows.argmax().float()
+        box = torch.stack([left, top, left + columns.sum(), top + rows.sum()])
+        label = x[0].amax((1, 2)).argmax() + 1
+        return {
+            "boxes": torch.stack([box, box / 2]),
+            "scores": x.mean() * 0 + torch.tensor([0.9, 0.01]),
+            "labels": label.repeat(2),
+        }
+
+
+def patches(names):
+    pytest.importorskip("pycocotools")
+    categories = [{"id": at, "name": name} for at, name in enumerate(names, 1)]
+    document = {"images": [], "annotations": [], "categories": categories}
+    for at in range(12):
+        picture, colour = Image.new("RGB", (32, 32)), ("red", "lime", "blue")[at % 3]
+        picture.paste(colour, (at, 4, at + 12, 20))
+        picture.save(f"{at}.png")
+        document["images"].append({"id": at, "file_name": f"{at}.png"})
+        document["annotations"].append(
+            {"image_id": at, "category_id": names.index(colour) + 1, "bbox": [at, 4, 12, 16]}
+        )
+    Path("coco.json").write_text(json.dumps(document))
+    return "coco.json"
+
+
+def test_a_detector_gets_the_names_of_the_categories_unless_their_order_is_another(quick_export):
+    options = {"input_shape": "1x3x32x32", "mean": 0, "std": 1}
+    modeltool.export(Patches(), data=patches(["red", "lime", "blue"]), output="m.onnx", static_batch=True, **options)
+    assert list(modeltool.predict("m.onnx", ["1.png"]).predictions[0].names) == ["lime"]
+    with pytest.raises(InputError, match="not in the model's order"):
+        modeltool.evaluate(Patches(), patches(["blue", "lime", "red"]), **options)

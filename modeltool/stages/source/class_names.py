@@ -6,21 +6,25 @@ from dataclasses import replace
 import numpy as np
 
 from modeltool.backends.base import Runner
-from modeltool.core.errors import InputError, VerificationError
+from modeltool.core.errors import ModeltoolError
+from modeltool.core.limits import MAX_CLASSES
 from modeltool.core.provenance import Fact, Source
 from modeltool.load.data.classes import other_order, real_names
 from modeltool.load.data.dataset import Data
 from modeltool.options.groups import ScoreOptions
+from modeltool.verify.decisions.facts import Facts
 from modeltool.verify.decisions.scores import in_unit_range
+from modeltool.verify.tasks import detection
 from modeltool.verify.tasks.base import Context
 
 Names = tuple[str, ...]
 _SAMPLES_A_CLASS, _FEWEST, _MOST = 8, 48, 256
+_PICTURES = 24  # for a detector
 _SIGMAS = 2.5
 
 
 def names_from_data(
-    runner: Callable[[], Runner], scored: Data | None, calib: Data | None, options: ScoreOptions
+    runner: Callable[[], Runner], scored: Data | None, calib: Data | None, options: ScoreOptions, facts: Facts
 ) -> Fact[Names] | None:
     """The names in the order of the outputs, where the predictions bear that order out.
 
@@ -28,11 +32,14 @@ def names_from_data(
     folders, or its own. The folders of calibration data need not be classes at all.
     """
     for data in (scored, calib):
-        if data is None or real_names(data.spec.classes) or getattr(data.source, "coco", None) is not None:
+        if data is None or real_names(data.spec.classes):
             continue
         try:
-            found = _of_columns(runner, data, options) or _of_labels(runner, data, options)
-        except (InputError, VerificationError):  # a command that needs these labels reports the fault itself
+            if getattr(data.source, "coco", None) is not None:
+                found = _of_objects(runner, data, options, facts)
+            else:
+                found = _of_columns(runner, data, options) or _of_labels(runner, data, options)
+        except ModeltoolError:  # a command that needs these labels reports the fault itself
             continue
         if found and (found.source.is_known or data is scored):
             return found
@@ -81,6 +88,30 @@ def _of_columns(runner: Callable[[], Runner], data: Data, options: ScoreOptions)
     if is_own.all() and _beats_chance(truth.ravel(), _is_yes(scores).ravel()):
         return Fact(tuple(names), Source.SHOWN, f"the columns of '{data.label}'")
     return None
+
+
+def _of_objects(runner: Callable[[], Runner], data: Data, options: ScoreOptions, facts: Facts) -> Fact[Names] | None:
+    """A detector's labels are the categories in their order, or else their ids."""
+    detection.require_pycocotools()
+    few = replace(data.at_most(_PICTURES), skipped=set()).in_batches_of(1)
+    context = detection.prepared(runner(), Context(few, options, runner=runner()), facts)
+    spec, categories = context.detector.reading[0], context.detector.categories
+    ids = context.detector.category_of or {id_: id_ for id_ in categories}
+    if facts.is_single_class or not ids or not all(isinstance(at, int) and 0 <= at <= MAX_CLASSES for at in ids):
+        return None
+    named = {0: "background"} | {label: categories[id_] for label, id_ in ids.items()}
+    names = tuple(named.get(label, str(label)) for label in range(max(named) + 1))
+    if spec.classes not in (None, len(names)):
+        return None
+    records = [detection.record(runner()(batch.inputs), batch, context).columns for batch in context.data.batches()]
+    truth, said = detection.matched_classes(
+        *(np.concatenate([row[key] for row in records]) for key in ("truths", "found"))
+    )
+    if other_order(truth, said) or 2 * (truth == said).sum() < len(truth):
+        return None
+    if len(truth) and _beats_chance(truth, said):
+        return Fact(names, Source.SHOWN, f"the objects of '{data.label}'")
+    return Fact(names, Source.ASSUMED, f"the categories of '{data.label}'")
 
 
 def _is_yes(scores: np.ndarray) -> np.ndarray:

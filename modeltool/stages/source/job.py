@@ -47,6 +47,7 @@ from modeltool.stages.source.pooling import check_pooling
 from modeltool.stages.source.samples import few_samples, shaped_like, usable, with_working_size
 from modeltool.stages.source.size import with_shown_size
 from modeltool.stages.source.structure import Structure
+from modeltool.verify.decisions.facts import facts_of
 from modeltool.verify.difference import named_like
 
 
@@ -141,7 +142,7 @@ def open_job(
         job = _with_preprocessing(job, checked_normalisation(job.model, runner, sets, recalibrates))
     if job.data and scores and first is None:
         require_labelled_output(job.data, Outputs(lambda inputs: runner()(inputs), settings.score.output_key))
-    if not only_runs and (names := names_from_data(runner, job.data, job.calib, settings.score)):
+    if not only_runs and (names := names_from_data(runner, job.data, job.calib, settings.score, facts_of(job.model))):
         named = replace(job.model.inputs, classes=names.value, classes_source=names.source)
         job = replace(job, model=job.model.with_inputs(named))
     if into is not None:

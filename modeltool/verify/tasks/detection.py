@@ -174,7 +174,7 @@ def require_pycocotools() -> tuple[Any, Any]:
     return COCO, COCOeval
 
 
-def _matched_classes(truths: np.ndarray, found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def matched_classes(truths: np.ndarray, found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each labelled object on which the model puts a box: its category, and that of the surest such box."""
     from pycocotools.mask import iou
 
@@ -196,7 +196,7 @@ def summarise(records: Records, context: Context) -> Scores:
     detector, images = context.detector, records.columns["image"].tolist()
     truths, found = ([entry for cell in records.columns[name] for entry in cell] for name in ("truths", "found"))
     if not (real_names(context.data.spec.classes) and detector.category_of):
-        pairs = _matched_classes(records.columns["truths"], records.columns["found"])
+        pairs = matched_classes(records.columns["truths"], records.columns["found"])
         require_same_order(*pairs, context.data.label)
     if unknown := {entry["category_id"] for entry in found} - detector.categories.keys():
         warn(f"The model finds classes that the data does not label, so they are not scored: {some(sorted(unknown))}.")
