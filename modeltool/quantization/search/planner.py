@@ -22,7 +22,7 @@ from modeltool.quantization.search.trials import Trials
 _FEWEST_BITS = 4  # fewer are stored in as many bytes
 _STEP_BYTES = 512  # what this step adds to the manifest
 _WORK = 5e11  # by the cost model: the most that the default spends on finding the noisy layers
-_WORK_OF_A_TRIAL, _MOST_SAMPLES = 3e11, 256
+_WORK_OF_A_TRIAL, _BYTES_OF_A_TRIAL, _MOST_SAMPLES = 3e11, 150 * 10**6, 256  # the bytes are of outputs
 # The fidelity of the worst part. Above the first, too little changes to need more samples or more fidelity. A model at
 # 8 bits that is under the second mostly owes that to a few layers, whether or not it keeps its limits.
 _AMPLE_DB, _NOISY_DB = 20, 15
@@ -58,7 +58,7 @@ class Planner:
         )
         found = self._search(self._without_integer_cells(first), demands)
         # Below 8 bits, a plan that lacks the margin would trade the size that was asked for against a doubtful pass.
-        is_near = self._options.weight_bits == 8 and not self._trials.failures(found.plan)
+        is_near = self._options.weight_bits == 8 and not self._trials.of(found.plan).misses
         plan = found.plan if found.is_enough or is_near else first
         if plan.layers == first.layers:
             return first, None
@@ -72,7 +72,7 @@ class Planner:
         if self._options.bits is None and self._options.deployment.is_onnxruntime and self._can_judge_few_bits():
             start = start.changed({name: replace(start.layers[name], bits=_FEWEST_BITS) for name in self._free})
         demands = Demands(self._trials.is_enough, self._fits)
-        if limits.has_own_quality or limits.max_drop is not None:
+        if replace(self._options, max_size=None).has_budget:
             plan = self._search(start, demands).plan
         else:
             plan = self._search(start, Demands(fits=self._fits, least_worth=0), [Upgrade.WIDER_WEIGHTS]).plan
@@ -92,13 +92,16 @@ class Planner:
         return self._trials.is_enough(self._first) and (part is None or part >= least_db)
 
     def _borrow_samples(self) -> None:
-        count = min(_MOST_SAMPLES, int(_WORK_OF_A_TRIAL / self._prices.first_time))
+        by_time, by_size = _WORK_OF_A_TRIAL / self._prices.first_time, _BYTES_OF_A_TRIAL / self._trials.output_bytes()
+        count = int(min(_MOST_SAMPLES, by_time, by_size))
         if lent := self._samples.lent_to_choose(count):
             self._trials = replace(self._trials, lent=lent)
 
     def _search(self, start: Plan, demands: Demands[Plan], only: Collection[Upgrade] | None = None) -> Found[Plan]:
         upgrades = [upgrade for upgrade in self._prices.costs.upgrades if only is None or upgrade in only]
         space = Precisions(start, upgrades, self._free, self._open_modes, self._prices, lambda: self._sensitivity)
+        if not any(space.changed(start, step) for step in space.changes):  # then it would measure for nothing
+            return Found(start, demands.is_enough(start))
         return search(space, demands, self._prices.time_and_size)
 
     def _can_judge_few_bits(self) -> bool:
@@ -107,8 +110,7 @@ class Planner:
 
     def _is_as_narrow_as_asked(self, plan: Plan) -> bool:
         def saved_bits(plan: Plan) -> int:
-            weights = self._prices.weights.items()
-            return sum(count * (8 - (plan.layers[name].bits or 32)) for name, count in weights)
+            return sum(self._prices.weights[name] * (8 - (plan.layers[name].bits or 32)) for name in self._free)
 
         asked = saved_bits(self._first)
         return asked == 0 or saved_bits(plan) >= _LEAST_SAVING_KEPT * asked

@@ -18,17 +18,18 @@ class Repair:
 
 
 def of_upgrades(before: Plan, after: Plan, trials: Trials, prices: Prices) -> Repair:
-    if failures := trials.failures(before):
-        fault = f"missed {_limit(failures[0])}"
-    elif failures := trials.near_failures(before):
-        fault = f"came near {_limit(failures[0])}"
+    trial = trials.of(before)
+    if trial.misses:
+        fault = f"missed {_limit(trial.misses[0])}"
+    elif trial.near_misses:
+        fault = f"came near {_limit(trial.near_misses[0])}"
     else:
         fault = "was noisy"
     price = f"an estimated {100 * (prices.time(after) / max(1, prices.time(before)) - 1):+.0f} % in time"
     if more_bytes := prices.weight_bytes(after) - prices.weight_bytes(before):
         price += f" and {more_bytes / 1e6:+.2g} MB"
     return Repair(
-        f"the first plan {fault} ({_quality(trials.of(before))}), so {_changes(before, after)}",
+        f"the first plan {fault} ({_quality(trial)}), so {_changes(before, after)}",
         f"{_quality(trials.of(after))}, for {price}",
     )
 

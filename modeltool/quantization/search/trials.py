@@ -39,9 +39,10 @@ _MORE_CLOSE_CALLS = 2
 
 @dataclass(frozen=True)
 class Trial:
-    outputs: Sequence[Arrays]
-    differences: tuple[Difference, ...]
     figures: Figures
+    # The limits that the plan is expected to miss. Unlike a verdict, this gives it no benefit of the doubt.
+    misses: list[Verdict]
+    near_misses: list[Verdict]  # if there are none, those that it would miss on less lucky samples
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,10 +83,30 @@ class Trials:
             model, target = model or self.calibrated.build(plan), self.calibrated.options.deployment
             # LiteRT rounds the rows of a dense layer, which the graph omits.
             runner = runner_as_deployed(to_litert(model) if target.model_format == "tflite" else model, target)
-            outputs = self._unflattered([runner(seen.inputs) for seen in self._reference.batches])
-            self._trials[known] = Trial(outputs, *self._reference.measure(outputs))
-            logger.info("Trying a plan: %.1f dB", worst_fidelity(self._trials[known].differences))
+            self._trials[known] = self._judged([runner(seen.inputs) for seen in self._reference.batches])
         return self._trials[known]
+
+    def is_enough(self, plan: Plan) -> bool:
+        """Whether the plan is likely to pass on other samples too."""
+        return not self.of(plan).misses and not self.of(plan).near_misses
+
+    def output_bytes(self) -> int:
+        """Of one sample."""
+        seen = self._seen[0][0]
+        return max(1, sum(array.nbytes for array in seen.outputs.values()) // seen.count)
+
+    def _judged(self, outputs: list[Arrays]) -> Trial:
+        outputs = self._unflattered(outputs)
+        found, figures = self._reference.measure(outputs)
+        logger.info("Trying a plan: %.1f dB", worst_fidelity(found))
+        limits = self._limits_for(figures.losses)
+        expected = replace(figures, losses=tuple(replace(loss, error=0) for loss in figures.losses))
+        if misses := _failures(found, expected, limits):
+            return Trial(figures, misses, [])
+        if figures.fidelity_interval is not None:
+            lowest = figures.fidelity_interval[0]
+            found = tuple(replace(one, fidelity_db=min(one.fidelity_db, lowest)) for one in found)
+        return Trial(figures, [], _failures(found, self._unlucky(outputs, figures, limits), limits))
 
     def _unflattered(self, outputs: list[Arrays]) -> list[Arrays]:
         own, lent = self._seen
@@ -95,59 +116,41 @@ class Trials:
         gap_db = _worst_fidelity(lent, second) - _worst_fidelity(own, first)
         return [*first, *_louder(lent, second, 10 ** (gap_db / 20))] if 0 < gap_db < math.inf else outputs
 
-    def is_enough(self, plan: Plan) -> bool:
-        """Whether the plan is likely to pass on other samples too."""
-        return not self.failures(plan) and not self.near_failures(plan)
-
-    def failures(self, plan: Plan) -> list[Verdict]:
-        """The limits that the plan is expected to miss. Unlike a verdict, this gives it no benefit of the doubt."""
-        trial = self.of(plan)
-        expected = replace(trial.figures, losses=tuple(replace(loss, error=0) for loss in trial.figures.losses))
-        return _failures(trial.differences, expected, self._limits_for(trial))
-
-    def near_failures(self, plan: Plan) -> list[Verdict]:
-        """Those that it would miss on less lucky samples."""
-        trial = self.of(plan)
-        limits, figures = self._limits_for(trial), trial.figures
-        found = trial.differences
-        if figures.fidelity_interval is not None:
-            lowest = figures.fidelity_interval[0]
-            found = tuple(replace(one, fidelity_db=min(one.fidelity_db, lowest)) for one in found)
-        agreement = figures.agreement
-        if limits.min_agreement and agreement is not None:
-            louder = [self._amplified(trial, gain).agreement or 0 for gain in _AGREEMENT_GAINS]
-            agreement = min(agreement, float(np.mean(louder)))
-        ends = [part.interval[0] if part.interval else part.fidelity_db for part in figures.parts]
-        unlucky = replace(
-            self._amplified(trial, 1 + max(_FLOOR_MARGIN, _LUCK / self._reference.samples)),
-            agreement=agreement,
-            part_fidelity_db=min(ends, default=None),
-            losses=tuple(self._unlucky(loss, limits) for loss in figures.losses),
-        )
-        return _failures(found, unlucky, limits)
-
-    def _limits_for(self, trial: Trial) -> Limits:
+    def _limits_for(self, losses: Sequence[Loss]) -> Limits:
         """A drop that the samples cannot show is left to the judge. A limit on labelled metrics counts as points."""
-        limits, losses = self.limits.on_outputs(), trial.figures.losses
+        limits = self.limits.on_outputs()
         if not losses:
             return replace(limits, max_drop=None)
         if limits.max_drop is None and limits.max_metric_loss is not None:
             return replace(limits, max_drop=limits.max_metric_loss * losses[0].point)
         return limits
 
-    def _unlucky(self, loss: Loss, limits: Limits) -> Loss:
+    def _unlucky(self, outputs: Sequence[Arrays], figures: Figures, limits: Limits) -> Figures:
+        """The figures that other samples may well give."""
+
+        def amplified(gain: float) -> Figures:
+            if self._reference.varying:  # lists of varying length have no errors to amplify
+                return figures
+            return self._reference.measure(_louder(self._reference.batches, outputs, gain))[1]
+
+        agreement = figures.agreement
+        if limits.min_agreement and agreement is not None:
+            agreement = min(agreement, float(np.mean([amplified(gain).agreement or 0 for gain in _AGREEMENT_GAINS])))
+        ends = [part.interval[0] if part.interval else part.fidelity_db for part in figures.parts]
+        return replace(
+            amplified(1 + max(_FLOOR_MARGIN, _LUCK / self._reference.samples)),
+            agreement=agreement,
+            part_fidelity_db=min(ends, default=None),
+            losses=tuple(self._unlucky_loss(loss, limits) for loss in figures.losses),
+        )
+
+    def _unlucky_loss(self, loss: Loss, limits: Limits) -> Loss:
         """The loss and one standard error. A small test set adds its own, but may claim only half of the limit."""
         luck = 0.0
         if self.scored and limits.max_drop is not None:
             luck = min(loss.luck(self.scored), limits.max_drop / loss.point / 2)
         points = loss.points * _MORE_CLOSE_CALLS if loss.metric == "top1" else loss.points
         return replace(loss, points=points + math.hypot(loss.error, luck), error=0)
-
-    def _amplified(self, trial: Trial, gain: float) -> Figures:
-        """The figures if each error were `gain` times as large. Lists of varying length have no such errors."""
-        if self._reference.varying or any(output.fault for output in trial.differences):
-            return trial.figures
-        return self._reference.measure(_louder(self._reference.batches, trial.outputs, gain))[1]
 
 
 def _worst_fidelity(batches: Sequence[Seen], outputs: Sequence[Arrays]) -> float:
