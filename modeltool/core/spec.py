@@ -109,6 +109,7 @@ class InputSpec:
     max_tokens: int | None = None  # the longest text that the model takes
     embedder: Embedder | None = None
     columns: tuple[str, ...] | None = None  # of the table of features that the model was calibrated on, in order
+    task: str | None = None  # of the main output, as for --task, where the checkpoint's own entries state it
     classes_source: Source = Source.STATED  # shown, where the data's folders or labels gave the names
 
     def with_tokenizer(self, source: str) -> "InputSpec":

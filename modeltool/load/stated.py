@@ -25,6 +25,12 @@ _ELSEWHERE = re.compile(
     r"discriminator|aug\w*|random\w*|mixup|pretrained|default|target|label|y|output|latent|noise)(_.*)?"
 )
 _OF_EVALUATION, _OF_TRAINING = "val|valid|validation|test|eval|infer|inference", "train|training"
+_TASKS = {
+    "singlelabel": "classification",
+    "multiclass": "classification",
+    "multilabel": "multilabel",
+    "regression": "regression",
+}
 _IMAGE = "(img|image|im|input|in|pixel|data|dataset|channel|rgb)"
 
 
@@ -129,6 +135,11 @@ class Statements:
         found = self._fact("The list of classes", _FOR_CLASSES, _class_names, sure)
         return found or self._fact("The list of classes", _FOR_CLASSES, if_it_fits, _CLASS_LIST.pattern)
 
+    def task(self) -> Fact[str] | None:
+        """As for --task. A plain "classification" says too little, since it may mean several labels a sample."""
+        keys = "problem_type|task(_type)?|objective"
+        return self._fact("The task", "Remove the entry that is wrong.", task_named, keys)
+
     def model_names(self) -> list[str]:
         """Each text that may be the name of the architecture, or of its backbone."""
         part = "(model|net|network|arch|architecture|backbone|encoder|base_model|timm_model|timm)"
@@ -211,6 +222,11 @@ def _size(value: Any) -> Size | None:
 
 def _share(value: Any) -> float | None:
     return float(value) if type(value) in (int, float) and 0.5 <= value <= 1.25 else None
+
+
+def task_named(value: Any) -> str | None:
+    words = re.sub(r"[\W_]|classification", "", value.lower()) if isinstance(value, str) else ""
+    return _TASKS.get(words)
 
 
 def _one_of(words: Sequence[str]) -> Callable[[Any], str | None]:

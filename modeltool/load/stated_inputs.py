@@ -16,6 +16,9 @@ _LARGEST_SHARE = 1.0  # a mean or deviation above this is of pixels from 0 to 25
 
 
 def with_stated_classes(inputs: InputSpec, stated: Statements, settings: Settings, widths: set[int]) -> InputSpec:
+    """The names of the classes, and the task that says how they are chosen."""
+    if inputs.task is None and settings.score.task is None and (task := stated.task()):
+        inputs = replace(inputs, task=task.value)
     if inputs.classes or settings.data.classes or (classes := stated.classes(widths)) is None:
         return inputs
     return replace(inputs, classes=classes.value, classes_source=Source.STATED)

@@ -133,6 +133,14 @@ def test_a_config_states_the_task(problem):
         assert found.scores == pytest.approx(wanted[found.labels].tolist(), abs=1e-4)
 
 
+def test_a_checkpoint_states_the_task():
+    model = pytest.importorskip("timm").create_model("test_resnet", num_classes=2)
+    torch.save({"state_dict": model.state_dict(), "config": {"model": "test_resnet", "task": "regression"}}, "m.pth")
+    modeltool.export("m.pth", output="m.onnx")
+    assert predicted("m.pth").labels is predicted("m.onnx").labels is None
+    assert predicted("m.pth", task="classification").labels
+
+
 def test_labels_that_contradict_the_config_stop_the_command():
     tiny_bert("BertForSequenceClassification", "bert", num_labels=3, problem_type="single_label_classification")
     ids = np.random.default_rng(0).integers(5, 20, (40, 6))

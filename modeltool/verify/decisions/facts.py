@@ -12,6 +12,7 @@ from modeltool.core.provenance import Fact, Source
 from modeltool.load.data.classes import real_names
 from modeltool.load.onnxfile.graph import is_op
 from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.stated import task_named
 from modeltool.load.tflite import LiteRtModel
 
 _KEEP_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Resize",
@@ -20,11 +21,6 @@ _CHOOSE_A_LENGTH = ("NonZero", "NonMaxSuppression", "Unique", "Compress", "Loop"
 _LITERT_MAKERS = {"SOFTMAX": "Softmax", "LOG_SOFTMAX": "LogSoftmax", "LOGISTIC": "Sigmoid", "ARG_MAX": "ArgMax",
                   "FULLY_CONNECTED": "Gemm", "CONV_2D": "Conv"}  # fmt: skip
 _LITERT_KEEP_VALUES = ("RESHAPE", "TRANSPOSE", "SQUEEZE", "QUANTIZE", "DEQUANTIZE", "RESIZE_BILINEAR")
-_PROBLEM_TYPES = {
-    "single_label_classification": "classification",
-    "multi_label_classification": "multilabel",
-    "regression": "regression",
-}
 
 
 class Described(Protocol):
@@ -67,13 +63,14 @@ def facts_of(*models: Described) -> Facts:
     # The names of classes say nothing of the architecture: a "bowl" is no OWL detector.
     args = {key: value for key, value in architecture.args.items() if "label" not in key} if architecture else {}
     classes = next((manifest.inputs.classes for manifest in manifests if manifest.inputs.classes), None)
-    task = _PROBLEM_TYPES.get(str(args.get("problem_type")))
+    stated = (manifest.inputs.task for manifest in manifests)
+    task = task_named(args.get("problem_type")) or next(filter(None, stated), None)
     facts = Facts(
         architecture=f"{architecture.name} {args}".lower() if architecture else "",
         class_count=len(classes) if classes else None,
         named_classes=len(classes) if classes and real_names(classes) else None,
         has_classifier=args.get("num_classes") != 0,
-        task=Fact(task, Source.STATED, "the config's problem_type") if task else None,
+        task=Fact(task, Source.STATED, "the config") if task else None,
         blank=args.get("pad_token_id") if architecture and architecture.name.endswith("ForCTC") else None,
         is_single_class=bool(architecture and architecture.args.get("single_cls")),
     )

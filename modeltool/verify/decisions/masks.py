@@ -29,7 +29,7 @@ MASK_NAMES = re.compile(r"mask|seg|logits", re.IGNORECASE)
 def class_axis(clues: Clues, name: str) -> int:
     """Whether the maps' channels come first or last: the other axes have the proportions of the input's."""
     shape, size = clues.first(name).shape, clues.batches[0].image_size
-    if len(shape) == 4 and size:
+    if len(shape) == 4 and size and shape[2:] != (1, 1):
         fits_first, fits_last = (_is_in_proportion(sides, size) for sides in (shape[2:], shape[1:3]))
         if fits_first and fits_last:
             return 1 if next(iter(clues.batches[0].inputs.values())).shape[2:] == size else -1
@@ -58,11 +58,11 @@ def recognise(clues: Clues, name: str) -> Guess | None:
         is_map = array.ndim >= 3 and seen.image_size is not None and min(array.shape[-2:]) >= 8
         is_few = is_map and len(np.unique(array)) <= 200 and not follows_input(seen.inputs, array[..., None])
         return Guess(Fit.CERTAIN if is_few else Fit.POSSIBLE, (name,), "a class for each pixel") if is_map else None
-    if array.ndim not in (4, 5) or min(array.shape[2:4]) < 2:
-        return None
-    if _has_queries(clues, name):
+    if array.ndim not in (4, 5) or _has_queries(clues, name):
         return None
     axis = class_axis(clues, name)
+    if min(channels_last(array, axis).shape[1:3]) < 2:
+        return None
     rows = clues.columns(name, axis)
     if rows.shape[1] > 1:
         fit, evidence = competition(clues, name, rows)
