@@ -5,7 +5,6 @@ import onnx
 import onnx.parser
 import onnxruntime
 import pytest
-from support import refused
 
 import modeltool
 
@@ -51,5 +50,5 @@ def test_the_noted_corrections_go(samples):
 def test_a_file_without_notes_has_them_measured_on_data(samples):
     kept = decibels(modeltool.dequantize(without_notes(keeps_declaration=True), output="kept.onnx").output, samples)
     old = without_notes(keeps_declaration=False)
-    assert "--data" in refused("dequantize", old)
+    assert "--data" in modeltool.dequantize(old).warnings[0]
     assert decibels(modeltool.dequantize(old, data="calib.npy", floors=False).output, samples) > kept + 10

@@ -40,7 +40,12 @@ def remove_noted(ir_model: ir.Model, builder: Builder) -> None:
     """From a graph whose biases are floats again."""
     for node in [node for node in ir_model.graph if _NOTE in node.metadata_props]:
         shift_bias(node, -_noted(node), builder)
-        del node.metadata_props[_NOTE]
+    forget_notes(ir_model)
+
+
+def forget_notes(ir_model: ir.Model) -> None:
+    for node in ir_model.graph:
+        node.metadata_props.pop(_NOTE, None)
     ir_model.metadata_props.pop(_ALL_NOTED, None)
 
 

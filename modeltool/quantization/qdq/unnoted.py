@@ -1,83 +1,77 @@
-"""Measuring the corrections in a file from before the quantizer noted them.
-
-In the quantized model, a rounding and its correction cancel. So the float model is given the same mean outputs.
-"""
-
-from collections.abc import Sequence
+"""Working out the corrections in a file from before the quantizer noted them, by measuring again what it measured."""
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import IdentityEliminationPass
 
 from modeltool.backends.onnxruntime.runner import OnnxRunner
-from modeltool.core.errors import InputError
-from modeltool.core.messages import progress
+from modeltool.core.messages import warn
 from modeltool.load.data.dataset import Data
-from modeltool.load.onnxfile.graph import Builder, attribute, constant, is_op, key, operand, tidy
+from modeltool.load.onnxfile.graph import Builder, constant, is_op, key, operand, tidy
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.quantization.qdq.corrections import are_all_noted, shift_bias
-from modeltool.quantization.qdq.recentre import last_biases
+from modeltool.quantization.numerics.ranges import LEVELS, ActivationGrid
+from modeltool.quantization.qdq.corrections import are_all_noted, forget_notes, shift_bias
+from modeltool.quantization.qdq.drift import bias_shifts, drifting_tensors, measure_drift, sources_of
+from modeltool.quantization.qdq.placement import Placement, activations
+from modeltool.quantization.qdq.recentre import recentre
+from modeltool.quantization.samples import finite_inputs
 
-_SAMPLES = 64
+_SAMPLES = 32
+_ROUNDS = 3  # the shifts that are still in the model change what is measured behind them
 
 
 def remove_unnoted(floats: OnnxModel, quantized: OnnxModel, data: Data | None) -> None:
-    """Change the biases of `floats` in place. Without data, refuse a file whose corrections can be large."""
-    steps = [step for step in quantized.manifest.steps if step.name == "quantize"]
-    if are_all_noted(quantized.ir_model) or not steps or steps[-1].settings.get("effort") == "fast":
+    """Change the biases of `floats` in place. Without data, nothing tells how large the corrections are."""
+    steps, target = [step for step in quantized.manifest.steps if step.name == "quantize"], quantized.target
+    if are_all_noted(quantized.ir_model) or target is None or steps[-1].settings.get("effort") == "fast":
         return
-    corrected = set(_behind_drift(quantized.graph))
-    if data is not None:
-        _match_means(floats, quantized, corrected | set(last_biases(quantized.graph)), data)
-    elif corrected:
-        raise InputError(
-            f"The biases of '{quantized.label}' make up for the rounding of its activations, and the earlier modeltool "
-            "that wrote it did not note by how much. Pass --data with a few dozen samples to measure that on."
-        )
-
-
-def _behind_drift(graph: ir.Graph) -> list[str]:
-    """The convolutions that come after a product of two rounded activations, or after a rounded linear Resize."""
-    reached: set[ir.Value | None] = set()
-    found = []
-    for node in graph:
-        is_reached = not reached.isdisjoint(node.inputs)
-        if is_reached and is_op(node, "Conv") and operand(node, 2) is not None:
-            found.append(key(node))
-        if is_reached or _drifts(node):
-            reached.update(node.outputs)
-    return found
-
-
-def _drifts(node: ir.Node) -> bool:
-    if is_op(node, "Resize"):
-        return attribute(node, "mode") == "linear" and _is_rounded_activation(node.inputs[0])
-    return is_op(node, "Mul") and all(map(_is_rounded_activation, node.inputs))
-
-
-def _is_rounded_activation(value: ir.Value | None) -> bool:
-    maker = value.producer() if value else None
-    return maker is not None and is_op(maker, "DequantizeLinear") and constant(maker.inputs[0]) is None
-
-
-def _match_means(floats: OnnxModel, quantized: OnnxModel, names: set[str], data: Data) -> None:
-    """Each shift changes what follows, so the layers go one by one."""
-    nodes = [node for node in floats.graph if key(node) in names]
+    IdentityEliminationPass()(floats.ir_model)  # the quantizer's spacers hide the gates
+    grids = _grids(quantized.graph) if target.respells else {}
+    placement = _on_integers(floats.graph, grids)
+    watched = drifting_tensors(placement, target)
+    if data is None:
+        if watched:
+            warn(
+                f"The biases of '{quantized.label}' make up for the rounding of its activations, and the earlier "
+                "modeltool that wrote it did not note by how much. They stay shifted unless you pass --data."
+            )
+        return
     data, builder = data.at_most(_SAMPLES).in_batches_of(1), Builder(floats.graph)
-    wanted = _channel_means(quantized, nodes, data)
-    for node in progress(nodes, "Measuring corrections"):
-        shift_bias(node, wanted[node] - _channel_means(floats, [node], data)[node], builder)
+    sources = [source.name or "" for value in watched for source in sources_of(value, placement)]
+    joined = [value.name or "" for node in placement.integer if is_op(node, "Concat") for value in activations(node)]
+    widths = {name: array.shape[1] for name, array in _first_outputs(floats, joined, data).items() if array.ndim > 1}
+    undone: dict[ir.Node, np.ndarray] = {}
+    for _ in range(_ROUNDS if watched else 0):
+        runs = map(OnnxRunner(floats, inner=sources), finite_inputs(data, "Measuring corrections"))
+        drift = measure_drift(runs, watched, placement, grids, target.signed)
+        for node, shift in bias_shifts(floats.graph, placement, drift, widths).items():
+            shift_bias(node, shift - undone.get(node, 0), builder)
+            undone[node] = shift
     tidy(floats.ir_model)
+    # The quantized model's last layers were given the original's means, so these can be taken from it.
+    recentre(floats, quantized, data, target)
+    forget_notes(floats.ir_model)
 
 
-def _channel_means(model: OnnxModel, nodes: Sequence[ir.Node], data: Data) -> dict[ir.Node, np.ndarray]:
-    """Of the model's tensors that have the names of the nodes' outputs."""
-    if not nodes:
-        return {}
-    runner = OnnxRunner(model, inner=map(key, nodes))
-    means: dict[ir.Node, list[np.ndarray]] = {node: [] for node in nodes}
-    for batch in data.batches():
-        outputs = runner(batch.inputs)
-        for node in nodes:
-            channels_last = np.moveaxis(outputs[key(node)], 1 if is_op(node, "Conv") else -1, -1)
-            means[node].append(channels_last.reshape(-1, channels_last.shape[-1]).mean(0))
-    return {node: np.mean(rows, axis=0) for node, rows in means.items()}
+def _grids(graph: ir.Graph) -> dict[str, ActivationGrid]:
+    """Of each tensor that is rounded to 8 bits with one constant scale."""
+    grids = {}
+    for node in (node for node in graph if is_op(node, "QuantizeLinear")):
+        source, scale, zero_point = node.inputs[0], constant(node.inputs[1]), constant(operand(node, 2))
+        while source and (maker := source.producer()) and is_op(maker, "Identity"):
+            source = maker.inputs[0]
+        if source and scale is not None and zero_point is not None and zero_point.nbytes == scale.size == 1:
+            lowest = np.iinfo(zero_point.dtype).min
+            grids[source.name or ""] = ActivationGrid(scale.item(), zero_point.item() - lowest, LEVELS)
+    return grids
+
+
+def _on_integers(graph: ir.Graph, grids: dict[str, ActivationGrid]) -> Placement:
+    """The nodes of the float graph that ran on integers: all that they read and give was rounded."""
+    nodes = [node for node in graph if key(node) in grids or is_op(node, "Conv")]
+    integer = [node for node in nodes if all(value.name in grids for value in activations(node))]
+    return Placement([], {node: node.outputs[0] for node in integer}, [], {}, {})
+
+
+def _first_outputs(model: OnnxModel, names: list[str], data: Data) -> dict[str, np.ndarray]:
+    return OnnxRunner(model, inner=names)(data.first(1).inputs) if names else {}
