@@ -64,9 +64,6 @@ def test_quantizing_on_the_gpu_is_as_faithful(graph, options):
 def test_a_checkpoint_and_an_analysis(graph):
     report = cli_json("quantize", "--data", TEST, "--device", "cuda", "--max-drop", 5)
     assert report["evaluation"]["backend"] == "torch:cuda"
-        cli_json("quantize", "--data", TEST, "--device", "cuda", "--max-drop", 5)["evaluation"]["backend"]
-        == "torch:cuda"
-    )
     assert cli_json("analyze", graph, "--calib", CALIB, "--device", "cuda")["warnings"] == []
 
 

@@ -79,7 +79,7 @@ def _target(layer: Layer, graph: Graph, run: Run, teacher: Run, originals: dict[
     """What the layer should add to its bias. Where a skip path joins it, that includes the path's error."""
 
     def narrowed(name: str | None, tensor: Tensor) -> Tensor:
-        return graph.kept[name].of(tensor) if name in graph.kept else tensor
+        return graph.kept[name].of(tensor) if name and name in graph.kept else tensor
 
     node, skip = originals[key(layer.node)].producer(), _skip_path(layer)
     assert node is not None

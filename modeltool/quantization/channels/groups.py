@@ -46,7 +46,7 @@ def coupling_of(graph: ir.Graph, shape: ShapeOf, fixed: Mapping[str, str] | None
     for value in flow.numbers:
         if value.is_graph_output():
             flow.fix(value, "its channels are outputs of the model")
-        elif fixed and value.name in fixed:
+        elif fixed and value.name and value.name in fixed:
             flow.fix(value, fixed[value.name])
     _keep_one_axis(flow)
     layers = [layer for layer in layers_of(graph) if layer.node.outputs[0] in flow.numbers]
@@ -60,8 +60,8 @@ def coupling_of(graph: ir.Graph, shape: ShapeOf, fixed: Mapping[str, str] | None
             tensors[value] = Channels(axes[0], units.ravel())
     groups = _groups(tensors, layers)
     makers = {layer for group in groups for layer in group.makers}
-    reasons = {layer.node: reasons[layer] for layer in layers if layer not in makers}
-    return Coupling(tensors, tuple(one for one in flow.operands if one.follows in tensors), groups, reasons)
+    whole = {layer.node: reasons[layer] for layer in layers if layer not in makers}
+    return Coupling(tensors, tuple(one for one in flow.operands if one.follows in tensors), groups, whole)
 
 
 def _keep_one_axis(flow: Flow) -> None:

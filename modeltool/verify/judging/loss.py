@@ -133,7 +133,9 @@ class LossEstimator:
         return loss.given(own_error, _OFF_IF_ESTIMATED)
 
     def _of_agreement(self, agreement: Agreement | None) -> Loss | None:
-        share = agreement and (agreement.rare if self._basis is Basis.RANKS else agreement.overall)
+        if agreement is None:
+            return None
+        share = agreement.rare if self._basis is Basis.RANKS else agreement.overall
         if share is None:
             return None
         low, high = share.interval
