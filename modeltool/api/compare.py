@@ -76,6 +76,6 @@ def _against(source: ModelSource, path: PathLike, settings: Settings, candidates
         runner = candidates.runner(model, backend)
         outputs = [runner(seen.inputs) for seen in batches]
         tolerance = candidates.tolerance([recording.precision, runner.precision], backend, recording.tolerance)
-        measured = measure(reference, outputs, tolerance)
+        measured = replace(measure(reference, outputs, tolerance), is_recorded=True)
         found.append(candidates.comparison(f"{recording.source}, as recorded", model.label, backend, measured))
     return candidates.report(found, recording.described, absent)

@@ -89,7 +89,7 @@ class Recipe:
 
     def limits(self) -> Limits:
         """The budgets and the gates that the judge knows. Where both set a limit, the stricter counts."""
-        return replace(limits_of(self.settings), in_config=True)
+        return replace(limits_of(self.settings), in_config=True, standing=())
 
     def pipeline(self) -> Pipeline:
         """The time limit of any training counts from this call."""

@@ -11,6 +11,8 @@ from modeltool.cli.main import main
 from modeltool.driver.config import SECTIONS
 from modeltool.driver.defaults import with_config
 
+pytestmark = pytest.mark.usefixtures("shared_exports")
+
 
 def test_calib_ends_the_weights_only_that_init_wrote_for_the_lack_of_it(arrays):
     cli("init", "net.pth", "--arch", NET, "--input-shape", "1x3x8x8")
@@ -24,6 +26,18 @@ def test_other_data_keeps_the_holdout_where_something_calibrates(arrays):
     report = cli_json("quantize", "--data", "other.npz")
     assert report["output"] == "net.int8.onnx" and report["evaluation"]["samples"] == 80 - 25
     assert cli_json("eval", "--data", "other.npz")["samples"] == 80
+
+
+def test_a_gate_that_needs_labels_spares_a_float_model_and_no_quantized_one(arrays):
+    config = f'[model]\npath = "net.pth"\narch = "{Path(NET).as_posix()}"\n[data]\ndata = "calib.npy"\n'
+    Path("modeltool.toml").write_text(
+        config + "[quantize]\nweights_only = true\n[gates]\nmin_top1 = 90\nmin_metrics = { f1 = 1 }\n"
+    )
+    for command in (["absorb-bn"], ["export"], ["compare", "--save", "r.npz"]):
+        assert any("min_top1 and min_metrics" in warning for warning in cli_json(*command)["warnings"])
+    assert "min_top1" in cli("compare", "net.onnx", "--against", "r.npz").stderr
+    assert "min_top1" in cli("quantize", status=1).stderr
+    assert "min_top1" in cli("run", status=1).stdout
 
 
 def test_sixteen_bits_do_not_become_eight(net):

@@ -67,6 +67,8 @@ BROKEN = Measurements(differences=(Difference("y", *[np.nan] * 4, None, fault="i
 STREAM = (Verdict("streaming", False, None, None),)
 SAME = {"intent": Intent.SAME, "tolerance": 1e-3}
 TRAINED, REFITTED = {"intent": Intent.TRAINED}, {"intent": Intent.REFITTED}
+EXACT = head(changed=0, decibels=90)
+STANDING = {"min_top1": 85, "max_drop": 1, "standing": ("min_top1", "max_drop")}
 TABLE = {
     "a sound model": (measured(), {}, []),
     "an estimated loss": (measured(LOSSY), {}, ["max_drop"]),
@@ -100,7 +102,7 @@ TABLE = {
         {},
         ["max_drop"],
     ),
-    "an exact model": (measured(head(changed=0, decibels=90), **SAME), {}, []),
+    "an exact model": (measured(EXACT, **SAME), {}, []),
     "an inexact one, even without floors": (measured(**SAME), {"floors": False}, ["max_parity_error"]),
     "a looser gate on parity": (measured(**SAME), {"max_parity_error": 0.1}, []),
     "that gate on a quantized model": (measured(), {"max_parity_error": 1e-6}, []),
@@ -114,6 +116,12 @@ TABLE = {
         {"min_top1": 85, "min_metrics": {"top1": 70, "f1": 1}, "max_metrics": {"loss": 1}},
         ["min_top1", "min f1", "max loss"],
     ),
+    "a standing gate that a float model cannot show": (measured(EXACT, **SAME), STANDING, []),
+    "the same, asked of this command": (measured(EXACT, **SAME), {"min_top1": 85}, ["min_top1"]),
+    "the same, where labels show it": (measured(EXACT, metrics={"top1": 80}, **SAME), STANDING, ["min_top1"]),
+    "the same, of a quantized model": (measured(), STANDING, ["min_top1"]),
+    "the same, against a recording": (measured(is_recorded=True), STANDING, []),
+    "a loss against a recording": (measured(LOSSY, is_recorded=True), STANDING, ["max_drop"]),
     "a speed that was not measured": (measured(), {"min_speedup": 1}, ["min_speedup"]),
     "speed and size": (measured(speedup=2, size_mb=3), {"min_speedup": 1.5, "max_size_mb": 2}, ["max_size_mb"]),
 }
@@ -136,7 +144,17 @@ def test_a_point_of_a_regressor_is_a_hundredth_of_its_skill():
 
 def test_advice_names_a_key_of_the_config_in_a_run():
     advice = [verdict.advice for verdict in decide(measured(WRECK), Limits(in_config=True)).verdicts]
-    assert re.search(r"set max_drop = \d+ under \[gates\]", advice[0]) and "set floors = false" in advice[1]
+    assert re.search(r"set max_drop = \d+ and floors = false under \[gates\]", advice[0])
+    assert "set floors = false" in advice[1]
+
+
+@pytest.mark.parametrize("damaged", [LOSSY, WRECK])
+@pytest.mark.parametrize("asked", [None, 2])
+def test_the_flags_that_a_rejection_names_are_enough(damaged, asked):
+    message = decide(measured(damaged), Limits(max_drop=asked)).failure()
+    drop, no_floors = re.search(r"pass --max-drop ([\d.]+?)( --no-floors)?\.$", message).groups()
+    assert bool(no_floors) == (damaged is WRECK)
+    assert not failed(measured(damaged), max_drop=float(drop), floors=not no_floors)
 
 
 @pytest.mark.parametrize(

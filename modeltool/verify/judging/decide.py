@@ -34,6 +34,7 @@ class Decision:
     verdicts: tuple[Verdict, ...] = ()
     waived: tuple[Verdict, ...] = ()  # what would have failed if the floors were on
     doubt: str | None = None  # why a pass is not sure
+    unchecked: tuple[str, ...] = ()  # the config's gates that this command has no means to measure
 
     @property
     def passed(self) -> bool:
@@ -82,20 +83,34 @@ def decide(found: Measurements, limits: Limits) -> Decision:
     if found.is_broken:
         fault = Verdict("outputs", False, None, None, describe_worst(found.differences))
         return Decision((_advised(fault, found, limits),))
+    unchecked = _out_of_reach(found, limits)
+    limits = limits.without(unchecked)
     verdicts = [*_of_tolerance(found, limits), *_of_limits(found, limits), *promise(found, limits)]
     verdicts += [verdict for score in found.scores for verdict in _of_collapse(score, limits)]
-    verdicts = [_advised(verdict, found, limits) for verdict in verdicts]
-    for step in found.steps or (found,):
-        verdicts += [_advised(floor, step, limits) for floor in _floors(step, limits)]
-    verdicts += [_advised(check, found, limits) for check in _checks(found, limits)]
+    judged = [(verdict, found) for verdict in verdicts]
+    judged += [(floor, step) for step in found.steps or (found,) for floor in _floors(step, limits)]
+    judged += [(check, found) for check in _checks(found, limits)]
+    is_wreck = limits.floors and any(_is_floor(verdict) and not verdict.passed for verdict, _ in judged)
+    verdicts = [_advised(verdict, measured, limits, is_wreck) for verdict, measured in judged]
 
     waived = tuple(verdict for verdict in verdicts if verdict.is_default and not verdict.passed and not limits.floors)
     kept = tuple(verdict for verdict in verdicts if limits.floors or not verdict.is_default)
-    decision = Decision(kept, waived)
+    decision = Decision(kept, waived, unchecked=unchecked)
     if not decision.passed:
         return decision
     doubts = (verdict.doubt for verdict in kept if verdict.doubt)
     return replace(decision, doubt=next(doubts, None) or doubt_without_verdict(found, limits))
+
+
+def _out_of_reach(found: Measurements, limits: Limits) -> tuple[str, ...]:
+    """The standing gates that cannot be measured, where a tolerance or a recording judges the model without them."""
+    if found.tolerance is None and not found.is_recorded:
+        return ()
+    is_measured = {row.name: row.figure(found) is not None for row in _ROWS}
+    is_measured["min_metrics"] = is_measured["max_metrics"] = bool(found.metrics)
+    is_measured["max_drop"] = bool(found.scores or found.figures.losses)
+    in_force = [name for name in limits.standing if getattr(limits, name) not in (None, {})]
+    return tuple(name for name in in_force if not is_measured.get(name, True))
 
 
 def tolerance_of(found: Measurements, limits: Limits) -> float | None:
@@ -197,8 +212,17 @@ def _checks(found: Measurements, limits: Limits) -> Iterator[Verdict]:
             yield replace(check, is_default=found.tolerance is None)
 
 
-def _advised(verdict: Verdict, found: Measurements, limits: Limits) -> Verdict:
-    """Say of a failure what to try, and how to accept the model as it is."""
+def _is_promise(verdict: Verdict) -> bool:
+    return verdict.name.startswith("max_drop")
+
+
+def _is_floor(verdict: Verdict) -> bool:
+    """Whether it holds however large `max_drop` is. That limit replaces the floor on the labels."""
+    return verdict.is_default and not _is_promise(verdict) and verdict.name != "labels"
+
+
+def _advised(verdict: Verdict, found: Measurements, limits: Limits, is_wreck: bool = False) -> Verdict:
+    """Say of a failure what to try, and how to accept the model as it is. A wreck falls through a floor too."""
     if verdict.passed:
         return replace(verdict, advice=None, passes_with=None)
     if verdict.value is None and verdict.limit is not None:
@@ -206,16 +230,20 @@ def _advised(verdict: Verdict, found: Measurements, limits: Limits) -> Verdict:
     advice = [verdict.advice or _ADVICE.get(verdict.name, found.remedy)]
     if verdict.name == "min_top1":
         advice.insert(0, _TOO_LOW)
-    if verdict.name.startswith("max_drop") and verdict.passes_with:
-        advice.append(f"To accept this loss, {_how_to_set(verdict.passes_with, limits)}.")
+    if _is_promise(verdict) and verdict.passes_with:
+        flags = [verdict.passes_with, "--no-floors"] if is_wreck else [verdict.passes_with]
+        advice.append(f"To accept this loss, {_how_to_set(flags, limits)}.")
     elif verdict.is_default:
-        advice.append(f"If such a model is what you want, {_how_to_set('--no-floors', limits)}.")
+        advice.append(f"If such a model is what you want, {_how_to_set(['--no-floors'], limits)}.")
     return replace(verdict, advice=" ".join(filter(None, advice)))
 
 
-def _how_to_set(flag: str, limits: Limits) -> str:
+def _how_to_set(flags: list[str], limits: Limits) -> str:
     if not limits.in_config:
-        return f"pass {flag}"
+        return f"pass {' '.join(flags)}"
+    return f"set {' and '.join(map(_as_key, flags))} under [gates]"
+
+
+def _as_key(flag: str) -> str:
     name, _, value = flag.removeprefix("--").partition(" ")
-    key = f"{name.replace('-', '_')} = {value}" if value else f"{name.removeprefix('no-')} = false"
-    return f"set {key} under [gates]"
+    return f"{name.replace('-', '_')} = {value}" if value else f"{name.removeprefix('no-')} = false"

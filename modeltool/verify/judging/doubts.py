@@ -11,6 +11,8 @@ def warn_about(decision: Decision, found: Measurements) -> None:
     """Name the floors that were waived, a guessed kind, too few decisions, and a limit that the samples leave open."""
     for floor in decision.waived:
         warn(f"The floors are off, and the model falls through {floor.name} ({floor.note}).")
+    if decision.unchecked:
+        warn(f"This command has no data or labels to check {' and '.join(decision.unchecked)} under [gates].")
     if found.intent is Intent.SAME or not found.figures.has_real_inputs:
         return
     if not found.intent.is_change:

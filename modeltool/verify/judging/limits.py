@@ -1,6 +1,6 @@
 """What the user asks of a model: the limits of a command's flags and of a config's gates, as one value."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -32,6 +32,7 @@ class Limits:
     min_integer_share: float | None = None
     floors: bool = True  # whether the floors and the promise apply
     in_config: bool = False  # advice names keys of the config, and not flags
+    standing: tuple[str, ...] = ()  # the names of those that a config sets for all commands, not asked of this one
 
     @property
     def has_own_quality(self) -> bool:
@@ -41,6 +42,9 @@ class Limits:
     @property
     def needs_labels(self) -> bool:
         return self.min_top1 is not None or bool(self.min_metrics or self.max_metrics)
+
+    def without(self, names: Iterable[str]) -> "Limits":
+        return replace(self, **{name: getattr(Limits(), name) for name in names})
 
     def without_speed(self) -> "Limits":
         return replace(self, min_speedup=None, min_integer_share=None)
@@ -66,20 +70,23 @@ class Limits:
 
 
 def _limits_set_in(options: object) -> dict[str, Any]:
-    values = {limit.name: getattr(options, limit.name, None) for limit in fields(Limits)}
-    return {name: value for name, value in values.items() if value is not None}
+    values = {limit.name: getattr(options, limit.name, None) for limit in fields(Limits) if limit.name != "floors"}
+    return {name: value for name, value in values.items() if value not in (None, {})}
 
 
 def limits_in(options: object, floors: bool = True) -> Limits:
     """The limits that one group of options holds. Those of the quantizer's options are what its search aims at."""
-    return Limits(**_limits_set_in(options) | {"floors": floors})
+    return Limits(**_limits_set_in(options), floors=floors)
 
 
 def limits_of(settings: Settings) -> Limits:
     """All that a command's flags and gates ask. Where both set a limit, the stricter one counts."""
     limits = _limits_set_in(settings.gating.gates)
+    flags: set[str] = set()
     for options in (settings.prune, settings.quantize, settings.compare):
         for name, value in _limits_set_in(options).items():
             stricter = max if name.startswith("min_") else min
             limits[name] = stricter(value, limits.get(name, value))
-    return Limits(**limits | {"floors": settings.verdict.floors})
+            flags.add(name)
+    gates = tuple(name for name in limits if name not in flags)
+    return Limits(**limits, floors=settings.verdict.floors, standing=gates)
