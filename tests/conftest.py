@@ -6,15 +6,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from exports import exported_once, untraced
 from nets import Net
 from pretend_gpu import pretend_gpu
 from support import ROOT, randomised
 from windows_rules import refusals
 
+from modeltool.exporter import export
 from modeltool.stages import verify_quantized
 from modeltool.verify.timing import interleaved
 
 gc.set_threshold(100_000)  # tracing makes many objects, and collecting them so often takes a fifth of the time
+torch.onnx.export = untraced(torch.onnx.export)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     if hasattr(os, "sched_setaffinity"):  # or else ONNX Runtime's threads spin on the other worker's core
@@ -52,11 +55,9 @@ def _brief_timing(monkeypatch):
 
 
 @pytest.fixture
-def quick_export(monkeypatch):
-    """Export with TorchScript alone. torch.export is several times slower, and has its own tests."""
-    from modeltool.exporter import export
-
-    monkeypatch.delitem(export._EXPORTERS, "torch.export")
+def shared_exports(monkeypatch):
+    """Run the default exporter only once for each distinct module. The product checks the graph every time."""
+    monkeypatch.setitem(export._EXPORTERS, "torch.export", exported_once)
 
 
 @pytest.fixture

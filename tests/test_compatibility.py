@@ -20,7 +20,8 @@ def json_keys(kind, prefix=""):
     if not dataclasses.is_dataclass(kind):
         return {key for part in typing.get_args(kind) for key in json_keys(part, prefix)}
     shown = [one for one in dataclasses.fields(kind) if one.metadata.get("json", True)]
-    return {key for one in shown for key in (prefix + one.name, *json_keys(one.type, f"{prefix}{one.name}."))}
+    keys = {key for one in shown for key in (prefix + one.name, *json_keys(one.type, f"{prefix}{one.name}."))}
+    return keys | {prefix + name for name in getattr(kind, "PROPERTIES_IN_JSON", ())}
 
 
 def keywords(function):

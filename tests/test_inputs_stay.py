@@ -32,6 +32,7 @@ COMMANDS = {
     "quantize net.pth": ["net.pth"],
     f"finetune {TORCH} --calib calib.npy --sparsity 0.5": [*CODE, "calib.npy"],
     "finetune m.onnx --calib calib.npy --bits 4": [*GRAPH, "calib.npy"],
+    "prune m.onnx --calib calib.npy --data data.npz": [*GRAPH, "calib.npy", "data.npz"],
     "dequantize int.pth": ["int.pth"],
     f"eval {TORCH} --data list.csv --classes classes.txt --baseline m.onnx": [*CODE, *GRAPH, *PICTURES],
     "eval m.onnx --data mine.py:samples --metric mine.py:metric": ["mine.py", "calib.npy"],

@@ -11,7 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from support import ROOT, SAMPLE, cli
+
+import modeltool
+from modeltool.cli.main import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUN_ON_THE_SAMPLE = [page for page in PAGES if page.name != "models.md"]  # that one is in pipeline/test_recipes.py
@@ -27,7 +31,7 @@ def copy_the_sample():
 
 
 @pytest.mark.parametrize("page", [page for page in RUN_ON_THE_SAMPLE if examples(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, quick_export):
+def test_the_examples_run(page, shared_exports):
     copy_the_sample()
     for name in ("calib.npz", "test.npz"):  # a fifth of each, to save time
         np.savez(name, **{key: array[::5] for key, array in np.load(SAMPLE / name).items()})
@@ -40,6 +44,44 @@ def test_the_examples_run(page, quick_export):
         else:
             for program, *arguments in map(shlex.split, text.splitlines()):
                 assert program == "modeltool" and cli(*arguments).stdout
+
+
+def readme_commands():
+    """The arguments of each command in the README's blocks and tables, but for its list of the commands' names."""
+    found = re.findall(r"(?:^|`|\.venv/bin/)modeltool ([a-z][^`\n]*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    commands = [shlex.split(line, comments=True) for line in found if line.split()[0] in main.commands]
+    return [words for words in commands if "|" not in words]
+
+
+def save_pictures(archive, folder, count):
+    """A folder for each class, named as the sample's checkpoint names it."""
+    classes, arrays = modeltool.inspect(SAMPLE / "fashion.pth").manifest.classes, np.load(SAMPLE / archive)
+    for number, (pixels, label) in enumerate(zip(arrays["x"][:count], arrays["y"], strict=False)):
+        Path(folder, classes[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(Path(folder, classes[label], f"{number}.png"))
+
+
+def test_the_readmes_commands_run(shared_exports):
+    """The sample stands for the user's model and pictures. A command that needs the Hub is only parsed."""
+    shutil.copytree(SAMPLE, "sample_models", ignore=shutil.ignore_patterns(".*", "*-out"))
+    for name in ("model.pth", "best.pt"):
+        shutil.copy(SAMPLE / "fashion.pth", name)
+    save_pictures("calib.npz", "calib_images", 100)
+    save_pictures("test.npz", "val_images", 200)
+    shutil.copytree("calib_images", "images")
+    Image.fromarray(np.load(SAMPLE / "test.npz")["x"][0]).save("photo.jpg")
+    commands = readme_commands()
+    assert ["run", "sample_models"] in commands and {"init", "predict", "quantize"} <= {words[0] for words in commands}
+    for name, *arguments in commands:
+        if any(argument.startswith("hf:") for argument in arguments):
+            main.commands[name].make_context(name, arguments)
+        else:
+            assert cli(name, *arguments).stdout
+
+
+def test_the_readme_names_every_command():
+    named = re.findall(r"(?:modeltool|\|) ([a-z-]+)", (ROOT / "README.md").read_text())
+    assert main.commands.keys() - set(named) == {"completion"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -61,8 +103,7 @@ def test_the_generated_files_are_current():
 def test_the_github_action_writes_the_summary_and_keeps_the_status(gate, status, summary):
     copy_the_sample()
     Path("modeltool.toml").write_text(
-        f'[model]\npath = "fashion.pth"\n[export]\nexporter = "torchscript"\n'
-        f"[quantize]\nweights_only = true\n[gates]\n{gate}\n"
+        f'[model]\npath = "fashion.pth"\n[quantize]\nweights_only = true\n[gates]\n{gate}\n'
     )
     names = {"CONFIG": ".", "OUTPUT": "out", "GITHUB_STEP_SUMMARY": "summary", "GITHUB_OUTPUT": "outputs"}
     names["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -60,7 +60,7 @@ def test_an_error_lets_go_of_the_files_that_its_frames_have_mapped():
 
 
 @pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
-def test_a_model_with_its_weights_beside_it_is_written_and_replaced(command, monkeypatch, quick_export):
+def test_a_model_with_its_weights_beside_it_is_written_and_replaced(command, monkeypatch, shared_exports):
     """As a model over 2 GB has them. The runtimes map such a file."""
     monkeypatch.setattr(write, "SINGLE_FILE_BYTES", 0)
     with refusals() as found:

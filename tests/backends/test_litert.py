@@ -22,7 +22,7 @@ from modeltool.formats import litert as litert_format
 from modeltool.load.tflite import LiteRtModel, read_tflite
 from modeltool.quantization import engine
 
-pytestmark = pytest.mark.usefixtures("quick_export")
+pytestmark = pytest.mark.usefixtures("shared_exports")
 QUICK = ("residual", "hard-swish", "gelu", "sigmoid gate", "norm first", "pyramid", "attention", "maps")
 
 

@@ -103,7 +103,7 @@ def test_upsampling_has_four_axes_at_most(larger):
 
 
 @pytest.mark.parametrize("flat", [lambda x: x.view(1, -1), lambda x: torch.stack([row.flatten() for row in x])])
-def test_a_model_whose_code_fixes_the_batch_is_written(flat, quick_export):
+def test_a_model_whose_code_fixes_the_batch_is_written(flat, shared_exports):
     model = Wired(lambda m, x: m.head(flat(m.first(x).relu())), first=conv(), head=nn.Linear(8 * 12 * 12, 5)).eval()
     x, size = torch.randn(33, *SHAPE), (1, *SHAPE)
     floats = modeltool.export(model, input_shape=size, output="f.tflite")

@@ -34,7 +34,7 @@ def photo(size=(50, 37), seed=0):
 
 
 @pytest.mark.parametrize("pooling", ["mean", "cls", "max"])
-def test_a_sentence_transformer_exports_what_encode_returns(pooling, quick_export):
+def test_a_sentence_transformer_exports_what_encode_returns(pooling, shared_exports):
     model = tiny_embedder(pooling)
     tokens = model.tokenizer(TEXTS[:4], padding=True, truncation=True)
     found = run_onnx(modeltool.export("model").output, tokens["input_ids"], tokens["attention_mask"])[0]
@@ -50,7 +50,7 @@ def test_prompts_lengths_and_every_module_survive_a_checkpoint():
         assert max(modeltool.evaluate(source, "texts.txt", tokenizer="model", **own).metrics.values()) < tolerance
 
 
-def test_spearman_is_that_of_the_librarys_evaluator(quick_export):
+def test_spearman_is_that_of_the_librarys_evaluator(shared_exports):
     from sentence_transformers.sentence_transformer.evaluation import EmbeddingSimilarityEvaluator
 
     model, columns = tiny_embedder(), (TEXTS[:20], TEXTS[20:40], np.random.default_rng(0).uniform(0, 5, 20).tolist())
@@ -74,7 +74,7 @@ def test_retrieval_is_that_of_the_librarys_evaluator(similarity):
     assert found["recall_at_10"] == pytest.approx(100 * expected[f"{similarity}_recall@10"])
 
 
-def test_a_cross_encoder_keeps_its_token_types_and_ranks_each_querys_passages(quick_export):
+def test_a_cross_encoder_keeps_its_token_types_and_ranks_each_querys_passages(shared_exports):
     model, tokenizer = tiny_bert("BertForSequenceClassification", "model", num_labels=1)
     rows = [(TEXTS[at // 5], TEXTS[10 + at], int(at % 5 == 0)) for at in range(20)]
     pairs = tokenizer([row[0] for row in rows], [row[1] for row in rows], padding=True, return_tensors="pt")
@@ -88,7 +88,7 @@ def test_a_cross_encoder_keeps_its_token_types_and_ranks_each_querys_passages(qu
     assert modeltool.evaluate(made, single, task="regression").samples == 20  # arrays need no token types
 
 
-def test_error_rates_are_jiwers_on_the_librarys_transcripts(quick_export):
+def test_error_rates_are_jiwers_on_the_librarys_transcripts(shared_exports):
     jiwer, letters = pytest.importorskip("jiwer"), ["<pad>", "|", "A", "B", "<unk>"]
     Path("vocab.json").write_text(json.dumps({letter: at for at, letter in enumerate(letters)}))
     tokenizer = transformers.Wav2Vec2CTCTokenizer("vocab.json")
@@ -213,7 +213,7 @@ def test_real_wav2vec2(real_data):
     assert report.metrics["wer"] == pytest.approx(100 * jiwer.wer(texts, said))
 
 
-def test_a_run_gates_on_the_tasks_own_metric(quick_export):
+def test_a_run_gates_on_the_tasks_own_metric(shared_exports):
     model, first, second = tiny_embedder(), TEXTS[:32], [f"{text} é" for text in TEXTS[32:]]
     scores = (model.encode(first) * model.encode(second)).sum(1)
     write_table(("sentence1", "sentence2", "score"), *zip(first, second, scores, strict=True))

@@ -139,7 +139,7 @@ def test_entries_that_conflict_stop_the_command_until_a_flag_settles_it(net):
         modeltool.load(saved(net, classes=sorted(NAMES), class_to_idx={"fox": 0, "cat": 1, "dog": 2}))
 
 
-def test_arrays_of_another_size_conflict_with_a_stated_one_and_replace_a_default(net, quick_export):
+def test_arrays_of_another_size_conflict_with_a_stated_one_and_replace_a_default(net, shared_exports):
     arrays = np.random.default_rng(0).uniform(-1.5, 1.5, (8, 3, 32, 32)).astype("f")
     with pytest.raises(InputError, match="--input-shape 1x3x32x32"):
         modeltool.export(saved(net, img_size=48), data=arrays)

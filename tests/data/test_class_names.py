@@ -165,7 +165,7 @@ def patches(names):
     return "coco.json"
 
 
-def test_a_detector_gets_the_names_of_the_categories_unless_their_order_is_another(quick_export):
+def test_a_detector_gets_the_names_of_the_categories_unless_their_order_is_another(shared_exports):
     options = {"input_shape": "1x3x32x32", "mean": 0, "std": 1}
     modeltool.export(Patches(), data=patches(["red", "lime", "blue"]), output="m.onnx", static_batch=True, **options)
     assert list(modeltool.predict("m.onnx", ["1.png"]).predictions[0].names) == ["lime"]

@@ -70,7 +70,7 @@ def test_labels_refuse_a_guessed_normalisation():
 
 
 @pytest.mark.parametrize("command", [("compare", "m.pth", "m.onnx"), ("eval", "m.pth", "--baseline", "m.onnx")])
-def test_a_checkpoint_borrows_the_preprocessing_that_its_result_records(command, quick_export):
+def test_a_checkpoint_borrows_the_preprocessing_that_its_result_records(command, shared_exports):
     torch.save(with_statistics_of(UNIT * 2 - 1), "m.pth")
     np.savez("d.npz", x=PIXELS, y=Y)
     cli_json("export", "m.pth", "--trust-pickle", "--data", "d.npz", "--mean", 0.5, "--std", 0.5)

@@ -34,6 +34,7 @@ WRITERS = {
     "quantize weights alone": ("net.int8.pth", ["quantize", "net.pth"]),
     "finetune": ("net.finetuned.pth", ["finetune", "net.pth", *ARCH, *TRAINING]),
     "finetune a graph": ("plain.int8.onnx", ["finetune", "plain.onnx", "--bits", 8, "--effort", "fast", *TRAINING]),
+    "prune": ("plain.pruned.onnx", ["prune", "plain.onnx", "--calib", "train.npz", "--steps", 2]),
     "dequantize": ("packed.dequantized.pth", ["dequantize", "packed.pth"]),
     "run": ("modeltool-out/plain.int8.onnx", ["run", "job.toml", "--no-cache"]),
 }
@@ -41,7 +42,7 @@ JOB = '[model]\npath = "plain.onnx"\n[data]\ncalib = "calib.npy"\ndata = "data.n
 
 
 @pytest.fixture(autouse=True)
-def project(net, arrays, quick_export):
+def project(net, arrays, shared_exports):
     x, y = arrays
     plain_export(net, torch.tensor(x[:2]))
     np.savez("train.npz", x=x + 0.01, y=y)
@@ -134,7 +135,8 @@ def test_the_folder_after_a_pass_an_error_a_signal_and_a_failure(case, monkeypat
 def test_no_floors_gives_a_wreck_its_name(case, monkeypatch):
     name, command = WRITERS[case]
     after_the_last_stage(monkeypatch, wrecked)
-    assert "--no-floors" in "".join(cli(*command, status=1).output.splitlines())
+    advice = "floors = false" if case == "run" else "--no-floors"
+    assert advice in " ".join(cli(*command, status=1).output.split())
     assert "floors are off" in cli(*command, "--no-floors").stderr and Path(name).exists()
 
 
@@ -176,7 +178,8 @@ def test_a_rejection_goes_round_other_files_with_its_names(monkeypatch):
 def test_an_export_that_proves_itself_wrong_is_rejected_too():
     cli(*WRITERS["export"][1])
     source = (ROOT / "tests/nets.py").read_text()
-    forward = "def forward(self, x): return super().forward(x) + float(torch.jit.is_tracing())"
+    is_traced = "torch.jit.is_tracing() or torch.compiler.is_exporting()"
+    forward = f"def forward(self, x): return super().forward(x) + float({is_traced})"
     traced = f"\nclass Other(Net):\n    {forward}\n"
     Path("mine.py").write_text(f"import torch\n{source}{traced}")
     assert "does not match torch" in cli("export", "net.pth", "--arch", "mine.py:Other", *DATA, status=1).stderr

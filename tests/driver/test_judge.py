@@ -25,7 +25,7 @@ exact = true
 
 
 @pytest.fixture
-def healthy(net, arrays, quick_export):
+def healthy(net, arrays, shared_exports):
     """net.pth has the statistics of the data, and is right on all of it."""
     x = torch.tensor(arrays[0])
     with modeltool.recalibrating_bn(net), torch.no_grad():

@@ -31,7 +31,7 @@ EVERY_STAGE = {"score-original", "export", "score-float", "quantize", "score-res
 
 
 @pytest.fixture(autouse=True)
-def project(arrays, quick_export):
+def project(arrays, shared_exports):
     shutil.copy(ROOT / "tests/nets.py", "mine.py")
     configure()
 
@@ -85,8 +85,12 @@ def test_every_gate_passes_and_fails_at_its_limit():
 
 
 def test_a_gate_that_cannot_be_measured_fails():
-    Path("modeltool.toml").write_text(BASE.replace('data = "data.npz"\n', "") + "[gates]\nmax_drop = 50\n")
-    assert gates(status=1)["max_drop"]["note"].startswith("not measured")
+    Path("modeltool.toml").write_text(
+        BASE.replace('data = "data.npz"\n', "") + "[gates]\nmax_drop = 50\nmin_top1 = 1\n"
+    )
+    found = gates(status=1)
+    assert found["min_top1"]["note"].startswith("not measured") and not found["min_top1"]["passed"]
+    assert found["max_drop"]["passed"] and "estimated" in found["max_drop"]["note"]  # that one needs no labels
     report = modeltool.run()
     assert report.fidelity_db == pytest.approx(report.quantize.fidelity_db, abs=0.01)  # both on held-back samples
 

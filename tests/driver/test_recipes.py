@@ -14,7 +14,7 @@ from PIL import Image
 from support import ROOT, cli_json, decibels, run_onnx
 from yolo import tiny_yolo
 
-pytestmark = pytest.mark.usefixtures("quick_export")
+pytestmark = pytest.mark.usefixtures("shared_exports")
 
 
 def follow(heading):

@@ -29,7 +29,7 @@ BRANCHES = {
 
 
 @pytest.mark.parametrize(("is_other", "shape"), BRANCHES.values(), ids=BRANCHES)
-def test_folding_and_export_are_right_at_the_other_size_or_refuse(is_other, shape, quick_export):
+def test_folding_and_export_are_right_at_the_other_size_or_refuse(is_other, shape, shared_exports):
     model = randomised(Branching(is_other))
     assert_same_outputs(model, modeltool.absorb_bn(model, input_shape="1x3x16x16").model, torch.randn(shape))
     with pytest.raises(modeltool.InputError, match=r"branches on a size \(test_size_branches"):

@@ -16,7 +16,7 @@ import modeltool
 from modeltool.formats.hub import HubFolder
 from modeltool.processing import shipping
 
-pytestmark = pytest.mark.usefixtures("quick_export")
+pytestmark = pytest.mark.usefixtures("shared_exports")
 
 
 def plant(monkeypatch, fault):

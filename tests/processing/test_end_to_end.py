@@ -26,7 +26,7 @@ from modeltool.load.data import image_steps
 
 SCHEMA = json.loads((ROOT / "modeltool/processing/model.schema.json").read_text())
 FOLDER = "set/images/val"
-pytestmark = pytest.mark.usefixtures("quick_export")
+pytestmark = pytest.mark.usefixtures("shared_exports")
 
 
 def description_of(path):

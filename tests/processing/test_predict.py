@@ -13,7 +13,7 @@ from yolo import lively_yolo, pictures, save, ultralytics
 import modeltool
 
 FOLDER = "set/images/val"
-pytestmark = pytest.mark.usefixtures("quick_export")
+pytestmark = pytest.mark.usefixtures("shared_exports")
 
 
 def test_every_format_names_the_same_class():

@@ -21,7 +21,7 @@ from modeltool import InputError
 from modeltool.core.manifest import parse_manifest
 from modeltool.core.provenance import Fact, Source, settled
 
-pytestmark = pytest.mark.usefixtures("quick_export")
+pytestmark = pytest.mark.usefixtures("shared_exports")
 PLAIN = {"mean": 0, "std": 1}
 CORNERS = np.random.default_rng(0).integers(0, 256, (96, 2, 2, 3), np.uint8)
 PIXELS = np.stack([np.asarray(Image.fromarray(corners).resize((16, 16))) for corners in CORNERS])

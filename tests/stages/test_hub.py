@@ -46,7 +46,7 @@ for file in ("onnx/model.onnx", "onnx/model_quantized.onnx"):
 """
 
 
-def test_the_folder_holds_both_graphs_and_only_what_readers_need(quick_export):
+def test_the_folder_holds_both_graphs_and_only_what_readers_need(shared_exports):
     model = tiny_embedder()
     Path("texts.txt").write_text("\n".join(TEXTS)), Path("model/trainer_state.json").write_text("{}")
     Path("out").mkdir(), Path("out/notes.txt").write_text("mine")
@@ -134,7 +134,7 @@ def test_a_model_that_needs_a_cache_is_refused_by_its_config(config):
     assert "cache" in refused("quantize", "model", "--weights-only", "--format", "hub")
 
 
-def test_large_weights_have_the_name_that_transformers_js_asks_for(classifier, monkeypatch, quick_export):
+def test_large_weights_have_the_name_that_transformers_js_asks_for(classifier, monkeypatch, shared_exports):
     monkeypatch.setattr(write, "SINGLE_FILE_BYTES", 1000)
     monkeypatch.setattr("modeltool.backends.onnxruntime.session._MAPPING_LOCKS_FILES", True)  # as on Windows
     report = modeltool.quantize(classifier[0] / "bert", weights_only=True, format="hub", output="out", floors=False)
@@ -146,7 +146,7 @@ def test_large_weights_have_the_name_that_transformers_js_asks_for(classifier, m
     onnx.load("out/onnx/model.onnx")
 
 
-def test_a_speech_model_gets_its_extractor_and_its_letters_as_transformers_js_reads_them(quick_export):
+def test_a_speech_model_gets_its_extractor_and_its_letters_as_transformers_js_reads_them(shared_exports):
     Path("letters.json").write_text(json.dumps({"<pad>": 0, "<unk>": 1, "|": 2, "a": 3, "b": 4}))
     letters, extractor = transformers.Wav2Vec2CTCTokenizer("letters.json"), transformers.Wav2Vec2FeatureExtractor()
     transformers.Wav2Vec2Processor(extractor, letters).save_pretrained("speech")

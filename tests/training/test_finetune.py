@@ -18,7 +18,7 @@ from torch import nn
 import modeltool
 from modeltool.training import loop
 
-pytestmark = pytest.mark.usefixtures("quick_export")
+pytestmark = pytest.mark.usefixtures("shared_exports")
 CHECKPOINT = ("net.pth", "--arch", NET, "--calib", "calib.npy", "--no-floors")  # these toys lose much
 
 

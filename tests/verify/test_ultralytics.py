@@ -72,7 +72,7 @@ def assert_same_objects(ours, result):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * name.endswith(("d obb", "d segment"))) for name in MODELS]
 )
-def test_objects_and_scores_are_those_of_ultralytics(name, quick_export):
+def test_objects_and_scores_are_those_of_ultralytics(name, shared_exports):
     library, files = ultralytics().YOLO, pictures()
     cli("export", save(MODELS[name]()), "-o", "m.onnx")
     wanted = library("best.pt").predict(files, rect=False, retina_masks=True, verbose=False)
@@ -99,7 +99,7 @@ def test_objects_and_scores_are_those_of_ultralytics(name, quick_export):
 
 
 @pytest.mark.parametrize("head", [("Segment", 4, 8), ("Classify",)])
-def test_ultralytics_runs_a_quantized_file_whose_batch_is_free(head, quick_export):
+def test_ultralytics_runs_a_quantized_file_whose_batch_is_free(head, shared_exports):
     library, files = ultralytics().YOLO, pictures("set/val/cat")
     cli("quantize", save(lively_yolo(*head)), "--calib", "set/val", "--effort", "fast", "--no-floors", "-o", "q.onnx")
     assert len(run_onnx("q.onnx", np.zeros((3, 3, 64, 64), "f"))[0]) == 3
