@@ -32,9 +32,6 @@ from modeltool.verify.verdict import Verdict
 _FLOOR_MARGIN, _LUCK = 0.2, 3
 # A few samples hold few close calls. Errors made half as large again, in either direction, show more of them.
 _AGREEMENT_GAINS = (1.5, -1.5)
-# People calibrate on training samples, of which a classifier is too sure. On ImageNet, unseen pictures have about
-# twice as many close calls, and lose twice as much to the same noise.
-_MORE_CLOSE_CALLS = 2
 
 
 @dataclass(frozen=True)
@@ -149,8 +146,10 @@ class Trials:
         luck = 0.0
         if self.scored and limits.max_drop is not None:
             luck = min(loss.luck(self.scored), limits.max_drop / loss.point / 2)
-        points = loss.points * _MORE_CLOSE_CALLS if loss.metric == "top1" else loss.points
-        return replace(loss, points=points + math.hypot(loss.error, luck), error=0)
+        # People may calibrate on training samples, of which a classifier is too sure. On ImageNet, unseen pictures
+        # have about twice as many close calls, and so lose as much again to the same noise.
+        unseen = loss.points if loss.metric == "top1" else 0
+        return replace(loss, points=loss.points + math.hypot(loss.error, luck, unseen), error=0)
 
 
 def _worst_fidelity(batches: Sequence[Seen], outputs: Sequence[Arrays]) -> float:
