@@ -112,7 +112,8 @@ def test_labels_pass_a_model_that_differs_because_it_is_better():
     np.savez("test.npz", x=noise(200, 5), y=noise(200, 5).argmax(1))
     np.save("bare.npy", noise(200, 5))
     verdicts = cli_json("compare", "biased.onnx", "better.onnx", "--data", "test.npz")["comparisons"][0]["verdicts"]
-    assert "better on the labels" in verdicts[0]["note"]
+    assert {one["name"] for one in verdicts} == {"max_drop", "max_metric_loss", "labels"}  # and no floor on agreement
+    assert verdicts[0]["value"] < -50
     cli_json("compare", "better.onnx", "biased.onnx", "--data", "test.npz", status=1)
     cli_json("compare", "biased.onnx", "better.onnx", "--data", "bare.npy", status=1)
     cli_json("compare", "biased.onnx", "better.onnx", "--data", "test.npz", "--min-agreement", 90, status=1)
