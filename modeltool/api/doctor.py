@@ -19,6 +19,9 @@ _EXTRAS = {
     "pycocotools": "coco",
     "openvino": "openvino",
     "ai-edge-litert": "litert",
+    "tflite-micro": "micro",
+    "ethos-u-vela": "vela",
+    "onnxruntime-qnn": "qnn",
     "opencv-python": "opencv",
     "onnxruntime-genai": "genai",
 }

@@ -54,6 +54,7 @@ def graph_report(outcome: Outcome, device: str, seconds: float = TIMING_SECONDS)
         judged_on=judgement.judged_on,
         size_bytes=outcome.size_bytes(),
         evaluation=judgement.evaluation,
+        device=judgement.found.device,
         clipped=find_clipping(outcome.steps["package"].model, artifact.data, artifact.samples),
         made_for=intended_device(TARGETS[made.target], device),
         speed=measure_speed(floating, written, expected.smallest_batch(floating), device, seconds),

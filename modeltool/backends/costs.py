@@ -22,6 +22,7 @@ class Upgrade(enum.Enum):
 
     WIDER_WEIGHTS = "its weights get 8 bits"
     RUN_TIME_RANGES = "each row of its input gets a range of its own"
+    WIDE_ACTIVATIONS = "it takes and gives integers of 16 bits"
     FLOAT_ACTIVATIONS = "it computes in float, from integer weights"
     FLOAT_WEIGHTS = "it stays as it is in the float model"
 
@@ -54,6 +55,7 @@ class Costs:
     reordering: float = 0  # for each such element too, where a model's float and integer layers differ in layout
     operator: float = 0  # for each element of an integer operator between layers, beyond what it takes in float
     sigmoid: float = 0  # the same for a Sigmoid, on top of that
+    wide: float = 2  # how many times as long an operator takes on activations of 16 bits
     # Float kernels are more faithful, so a plan that is estimated under this speed over float leaves integers. None
     # where the rates are not those of the hardware that the model will run on.
     least_speed_up: float | None = None
@@ -91,6 +93,10 @@ class Costs:
     def channel_pass_time(self, shape: tuple[int, ...]) -> float:
         """A scale and a shift for each channel, on integers. It runs as a depthwise convolution."""
         return self.elementwise * prod(shape) * (3 if shape[1] % self.vector_width else 1)
+
+
+# Arm and Qualcomm state half the rate at 16 bits. The other rates are not fitted to a device, and only rank upgrades.
+NPU_COSTS = Costs(upgrades=(Upgrade.WIDER_WEIGHTS, Upgrade.WIDE_ACTIVATIONS), float_mac=2, conversion=30, operator=30)
 
 
 def macs(node: ir.Node, shape_of: ShapeOf) -> float:

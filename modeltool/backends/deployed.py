@@ -7,7 +7,7 @@ from modeltool.backends.base import Runner
 from modeltool.backends.costs import Costs
 from modeltool.backends.litert.runner import LiteRtRunner
 from modeltool.backends.onnxruntime.runtime import ONNXRUNTIME
-from modeltool.backends.table import RUNTIMES, open_runner, runs, why_absent
+from modeltool.backends.table import RUNTIMES, open_runner, runs, runtime_of, why_absent
 from modeltool.core.examples import Arrays
 from modeltool.core.model import Model
 from modeltool.core.targets import TARGETS, USUAL_TARGET, Target
@@ -29,14 +29,14 @@ def runner_as_deployed(model: Model, target: Target | None = None, device: str =
 
 def costs_of(target: Target) -> Costs:
     """Those of the target's runtime. ONNX Runtime stands in for one that has no row."""
-    costs = RUNTIMES.get(target.runtime, ONNXRUNTIME).costs
+    costs = (runtime_of(target.emulator) if target.emulator else RUNTIMES.get(target.runtime, ONNXRUNTIME)).costs
     assert costs is not None
     return costs(target)
 
 
 def can_be_timed(target: Target, device: str = "cpu") -> bool:
     """Whether a timing on this machine says anything about the target."""
-    runtime = RUNTIMES.get(target.runtime)
+    runtime = None if target.emulator else RUNTIMES.get(target.runtime)
     return runtime is not None and runtime.can_be_timed(target, device) and not why_absent(f"{target.runtime}:cpu")
 
 

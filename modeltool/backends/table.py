@@ -5,12 +5,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from modeltool.backends.base import Runner, Runtime
+from modeltool.backends.base import Emulator, Runner, Runtime
 from modeltool.backends.genai.runner import GENAI
 from modeltool.backends.litert.runner import LITERT
+from modeltool.backends.micro.runner import MICRO
 from modeltool.backends.onnxruntime.runtime import ONNXRUNTIME
 from modeltool.backends.opencv.runner import OPENCV
 from modeltool.backends.openvino.runner import OPENVINO
+from modeltool.backends.qnn.runner import QNN
 from modeltool.backends.torch.runtime import TORCH
 from modeltool.core.devices import parse_device
 from modeltool.core.errors import DeviceError, InputError, nearest
@@ -21,6 +23,8 @@ RUNTIMES: dict[str, Runtime] = {
     "onnxruntime": ONNXRUNTIME,
     "openvino": OPENVINO,
     "litert": LITERT,
+    "micro": MICRO,
+    "qnn": QNN,
     "opencv": OPENCV,
     "genai": GENAI,
 }
@@ -30,6 +34,16 @@ USUAL = ("torch:cpu", "torch:cuda", "onnxruntime:cpu", "onnxruntime:cuda")
 def _split(backend: str) -> tuple[Runtime, str]:
     name, _, device = backend.partition(":")
     return RUNTIMES[name], device
+
+
+def runtime_of(backend: str) -> Runtime:
+    return _split(backend)[0]
+
+
+def emulator_of(backend: str) -> Emulator:
+    emulator = runtime_of(backend).emulator
+    assert emulator is not None
+    return emulator
 
 
 def parse_backends(given: str | Iterable[str] | None) -> list[str]:

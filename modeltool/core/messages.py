@@ -1,9 +1,10 @@
 """Warnings and progress. The library never prints: the CLI decides what is shown."""
 
+import ctypes
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import IO, TypeVar
 
@@ -45,12 +46,28 @@ def progress(items: Iterable[Item], title: str, total: int | None = None) -> Ite
 
 
 @contextmanager
-def stderr_into(log: IO[bytes]) -> Iterator[None]:
-    """Catch what a native library writes to the process's standard error."""
-    stderr = os.dup(2)
-    os.dup2(log.fileno(), 2)
+def _redirected(descriptor: int, log: IO[bytes]) -> Iterator[None]:
+    saved = os.dup(descriptor)
+    os.dup2(log.fileno(), descriptor)
     try:
         yield
     finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
+        os.dup2(saved, descriptor)
+        os.close(saved)
+
+
+def stderr_into(log: IO[bytes]) -> AbstractContextManager[None]:
+    """Catch what a native library writes to the process's standard error."""
+    return _redirected(2, log)
+
+
+@contextmanager
+def stdout_into(log: IO[bytes]) -> Iterator[None]:
+    """Catch what it writes to the standard output, where a report may go as JSON. C holds that back until a flush."""
+    flush = ctypes.CDLL("ucrtbase" if os.name == "nt" else None).fflush
+    flush(None)
+    with _redirected(1, log):
+        try:
+            yield
+        finally:
+            flush(None)

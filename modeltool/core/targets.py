@@ -10,7 +10,7 @@ class Target:
 
     runtime: Literal["onnxruntime", "openvino", "tensorrt", "litert", "any"] = "onnxruntime"
     model_format: Literal["onnx", "tflite"] = "onnx"
-    processor: Literal["cpu", "arm", "gpu"] = "cpu"
+    processor: Literal["cpu", "arm", "gpu", "npu"] = "cpu"
     float_bits: int | None = None  # set where the model stays in floating point, at this width
     weight_limit: int = 127  # of dense layers on integer kernels
     # Without VNNI, x86 adds two uint8 × int8 products in saturating 16 bits. Since 255 · 128 < 2^15, that is
@@ -30,14 +30,22 @@ class Target:
     fixes_sigmoid: bool = False  # an integer sigmoid has steps of 1/256
     # It turns a 1×1 convolution with integer weights before a Reshape into a MatMul, and fails if that reads a Split.
     trips_on_splits: bool = False
+    # Set where every operator must run on integers, of 8 or 16 bits and at fixed shapes: the backend that shows on this
+    # machine what such a device computes.
+    emulator: str | None = None
+    has_integer_ends: bool = False  # the file's inputs and outputs are integers too
 
     @property
     def made_for(self) -> str:
-        return {"cpu": "a CPU", "arm": "an ARM CPU", "gpu": "a GPU"}[self.processor]
+        return {"cpu": "a CPU", "arm": "an ARM CPU", "gpu": "a GPU", "npu": "an NPU"}[self.processor]
 
     @property
     def is_integer(self) -> bool:
         return self.float_bits is None
+
+    @property
+    def has_only_integers(self) -> bool:
+        return self.emulator is not None
 
     @property
     def is_onnxruntime(self) -> bool:
@@ -71,9 +79,27 @@ TARGETS = {
     ),
     # XNNPACK widens to 16 bits before it multiplies, so nothing saturates.
     "litert": Target("litert", "tflite", signed=True, respells=True, scales_rows=True, fixes_sigmoid=True),
+    "litert-int8": Target(
+        "litert",
+        "tflite",
+        processor="npu",
+        signed=True,
+        respells=True,
+        fixes_sigmoid=True,
+        emulator="micro:cpu",
+        has_integer_ends=True,
+    ),
+    "qnn": Target("any", processor="npu", respells=True, fixes_sigmoid=True, emulator="qnn:npu"),
     # ±64 is safe in whichever order a reader's kernels pair the weights. OpenCV 4 misreads a Gemm's integer bias,
     # and OpenVINO misreads signed activations with a zero point.
     "generic": Target("any", weight_limit=64, integer_bias=False, standard_operators=True),
     "fp16": Target(processor="gpu", float_bits=16),
 }
 USUAL_TARGET = "portable"
+NO_NPU = "none"
+NPUS = (  # that Vela compiles for, by their multiply-accumulates a cycle
+    *(f"ethos-u55-{size}" for size in (32, 64, 128, 256)),
+    *(f"ethos-u65-{size}" for size in (256, 512)),
+    *(f"ethos-u85-{size}" for size in (128, 256, 512, 1024, 2048)),
+    NO_NPU,
+)

@@ -35,6 +35,7 @@ from modeltool.verify.generation.compare import Generation, compare_generation, 
 from modeltool.verify.generation.measurements import measurements_of
 from modeltool.verify.judging.decide import Decision, decide
 from modeltool.verify.judging.doubts import warn_about
+from modeltool.verify.judging.emulation import Run, on_device
 from modeltool.verify.judging.limits import Limits
 from modeltool.verify.judging.measurements import Intent, Measurements
 from modeltool.verify.parity import Comparison, comparison_of, measure
@@ -120,6 +121,10 @@ def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setu
     else:
         judgement = _of_outputs(artifact, steps, limits, setup, remedy)
     found = replace(judgement.found, size_mb=artifact.model.size_bytes / 1e6, remedy=judgement.found.remedy or remedy)
+    if judgement.expected:
+        expected, npu = judgement.expected, setup.settings.quantize.npu
+        run = Run([inputs for _, inputs in expected.inputs], judgement.outputs, expected.reference)
+        found = on_device(found, artifact.model, run, limits, npu)
     if artifact.model.is_exported and decide(found, limits.without_speed()).passed:
         changed = _changed_on_purpose(steps)
         if artifact.model.whole:

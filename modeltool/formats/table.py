@@ -16,18 +16,20 @@ from modeltool.formats.genai import GENAI
 from modeltool.formats.hub import HUB
 from modeltool.formats.litert import LITERT
 from modeltool.formats.onnx import ONNX
+from modeltool.formats.qnn import QNN
 from modeltool.load.paths import is_file
 from modeltool.options.settings import Settings
 from modeltool.options.sources import ModelSource
 
 # A command writes the first that is wanted, so those that an option asks for come before those that are a default.
-FORMATS = (GENAI, END_TO_END, LITERT, HUB, CHECKPOINT, ONNX)
+FORMATS = (GENAI, END_TO_END, LITERT, QNN, HUB, CHECKPOINT, ONNX)
 # The format that holds each kind of model as the stages work on it.
 PLAIN = {Basis.MODULE: CHECKPOINT, Basis.GRAPH: ONNX, Basis.DECODER: GENAI}
 
 
 def format_named(name: str) -> Format:
-    return next(kind for kind in FORMATS if kind.name == name)
+    """Of those that share a name, it is the plainest."""
+    return next(kind for kind in reversed(FORMATS) if kind.name == name)
 
 
 def named_by(output: PathLike | None) -> Format | None:

@@ -24,8 +24,8 @@ from modeltool.core.spec import FREE, InputSpec, TensorSpec
 from modeltool.core.targets import TARGETS, Target
 from modeltool.core.yolo import yolo_task
 from modeltool.load.data.settings import is_channels_last
-from modeltool.load.onnxfile.ultralytics import read_metadata
-from modeltool.load.tflite_yolo import BOXED_TASKS, appended_metadata, keep_from_ultralytics, to_pixels
+from modeltool.load.onnxfile.ultralytics import metadata_for, read_metadata
+from modeltool.load.tflite_yolo import BOXED_TASKS, STOPS_ULTRALYTICS, append_metadata, appended_metadata, to_pixels
 
 WRITING_STEP = "litert"  # in the manifest; its setting `channels_last` names the inputs and outputs that were turned
 TO_CHANNELS_FIRST = (0, 3, 1, 2)
@@ -50,6 +50,11 @@ def type_name(tensor: Any) -> str:
     return _names("TensorType").get(tensor.type, "unknown").lower()
 
 
+def to_codes(values: np.ndarray, scale: float, zero_point: int, dtype: str) -> np.ndarray:
+    limits = np.iinfo(dtype)
+    return (np.rint(values / scale) + zero_point).clip(limits.min, limits.max).astype(dtype)
+
+
 @dataclass(frozen=True)
 class Port:
     """An input or an output of the file."""
@@ -59,6 +64,15 @@ class Port:
     scale: float  # of integers that stand for real numbers, and else 0
     zero_point: int
     is_turned: bool  # the file has its channels last, and the caller has them first
+    # The model's value is the file's times the factor, plus the offset. These broadcast against the stored tensor.
+    factor: np.ndarray | None = field(default=None, compare=False)
+    offset: np.ndarray | None = field(default=None, compare=False)
+
+    def in_file_units(self, array: np.ndarray) -> np.ndarray:
+        return array if self.factor is None else (array - self.offset) / self.factor
+
+    def in_model_units(self, array: np.ndarray) -> np.ndarray:
+        return array if self.factor is None else array * self.factor + self.offset
 
     @property
     def spec(self) -> TensorSpec:
@@ -116,13 +130,19 @@ class LiteRtModel:
             for side in (graph.inputs, graph.outputs)
         )
         if step := next((step for step in self.manifest.steps if step.name == WRITING_STEP), None):
-            turned = step.settings["channels_last"]
+            turned, units = step.settings["channels_last"], step.settings.get("units", {})
         else:
+            units = {}
             turned = [port.stored.name for port in inputs if is_channels_last(port.stored)]
             turned += [port.stored.name for port in outputs if turned and len(port.stored.shape) == 4]
-        inputs, outputs = (
-            [replace(port, is_turned=port.stored.name in turned) for port in side] for side in (inputs, outputs)
-        )
+
+        def completed(port: Port) -> Port:
+            if port.stored.name in units:
+                factor, offset = np.array(units[port.stored.name], np.float32)
+                port = replace(port, factor=factor, offset=offset)
+            return replace(port, is_turned=port.stored.name in turned)
+
+        inputs, outputs = list(map(completed, inputs)), list(map(completed, outputs))
         by_name = {port.stored.name: port for port in outputs}
         return inputs, [by_name[name] for name in self.kept_outputs or by_name]
 
@@ -181,8 +201,16 @@ class LiteRtModel:
         root.metadata = [*others, *(schema().MetadataT(key, at) for at, key in enumerate(texts, len(kept)))]
         with staged(output) as scratch:
             scratch.write_bytes(serialized(root, [*kept, *(text.encode() for text in texts.values())]))
-            if any(yolo_task(found.name) in BOXED_TASKS for found in self.manifest.architectures):
-                keep_from_ultralytics(scratch)
+            if theirs := self._for_ultralytics():
+                append_metadata(scratch, theirs)
+
+    def _for_ultralytics(self) -> dict[str, Any] | None:
+        """`YOLO` takes boxes for shares of the picture, so it may open only a file that gives them so."""
+        theirs = metadata_for(self.manifest, next((spec.shape for spec in self.input_specs), ()))
+        has_boxes = any(yolo_task(found.name) in BOXED_TASKS for found in self.manifest.architectures)
+        if has_boxes and (theirs is None or all(port.factor is None for port in self.ports[1])):
+            return STOPS_ULTRALYTICS
+        return theirs if theirs and self.ports[0][0].scale else None
 
 
 def _port(tensor: Any, index: int, name: bytes | None) -> Port:

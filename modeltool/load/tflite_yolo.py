@@ -9,6 +9,11 @@ import numpy as np
 
 BOXED_TASKS = ("detect", "segment", "pose", "obb")
 _MEMBER = "metadata.json"
+# `YOLO` would scale boxes that are in pixels once more. This metadata stops it with the reason, at int(stride).
+STOPS_ULTRALYTICS = {
+    "stride": "This file's boxes are in pixels. Run it in LiteRT or with modeltool, or give YOLO the ONNX file or one "
+    "of --target litert-int8."
+}
 
 
 def appended_metadata(path: Path) -> dict[str, Any]:
@@ -33,8 +38,6 @@ def to_pixels(metadata: dict[str, Any], shape: tuple[int, ...], is_channels_last
     return factors if is_list else factors[:, None]
 
 
-def keep_from_ultralytics(path: Path) -> None:
-    """`YOLO` would scale our boxes, which are in pixels, once more. This stops it with the reason, at int(stride)."""
-    reason = "This file's boxes are in pixels. Run it in LiteRT or with modeltool, and give YOLO the ONNX file."
+def append_metadata(path: Path, metadata: dict[str, Any]) -> None:
     with zipfile.ZipFile(path, "a") as archive:
-        archive.writestr(zipfile.ZipInfo(_MEMBER), json.dumps({"stride": reason}))
+        archive.writestr(zipfile.ZipInfo(_MEMBER), json.dumps(metadata))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from annotated_types import Interval
 
-from modeltool.core.targets import TARGETS, USUAL_TARGET, Target
+from modeltool.core.targets import NPUS, TARGETS, USUAL_TARGET, Target
 from modeltool.options.declare import (
     Amount,
     Code,
@@ -34,8 +34,10 @@ Task = Literal["classification", "binary", "multilabel", "segmentation", "detect
 Preset = Literal["decay", "no-decay", "no-aux"]
 if TYPE_CHECKING:
     TargetName = str
+    NpuName = str
 else:
     TargetName = Literal[tuple(TARGETS)]
+    NpuName = Literal[NPUS]
 
 
 @dataclass(frozen=True)
@@ -246,6 +248,10 @@ class ModelGates:
     max_size_mb: Positive | None = None
     min_speedup: Positive | None = None
     min_integer_share: Percent | None = None
+    max_cpu_operators: Annotated[int, Interval(ge=0)] | None = None
+    max_arena_kb: Positive | None = None
+    max_flash_kb: Positive | None = None
+    max_npu_ms: Positive | None = None
     max_parity_error: Positive | None = None
 
 
@@ -270,7 +276,8 @@ class PrecisionOptions:
     )
     effort: Literal["fast", "default", "best"] = option("Time against fidelity.", default="default")
     target: TargetName = option("Where it will run.", default=USUAL_TARGET)
-    activation_bits: Literal[8, 16] = option("Of the activations. No CPU kernel takes 16.", "8|16", 8)
+    npu: NpuName = option("litert-int8: the Ethos-U that the report is for, or none.", "NAME", "ethos-u55-128")
+    activation_bits: Literal[8, 16] = option("Of the activations. NPUs take 16, and no CPU kernel does.", "8|16", 8)
     weights_only: bool = option("Store integer weights, and compute in float.", default=False)
     dynamic: bool | None = option(
         "Scale the inputs of Linear layers at run time, or never. Default: where it measures better.",

@@ -167,10 +167,12 @@ class _Quantize(TypedDict, total=False):
     """Of the weights. Default: 8, or as a budget allows."""
     effort: Literal['fast', 'default', 'best'] | None
     """Time against fidelity."""
-    target: Literal['portable', 'x86-vnni', 'arm', 'openvino', 'tensorrt', 'litert', 'generic', 'fp16'] | None
+    target: Literal['portable', 'x86-vnni', 'arm', 'openvino', 'tensorrt', 'litert', 'litert-int8', 'qnn', 'generic', 'fp16'] | None
     """Where it will run."""
+    npu: Literal['ethos-u55-32', 'ethos-u55-64', 'ethos-u55-128', 'ethos-u55-256', 'ethos-u65-256', 'ethos-u65-512', 'ethos-u85-128', 'ethos-u85-256', 'ethos-u85-512', 'ethos-u85-1024', 'ethos-u85-2048', 'none'] | None
+    """litert-int8: the Ethos-U that the report is for, or none."""
     activation_bits: Literal[8, 16] | None
-    """Of the activations. No CPU kernel takes 16."""
+    """Of the activations. NPUs take 16, and no CPU kernel does."""
     weights_only: bool | None
     """Store integer weights, and compute in float."""
     dynamic: bool | None

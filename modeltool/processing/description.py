@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from modeltool.core.manifest import Manifest
 from modeltool.core.provenance import Source
 from modeltool.core.spec import FREE, InputSpec, TensorSpec
@@ -13,7 +15,7 @@ from modeltool.load.data.image_steps import Normalise
 from modeltool.load.data.settings import is_channels_last
 from modeltool.load.onnxfile.graph import graph_inputs, tensor_spec
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.tflite import LiteRtModel
+from modeltool.load.tflite import LiteRtModel, Port
 from modeltool.processing.after import MapsToPicture
 from modeltool.processing.heads import Head, heads_of
 from modeltool.processing.layouts import layouts_of
@@ -31,16 +33,18 @@ def describe(model: OnnxModel | LiteRtModel, manifest: Manifest, seen: Seen) -> 
     Of an end-to-end file, `manifest` and `seen` are those of the model inside.
     """
     turned: set[str] = set()
+    ports: tuple[Sequence[Port], Sequence[Port]] = (), ()
     if isinstance(model, OnnxModel):
         inputs, outputs = list(graph_inputs(model.ir_model)), [tensor_spec(value) for value in model.graph.outputs]
     else:
-        inputs, outputs = ([port.stored for port in side] for side in model.ports)
+        ports = model.ports
+        inputs, outputs = ([port.stored for port in side] for side in ports)
         turned = {port.stored.name for side in model.ports for port in side if port.is_turned}
     own = for_answers(manifest.inputs, next(iter(manifest.outputs), None))
     heads, names = heads_of(manifest.outputs, seen, own.preprocess), class_names(manifest, manifest.outputs)
     entries = [_head(head, names.get(head.name), turned) for head in heads]
     main = entries[0] if entries else {"kind": None, "classes": None, "after": None}
-    steps: Document = {"before": describe_before(own, turned), "after": main["after"]}
+    steps: Document = {"before": describe_before(own, turned, ports[0]), "after": main["after"]}
     layouts: Document = {**layouts_of(model)}
     if model.manifest.inner is not None:
         steps = {"before": [], "after": [], "inside": steps}
@@ -50,8 +54,8 @@ def describe(model: OnnxModel | LiteRtModel, manifest: Manifest, seen: Seen) -> 
     return {
         "version": DESCRIPTION_VERSION,
         "format": model.model_format,
-        "inputs": [_tensor(tensor, layouts) for tensor in inputs],
-        "outputs": [_tensor(tensor, layouts) for tensor in outputs],
+        "inputs": [_tensor(tensor, layouts) | _scales(tensor, ports[0]) for tensor in inputs],
+        "outputs": [_tensor(tensor, layouts) | _scales(tensor, ports[1], is_output=True) for tensor in outputs],
         "kind": main["kind"],
         "classes": main["classes"] if heads and heads[0].steps else main["classes"] or manifest.inputs.classes,
         **steps,
@@ -110,7 +114,29 @@ def _tensor(tensor: TensorSpec, layouts: Document) -> Document:
     return {"name": tensor.name, "dtype": tensor.dtype, "shape": shape, "layout": layout if fits else None}
 
 
-def describe_before(inputs: InputSpec, turned: Collection[str] = ()) -> list[Document] | None:
+def _scales(tensor: TensorSpec, ports: Sequence[Port], is_output: bool = False) -> Document:
+    """Of integers that stand for real numbers. An input's change of units is part of its normalisation."""
+    port = next((port for port in ports if port.stored.name == tensor.name), None)
+    if port is None or not port.scale:
+        return {}
+    scales: Document = {"scale": port.scale, "zero_point": port.zero_point}
+    if is_output and port.factor is not None:
+        scales["factors"] = port.factor.tolist()
+    return scales
+
+
+def _in_file_units(step: Step, port: Port) -> Step:
+    """((x − mean) / std − offset) / factor  =  (x − (mean + offset · std)) / (std · factor)."""
+    if not isinstance(step, Normalise) or port.factor is None or port.offset is None:
+        return step
+    mean, std = np.array(step.mean), np.array(step.std)
+    means, stds = mean + port.offset.ravel() * std, std * port.factor.ravel()
+    return replace(step, mean=tuple(means.tolist()), std=tuple(stds.tolist()))
+
+
+def describe_before(
+    inputs: InputSpec, turned: Collection[str] = (), ports: Sequence[Port] = ()
+) -> list[Document] | None:
     """The steps from a sample to the inputs. The file has the `turned` ones with their channels last."""
     settings, processor = inputs.preprocess, inputs.tokenizer
     if (steps := steps_before(inputs)) is not None:
@@ -118,6 +144,8 @@ def describe_before(inputs: InputSpec, turned: Collection[str] = ()) -> list[Doc
             return None
         if inputs.tensors[0].name in turned:
             steps = [replace(step, layout="NHWC") if isinstance(step, Normalise) else step for step in steps]
+        for port in ports:
+            steps = [_in_file_units(step, port) for step in steps]
         return [step.describe() for step in steps]
     if settings and (name := settings.function or settings.unsupported):
         return [{"step": "call", "function": name}]

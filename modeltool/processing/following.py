@@ -16,7 +16,7 @@ from modeltool.core.steps import step_name
 from modeltool.load.data import image_steps
 from modeltool.load.data.images import Framing
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.tflite import LiteRtModel
+from modeltool.load.tflite import LiteRtModel, to_codes
 from modeltool.processing import after
 from modeltool.processing.description import Document
 
@@ -70,9 +70,16 @@ def prepared_picture(steps: Sequence[Any], pixels: np.ndarray) -> tuple[np.ndarr
     return array, Framing(original, (image.height, image.width), scale, offset)
 
 
-def run_litert(model: LiteRtModel, feeds: Arrays) -> Arrays:
-    """Run the file through its signature, with no change to any input or output."""
+def run_litert(model: LiteRtModel, feeds: Arrays, description: Document) -> Arrays:
+    """Run the file through its signature, with no change to an input or an output but the described scales."""
     from ai_edge_litert.interpreter import Interpreter
 
+    feeds = dict(feeds)
+    for port in (port for port in description["inputs"] if "scale" in port):
+        feeds[port["name"]] = to_codes(feeds[port["name"]], port["scale"], port["zero_point"], port["dtype"])
     with tempfile.TemporaryFile() as log, stderr_into(log):  # it announces its delegate there
-        return Interpreter(model_content=model.content).get_signature_runner()(**feeds)
+        outputs = Interpreter(model_content=model.content).get_signature_runner()(**feeds)
+    for port in (port for port in description["outputs"] if "scale" in port):
+        values = (outputs[port["name"]].astype(np.float32) - port["zero_point"]) * np.float32(port["scale"])
+        outputs[port["name"]] = values * np.array(port.get("factors", 1), np.float32)
+    return outputs

@@ -1,6 +1,6 @@
 """A float graph with its statistics, from which any plan can be built."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -26,9 +26,11 @@ from modeltool.quantization.qdq.drift import bias_shifts, drifting_tensors, meas
 from modeltool.quantization.qdq.dynamic import usual_zero_point
 from modeltool.quantization.qdq.emit import write_qdq
 from modeltool.quantization.qdq.placement import Placement, place, respells
-from modeltool.quantization.qdq.scales import choose_grids, never_seen
+from modeltool.quantization.qdq.scales import choose_grids, choose_wide_grids, never_seen
 from modeltool.quantization.qdq.solve import Solution, limits_for, on_stored_grid, solve
 from modeltool.quantization.qdq.statistics import CalibrationStatistics, gather, in_small_runs, needed_tensors
+from modeltool.quantization.qdq.whole_emit import write_whole
+from modeltool.quantization.qdq.whole_placement import place_whole
 from modeltool.quantization.rewrites.padding import joins_channels
 from modeltool.quantization.rewrites.prepare import run_rewrites
 from modeltool.quantization.rewrites.rewrite import Draft, RewriteRecord
@@ -51,12 +53,15 @@ class Calibrated:
     rewrites: tuple[RewriteRecord, ...] = ()
     drift: dict[str, np.ndarray] = field(default_factory=dict)  # the mean rounding error of tensors, by channel
     widths: dict[str, int] = field(default_factory=dict)  # the channels of the tensors that are joined with those
+    # For a target that has nothing but integers: the grids of 16 bits, and the tensors that lose nothing at 8.
+    wide_grids: dict[str, ActivationGrid] = field(default_factory=dict)
+    exact: Collection[str] = ()
     trained: Mapping[str, Solution] = field(default_factory=dict)  # by the layer's key; these replace the solved ones
     _solved: dict[tuple[str, int, bool], Solution] = field(default_factory=dict, init=False)
 
     def place(self, plan: Plan, graph: ir.Graph | None = None) -> Placement:
         graph = self.model.graph if graph is None else graph
-        return place(graph, plan, self.options)
+        return _place(graph, plan, self.options, self.exact)
 
     def shape(self, value: ir.Value) -> tuple[int, ...]:
         """Of a constant, or of a tensor in the first run of calibration. Empty if that did not show it."""
@@ -74,9 +79,12 @@ class Calibrated:
 
     def solution(self, layer: Layer, bits: int, on_integers: bool) -> Solution:
         if (case := (key(layer.node), bits, on_integers)) not in self._solved:
-            grid = self.grids.get(layer.input.name or "") if on_integers else None
+            # The finer grid bounds the bias, so that one solution serves both.
+            grid = (self.wide_grids or self.grids).get(layer.input.name or "") if on_integers else None
             limits = self.limits(layer, bits, on_integers, self.device)
             scale, stored_integers = grid.scale if grid else None, self.stored_integers.get(layer.name)
+            if stored_integers is None and self.plan.has_fixed_weights(layer.node):  # such as the steps of a ramp
+                stored_integers = layer.matrix().round()
             on_cpu = replace(limits, partners=None if limits.partners is None else limits.partners.cpu())
             kept = None if stored_integers is None else on_stored_grid(layer, stored_integers, scale or np.inf, on_cpu)
             if kept is not None and np.abs(kept.integers).max() > limits.largest:
@@ -105,7 +113,11 @@ class Calibrated:
         shifts = bias_shifts(ir_model.graph, placement, self.drift, self.widths)
         grids = {value: self.grids[value.name or ""] for value in placement.grids}
         zero_points = {layer.node: self.zero_point(layer) for layer in placement.dynamic}
-        write_qdq(placement, grids, zero_points, solutions, self.options, builder)
+        if self.options.deployment.has_only_integers:
+            widths = self.grids, self.wide_grids
+            write_whole(placement, widths, solutions, self.shape, self.options.deployment, builder)
+        else:
+            write_qdq(placement, grids, zero_points, solutions, self.options, builder)
         for node in embeddings.lookups(ir_model.graph):
             if bits := plan.layers[layer_name(node)].bits:
                 embeddings.quantize_lookup(node, bits, self.options.deployment, builder)
@@ -118,6 +130,12 @@ class Calibrated:
                 note_correction(node, -shift)
         declare_all_noted(ir_model)
         return replace(self.model, ir_model=ir_model, path=None)
+
+
+def _place(graph: ir.Graph, plan: Plan, options: QuantizeOptions, exact: Collection[str]) -> Placement:
+    if options.deployment.has_only_integers:
+        return place_whole(graph, plan, options.deployment, exact)
+    return place(graph, plan, options)
 
 
 def calibrate(
@@ -140,7 +158,7 @@ def calibrate(
         if 0 in draft.shape(layer.input):
             raise never_seen(layer.input)
     records = run_rewrites(draft)
-    placement = place(model.graph, draft.plan, options)
+    placement = _place(model.graph, draft.plan, options, draft.grids)
     runner = OnnxRunner(model, inner=needed_tensors(model.graph, placement))
     runs, count = in_small_runs(runner, finite_inputs(data, "Calibrating")), data.size
     with float32_precision():
@@ -157,4 +175,8 @@ def calibrate(
         joined = (value for node in placement.integer if joins_channels(node, draft) for value in node.inputs if value)
         widths = {value.name or "": draft.shape(value)[1] for value in joined}
     found = statistics, grids, draft.zero_points, draft.smoothed, records, drift, widths
-    return Calibrated(model, draft.plan, options, stored_integers, device, *found)
+    calibrated = Calibrated(model, draft.plan, options, stored_integers, device, *found)
+    if options.deployment.has_only_integers:
+        wide_grids = choose_wide_grids(placement, statistics, options.deployment)
+        return replace(calibrated, wide_grids=wide_grids, exact=tuple(draft.grids))
+    return calibrated

@@ -7,6 +7,7 @@ import torch
 
 from modeltool.backends.litert.convert import to_litert
 from modeltool.backends.litert.runner import LiteRtRunner
+from modeltool.backends.table import emulator_of
 from modeltool.load.data.roles import Samples
 from modeltool.load.onnxfile.graph import layer_name
 from modeltool.load.onnxfile.model import OnnxModel
@@ -34,6 +35,7 @@ from modeltool.quantization.search.trials import Trials
 from modeltool.quantization.search.tuning import all_in_float, tune
 from modeltool.quantization.simplification.computed_weights import store_computed_weights
 from modeltool.quantization.simplification.gemm import make_gemms_plain
+from modeltool.quantization.simplification.integer_forms import at_fixed_shapes, bring_into_integer_forms
 from modeltool.quantization.simplification.simplify import at_opset, simplified
 from modeltool.verify.judging.limits import Limits
 from modeltool.verify.judging.meaning import Meaning
@@ -80,12 +82,17 @@ def samples_for(samples: Samples, options: QuantizeOptions) -> Samples:
 
 
 def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeRequest) -> tuple[Calibrated, Choices]:
-    options, saved, ir_model, has_data = request.options, request.saved, simplified(model), samples is not None
+    options, saved, has_data = request.options, request.saved, samples is not None
+    emulator = options.deployment.emulator
+    model = at_fixed_shapes(model) if emulator else model
+    ir_model = simplified(model)
     if saved and saved.asked:
         options = replace(options, **saved.asked)
     if options.deployment.model_format == "tflite":  # what it cannot take is refused before the long work
         LiteRtRunner(to_litert(model, ir_model))
     optional = store_computed_weights(ir_model, model.label) | make_gemms_plain(ir_model)
+    if emulator:
+        bring_into_integer_forms(ir_model, emulator_of(emulator).operators, model.label)
     optional |= set(map(layer_name, recurrent.cells(ir_model.graph)))
     usual = first_plan(ir_model.graph, options, request.chosen, request.stored_integers, has_data)
     usual = tuned(usual, saved.tuning if saved else request.tuning)
@@ -97,7 +104,9 @@ def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeR
     has_int4 = any(precision.bits and precision.bits <= 4 for precision in wanted.plan.layers.values())
     is_for_a_budget = options.has_budget if saved is None else saved.searched_for == BUDGET
     has_int4 = has_int4 or (is_for_a_budget and options.bits is None)
-    if options.activation_bits > 8 or (has_int4 and options.deployment.is_onnxruntime):
+    if emulator:  # from here on, the plan says which layers have 16 bits
+        options = replace(options, activation_bits=8)
+    if emulator or options.activation_bits > 8 or (has_int4 and options.deployment.is_onnxruntime):
         ir_model = at_opset(ir_model, INT4_AND_INT16_OPSET, model.label)
     if request.loads_int2 and any(precision.bits == 2 for precision in wanted.plan.layers.values()):
         ir_model = at_opset(ir_model, INT2_OPSET, model.label)

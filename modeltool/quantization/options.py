@@ -24,6 +24,14 @@ def precision_tag(options: QuantizeOptions) -> str:
     return f"{'int' if options.deployment.is_integer else 'fp'}{options.weight_bits}"
 
 
+def _check_for_integers_alone(options: QuantizeOptions, has_calib: bool) -> None:
+    for name in ("weights_only", "dynamic", "attention", "tune", "uint8_input"):
+        if getattr(options, name):
+            raise InputError(f"{flag_of(name)} does not go with --target {options.target}. Leave it out.")
+    if not has_calib:
+        raise InputError(f"--target {options.target} calibrates every tensor. Pass --calib, which needs no labels.")
+
+
 def check_graph_options(options: QuantizeOptions, has_calib: bool) -> None:
     if options.max_kl:
         raise InputError(
@@ -39,8 +47,12 @@ def check_graph_options(options: QuantizeOptions, has_calib: bool) -> None:
     if not options.deployment.is_integer:
         if name := next((name for name in INTEGER_ONLY if getattr(options, name)), None):
             raise InputError(f"{flag_of(name)} is for integer models, not for --target fp16. Leave one out.")
+    elif options.deployment.has_only_integers:
+        _check_for_integers_alone(options, has_calib)
     elif options.activation_bits == 16 and (options.dynamic or not options.deployment.is_onnxruntime):
-        raise InputError("--activation-bits 16 is for static activations, with --target portable, x86-vnni or arm.")
+        raise InputError(
+            "--activation-bits 16 is for static activations, with --target portable, x86-vnni, arm, litert-int8 or qnn."
+        )
     if options.tune and (options.activation_bits == 16 or not can_be_timed(options.deployment)):
         raise InputError(
             f"--tune times int8 kernels on this machine, which has none for --target {options.target} at "

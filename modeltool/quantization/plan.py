@@ -18,6 +18,7 @@ from modeltool.options.groups import PLAN_SETTINGS, QuantizeOptions
 
 PLAN_VERSION = 1
 STATIC, DYNAMIC, WEIGHTS_ONLY = "static", "dynamic", "weights-only"
+_WIDE = "act16"
 BUDGET, REPAIR = "budget", "repair"
 UNITS_OF_A_TABLE = "units of a table"  # a rewrite that is newer than the plans that do not say what was asked
 _ASKED = ("weights_only", "dynamic", "override")
@@ -28,6 +29,7 @@ FIXED_WEIGHTS = "its weights come from a formula, such as a basis, a filter or a
 class Precision:
     bits: int | None  # of the weights; None leaves them in float
     mode: str = WEIGHTS_ONLY  # how the input reaches an integer kernel, if it does
+    is_wide: bool = False  # its static activations have 16 bits, on a target that has nothing but integers
 
     @property
     def on_integers(self) -> bool:
@@ -36,6 +38,8 @@ class Precision:
     def __str__(self) -> str:
         if self.bits is None:
             return "float"
+        if self.is_wide:
+            return f"int{self.bits}-{_WIDE}"
         return f"int{self.bits}" if self.mode == STATIC else f"int{self.bits}-{self.mode}"
 
 
@@ -45,10 +49,13 @@ FLOAT = Precision(None)
 def parse_precision(text: object, place: str) -> Precision:
     if text == "float":
         return FLOAT
+    if match := re.fullmatch(rf"int([2-8])-{_WIDE}", str(text)):
+        return Precision(int(match[1]), STATIC, is_wide=True)
     if match := re.fullmatch(rf"int([2-8])(?:-({STATIC}|{DYNAMIC}|{WEIGHTS_ONLY}))?", str(text)):
         return Precision(int(match[1]), match[2] or STATIC)
     raise InputError(
-        f"Unknown precision '{text}' in {place}. Use float, or int2 to int8, alone or with -dynamic or -weights-only."
+        f"Unknown precision '{text}' in {place}. Use float, or int2 to int8, alone or with -dynamic, "
+        f"-weights-only or -{_WIDE}."
     )
 
 

@@ -66,13 +66,17 @@ def first_plan(
     if options.weights_only or not has_data:
         reason = "--weights-only" if options.weights_only else "without --calib, its activations have no range"
         plan = replace(plan, reasons=dict.fromkeys(infos, reason))
+    elif options.deployment.has_only_integers:
+        is_wide = options.activation_bits == 16
+        plan = plan.changed({name: replace(precision, is_wide=is_wide) for name, precision in precisions.items()})
     elif head := _classifier_of_pooled_features(layers):
         plan = plan.changed({head: Precision(8)}, POOLED_FEATURES)
     for name, node in cells.items():
         why_not = "--weights-only" if options.weights_only else recurrent.reason_for_float(node, options)
         plan = plan.changed({name: Precision(8, WEIGHTS_ONLY if why_not else DYNAMIC)}, why_not)
     pinned = set(fixed_layers(layers)) - stored_integers.keys()
-    plan = plan.changed(dict.fromkeys(pinned, FLOAT), FIXED_WEIGHTS)
+    most_exact = Precision(8, STATIC, is_wide=True) if options.deployment.has_only_integers else FLOAT
+    plan = plan.changed(dict.fromkeys(pinned, most_exact), FIXED_WEIGHTS)
     for layer in (layer for layer in layers if layer.name in stored_integers):
         pinned.add(layer.name)
         if on_stored_grid(layer, stored_integers[layer.name], np.inf, WeightLimits(127)) is None:
@@ -190,6 +194,13 @@ def require_possible(plan: Plan, graph: ir.Graph, options: QuantizeOptions, has_
         raise InputError(f"The model has no layer that can be quantized.{causes or ' Check the filters, if any.'}")
     for layer in layers_of(graph):
         mode = plan.layers[layer.name].mode
+        if options.deployment.has_only_integers and mode != STATIC:
+            raise InputError(
+                f"--target {options.target} runs every layer on calibrated integers, and '{layer.name}' is to be "
+                f"{plan.layers[layer.name]}. For more fidelity, pass --override '{layer.name}=int8-act16'."
+            )
+        if plan.layers[layer.name].is_wide and not options.deployment.has_only_integers:
+            raise InputError(f"'{layer.name}' can have 16-bit activations only with --target litert-int8 or qnn.")
         if mode == STATIC and not has_data:
             raise InputError(f"'{layer.name}' is to have calibrated activations. Pass --calib; it needs no labels.")
         if mode == DYNAMIC and not (layer.is_dense and options.deployment.has_dynamic_layers):

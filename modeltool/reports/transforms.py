@@ -4,6 +4,7 @@ from collections import Counter
 
 from modeltool.core.errors import some
 from modeltool.core.spec import shape_text
+from modeltool.reports.device import device_facts
 from modeltool.reports.figures import figure_facts, interval_text, last_line, verdicts_table
 from modeltool.reports.measurements import change_lines
 from modeltool.reports.tables import blocks, facts, size, table
@@ -111,6 +112,7 @@ def quantize_text(report: WeightsReport | GraphReport) -> str:
         ),
         *figure_facts(report),
         ("XNNPACK", report.delegation),
+        *device_facts(report.device),
         ("speed-up", speed_text(report.speed, report.cpu)),
         *ending,
         ("plan", report.plan),

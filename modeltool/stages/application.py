@@ -73,6 +73,8 @@ def _faults_of_pictures(original: Model, published: Model, description: Document
     for picture in pictures_of(data if data and data.is_preprocessed() else None):
         (wanted,) = prepare({"image": picture}, inputs, None)[0].values()
         found, _ = prepared_picture(steps, picture)
+        if isinstance(published, LiteRtModel):
+            found = published.ports[0][0].in_model_units(found[None])[0]
         is_bytes = port["dtype"] == "uint8"  # no step lays those out
         wanted = wanted.transpose(2, 0, 1) if is_channels_last(tensor) else wanted
         found = found.transpose(2, 0, 1) if port["layout"] == "NHWC" or is_bytes else found
@@ -154,7 +156,8 @@ def _faults_of_outputs(published: OnnxModel | LiteRtModel, description: Document
         feeds = graph_feeds(specs, batch, published.label)
         feeds = {name: np.moveaxis(array, 1, -1).copy() if name in turned else array for name, array in feeds.items()}
         try:
-            outputs = run_litert(published, feeds)
+            in_units = {port.stored.name: port.in_file_units(feeds[port.stored.name]) for port in published.ports[0]}
+            outputs = run_litert(published, in_units, description)
         except (ValueError, RuntimeError) as error:
             yield f"the file does not run on inputs in the described layout: {brief(error)}"
             return

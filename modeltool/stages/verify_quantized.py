@@ -28,6 +28,7 @@ from modeltool.stages.score import EvalReport
 from modeltool.stages.source.job import as_taken_by
 from modeltool.verify.clipping import Clipped, clipped_tensors
 from modeltool.verify.difference import Difference, worst_fidelity
+from modeltool.verify.judging.device import OnDevice
 from modeltool.verify.judging.reference import Figures
 from modeltool.verify.parity import Comparison
 from modeltool.verify.timing import SpeedUp, interleaved, speed_up
@@ -57,6 +58,7 @@ class GraphReport(Quantization, Figures, Judged):
     cpu: str
     kernels: dict[str, int]
     delegation: Delegation | None = None  # of a LiteRT file
+    device: OnDevice | None = None  # of a file for an NPU
     clipped: tuple[Clipped, ...] = ()  # on the data that is scored
     plan: Path | None = None
     evaluation: EvalReport | None = None
@@ -79,6 +81,7 @@ def verify_quantized(
         running, made = kernels.counts, _as_it_runs(made, kernels, written)
     elif any(is_op(node, "LSTM", "GRU", "RNN") for node in narrowed(floating, OnnxModel).graph.all_nodes()):
         made = replace(made, integer_share=None)  # only ONNX Runtime tells how much work those do
+    is_for_this_cpu = not written.target.has_only_integers
     if isinstance(runner, OpenVinoRunner | LiteRtRunner):
         running = runner.kernels()
         if (count := sum(running.get(name, 0) for name in _INTEGER_KERNELS)) < len(made.integer_layers):
@@ -96,7 +99,7 @@ def verify_quantized(
         size_bytes=written.size_bytes,
         cpu=str(this_cpu()),
         kernels=running,
-        delegation=runner.delegation() if isinstance(runner, LiteRtRunner) else None,
+        delegation=runner.delegation() if isinstance(runner, LiteRtRunner) and is_for_this_cpu else None,
         format=written.model_format,
     )
 

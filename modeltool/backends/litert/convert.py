@@ -12,7 +12,8 @@ import onnx_ir as ir
 
 from modeltool.backends.graph_runner import fixed_batch, graph_feeds
 from modeltool.backends.litert.flatbuffer import pack
-from modeltool.backends.litert.fusion import fused
+from modeltool.backends.litert.fusion import fuse_biases_and_rectifiers, with_integer_kernels
+from modeltool.backends.litert.integers import NoIntegerKernel, only_integers
 from modeltool.backends.litert.operators import FLOAT, INT32, Tensor, constant, emit
 from modeltool.backends.litert.rules import arithmetic, layers, moves, recurrent, reductions, resize, sampling, windows
 from modeltool.backends.litert.rules.call import Call, NoLiteRtForm
@@ -25,6 +26,7 @@ from modeltool.load.data.settings import is_channels_last
 from modeltool.load.onnxfile.graph import attribute, copy_of, is_op, layer_name, normalise
 from modeltool.load.onnxfile.graph import constant as initializer
 from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.onnxfile.units import Units, take_off_units
 from modeltool.load.tflite import TO_CHANNELS_FIRST, WRITING_STEP, LiteRtModel
 
 RULES = {
@@ -41,8 +43,10 @@ def to_litert(model: OnnxModel, simpler: ir.Model | None = None, feeds: Arrays |
     Refuses one with an operator that has no rule.
     """
     feeds = feeds or _example(model)
-    graph, computed, values = _traced(replace(model, ir_model=simpler or model.ir_model), feeds)
-    turned = [value.name for value in graph.inputs if _is_image(value, values[value])]
+    ir_model = copy_of(simpler or model.ir_model)
+    units = take_off_units(ir_model)
+    graph, computed, values = _traced(replace(model, ir_model=ir_model), feeds)
+    turned = [str(value.name) for value in graph.inputs if _is_image(value, values[value])]
     inputs, views = {}, {}
     for value in graph.inputs:
         array, order = values[value], NHWC if value.name in turned else range(values[value].ndim)
@@ -57,11 +61,37 @@ def to_litert(model: OnnxModel, simpler: ir.Model | None = None, feeds: Arrays |
     for value in graph.outputs:
         view = views.get(value) or constant_view(values[value])
         is_map = view.rank == 4 and view.dtype == FLOAT and math.prod(view.shape[2:]) > 1 and _is_feature_map(value)
-        turned += [value.name] * is_map
+        turned += [str(value.name)] if is_map else []
         outputs[str(value.name)] = view.cast(_outer_type(values[value])).laid(NHWC if is_map else range(view.rank))
-    content = pack(inputs, _distinct(fused(outputs), inputs))
-    result = LiteRtModel(content, model.manifest.after(WRITING_STEP, model.origin, channels_last=turned), model.label)
+    fuse_biases_and_rectifiers(outputs)
+    if model.is_quantized and model.target and model.target.has_integer_ends:
+        inputs, outputs = _on_integers_alone(model, inputs, outputs)
+    else:
+        outputs = with_integer_kernels(outputs)
+    settings = {"channels_last": turned} | ({"units": _as_stored(units, turned)} if units else {})
+    manifest = model.manifest.after(WRITING_STEP, model.origin, **settings)
+    result = LiteRtModel(pack(inputs, _distinct(outputs, inputs)), manifest, model.label)
     return replace(result.with_inputs(replace(model.inputs, tensors=result.input_specs)), samples=model.samples)
+
+
+def _on_integers_alone(
+    model: OnnxModel, inputs: dict[str, Tensor], outputs: dict[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    try:
+        return only_integers(inputs, outputs)
+    except NoIntegerKernel as error:
+        raise InputError(
+            f"'{model.label}' cannot run on integers alone: '{error.layer}' needs LiteRT's {error.code} in float. "
+            "Leave that part out of the model, as with --outputs, or pass --target litert."
+        ) from error
+
+
+def _as_stored(units: dict[str, Units], turned: list[str]) -> dict[str, list[Any]]:
+    """The factors and the offsets as nested lists, with their axes in the order of the file's tensors."""
+    return {
+        name: [(array.transpose(NHWC) if name in turned else array).tolist() for array in arrays]
+        for name, arrays in units.items()
+    }
 
 
 def _example(model: OnnxModel) -> Arrays:

@@ -25,7 +25,7 @@ from modeltool.backends.litert.operators import (
 
 SIGMOID_GRID = Grid((1 / 256,), -128)  # the only one that the integer LOGISTIC takes
 _RECTIFIERS = {"RELU": (1, 0, math.inf), "RELU_N1_TO_1": (2, -1, 1), "RELU6": (3, 0, 6)}  # the fused code, and bounds
-_MOVES = ("RESHAPE", "TRANSPOSE", "SLICE", "GATHER", "PAD", "MAX_POOL_2D")
+MOVES = ("RESHAPE", "TRANSPOSE", "SLICE", "GATHER", "PAD", "MAX_POOL_2D")
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 # What the scales of an operator's inputs may be in XNNPACK, as powers of two of its output's.
 _RATIOS = {"ADD": (-10, 8), "SUB": (-10, 8), "MUL": (-16, 8), "MEAN": (-8, 8), "LEAKY_RELU": (-7, 7)}
@@ -36,25 +36,28 @@ _LEAST_FACTOR = 1e-12  # a bias is divided by its channel's factor, and must sta
 Readers = Mapping[Tensor, Sequence[Operator | None]]  # None stands for the caller
 
 
-def fused(outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The outputs of the fused graph, which has the same inputs."""
+def fuse_biases_and_rectifiers(outputs: Mapping[str, Tensor]) -> None:
     operators = operators_for(outputs.values())
-    readers = _readers(operators, outputs)
+    readers = readers_of(operators, outputs)
     for op in operators:
         while op.outputs[0].producer is op and (after := _sole(readers, op.outputs[0])) and _absorb(op, after):
             op.outputs = after.outputs
             op.outputs[0].producer = op
+
+
+def with_integer_kernels(outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The outputs of a graph with the same inputs, and with integer kernels wherever XNNPACK has them."""
     operators = operators_for(outputs.values())
-    readers, new = _readers(operators, outputs), dict[Tensor | None, Tensor]()
+    readers, new = readers_of(operators, outputs), dict[Tensor | None, Tensor]()
     for op in operators:
         op.inputs = [new.get(tensor, tensor) for tensor in op.inputs]
-        grid = _next_grid(op.outputs[0], readers)
+        grid = next_grid(op.outputs[0], readers)
         if result := _on_integers(op, grid) or _in_float(op, grid):
             new[op.outputs[0]], result.name = result, result.name or op.outputs[0].name
     return {name: new.get(tensor, tensor) for name, tensor in outputs.items()}
 
 
-def _readers(operators: Sequence[Operator], outputs: Mapping[str, Tensor]) -> Readers:
+def readers_of(operators: Sequence[Operator], outputs: Mapping[str, Tensor]) -> Readers:
     readers: dict[Tensor, list[Operator | None]] = {tensor: [None] for tensor in outputs.values()}
     for op in operators:
         for tensor in dict.fromkeys(filter(None, op.inputs)):
@@ -84,50 +87,51 @@ def _number(op: Operator) -> np.ndarray | None:
     return next((tensor.data for tensor in op.inputs if tensor and tensor.data is not None), None)
 
 
-def _bounds(op: Operator) -> tuple[float, float] | None:
+def bounds_of(op: Operator) -> tuple[float, float] | None:
     """Of an operator that only clips."""
     if op.code in ("MAXIMUM", "MINIMUM") and (number := _number(op)) is not None and number.size == 1:
         return (number.item(), math.inf) if op.code == "MAXIMUM" else (-math.inf, number.item())
     return _RECTIFIERS[op.code][1:] if op.code in _RECTIFIERS else None
 
 
-def _next_grid(tensor: Tensor, readers: Readers) -> Grid | None:
+def next_grid(tensor: Tensor, readers: Readers) -> Grid | None:
     """The grid that the tensor is rounded to, after nothing but operators that commute with rounding."""
-    while (after := _sole(readers, tensor)) and (after.code in (*_MOVES, "CONCATENATION") or _bounds(after)):
+    while (after := _sole(readers, tensor)) and (after.code in (*MOVES, "CONCATENATION") or bounds_of(after)):
         tensor = after.outputs[0]
     return after.outputs[0].grid if after and after.code == "QUANTIZE" else None
 
 
-def _codes(tensor: Tensor | None) -> Tensor | None:
+def codes_of(tensor: Tensor | None) -> Tensor | None:
     """The integers that a float tensor was restored from."""
     return tensor.producer.source if tensor and tensor.producer and tensor.producer.code == "DEQUANTIZE" else None
 
 
-def _rounded(tensor: Tensor, grid: Grid) -> Tensor:
+def rounded(tensor: Tensor, grid: Grid) -> Tensor:
     if tensor.data is not None:
-        return constant(((tensor.data / grid.scale).round() + grid.zero_point).clip(-128, 127), INT8, grid)
-    source = _codes(tensor) or tensor
+        codes, limits = (tensor.data / np.float32(grid.scale)).round() + grid.zero_point, np.iinfo(grid.dtype)
+        return constant(codes.clip(limits.min, limits.max), grid.dtype, grid)
+    source = codes_of(tensor) or tensor
     return source if source.grid == grid else converted("QUANTIZE", source, grid)
 
 
 def _on_integers(op: Operator, grid: Grid | None) -> Tensor | None:
     """A replacement for the operator's output. `grid` is the one that it is rounded to next."""
-    output, codes = op.outputs[0], _codes(op.source)
+    output, codes = op.outputs[0], codes_of(op.source)
     if op.code == "QUANTIZE" and output.grid:
-        return _rounded(op.source, output.grid)
+        return rounded(op.source, output.grid)
     if output.dtype != FLOAT:
         return None
     code, options = op.code, op.options
     inputs: Sequence[Tensor | None] | None = None
     if code == "CONCATENATION":
-        grids = {source.grid if (source := _codes(tensor)) else None for tensor in op.inputs}
+        grids = {source.grid if (source := codes_of(tensor)) else None for tensor in op.inputs}
         grid = grid or (next(iter(grids)) if len(grids) == 1 else None)
-        inputs = [_rounded(tensor, grid) for tensor in op.inputs if tensor] if grid and any(grids) else None
+        inputs = [rounded(tensor, grid) for tensor in op.inputs if tensor] if grid and any(grids) else None
     elif codes is None or codes.grid is None:
         return None
-    elif bounds := _bounds(op):
+    elif bounds := bounds_of(op):
         return op.source if bounds[0] <= codes.grid.ends[0] and codes.grid.ends[1] <= bounds[1] else None
-    elif code in _MOVES or (code == "RESIZE_BILINEAR" and grid == codes.grid):
+    elif code in MOVES or (code == "RESIZE_BILINEAR" and grid == codes.grid):
         grid, inputs = codes.grid, [codes, *op.inputs[1:]]
     elif code == "LOGISTIC" and grid == SIGMOID_GRID:
         inputs = [codes]
@@ -156,10 +160,10 @@ def _in_float(op: Operator, grid: Grid | None) -> Tensor | None:
     """
     if op.code not in (*_LAYERS, "TRANSPOSE_CONV"):
         return None
-    weights, bias = _codes(op.inputs[1]) or op.inputs[1], op.inputs[-1]
+    weights, bias = codes_of(op.inputs[1]) or op.inputs[1], op.inputs[-1]
     if weights is None or weights.grid is None or weights.data is None:
         return None
-    is_calibrated = grid is not None and _codes(op.source) is not None  # yet no integer kernel takes its scales
+    is_calibrated = grid is not None and codes_of(op.source) is not None  # yet no integer kernel takes its scales
     scales_rows = op.code == "FULLY_CONNECTED" and weights is op.inputs[1] and not is_calibrated
     if scales_rows and math.prod(op.source.shape[:-1]) > _FEW_ROWS:
         return None
@@ -181,7 +185,7 @@ def _operands(op: Operator, grid: Grid) -> list[Tensor | None] | None:
         if tensor.data is not None and tensor.dtype == FLOAT and tensor.data.size == 1:  # exactly one step
             inputs.append(constant(np.sign(tensor.data), INT8, Grid((abs(tensor.data.item()) or grid.scale,))))
         else:
-            inputs.append(tensor if tensor.dtype == INT32 else _codes(tensor))
+            inputs.append(tensor if tensor.dtype == INT32 else codes_of(tensor))
     scales, (least, most) = [tensor.grid.scale for tensor in inputs if tensor and tensor.grid], _RATIOS[op.code]
     ratios = np.array([math.prod(scales)] if op.code == "MUL" else scales) / grid.scale
     has_slope = 2**-7 <= op.options.get("alpha", 1) <= 1

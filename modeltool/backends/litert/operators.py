@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-FLOAT, INT8, INT32, BOOL = map(np.dtype, ("float32", "int8", "int32", "bool"))
+FLOAT, INT8, INT16, INT32, BOOL = map(np.dtype, ("float32", "int8", "int16", "int32", "bool"))
 
 
 @dataclass(frozen=True)
 class Grid:
-    """value = scale · (code − zero_point), for int8 codes. Weights have a scale for each index of `axis`."""
+    """value = scale · (code − zero_point). Weights have a scale for each index of `axis`."""
 
     scales: tuple[float, ...]
     zero_point: int = 0
     axis: int = 0
+    dtype: np.dtype = INT8  # of an activation's codes
 
     @property
     def scale(self) -> float:
@@ -23,7 +24,8 @@ class Grid:
 
     @property
     def ends(self) -> tuple[float, float]:
-        return (-128 - self.zero_point) * self.scale, (127 - self.zero_point) * self.scale
+        limits = np.iinfo(self.dtype)
+        return (limits.min - self.zero_point) * self.scale, (limits.max - self.zero_point) * self.scale
 
 
 @dataclass(eq=False)
@@ -64,7 +66,7 @@ def emit(code: str, inputs: Sequence[Tensor | None], shape: Sequence[int], dtype
     """The output of a new operator. It has the type of the first input, unless `dtype` is a type or a grid."""
     first = next(tensor for tensor in inputs if tensor)
     grid = dtype if isinstance(dtype, Grid) else first.grid if dtype is None else None
-    result = Tensor(tuple(map(int, shape)), INT8 if grid else np.dtype(dtype or first.dtype), grid)
+    result = Tensor(tuple(map(int, shape)), grid.dtype if grid else np.dtype(dtype or first.dtype), grid)
     Operator(code, list(inputs), [result], options)
     return result
 

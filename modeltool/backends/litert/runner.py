@@ -14,7 +14,7 @@ from modeltool.core.errors import InputError, brief, some
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import stderr_into
 from modeltool.core.spec import FREE
-from modeltool.load.tflite import LAYERS, TO_CHANNELS_FIRST, LiteRtModel, Port, schema, type_name
+from modeltool.load.tflite import LAYERS, TO_CHANNELS_FIRST, LiteRtModel, Port, schema, to_codes, type_name
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,35 @@ class Delegation:
         return f"{self.partitions} partition{'s' * (self.partitions != 1)}, with {others or 'nothing'} outside"
 
 
-class LiteRtRunner(GraphRunner):
-    """Takes and gives real numbers, with channels first, whatever the file has."""
+class FlatbufferRunner(GraphRunner):
+    """Takes and gives the model's real numbers, with channels first, whatever the file has."""
 
+    def __init__(self, model: LiteRtModel, backend: str) -> None:
+        super().__init__(model, backend)
+        self._model, (self._inputs, self._outputs) = model, model.ports
+
+    def _compute(self, feeds: Arrays) -> Arrays:
+        # Data that was prepared for another model may have its channels last already. Then so do the outputs.
+        turns = not any(port.is_turned and _is_as_stored(feeds[port.stored.name], port) for port in self._inputs)
+        stored = self._invoke([_for_file(feeds[port.stored.name], port, turns) for port in self._inputs])
+        pairs = zip(self._outputs, stored, strict=True)
+        return {port.stored.name: self._output(array, port, turns) for port, array in pairs}
+
+    def _invoke(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """From the tensors of the input ports to those of the output ports, as the file has them."""
+        raise NotImplementedError
+
+    def _output(self, array: np.ndarray, port: Port, turns: bool) -> np.ndarray:
+        if port.scale:
+            array = port.in_model_units((array.astype(np.float32) - port.zero_point) * np.float32(port.scale))
+        if (factors := self._model.factors.get(port.index)) is not None:
+            array = array * factors
+        return array.transpose(TO_CHANNELS_FIRST) if port.is_turned and turns else array
+
+
+class LiteRtRunner(FlatbufferRunner):
     def __init__(self, model: LiteRtModel, threads: int | None = None, optimise: bool = True) -> None:
         super().__init__(model, "litert:cpu")
-        self._model, (self._inputs, self._outputs) = model, model.ports
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
         kernels = OpResolverType.AUTO if optimise else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
@@ -53,25 +76,16 @@ class LiteRtRunner(GraphRunner):
         turns = {name: port.is_turned and not _is_as_stored(array, port) for (name, array), port in arrays}
         return {name: np.moveaxis(array, 1, -1).copy() if turns[name] else array for name, array in inputs.items()}
 
-    def _compute(self, feeds: Arrays) -> Arrays:
-        # Data that was prepared for another model may have its channels last already. Then so do the outputs.
-        turns = not any(port.is_turned and _is_as_stored(feeds[port.stored.name], port) for port in self._inputs)
-        arrays = [_for_file(feeds[port.stored.name], port, turns) for port in self._inputs]
-        if (shapes := [array.shape for array in arrays]) != self._shapes:
+    def _invoke(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        if (shapes := [array.shape for array in inputs]) != self._shapes:
             for port, shape in zip(self._inputs, shapes, strict=True):
                 self._interpreter.resize_tensor_input(port.index, shape, strict=True)
             self._interpreter.allocate_tensors()
             self._shapes = shapes
-        for port, array in zip(self._inputs, arrays, strict=True):
+        for port, array in zip(self._inputs, inputs, strict=True):
             self._interpreter.set_tensor(port.index, array)
         self._interpreter.invoke()
-        return {port.stored.name: self._output(port, turns) for port in self._outputs}
-
-    def _output(self, port: Port, turns: bool) -> np.ndarray:
-        array, factors = self._interpreter.get_tensor(port.index), self._model.factors.get(port.index)
-        array = (array.astype(np.float32) - port.zero_point) * np.float32(port.scale) if port.scale else array
-        array = array if factors is None else array * factors
-        return array.transpose(TO_CHANNELS_FIRST) if port.is_turned and turns else array
+        return [self._interpreter.get_tensor(port.index) for port in self._outputs]
 
     def kernels(self) -> dict[str, int]:
         """The operators, each with the type of its weights or else of its result, as in 'CONV_2D int8'."""
@@ -102,11 +116,10 @@ def _is_as_stored(array: np.ndarray, port: Port) -> bool:
 
 
 def _for_file(array: np.ndarray, port: Port, turns: bool) -> np.ndarray:
-    if port.scale:
-        limits = np.iinfo(port.stored.dtype)
-        array = (np.rint(array / port.scale) + port.zero_point).clip(limits.min, limits.max)
     if port.is_turned and turns:  # by planes, which is several times as fast as one copy in rows of three
-        return np.stack(list(array.swapaxes(0, 1)), -1).astype(port.stored.dtype, copy=False)
+        array = np.stack(list(array.swapaxes(0, 1)), -1)
+    if port.scale:
+        array = to_codes(port.in_file_units(array), port.scale, port.zero_point, port.stored.dtype)
     return np.asarray(array, port.stored.dtype)
 
 

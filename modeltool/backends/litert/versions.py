@@ -6,7 +6,7 @@ The numbers are those that TensorFlow's converter gives, for the forms that this
 import math
 from collections.abc import Callable, Iterable
 
-from modeltool.backends.litert.operators import BOOL, FLOAT, INT8, INT32, Operator, Tensor
+from modeltool.backends.litert.operators import BOOL, FLOAT, INT8, INT16, INT32, Operator, Tensor
 
 OLDEST_RUNTIME = "2.14.0"  # the oldest in which the files are tested
 _NEWER = {("FULLY_CONNECTED", 12): "2.17.0"}
@@ -15,8 +15,17 @@ _NEWER = {("FULLY_CONNECTED", 12): "2.17.0"}
 _INT8_IS_2 = {
     *("ADD", "SUB", "MUL", "MEAN", "MAXIMUM", "MINIMUM", "LOGISTIC", "MAX_POOL_2D", "AVERAGE_POOL_2D"),
     *("CONCATENATION", "GATHER", "PAD", "SLICE", "TRANSPOSE", "RESIZE_BILINEAR", "DEQUANTIZE"),
+    *("SOFTMAX", "TANH", "BATCH_MATMUL", "TRANSPOSE_CONV", "RESIZE_NEAREST_NEIGHBOR"),
     *("ABS", "RELU", "RELU6", "REDUCE_MAX", "REDUCE_MIN", "SUM", "ARG_MAX", "ARG_MIN", "TOPK_V2"),
     *("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"),
+}
+_WITH_INT16 = {  # the version of an operator that gives int16
+    **dict.fromkeys(("QUANTIZE", "LEAKY_RELU"), 2),
+    **dict.fromkeys(("LOGISTIC", "TANH", "SOFTMAX", "MEAN", "MAX_POOL_2D", "AVERAGE_POOL_2D"), 3),
+    **dict.fromkeys(("CONCATENATION", "PAD", "BATCH_MATMUL"), 3),
+    **dict.fromkeys(("CONV_2D", "ADD", "MUL", "SLICE", "GATHER", "MAXIMUM", "MINIMUM"), 4),
+    **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), 4),
+    **dict.fromkeys(("DEPTHWISE_CONV_2D", "SUB", "TRANSPOSE"), 5),
 }
 
 
@@ -91,6 +100,8 @@ _FEATURES: dict[str, dict[int, Callable[[Operator], bool]]] = {
 
 def version_of(op: Operator) -> int:
     least = 2 if op.code in _INT8_IS_2 and _input(op).dtype == INT8 else 1
+    if op.outputs[0].dtype == INT16:
+        least = _WITH_INT16.get(op.code, 1)
     return max([least, *(version for version, is_used in _FEATURES.get(op.code, {}).items() if is_used(op))])
 
 

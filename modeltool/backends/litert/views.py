@@ -43,18 +43,18 @@ class View:
             return constant(stored.transpose([self.order.index(axis) for axis in order]))
         have, want = ([axis for axis in axes if self.shape[axis] > 1] for axes in (self.order, order))
         if have == want:
-            return _reshaped(self.tensor, wanted)
+            return reshaped_tensor(self.tensor, wanted)
         if self.rank <= 4:
             runs, sources = [[axis] for axis in order], [[axis] for axis in self.order]
         else:  # axes that stay neighbours move as one, which keeps the rank within the kernel's limit
             cuts = np.flatnonzero(np.diff([have.index(axis) for axis in want]) != 1) + 1
             runs = [run.tolist() for run in np.split(np.array(want), cuts)]
             sources = sorted(runs, key=lambda run: have.index(run[0]))
-        source = _reshaped(self.tensor, tuple(prod(self.shape[axis] for axis in run) for run in sources))
+        source = reshaped_tensor(self.tensor, tuple(prod(self.shape[axis] for axis in run) for run in sources))
         if (perm := tuple(map(sources.index, runs)), "perm") not in source.derived:
             shape = [source.shape[axis] for axis in perm]
             source.derived[perm, "perm"] = emit("TRANSPOSE", [source, constant(perm, INT32)], shape)
-        return _reshaped(source.derived[perm, "perm"], wanted)
+        return reshaped_tensor(source.derived[perm, "perm"], wanted)
 
     def around(self, axis: int, order: Sequence[int]) -> tuple[Tensor, int]:
         """The data in this order for an operator along one axis, and that axis' place. It has four axes at most.
@@ -65,7 +65,7 @@ class View:
         if self.rank <= 4:
             return tensor, at
         shape = (1, prod(tensor.shape[:at]), tensor.shape[at], prod(tensor.shape[at + 1 :]))
-        return _reshaped(tensor, shape), 2
+        return reshaped_tensor(tensor, shape), 2
 
     def resized(self, axis: int, size: int, tensor: Tensor, order: Sequence[int]) -> "View":
         """The view of what such an operator gives."""
@@ -154,7 +154,9 @@ def _in_fewest_axes(tensors: list[Tensor], shape: tuple[int, ...]) -> list[Tenso
     """Join the neighbouring axes along which the same operands are broadcast."""
     axes = (axis for axis, size in enumerate(shape) if size > 1)
     runs = [list(run) for _, run in groupby(axes, lambda axis: [tensor.shape[axis] > 1 for tensor in tensors])]
-    return [_reshaped(tensor, tuple(prod(tensor.shape[axis] for axis in run) for run in runs)) for tensor in tensors]
+    return [
+        reshaped_tensor(tensor, tuple(prod(tensor.shape[axis] for axis in run) for run in runs)) for tensor in tensors
+    ]
 
 
 def _for_long_rows(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -164,13 +166,13 @@ def _for_long_rows(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return constant(np.broadcast_to(tensor.data, (*tensor.shape[:-2], *shape[-2:])))
 
 
-def _reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+def reshaped_tensor(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     if tensor.shape == shape:
         return tensor
     if tensor.data is not None:
         return constant(tensor.data.reshape(shape))
     if tensor.producer and tensor.producer.code == "RESHAPE":
-        return _reshaped(tensor.producer.source, shape)
+        return reshaped_tensor(tensor.producer.source, shape)
     if shape not in tensor.derived:
         tensor.derived[shape] = emit("RESHAPE", [tensor, constant(shape, INT32)], shape)
     return tensor.derived[shape]

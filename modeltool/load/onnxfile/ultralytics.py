@@ -3,6 +3,7 @@
 import ast
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import onnx_ir as ir
 
@@ -36,16 +37,11 @@ def read_metadata(metadata: Mapping[str, str], label: str) -> Manifest:
     return Manifest((Architecture(f"yolo:{task}", args),), InputSpec((), preprocess, tuple(names)))
 
 
-def for_ultralytics(ir_model: ir.Model, manifest: Manifest) -> ir.Model:
-    """A copy that `ultralytics.YOLO` can run. The model of another library comes back as it is."""
+def metadata_for(manifest: Manifest, shape: tuple[int, ...], has_top_k: bool = False) -> dict[str, Any] | None:
+    """What `ultralytics.YOLO` must know of a file whose input has this NCHW shape. None for another library's model."""
     architecture = next(iter(manifest.architectures), Architecture(""))
     if (task := yolo_task(architecture.name)) is None or not manifest.inputs.classes:
-        return ir_model
-    ir_model, (batch, *sides) = copy_of(ir_model), graph_inputs(ir_model)[0].shape
-    # Where an output's batch has a name, Ultralytics takes the image size for free too. A nameless one is as free.
-    for value in (*ir_model.graph.inputs, *(value for node in ir_model.graph for value in node.outputs)):
-        if value.shape is not None and FREE not in sides:
-            value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
+        return None
     _, channels, *size = manifest.inputs.tensors[0].shape
     metadata = {
         "task": "detect" if task == "rtdetr" else task,
@@ -54,12 +50,25 @@ def for_ultralytics(ir_model: ir.Model, manifest: Manifest) -> ir.Model:
         "imgsz": size,
         "channels": channels,
         "stride": math.gcd(32, *size),
-        "batch": max(batch, 1),
-        "args": {"dynamic": FREE in sides},
-        "end2end": task != "rtdetr" and any(is_op(node, "TopK") for node in ir_model.graph),
+        "batch": max(shape[0], 1),
+        "args": {"dynamic": FREE in shape[1:]},
+        "end2end": task != "rtdetr" and has_top_k,
         "kpt_shape": architecture.args.get("kpt_shape") if task == "pose" else None,
     }
+    return {key: stated for key, stated in metadata.items() if stated is not None}
+
+
+def for_ultralytics(ir_model: ir.Model, manifest: Manifest) -> ir.Model:
+    """A copy that `ultralytics.YOLO` can run. The model of another library comes back as it is."""
+    shape = next((spec.shape for spec in graph_inputs(ir_model)), ())
+    metadata = metadata_for(manifest, shape, any(is_op(node, "TopK") for node in ir_model.graph))
+    if metadata is None:
+        return ir_model
+    ir_model = copy_of(ir_model)
+    # Where an output's batch has a name, Ultralytics takes the image size for free too. A nameless one is as free.
+    for value in (*ir_model.graph.inputs, *(value for node in ir_model.graph for value in node.outputs)):
+        if value.shape is not None and FREE not in shape[1:]:
+            value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
     for key, stated in metadata.items():
-        if stated is not None:
-            ir_model.metadata_props.setdefault(key, str(stated))
+        ir_model.metadata_props.setdefault(key, str(stated))
     return ir_model

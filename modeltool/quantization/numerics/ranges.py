@@ -8,7 +8,7 @@ import torch
 
 Curve = Callable[[np.ndarray], np.ndarray]
 
-LEVELS = 255
+LEVELS, WIDE_LEVELS = 255, 65535
 _NUDGE = 1e-3  # for the slope of a curve
 _CANDIDATES = 96
 _POWER = 2.4  # plain squared error clips the rare large values that matter most
@@ -68,6 +68,12 @@ class Histogram:
             else np.inf
         )
 
+    def wide_grid(self, symmetric: bool, bound: float = np.inf) -> ActivationGrid:
+        """Of 16 bits. No value can be above `bound`."""
+        if self.high - self.low < 1e-30:
+            return _spanning(0, 1, WIDE_LEVELS, symmetric)
+        return _spanning(_HEADROOM * self.low, min(_HEADROOM * self.high, bound), WIDE_LEVELS, symmetric)
+
     def best_grid(
         self, bits: int = 8, symmetric: bool = False, is_bounded: bool = False, through: Curve | None = None
     ) -> ActivationGrid:
@@ -79,7 +85,7 @@ class Histogram:
         if span < 1e-30:
             return _spanning(0, levels, levels, symmetric)
         if bits > 8:
-            return _spanning(_HEADROOM * self.low, _HEADROOM * self.high, levels, symmetric)
+            return self.wide_grid(symmetric)
         values, counts = self._bins()
         ends = [self.low, self.high]
         if not is_bounded and counts.sum() < _FEW_VALUES:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from modeltool.backends.costs import Costs, ShapeOf, macs
 from modeltool.load.onnxfile.graph import LAYER_TYPES, is_op
-from modeltool.quantization.qdq.placement import Placement
+from modeltool.quantization.qdq.placement import Placement, activations
 
 
 def integer_share(graph: ir.Graph, placement: Placement, shape_of: ShapeOf) -> float | None:
@@ -26,6 +26,17 @@ def converted_elements(nodes: Collection[ir.Node], placement: Placement, shape_o
     return sum(map(prod, map(shape_of, filter(None, entering | leaving))))
 
 
+def _changing_width(placement: Placement) -> set[ir.Value]:
+    """The tensors that are made with 8 bits and read with 16, or the other way round."""
+    readers = placement.integer if placement.wide_nodes else ()
+    return {
+        value
+        for node in readers
+        for value in activations(node)
+        if (value in placement.wide_tensors) != (node in placement.wide_nodes)
+    }
+
+
 def float_time(nodes: Collection[ir.Node], shape_of: ShapeOf, costs: Costs) -> float:
     """Of the layers among these nodes, if all computed in float."""
     return sum(costs.layer_time(node, shape_of, on_integers=False) for node in nodes if is_op(node, *LAYER_TYPES))
@@ -35,10 +46,12 @@ def estimated_time(graph: ir.Graph, placement: Placement, shape_of: ShapeOf, cos
     """Of the whole model. What takes as long in float as on integers, such as a Softmax, is left out."""
     total = 0.0
     for node in graph:
+        width = costs.wide if node in placement.wide_nodes else 1
         if is_op(node, *LAYER_TYPES):
-            total += costs.layer_time(node, shape_of, node in placement.on_integers)
+            total += width * costs.layer_time(node, shape_of, node in placement.on_integers)
         elif node in placement.integer:
-            total += costs.operator_time(node, shape_of)
+            total += width * costs.operator_time(node, shape_of)
+    total += costs.conversion * sum(prod(shape_of(value)) for value in _changing_width(placement))
     for layer in placement.dynamic:
         *rows, width = shape_of(layer.input) or (0, 0)
         total += prod(rows) * costs.row_scaling_time(width, layer.stored.shape[layer.output_axis])

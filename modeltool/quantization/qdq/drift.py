@@ -133,7 +133,8 @@ def bias_shifts(
     for node in graph if drift else ():
         output, inputs = node.outputs[0], activations(node)
         carried = [errors[value] for value in inputs if value in errors]
-        if (own := drift.get(output.name or "")) is not None and node in placement.integer:
+        has_8_bits = node in placement.integer and node not in placement.wide_nodes
+        if (own := drift.get(output.name or "")) is not None and has_8_bits:
             is_resized = is_op(node, "Resize") and carried and len(carried[0]) == len(own)
             errors[output] = own + (carried[0] if is_resized else 0)
         elif not carried:

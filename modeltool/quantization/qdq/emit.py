@@ -70,7 +70,7 @@ def write_qdq(
         )
         quantized = builder.node("QuantizeLinear", [source, *operands(value, grid)], f"{value.name}_q")
         if value.is_graph_output() and value in placement.made_by_integers and not has_float_products(options):
-            _round_output(value, quantized, constants[grid], builder)
+            round_output(value, quantized, constants[grid], builder)
         shared = None
         for use in uses:
             if is_op(use.node, "Shape") and target.is_onnxruntime:
@@ -108,7 +108,7 @@ def write_qdq(
         scale_result(layer, steps, builder)
 
 
-def _round_output(value: ir.Value, quantized: ir.Value, grid: list[ir.Value], builder: Builder) -> None:
+def round_output(value: ir.Value, quantized: ir.Value, grid: list[ir.Value], builder: Builder) -> None:
     """Make the rounded tensor the graph's output, under the same name. The kernel before it gives only integers."""
     name = value.name
     restored = builder.node("DequantizeLinear", [quantized, *grid], f"{name}_dq")

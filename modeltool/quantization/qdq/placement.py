@@ -26,6 +26,9 @@ class Placement:
     reasons: dict[ir.Node, str]  # why a layer computes in float
     grids: dict[ir.Value, ir.Value]  # each quantized tensor, and the one whose values choose its grid
     skips: dict[ir.Node, ir.Value] = field(default_factory=dict)  # residual Adds with one quantized input
+    # Where everything runs on integers: the nodes that take and give 16 bits, and the tensors that are made with 16.
+    wide_nodes: set[ir.Node] = field(default_factory=set)
+    wide_tensors: set[ir.Value] = field(default_factory=set)
 
     @functools.cached_property
     def on_integers(self) -> set[ir.Node]:
@@ -34,6 +37,12 @@ class Placement:
     @functools.cached_property
     def made_by_integers(self) -> set[ir.Value]:
         return {value for node, end in self.integer.items() for value in (end, *node.outputs[1:]) if value}
+
+    def keeps_16_bits(self, value: ir.Value) -> bool:
+        """Whether no reader gets the tensor at 8 bits."""
+        if value not in self.wide_tensors:
+            return False
+        return all(node in self.wide_nodes for node in value.consumers() if node in self.integer)
 
     def rounded_uses(self, value: ir.Value) -> list[Any]:
         """The uses that read the rounded tensor: all after an integer node, and else only the integer ones."""
@@ -45,7 +54,7 @@ class Placement:
 
 def activations(node: ir.Node) -> list[ir.Value]:
     """The inputs that must be on a grid for the node to run on integers."""
-    takes_all = is_op(node, "Add", "Mul", "Concat") or is_product(node)
+    takes_all = is_op(node, "Add", "Sub", "Mul", "Concat") or is_product(node)
     return [value for value in (node.inputs if takes_all else node.inputs[:1]) if value and not is_constant(value)]
 
 
@@ -139,7 +148,7 @@ def _regions(
     in_float = {n for n, end in integer.items() if is_op(n, "Gemm", "MatMul") and (end not in wanted or end in heads)}
     ends_of = {node: None if node in in_float and has_float_products(options) else end for node, end in integer.items()}
     tensors = [value for n in graph if n in integer for value in (*activations(n), ends_of[n], *n.outputs[1:])]
-    return ends_of, {value: _grid_owner(value, ends_of) for value in tensors if value}
+    return ends_of, {value: grid_owner(value, ends_of) for value in tensors if value}
 
 
 def reaching_outputs(graph: ir.Graph, plan: Plan) -> set[ir.Value]:
@@ -152,7 +161,7 @@ def reaching_outputs(graph: ir.Graph, plan: Plan) -> set[ir.Value]:
     return found
 
 
-def _grid_owner(value: ir.Value, integer: Mapping[ir.Node, ir.Value | None]) -> ir.Value:
+def grid_owner(value: ir.Value, integer: Mapping[ir.Node, ir.Value | None]) -> ir.Value:
     """The tensor whose values choose this one's grid: the end of its chain of moves and joins."""
     while (producer := value.producer()) in integer and is_op(producer, *MOVES):
         if pad_value(producer) < 0 and _is_rectified(activations(producer)[0]):  # type: ignore[arg-type]

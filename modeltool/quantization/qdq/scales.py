@@ -5,15 +5,21 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.backends.onnxruntime.operators import MOVES
 from modeltool.core.errors import InputError
+from modeltool.core.targets import Target
 from modeltool.load.onnxfile.graph import is_op
 from modeltool.load.onnxfile.patterns import hard_terms, is_rectifier, self_gate, upper_bound
 from modeltool.options.groups import QuantizeOptions
-from modeltool.quantization.numerics.ranges import ActivationGrid, Curve
+from modeltool.quantization.numerics.ranges import WIDE_LEVELS, ActivationGrid, Curve
 from modeltool.quantization.qdq.placement import Placement
 from modeltool.quantization.qdq.statistics import CalibrationStatistics
 
 _COARSER = 1.4  # a step this much larger is as noisy as rounding twice
+_AROUND_ZERO = ActivationGrid(2**-15, 2**15, WIDE_LEVELS)
+_OF_8_BITS = dict.fromkeys(("Sigmoid", "Softmax"), ActivationGrid(1 / 256, 0)) | {"Tanh": ActivationGrid(1 / 128, 128)}
+_OF_INT16 = dict.fromkeys(_OF_8_BITS, _AROUND_ZERO)
+_OF_UINT16 = dict.fromkeys(("Sigmoid", "Softmax"), ActivationGrid(2**-16, 0, WIDE_LEVELS)) | {"Tanh": _AROUND_ZERO}
 
 
 def choose_grids(
@@ -23,10 +29,11 @@ def choose_grids(
     options: QuantizeOptions,
 ) -> dict[str, ActivationGrid]:
     """By the tensors' names. Those that are `known` for 8 bits need no statistics."""
-    members: dict[ir.Value, list[ir.Value]] = {}
-    for value, owner in placement.grids.items():
-        members.setdefault(owner, []).append(value)
-    grids, bits = {}, options.activation_bits
+    members, grids, bits = _members(placement), {}, options.activation_bits
+    if options.deployment.has_only_integers:
+        known = _fixed_grids(members, _OF_8_BITS) | {
+            owner.name or "": known[str(value.name)] for value, owner in placement.grids.items() if value.name in known
+        }
     sigmoids = [value for value in members if is_op(value.producer(), "Sigmoid") and options.deployment.fixes_sigmoid]
     known = {**known, **{value.name or "": ActivationGrid(1 / 256, 0) for value in sigmoids}}
     for owner, values in members.items():
@@ -39,6 +46,7 @@ def choose_grids(
     # A Concat only copies the inputs that have its grid, and looks every other byte up in a table.
     for owner, values in reversed(members.items()):
         joins = [node for value in values for node in value.consumers() if is_op(node, "Concat")]
+        joins = [node for node in joins if node not in placement.wide_nodes]
         offers = [grids[placement.grids[end]] for node in joins if (end := placement.integer.get(node))]
         fitting = [grid for grid in offers if grid != grids[owner] and _can_stand_in(grid, grids[owner], values)]
         if not statistics.histograms[owner.name or ""].counts.any() and not (fitting := offers):
@@ -46,6 +54,41 @@ def choose_grids(
         if fitting and owner.name not in known:
             grids[owner] = fitting[0]
     return {value.name or "": grids[owner] for value, owner in placement.grids.items()}
+
+
+def choose_wide_grids(
+    placement: Placement, statistics: CalibrationStatistics, target: Target
+) -> dict[str, ActivationGrid]:
+    """The grids of 16 bits, by the tensors' names. Signed ones have a zero point of 0."""
+    members, grids = _members(placement), {}
+    fixed = _fixed_grids(members, _OF_INT16 if target.signed else _OF_UINT16)
+    for owner, values in members.items():
+        makers = [node for value in values if (node := value.producer()) and not is_op(node, *MOVES, "Concat")]
+        bound = max((upper_bound(node) if is_rectifier(node) else np.inf for node in makers), default=np.inf)
+        histogram = statistics.histograms[owner.name or ""]
+        bound = max(bound, histogram.high)  # a Concat may have inputs on other grids
+        grids[owner] = fixed.get(owner.name or "") or histogram.wide_grid(target.signed, bound)
+    return {value.name or "": grids[owner] for value, owner in placement.grids.items()}
+
+
+def _members(placement: Placement) -> dict[ir.Value, list[ir.Value]]:
+    """The tensors that share each owner's grid."""
+    members: dict[ir.Value, list[ir.Value]] = {}
+    for value, owner in placement.grids.items():
+        members.setdefault(owner, []).append(value)
+    return members
+
+
+def _fixed_grids(
+    members: Mapping[ir.Value, list[ir.Value]], by_operator: Mapping[str, ActivationGrid]
+) -> dict[str, ActivationGrid]:
+    """By owner: those that a kernel prescribes for its output, unless that is joined with other tensors."""
+    fixed = {}
+    for owner, values in members.items():
+        makers = [node.op_type for value in values if (node := value.producer()) and not is_op(node, *MOVES)]
+        if len(makers) == 1 and makers[0] in by_operator:
+            fixed[owner.name or ""] = by_operator[makers[0]]
+    return fixed
 
 
 def never_seen(value: ir.Value) -> InputError:

@@ -1,6 +1,7 @@
 """The rewrites that run before calibration, in their order."""
 
 from modeltool.load.onnxfile.graph import tidy
+from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.plan import UNITS_OF_A_TABLE
 from modeltool.quantization.qdq.placement import has_int8_kernels, respells
 from modeltool.quantization.rewrites import (
@@ -12,8 +13,11 @@ from modeltool.quantization.rewrites import (
     groups,
     heads,
     islands,
+    lines,
     moves,
     padding,
+    pixels,
+    shares,
     shuffles,
     small_values,
     smoothing,
@@ -24,8 +28,21 @@ from modeltool.quantization.rewrites import (
 )
 from modeltool.quantization.rewrites.rewrite import Draft, Rewrite, RewriteRecord, Skipped
 
+
+def _has_only_integers(options: QuantizeOptions) -> bool:
+    return options.deployment.has_only_integers
+
+
+def _has_floats(options: QuantizeOptions) -> bool:
+    return not options.deployment.has_only_integers
+
+
+def _respells_beside_floats(options: QuantizeOptions) -> bool:
+    return respells(options) and _has_floats(options)
+
+
 REWRITES = (
-    Rewrite("small values", small_values.find, small_values.apply),
+    Rewrite("small values", small_values.find, small_values.apply, _has_floats),
     Rewrite("transposed convolution", transposed.find, transposed.apply),
     Rewrite("hard gates", gates.find_hard, gates.apply_hard),
     Rewrite("constant Mul and Add", affine.find, affine.apply),
@@ -35,20 +52,23 @@ REWRITES = (
     Rewrite("float islands", islands.find, islands.apply, has_int8_kernels, is_tunable=True),
     Rewrite("padded channels", padding.find, padding.apply, has_int8_kernels, is_tunable=True),
     Rewrite("merged groups", groups.find, groups.apply, has_int8_kernels, is_tunable=True),
-    Rewrite("exact pixels", stem.find, stem.apply),
+    Rewrite("pixels as the input", pixels.find, pixels.apply, _has_only_integers),
+    Rewrite("exact pixels", stem.find, stem.apply, stem.suits),
     Rewrite("blocks of pixels", blocks.find, blocks.apply, has_int8_kernels, is_tunable=True),
     Rewrite("cross-layer equalization", equalization.find, equalization.apply),
     Rewrite("shift into padding", affine.find_shifts, affine.apply_shift, has_int8_kernels),
-    Rewrite("integer classifier", heads.find_classifier, heads.apply_classifier, respells),
-    Rewrite("pointwise head", heads.find_pointwise, heads.apply_pointwise, respells, is_tunable=True),
+    Rewrite("integer classifier", heads.find_classifier, heads.apply_classifier, _respells_beside_floats),
+    Rewrite("pointwise head", heads.find_pointwise, heads.apply_pointwise, _respells_beside_floats, is_tunable=True),
     Rewrite("short Softmax", softmax.find_short, softmax.apply_short, has_int8_kernels, is_tunable=True),
     Rewrite("merged moves", moves.find_chains, moves.apply_chain, has_int8_kernels, is_tunable=True),
     Rewrite("upsampling by copies", moves.find_upsampling, moves.apply_upsampling, has_int8_kernels, is_tunable=True),
     Rewrite("flattened Softmax", softmax.find_flattened, softmax.apply_flattened),
     Rewrite("idle masks", softmax.find_idle, softmax.apply_idle),
-    Rewrite(UNITS_OF_A_TABLE, units.find, units.apply),
-    Rewrite("smoothing and scaling", smoothing.find, smoothing.apply),
+    Rewrite(UNITS_OF_A_TABLE, units.find, units.apply, _has_floats),
+    Rewrite("smoothing and scaling", smoothing.find, smoothing.apply, _has_floats),
     Rewrite("attention biases", attention.find_biases, attention.apply_biases, has_int8_kernels),
+    Rewrite("lines and rectifiers", lines.find, lines.apply, _has_only_integers),
+    Rewrite("boxes as shares", shares.find, shares.apply, _has_only_integers),
 )
 _FORMER_NAMES = {"even channels": "cross-layer equalization"}  # as stored plans have them
 

@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from modeltool.backends.onnxruntime.cost import INPUT_MULTIPLE
 from modeltool.load.onnxfile.graph import attribute, set_operand
+from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.numerics.ranges import LEVELS, ActivationGrid
 from modeltool.quantization.qdq.placement import reaching_outputs
@@ -23,7 +24,7 @@ from modeltool.quantization.rewrites.rewrite import Draft, Skipped
 from modeltool.quantization.samples import finite_inputs
 
 _MOST_DIRECT_TAPS = 25  # with more, the general kernel on three channels is faster than the direct one on four
-_MARK = 16  # large enough that its weights are no larger than the others
+MARK = 16  # large enough that its weights are no larger than the others
 _SAME_OFFSET = 1e-4
 _LEAST_LEVELS, _SAMPLES = 32, 32
 
@@ -58,18 +59,26 @@ def _pixel_grid(batches: Iterable[np.ndarray]) -> PixelGrid | None:
     return np.array(steps), np.array(offsets)
 
 
+def seen_pixel_grid(position: int, draft: Draft) -> PixelGrid | None:
+    """Of the input at this position, on a few samples."""
+    return _pixel_grid(list(inputs.values())[position] for inputs in finite_inputs(draft.data.at_most(_SAMPLES)))
+
+
+def suits(options: QuantizeOptions) -> bool:
+    return not options.deployment.symmetric and not options.deployment.has_integer_ends
+
+
 def find(draft: Draft) -> Iterator[tuple[Layer, PixelGrid] | Skipped]:
     graph, heads = draft.graph, reaching_outputs(draft.graph, draft.plan)
     for layer in layers_of(graph):
         is_first = layer.is_conv and layer.input.is_graph_input() and layer.node.outputs[0] not in heads
-        if not is_first or not draft.is_static(layer.node) or draft.options.deployment.symmetric:
+        if not is_first or not draft.is_static(layer.node) or layer.input.name in draft.grids:
             continue
-        position, few = list(graph.inputs).index(layer.input), finite_inputs(draft.data.at_most(_SAMPLES))
         if layer.name in draft.stored_integers:
             yield Skipped(layer.name, "its integer weights keep their grid")
         elif layer.groups > 1 or attribute(layer.node, "auto_pad", "NOTSET").startswith("SAME"):
             yield Skipped(layer.name, "it has groups or automatic padding")
-        elif grid := _pixel_grid(list(inputs.values())[position] for inputs in few):
+        elif grid := seen_pixel_grid(list(graph.inputs).index(layer.input), draft):
             yield layer, grid
         else:
             yield Skipped(layer.name, "its input is not an image of 8-bit pixels")
@@ -94,7 +103,7 @@ def apply(match: tuple[Layer, PixelGrid], draft: Draft) -> None:
         value = builder.node(op_type, [value, terms], name)
         value.type = ir.TensorType(ir.DataType.FLOAT)
     bias, weight = layer.bias_or_zeros(), np.pad(weight, ((0, 0), (0, extra), (0, 0), (0, 0)))
-    mark = _MARK if zero_point < LEVELS // 2 else -_MARK
+    mark = MARK if zero_point < LEVELS // 2 else -MARK
     if extra:
         pads = draft.integers(f"{name}.pads", [0, 0, 0, 0, 0, extra, 0, 0])
         value = builder.node("Pad", [value, pads, builder.constant(f"{name}.mark", np.float32(mark))], f"{name}_wide")

@@ -84,7 +84,7 @@ class Planner:
         """The most faithful plan that takes at most the effort's share of time more."""
         most = (1 + EFFORTS[self._options.effort].spare_time) * self._prices.time(start)
         demands = Demands[Plan](allows=lambda plan: self._prices.time(plan) <= most, least_worth=0)
-        plan = self._search(start, demands, [Upgrade.FLOAT_ACTIVATIONS]).plan
+        plan = self._search(start, demands, [Upgrade.FLOAT_ACTIVATIONS, Upgrade.WIDE_ACTIVATIONS]).plan
         return replace(plan, searched_for=start.searched_for or "time")
 
     def _is_sound(self, built: OnnxModel, least_db: float) -> bool:
@@ -119,6 +119,11 @@ class Planner:
         others = plan.layers.keys() - self._prices.weights.keys() - self._pinned
         return plan.computing_in_float([name for name in others if plan.layers[name].on_integers], _CELL)
 
+    def _with_finest_activations(self) -> Plan:
+        if Upgrade.WIDE_ACTIVATIONS in self._prices.costs.upgrades:
+            return self._first.changed({name: replace(self._first.layers[name], is_wide=True) for name in self._free})
+        return self._without_integer_cells(self._first).computing_in_float(self._free)
+
     def _fits(self, plan: Plan) -> bool:
         if self._options.max_size is None:
             return True
@@ -132,7 +137,7 @@ class Planner:
         options, trials, weights_only, most_runs = self._options, self._trials, None, None
         if not options.has_budget and not EFFORTS[options.effort].spare_time:
             most_runs = math.ceil(_WORK / self._prices.first_time)
-            unrounded = self._without_integer_cells(self._first).computing_in_float(self._free)
+            unrounded = self._with_finest_activations()
             if options.weight_bits == 8 and trials.is_enough(unrounded):
                 weights_only = OnnxRunner(self._calibrated.build(unrounded))
         starts_narrow = options.has_budget and options.bits is None and options.deployment.is_onnxruntime

@@ -46,7 +46,8 @@ class Sensitivity:
 
     def by_part(self, plan: Plan, placement: Placement) -> np.ndarray:
         weights = [self.weights[layer.node, plan.layers[layer.name].bits or 8] for layer in placement.layers]
-        tensors = [self.tensors[owner] for owner in dict.fromkeys(self.owners[value] for value in placement.grids)]
+        coarse = (self.owners[value] for value in placement.grids if not placement.keeps_16_bits(value))
+        tensors = [self.tensors[owner] for owner in dict.fromkeys(coarse)]
         rows = [self.rows[value] for value in dict.fromkeys(layer.input for layer in placement.dynamic)]
         return np.add.reduce([self.rest, *weights, *tensors, *rows])
 
@@ -89,7 +90,8 @@ def measure_sensitivity(
         for bits in {plan.layers[layer.name].bits or 8, *other_bits}:
             edit = functools.partial(_round_weights, calibrated, layer, bits, on_integers)
             found.weights[layer.node, bits] = noise(changed if weights_only is None else [], edit)
-    static = {owner: placement.rounded_uses(owner) for owner in placement.grids.values()}
+    owners = (owner for value, owner in placement.grids.items() if not placement.keeps_16_bits(value))
+    static = {owner: placement.rounded_uses(owner) for owner in owners}
     dynamic = {layer.input: layer for layer in placement.dynamic}
     histograms = calibrated.statistics.histograms
     steps = {
@@ -100,6 +102,10 @@ def measure_sensitivity(
     for value, uses in progress(static.items(), "Rounding each tensor alone", len(static)):
         edit = functools.partial(_round_tensor, calibrated, value.name or "", {(key(node), at) for node, at in uses})
         found.tensors[value] = noise([use.node for use in uses if value in tried], edit)
+        if value.is_graph_output() and calibrated.options.deployment.has_only_integers:
+            tried.add(value)
+            rounded = [_with_rounded(outputs, value.name or "", calibrated) for outputs in segments.outputs]
+            found.tensors[value] = found.tensors[value] + reference.noise_ratios(rounded)
     by_row = [layer for layer in placement.layers if layer in placement.dynamic or layer.name in may_be_dynamic]
     for value, layer in progress({layer.input: layer for layer in by_row}.items(), "Scaling each tensor alone"):
         readers = [other.node for other in by_row if other.input is value]
@@ -142,6 +148,11 @@ def _round_tensor(calibrated: Calibrated, name: str, readers: set[tuple[str, int
     rounded = builder.node("Mul", [builder.node("Clip", [codes, low, high], "clipped"), step], "rounded")
     for use in uses:
         use.node.replace_input_with(use.idx, rounded)
+
+
+def _with_rounded(outputs: Arrays, name: str, calibrated: Calibrated) -> Arrays:
+    grid = calibrated.grids[name]
+    return {**outputs, name: ((outputs[name] / grid.scale).round() * grid.scale).clip(*grid.ends)}
 
 
 def _round_rows(readers: list[str], zero_point: int, low: float | None, graph: ir.Graph) -> None:

@@ -43,7 +43,7 @@ class Prices:
 
     def place(self, plan: Plan) -> Placement:
         """A search asks for a plan's noise and then for its cost, so the last placement is kept."""
-        modes = tuple((precision.mode, precision.bits is None) for precision in plan.layers.values())
+        modes = tuple((precision.mode, precision.bits is None, precision.is_wide) for precision in plan.layers.values())
         if modes not in self._last:
             self._last = {modes: self._calibrated.place(plan)}
         return self._last[modes]
@@ -80,7 +80,7 @@ class Precisions:
     def changes(self) -> list[Step]:
         steps = []
         for upgrade in self.upgrades:
-            if upgrade is Upgrade.FLOAT_ACTIVATIONS:
+            if upgrade in (Upgrade.FLOAT_ACTIVATIONS, Upgrade.WIDE_ACTIVATIONS):
                 groups = self._runs()
             elif upgrade is Upgrade.RUN_TIME_RANGES:
                 groups = self._readers_of_one_tensor()
@@ -127,6 +127,8 @@ def _upgraded(precision: Precision, upgrade: Upgrade) -> Precision:
         return replace(precision, bits=8)
     if upgrade is Upgrade.RUN_TIME_RANGES and precision.mode == STATIC:
         return replace(precision, mode=DYNAMIC)
+    if upgrade is Upgrade.WIDE_ACTIVATIONS:
+        return replace(precision, is_wide=True)
     if upgrade is Upgrade.FLOAT_ACTIVATIONS:
         return replace(precision, mode=WEIGHTS_ONLY)
     if upgrade is Upgrade.FLOAT_WEIGHTS and precision.bits == 8:

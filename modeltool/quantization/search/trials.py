@@ -79,7 +79,7 @@ class Trials:
         if (known := tuple(plan.layers.values())) not in self._trials:
             model, target = model or self.calibrated.build(plan), self.calibrated.options.deployment
             # LiteRT rounds the rows of a dense layer, which the graph omits.
-            runner = runner_as_deployed(to_litert(model) if target.model_format == "tflite" else model, target)
+            runner = runner_as_deployed(to_litert(model) if target.scales_rows else model, target)
             self._trials[known] = self._judged([runner(seen.inputs) for seen in self._reference.batches])
         return self._trials[known]
 

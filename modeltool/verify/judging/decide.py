@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from modeltool.backends.base import Footprint
 from modeltool.core.errors import some
 from modeltool.verify.difference import describe_worst, worst_error, worst_fidelity
 from modeltool.verify.judging.floors import floors_of
@@ -18,6 +19,8 @@ _FLOAT_AGREEMENT = 99.0  # of outputs whose length depends on the data, where a 
 _METRIC_LOSS_FLOOR = 30.0
 _UNMEASURED = "Give the command what this limit needs, or leave the limit out."
 _TOO_LOW = "If the original scores too low itself, check its preprocessing and labels."
+_NEEDS_VELA = "it needs the target litert-int8 and the vela extra"
+_NEEDS_VELA_OR_MICRO = f"{_NEEDS_VELA}, or with npu none the micro extra"
 _ADVICE = {
     "outputs": "Check the calibration data.",
     "max_parity_error": "Run modeltool compare --layers with this data to find the first layer that diverges.",
@@ -26,6 +29,10 @@ _ADVICE = {
     "max_size_mb": "Under [quantize], set max_size or bits = 4.",
     "min_speedup": "See which layers compute in float, and time the files with modeltool bench on a quiet machine.",
     "min_integer_share": "The report lists each layer that computes in float, with the reason.",
+    "max_cpu_operators": "The report names them. Leave that part out with --outputs, or choose a larger --npu.",
+    "max_arena_kb": "Use smaller inputs, or prune the model. Layers with 16-bit activations need twice the room.",
+    "max_flash_kb": "Prune the model, or allow fewer bits, which Vela's compression gains from.",
+    "max_npu_ms": "Use smaller inputs, prune the model, or choose a larger --npu.",
 }
 
 
@@ -64,6 +71,15 @@ def _lowest_top1(found: Measurements) -> float | None:
     return min((value for name, value in found.metrics.items() if name.rpartition(".")[2] == "top1"), default=None)
 
 
+def _footprint(found: Measurements) -> Footprint:
+    return found.device.footprint if found.device else Footprint()
+
+
+def _cpu_operators(found: Measurements) -> float | None:
+    left = _footprint(found).cpu_operators
+    return None if left is None else sum(left.values())
+
+
 _ROWS = (
     _Row("min_fidelity", _fidelity, "it needs outputs to compare; a generative model takes max_kl"),
     _Row("min_agreement", lambda found: found.figures.agreement, "the outputs hold too few decisions; see --decode"),
@@ -74,6 +90,10 @@ _ROWS = (
     _Row("max_size_mb", lambda found: found.size_mb),
     _Row("min_speedup", lambda found: found.speedup, "it needs a quantized model whose target is this machine"),
     _Row("min_integer_share", lambda found: found.integer_share, "it needs calib, and integer kernels in the runtime"),
+    _Row("max_cpu_operators", _cpu_operators, f"{_NEEDS_VELA}, or the target and the extra qnn"),
+    _Row("max_arena_kb", lambda found: _footprint(found).arena_kb, _NEEDS_VELA_OR_MICRO),
+    _Row("max_flash_kb", lambda found: _footprint(found).flash_kb, _NEEDS_VELA_OR_MICRO),
+    _Row("max_npu_ms", lambda found: _footprint(found).npu_ms, _NEEDS_VELA),
 )
 _OFF_AT_ZERO = ("min_agreement", "min_part_fidelity")
 

@@ -9,6 +9,7 @@ from modeltool.options.settings import Settings
 PROMISED_POINTS = 1.0
 # Whoever sets one of these has said what quality means for this model, so the promise of one point makes way.
 _OF_QUALITY = ("tolerance", "min_fidelity", "min_agreement", "min_part_fidelity", "max_metric_loss", "max_kl")
+_OF_THE_FILE = ("max_size", "max_size_mb", "max_cpu_operators", "max_arena_kb", "max_flash_kb", "max_npu_ms")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Limits:
     max_size_mb: float | None = None  # the same, under its name as a gate
     min_speedup: float | None = None
     min_integer_share: float | None = None
+    max_cpu_operators: int | None = None
+    max_arena_kb: float | None = None
+    max_flash_kb: float | None = None
+    max_npu_ms: float | None = None
     floors: bool = True  # whether the floors and the promise apply
     in_config: bool = False  # advice names keys of the config, and not flags
     standing: tuple[str, ...] = ()  # the names of those that a config sets for all commands, not asked of this one
@@ -51,7 +56,7 @@ class Limits:
 
     def on_outputs(self) -> "Limits":
         """Those that hold for any model on the way. The size and the speed are asked only of the one that ships."""
-        return replace(self.without_speed(), max_size=None, max_size_mb=None)
+        return self.without_speed().without(_OF_THE_FILE)
 
     def without_labels(self) -> "Limits":
         """Those that the outputs alone can be held to. A limit below the promise takes labels to measure."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from modeltool.verify.difference import Difference
+from modeltool.verify.judging.device import OnDevice
 from modeltool.verify.judging.reference import Figures
 from modeltool.verify.paired import Paired
 from modeltool.verify.verdict import Verdict
@@ -50,6 +51,7 @@ class Measurements:
     size_mb: float | None = None
     speedup: float | None = None
     integer_share: float | None = None
+    device: OnDevice | None = None  # of a file for an NPU
     # A model that was changed on purpose and then quantized came in two steps. Each is held to the floors by itself.
     steps: tuple["Measurements", ...] = ()
     remedy: str = ""  # what to try if the model is not near enough

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from modeltool.backends.litert.operators import BOOL, FLOAT, Grid, converted
+from modeltool.backends.litert.operators import BOOL, FLOAT, INT16, Grid, converted
 from modeltool.backends.litert.rules.call import Call, NoLiteRtForm, Rule
 from modeltool.backends.litert.views import View, constant_view, elementwise, viewed, working_type
 
@@ -32,7 +32,10 @@ _RECTIFIERS: dict[tuple[float, float], str] = {(0, math.inf): "RELU", (0, 6): "R
 def clipped(x: View, low: float, high: float) -> View:
     if x.dtype == FLOAT and (low, high) in _RECTIFIERS:
         return elementwise(_RECTIFIERS[low, high], x)
-    x = elementwise("MAXIMUM", x, low) if low > -math.inf else x
+    if x.dtype == FLOAT and low == 0:  # which the operator before takes in
+        x = elementwise("RELU", x)
+    elif low > -math.inf:
+        x = elementwise("MAXIMUM", x, low)
     return elementwise("MINIMUM", x, high) if high < math.inf else x
 
 
@@ -110,6 +113,8 @@ def _modulo(call: Call) -> View:
 def _grid(call: Call) -> Grid:
     """uint8 codes lie 128 above the int8 codes of the same values."""
     scale, zero_point = call.constant(1), call.constant(2, np.uint8(0))
+    if scale.size == 1 and zero_point.dtype == INT16 and zero_point.item() == 0:
+        return Grid((scale.item(),), dtype=INT16)
     if scale.size > 1 or zero_point.dtype.itemsize > 1:
         raise NoLiteRtForm("its activations do not have 8 bits and one scale")
     return Grid((scale.item(),), zero_point.item() - 128 * (zero_point.dtype == np.uint8))

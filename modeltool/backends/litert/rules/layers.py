@@ -102,13 +102,13 @@ def _batch_norm(call: Call) -> View:
     return viewed(emit("DEPTHWISE_CONV_2D", inputs, inputs[0].shape, **options), x.order)
 
 
-def dense(x: View, weights: Tensor | np.ndarray, axis: int = -1) -> View:
+def dense(x: View, weights: Tensor | np.ndarray, axis: int = -1, bias: Tensor | None = None) -> View:
     """The product along one axis with weights of outputs × inputs."""
     weights = weights if isinstance(weights, Tensor) else constant(weights, FLOAT)
     rows = x.laid(order := x.ending_in(axis))
     options = {"keepNumDims": True, "asymmetricQuantizeInputs": weights.grid is not None, "fusedActivationFunction": 0}
     return viewed(
-        emit("FULLY_CONNECTED", [rows, weights, None], (*rows.shape[:-1], weights.shape[0]), **options), order
+        emit("FULLY_CONNECTED", [rows, weights, bias], (*rows.shape[:-1], weights.shape[0]), **options), order
     )
 
 
@@ -135,13 +135,14 @@ def _matmul(call: Call) -> View:
 
 def _gemm(call: Call) -> View:
     left, right = call.x.transposed((1, 0)) if call.attribute("transA") else call.x, call.operands[1]
+    alpha, beta, bias = call.attribute("alpha", 1), call.attribute("beta", 1), call.view(2)
     if call.is_constant(1):
-        result = dense(
-            left, _weights(call, 0, np.asarray) if call.attribute("transB") else _weights(call, 1, np.transpose)
-        )
+        weights = _weights(call, 0, np.asarray) if call.attribute("transB") else _weights(call, 1, np.transpose)
+        if alpha == beta == 1 and bias is not None and call.is_constant(2) and bias.shape == call.shape[1:]:
+            return dense(left, weights, bias=_bias(call))
+        result = dense(left, weights)
     else:
         result = _product(left, right.transposed((1, 0)) if call.attribute("transB") else right)
-    alpha, beta, bias = call.attribute("alpha", 1), call.attribute("beta", 1), call.view(2)
     result = result if alpha == 1 else result * alpha
     return result if bias is None else result + (bias if beta == 1 else bias * beta)
 

@@ -1,0 +1,168 @@
+"""Moving every operator onto integers, for an NPU or a microcontroller. One that has no such kernel is refused.
+
+Each operator stands between a DEQUANTIZE and a QUANTIZE here. The forms are those that TensorFlow Lite Micro and Arm's
+compiler take: at 16 bits, zero points are 0 and biases have 64 bits.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from modeltool.backends.litert.fusion import MOVES, Readers, bounds_of, codes_of, next_grid, readers_of, rounded
+from modeltool.backends.litert.operators import (
+    FLOAT,
+    INT8,
+    INT16,
+    INT32,
+    Grid,
+    Operator,
+    Tensor,
+    constant,
+    converted,
+    emit,
+    operators_for,
+)
+from modeltool.backends.litert.rules.windows import VALID
+from modeltool.backends.litert.views import reshaped_tensor
+
+# Of ONNX's operators, those that `only_integers` takes in their usual uses.
+OPERATORS = (
+    *("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Mul", "Concat", "Relu", "Clip", "LeakyRelu"),
+    *("Sigmoid", "Tanh", "Softmax", "MaxPool", "AveragePool", "GlobalAveragePool", "ReduceMean", "Resize", "Pad"),
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "Tile", "Expand"),
+    *("DepthToSpace", "SpaceToDepth", "Identity"),
+)
+_UNIT_RANGE = {INT8: Grid((1 / 256,), -128), INT16: Grid((2**-15,), dtype=INT16)}
+_FIXED_GRIDS = {
+    "LOGISTIC": _UNIT_RANGE,
+    "SOFTMAX": _UNIT_RANGE,
+    "TANH": {INT8: Grid((1 / 128,)), INT16: _UNIT_RANGE[INT16]},
+}
+_KEEP_GRID = (*MOVES, "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "AVERAGE_POOL_2D")
+_RESCALE = ("ADD", "SUB", "MUL", "MEAN", "LEAKY_RELU", "BATCH_MATMUL")
+_MOST_DEPTHWISE_STRIDE = 3  # on an Ethos-U
+
+
+class NoIntegerKernel(Exception):
+    def __init__(self, op: Operator) -> None:
+        self.code, self.layer = op.code, op.outputs[0].name or op.source.name
+
+
+def only_integers(
+    inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The inputs and the outputs of the same graph without any float. Biases and rectifiers must be fused already."""
+    operators = operators_for(outputs.values())
+    readers, new, entries = readers_of(operators, outputs), dict[Tensor | None, Tensor](), dict(inputs)
+    for name, tensor in inputs.items():
+        if grid := next_grid(tensor, readers):
+            entries[name] = Tensor(tensor.shape, grid.dtype, grid)
+            new[tensor] = converted("DEQUANTIZE", entries[name], FLOAT)
+    for op in operators:
+        op.inputs = [new.get(tensor, tensor) for tensor in op.inputs]
+        output = op.outputs[0]
+        codes = _codes_for(op, readers)
+        codes.name = codes.name or output.name
+        new[output] = converted("DEQUANTIZE", codes, FLOAT) if output.dtype == FLOAT else codes
+    ends = {name: new.get(tensor, tensor) for name, tensor in outputs.items()}
+    return entries, {name: codes_of(tensor) or tensor for name, tensor in ends.items()}
+
+
+def _codes_for(op: Operator, readers: Readers) -> Tensor:
+    """The integers of the operator's output."""
+    output, codes = op.outputs[0], codes_of(op.source)
+    if op.code == "DEQUANTIZE":
+        return op.source
+    if codes is None or codes.grid is None:
+        raise NoIntegerKernel(op)
+    if op.code == "QUANTIZE" and output.grid:
+        return rounded(op.source, output.grid)
+    grid = next_grid(output, readers)
+    if bounds := bounds_of(op):
+        return _clipped(codes, *bounds)
+    if op.code == "AVERAGE_POOL_2D" and max(op.options["strideH"], op.options["strideW"]) <= _MOST_DEPTHWISE_STRIDE:
+        return _pool_as_depthwise(op, codes, grid or codes.grid)
+    if op.code in _KEEP_GRID:
+        return emit(op.code, [codes, *op.inputs[1:]], output.shape, codes.grid, **op.options)
+    if op.code in _FIXED_GRIDS:
+        return emit(op.code, [codes], output.shape, _FIXED_GRIDS[op.code][codes.dtype], **op.options)
+    if op.code == "CONCATENATION":
+        grid = grid or codes.grid
+        return emit(op.code, [rounded(part, grid) for part in op.inputs if part], output.shape, grid, **op.options)
+    if grid is None:  # it is a step inside one ONNX node, whose range calibration has not seen
+        raise NoIntegerKernel(op)
+    if op.code in _RESCALE:
+        operands = [_operand(op, tensor, codes.dtype) for tensor in op.inputs if tensor]
+        options = op.options | {"potScaleInt16": False} if op.code in ("ADD", "SUB") else op.options
+        return emit(op.code, operands, output.shape, grid, **options)
+    if op.code in ("CONV_2D", "DEPTHWISE_CONV_2D"):
+        return emit(op.code, [codes, *_weights_and_bias(op, codes)], output.shape, grid, **op.options)
+    if op.code == "TRANSPOSE_CONV":
+        weights, bias = _weights_and_bias(op, codes)
+        return emit(op.code, [op.inputs[0], weights, codes, bias], output.shape, grid, **op.options)
+    if op.code == "FULLY_CONNECTED":
+        return _dense_as_convolution(op, codes, grid)
+    raise NoIntegerKernel(op)
+
+
+def _operand(op: Operator, tensor: Tensor, dtype: np.dtype) -> Tensor:
+    if tensor.dtype == INT32:
+        return tensor
+    if tensor.data is not None:
+        step = np.float32(np.abs(tensor.data).max() / np.iinfo(dtype).max or 1)
+        return rounded(tensor, Grid((float(step),), dtype=dtype))
+    if (codes := codes_of(tensor)) is None:
+        raise NoIntegerKernel(op)
+    return codes
+
+
+def _clipped(codes: Tensor, low: float, high: float) -> Tensor:
+    """With no operator for a bound that the grid keeps by itself."""
+    grid = codes.grid
+    assert grid is not None
+    half_a_step = grid.scale / 2
+    if low > grid.ends[0] + half_a_step:
+        codes = emit("MAXIMUM", [codes, rounded(constant([low], FLOAT), grid)], codes.shape)
+    if high < grid.ends[1] - half_a_step:
+        codes = emit("MINIMUM", [codes, rounded(constant([high], FLOAT), grid)], codes.shape)
+    return codes
+
+
+def _bias(values: np.ndarray, codes: Tensor, weights: Tensor) -> Tensor:
+    assert codes.grid and weights.grid
+    steps = np.float32(codes.grid.scale) * np.array(weights.grid.scales, FLOAT)
+    dtype = INT32 if codes.dtype == INT8 else np.dtype(np.int64)
+    return constant((values.astype(np.float64) / steps).round(), dtype, Grid(tuple(steps.tolist())))
+
+
+def _weights_and_bias(op: Operator, codes: Tensor) -> tuple[Tensor, Tensor]:
+    weights, bias = op.inputs[1], op.inputs[-1]
+    if weights is None or weights.data is None:
+        raise NoIntegerKernel(op)
+    if weights.grid is None:  # those that a rule made, such as the matrix of a Resize
+        axis = 3 if op.code == "DEPTHWISE_CONV_2D" else 0
+        others = tuple(at for at in range(weights.data.ndim) if at != axis)
+        steps = (np.abs(weights.data).max(others, keepdims=True) / 127).clip(min=1e-12)
+        weights = constant((weights.data / steps).round(), INT8, Grid(tuple(steps.ravel().tolist()), 0, axis))
+    return weights, _bias(np.zeros(1) if bias is None or bias.data is None else bias.data, codes, weights)
+
+
+def _pool_as_depthwise(op: Operator, codes: Tensor, grid: Grid) -> Tensor:
+    """The pool's own kernel keeps its input's grid, which is coarse for means."""
+    options, shape = dict(op.options, depthMultiplier=1), op.outputs[0].shape
+    window = options.pop("filterHeight"), options.pop("filterWidth")
+    steps = (1 / (127 * math.prod(window)),) * shape[3]
+    weights = constant(np.full((1, *window, shape[3]), 127), INT8, Grid(steps, 0, 3))
+    return emit("DEPTHWISE_CONV_2D", [codes, weights, _bias(np.zeros(1), codes, weights)], shape, grid, **options)
+
+
+def _dense_as_convolution(op: Operator, codes: Tensor, grid: Grid) -> Tensor:
+    """Older kernels of a dense layer take the first channel's scale for all, with no error."""
+    (weights, bias), shape = _weights_and_bias(op, codes), op.outputs[0].shape
+    assert weights.data is not None
+    rows, taps = math.prod(shape[:-1]), constant(weights.data[:, None, None], grid=weights.grid)
+    options = {"padding": VALID, "strideH": 1, "strideW": 1}
+    options["fusedActivationFunction"] = op.options["fusedActivationFunction"]
+    pixels = reshaped_tensor(codes, (1, 1, rows, codes.shape[-1]))
+    return reshaped_tensor(emit("CONV_2D", [pixels, taps, bias], (1, 1, rows, shape[-1]), grid, **options), shape)

@@ -1,0 +1,1 @@
+"""Microcontrollers: TensorFlow Lite Micro, and Arm's compiler for the Ethos-U."""

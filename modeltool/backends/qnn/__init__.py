@@ -1,0 +1,1 @@
+"""Qualcomm's NPU, through ONNX Runtime's QNN provider."""
