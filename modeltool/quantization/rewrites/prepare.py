@@ -13,11 +13,8 @@ from modeltool.quantization.rewrites import (
     groups,
     heads,
     islands,
-    lines,
     moves,
     padding,
-    pixels,
-    shares,
     shuffles,
     small_values,
     smoothing,
@@ -26,6 +23,7 @@ from modeltool.quantization.rewrites import (
     transposed,
     units,
 )
+from modeltool.quantization.rewrites.npu import lines, pixels, shares
 from modeltool.quantization.rewrites.rewrite import Draft, Rewrite, RewriteRecord, Skipped
 
 

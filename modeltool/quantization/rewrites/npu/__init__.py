@@ -1,0 +1,1 @@
+"""The rewrites for targets that run on integers alone."""
