@@ -17,8 +17,9 @@ from support import ROOT, SAMPLE, cli
 import modeltool
 from modeltool.cli.main import main
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUN_ON_THE_SAMPLE = [page for page in PAGES if page.name != "models.md"]  # that one is in pipeline/test_recipes.py
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# driver/test_recipes.py and test_guides.py run the others, on models of their own.
+RUN_ON_THE_SAMPLE = [page for page in PAGES if page.name != "models.md" and page.parent.name != "guides"]
 
 
 def examples(page):
@@ -55,7 +56,7 @@ def readme_commands():
 
 def save_pictures(archive, folder, count):
     """A folder for each class, named as the sample's checkpoint names it."""
-    classes, arrays = modeltool.inspect(SAMPLE / "fashion.pth").manifest.classes, np.load(SAMPLE / archive)
+    classes, arrays = modeltool.inspect(SAMPLE / "fashion.pth").manifest.inputs.classes, np.load(SAMPLE / archive)
     for number, (pixels, label) in enumerate(zip(arrays["x"][:count], arrays["y"], strict=False)):
         Path(folder, classes[label]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(Path(folder, classes[label], f"{number}.png"))
