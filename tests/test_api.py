@@ -12,7 +12,7 @@ from test_compatibility import keywords
 import modeltool
 from modeltool.cli.main import main
 
-ONLY_FOR_PRINTING = {"as_json", "log_file", "style", "wide", "top", "no_cache"}
+ONLY_FOR_PRINTING = {"as_json", "log_file", "verbose", "style", "wide", "top", "no_cache"}
 
 
 @pytest.mark.parametrize("command", sorted(main.commands.keys() - {"completion"}))

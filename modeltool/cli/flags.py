@@ -54,17 +54,21 @@ def flags_of(group: Any) -> list[Decorator]:
     return [declared_flag(declared) for declared in fields(group) if declared.metadata["flag"]]
 
 
-def _keep_log_file(context: click.Context, _option: click.Parameter, path: str | None) -> None:
-    context.meta["log_file"] = path
+def _for_the_session(context: click.Context, option: click.Parameter, given: object) -> None:
+    """Keep a flag that is about printing, which the command's function does not take."""
+    context.meta[str(option.name)] = given
 
 
 DATA = value("--data", "DATA", "A folder, label list, array file, tar, Parquet, or FILE.py:factory.")
 CALIB = value("--calib", "DATA", "Calibration data, in any form that --data takes. Needs no labels.")
 OUTPUT = value("-o --output", "PATH", "Default: beside the model.")
 DEVICE = value("--device", "DEVICE", "cpu, cuda or cuda:N. Default: cpu.")
+VERBOSE = click.option(
+    "-v", "--verbose", is_flag=True, expose_value=False, callback=_for_the_session, help="Add the report's tables."
+)
 COMMON = (
     click.option("--json", "as_json", is_flag=True, help="Print one JSON document, and nothing else, on stdout."),
-    value("--log-file", "FILE", "Append every message, with its time.", expose_value=False, callback=_keep_log_file),
+    value("--log-file", "FILE", "Append every message, with its time.", expose_value=False, callback=_for_the_session),
 )
 
 

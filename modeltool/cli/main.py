@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import modeltool
-from modeltool.cli.flags import CALIB, DATA, DEVICE, OUTPUT, choice, switch, using, value
+from modeltool.cli.flags import CALIB, DATA, DEVICE, OUTPUT, VERBOSE, choice, switch, using, value
 from modeltool.cli.session import Commands, execute, on_model
 from modeltool.core.version import VERSION
 from modeltool.options import groups
@@ -65,12 +65,12 @@ def params(model: str | None, style: str | None, wide: bool | None, **flags: Any
 
 @main.command("recalibrate-bn")
 @model_argument
-@using(OUTPUT, groups.RecalibrateOptions, *CALIBRATED, *JUDGED, groups.Filter, groups.ModelOptions, DEVICE)
+@using(OUTPUT, groups.RecalibrateOptions, *CALIBRATED, *JUDGED, groups.Filter, groups.ModelOptions, DEVICE, VERBOSE)
 def recalibrate_bn(model: str | None, **flags: Any) -> None:
     """Re-estimate BatchNorm statistics on data."""
-    from modeltool.reports.transforms import recalibrate_text
+    from modeltool.reports.float_models import recalibrate_summary
 
-    on_model(modeltool.recalibrate_bn, recalibrate_text, model, flags, "data", "eval", "recalibrate", "gates")
+    on_model(modeltool.recalibrate_bn, recalibrate_summary, model, flags, "data", "eval", "recalibrate", "gates")
 
 
 @main.command("absorb-bn")
@@ -83,52 +83,52 @@ def recalibrate_bn(model: str | None, **flags: Any) -> None:
     groups.ModelOptions,
     DATA,
     *SAMPLES,
+    VERBOSE,
 )
 def absorb_bn(model: str | None, **flags: Any) -> None:
     """Fold BatchNorm into its neighbours, and check the outputs."""
-    from modeltool.reports.transforms import absorb_text
+    from modeltool.reports.float_models import absorb_summary
 
-    on_model(modeltool.absorb_bn, absorb_text, model, flags, "data", "absorb", "gates")
+    on_model(modeltool.absorb_bn, absorb_summary, model, flags, "data", "absorb", "gates")
 
 
 @main.command()
 @model_argument
-@using(OUTPUT, groups.FormatOptions, groups.BudgetOptions, *CALIBRATED, *JUDGED, *QUANTIZED)
+@using(OUTPUT, groups.FormatOptions, groups.BudgetOptions, *CALIBRATED, *JUDGED, *QUANTIZED, VERBOSE)
 def quantize(model: str | None, **flags: Any) -> None:
     """Make an integer checkpoint, or with --calib an int8 ONNX model or a folder for onnxruntime-genai."""
-    from modeltool.reports.generation import or_generation
-    from modeltool.reports.transforms import quantize_text
+    from modeltool.reports.quantization import quantize_summary
 
-    on_model(
-        modeltool.quantize, or_generation(quantize_text), model, flags, "data", "eval", "export", "quantize", "gates"
-    )
+    on_model(modeltool.quantize, quantize_summary, model, flags, "data", "eval", "export", "quantize", "gates")
 
 
 @main.command()
 @model_argument
-@using(OUTPUT, PruneOptions, *CALIBRATED, *JUDGED, groups.ExportOptions, groups.ModelOptions, DEVICE)
+@using(OUTPUT, PruneOptions, *CALIBRATED, *JUDGED, groups.ExportOptions, groups.ModelOptions, DEVICE, VERBOSE)
 def prune(model: str | None, **flags: Any) -> None:
     """Make a model faster by removing channels, heads and neurons.
 
     It needs no labels. The result is a float ONNX file, which quantize takes next.
     """
-    from modeltool.reports.pruning import prune_text
+    from modeltool.reports.pruning import prune_summary
 
-    on_model(modeltool.prune, prune_text, model, flags, "data", "eval", "export", "prune", "gates")
+    on_model(modeltool.prune, prune_summary, model, flags, "data", "eval", "export", "prune", "gates")
 
 
 @main.command()
 @model_argument
-@using(OUTPUT, FinetuneOptions, groups.BudgetOptions, *CALIBRATED, *JUDGED, *QUANTIZED)
+@using(OUTPUT, FinetuneOptions, groups.BudgetOptions, *CALIBRATED, *JUDGED, *QUANTIZED, VERBOSE)
 def finetune(model: str | None, **flags: Any) -> None:
     """Win back by training what fewer bits or pruning lose.
 
     With --bits it writes an ONNX model, and otherwise a checkpoint. Phases and regularizers come from the config.
     """
-    from modeltool.reports.transforms import finetune_text
+    from modeltool.reports.float_models import finetune_summary
 
     flags |= {"phases": None, "regularizers": None}
-    on_model(modeltool.finetune, finetune_text, model, flags, "data", "eval", "export", "quantize", "finetune", "gates")
+    on_model(
+        modeltool.finetune, finetune_summary, model, flags, "data", "eval", "export", "quantize", "finetune", "gates"
+    )
 
 
 @main.command()
@@ -149,12 +149,12 @@ def analyze(model: str | None, top: int | None, **flags: Any) -> None:
 
 @main.command()
 @model_argument
-@using(OUTPUT, DATA, *SAMPLES, groups.FloorOptions, groups.ModelOptions)
+@using(OUTPUT, DATA, *SAMPLES, groups.FloorOptions, groups.ModelOptions, VERBOSE)
 def dequantize(model: str | None, **flags: Any) -> None:
     """Turn a quantized model back into float, in the same format."""
-    from modeltool.reports.transforms import dequantize_text
+    from modeltool.reports.float_models import dequantize_summary
 
-    on_model(modeltool.dequantize, dequantize_text, model, flags, "data", "gates")
+    on_model(modeltool.dequantize, dequantize_summary, model, flags, "data", "gates")
 
 
 @main.command()
@@ -167,12 +167,13 @@ def dequantize(model: str | None, **flags: Any) -> None:
     DATA,
     *SAMPLES,
     groups.ModelOptions,
+    VERBOSE,
 )
 def export(model: str | None, **flags: Any) -> None:
     """Export to ONNX or LiteRT, and check the file against torch."""
-    from modeltool.reports.transforms import export_text
+    from modeltool.reports.float_models import export_summary
 
-    on_model(modeltool.export, export_text, model, flags, "data", "eval", "export", "gates")
+    on_model(modeltool.export, export_summary, model, flags, "data", "eval", "export", "gates")
 
 
 @main.command()
@@ -201,12 +202,13 @@ def predict(model: str, inputs: tuple[str, ...], **flags: Any) -> None:
     choice("--dtype", "fp32 fp16 bf16", "The precision to run a checkpoint in."),
     groups.ModelOptions,
     DEVICE,
+    VERBOSE,
 )
 def evaluate(model: str | None, **flags: Any) -> None:
     """Measure accuracy and loss on labelled data."""
-    from modeltool.reports.measurements import eval_text
+    from modeltool.reports.measurements import eval_summary
 
-    on_model(modeltool.evaluate, eval_text, model, flags, "data", "eval", "gates")
+    on_model(modeltool.evaluate, eval_summary, model, flags, "data", "eval", "gates")
 
 
 @main.command()
@@ -218,13 +220,13 @@ def evaluate(model: str | None, **flags: Any) -> None:
     value("--save", "FILE.npz", "Record the inputs and the reference's outputs."),
     value("--against", "FILE.npz", "Check MODEL against such a recording."),
     *(DATA, *SAMPLES, groups.OutputOptions, groups.ExportOptions, groups.ModelOptions),
+    VERBOSE,
 )
 def compare(model: str | None, **flags: Any) -> None:
     """Compare outputs across models, runtimes and devices."""
-    from modeltool.reports.comparisons import compare_text
-    from modeltool.reports.generation import or_generation
+    from modeltool.reports.comparisons import compare_summary
 
-    on_model(modeltool.compare, or_generation(compare_text), model, flags, "data", "export", "eval", "gates")
+    on_model(modeltool.compare, compare_summary, model, flags, "data", "export", "eval", "gates")
 
 
 @main.command()
@@ -265,12 +267,13 @@ def data_stats(data: str, as_json: bool, **flags: Any) -> None:
     groups.FloorOptions,
     click.option("--dry-run", is_flag=True, help="Check the config, show the plan, and do nothing."),
     click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),
+    VERBOSE,
 )
 def run(config: str | None, no_cache: bool, as_json: bool, **flags: Any) -> None:
     """Run the whole pipeline and its gates, from modeltool.toml."""
-    from modeltool.reports.pipeline import run_text
+    from modeltool.reports.pipeline import run_summary
 
-    execute(lambda: modeltool.run(config, cache=not no_cache, **flags), run_text, as_json)
+    execute(lambda: modeltool.run(config, cache=not no_cache, **flags), run_summary, as_json)
 
 
 @main.command()

@@ -12,7 +12,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
@@ -22,6 +22,11 @@ from modeltool.core.messages import logger, show_progress
 from modeltool.core.ranks import launched
 from modeltool.core.text import printable
 from modeltool.core.version import VERSION
+
+if TYPE_CHECKING:
+    from modeltool.reports.summary import Summary
+
+Render = Callable[[Any], "str | Summary"]
 
 
 class _Stderr(logging.Handler):
@@ -162,11 +167,15 @@ class Commands(click.Group):
             raise
 
 
-def execute(work: Callable[[], Any], render: Callable[[Any], str], as_json: bool) -> None:
+def _text(rendered: "str | Summary") -> str:
+    return rendered if isinstance(rendered, str) else rendered.text(click.get_current_context().meta["verbose"])
+
+
+def execute(work: Callable[[], Any], render: Render, as_json: bool) -> None:
     try:
         with keeping_inputs(), _log_file() as log, _streams():
             report = work()
-            text = json.dumps(report.to_dict(), indent=2) if as_json else render(report)
+            text = json.dumps(report.to_dict(), indent=2) if as_json else _text(render(report))
             log.info("Result:\n%s", text)
     except KeyboardInterrupt:
         _fail(ModeltoolError("Interrupted."), as_json, 128 + signal.SIGINT)
@@ -178,7 +187,7 @@ def execute(work: Callable[[], Any], render: Callable[[Any], str], as_json: bool
 
 
 def on_model(
-    command: Callable[..., Any], render: Callable[[Any], str], model: str | None, flags: dict[str, Any], *sections: str
+    command: Callable[..., Any], render: Render, model: str | None, flags: dict[str, Any], *sections: str
 ) -> None:
     """Run a command on a model, with the named sections of the config filling in the flags."""
     as_json = flags.pop("as_json")

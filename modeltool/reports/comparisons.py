@@ -1,17 +1,23 @@
-"""Text for the report of compare. None of this imports torch."""
+"""The report of compare."""
 
 import math
 from collections.abc import Iterable
 
-from modeltool.reports.figures import figure_facts, last_line
+from modeltool.reports.figures import accuracy_changes, assumptions, decision_facts, figure_facts, score_change
+from modeltool.reports.generation import generation_changes, generation_facts, token_facts
+from modeltool.reports.summary import Summary, success_sentence
 from modeltool.reports.tables import blocks, facts, table
-from modeltool.verify.difference import Difference
+from modeltool.reports.verdicts import Failure, failures_of, verdicts_table
+from modeltool.stages.examine.generation import GenerativeCompareReport
+from modeltool.verify.difference import Difference, describe_worst, worst_error, worst_fidelity
+from modeltool.verify.paired import Paired
 from modeltool.verify.parity import CompareReport, Comparison
+from modeltool.verify.verdict import Verdict, at_least
 
 _LAYERS_AROUND = 4
 
 
-def differences_table(outputs: Iterable[Difference]) -> str:
+def _differences_table(outputs: Iterable[Difference]) -> str:
     listed = list(outputs)
     rows = (
         (
@@ -37,39 +43,95 @@ def _layers_table(comparison: Comparison) -> str:
     return table(("layer", "relative", "dB"), ((r.name, r.max_relative_error, round(r.fidelity_db, 1)) for r in rows))
 
 
-def _limits(comparison: Comparison) -> list[str]:
-    """The limits that the model was held to, but for those that it failed."""
-    limits = []
+def _verdicts(comparison: Comparison) -> list[Verdict]:
+    """All of them. A comparison holds the tolerance and the least fidelity apart from the rest."""
+    if any(output.fault for output in comparison.outputs):
+        return [Verdict("outputs", False, None, None, describe_worst(comparison.outputs))]
+    verdicts = at_least("min_fidelity", worst_fidelity(comparison.outputs), comparison.min_fidelity)
     if comparison.tolerance is not None:
-        limits.append(f"relative error at most {comparison.tolerance:g}")
-    if comparison.min_fidelity is not None:
-        limits.append(f"at least {comparison.min_fidelity:g} dB")
+        error, most = worst_error(comparison.outputs), comparison.tolerance
+        verdicts.append(Verdict("tolerance", error <= most, error, most, kind="max_parity_error"))
+    return [*verdicts, *comparison.verdicts]
+
+
+def _failures(comparison: Comparison) -> list[Failure]:
+    if comparison.passed:
+        return []
+    sentences = [failure.sentence for failure in failures_of(_verdicts(comparison))]
+    sentences = sentences or [f"the outputs differ: {describe_worst(comparison.outputs)}."]
+    advice = [] if comparison.layers else ["--layers finds the first layer that diverges."]
+    if comparison.would_pass_with:
+        advice.append(f"It would pass with {comparison.would_pass_with}.")
+    return [Failure(f"in {comparison.candidate}, {sentence}", " ".join(advice)) for sentence in sentences]
+
+
+def _nearness(comparison: Comparison) -> str:
+    if any(output.fault for output in comparison.outputs):
+        return "its outputs cannot be compared"
     if comparison.tolerance is None:
-        limits += [f"{verdict.name} {verdict.limit:.4g}" for verdict in comparison.verdicts if verdict.passed]
-    return limits
+        return f"a fidelity of {worst_fidelity(comparison.outputs):.1f} dB"
+    error = f"{worst_error(comparison.outputs):.1e} of the largest output"
+    return f"within {error}, where {comparison.tolerance:g} is allowed"
 
 
-def compare_text(report: CompareReport) -> str:
-    parts = []
-    for comparison in report.comparisons:
-        result = "PASSED" if comparison.passed else "FAILED"
-        if comparison.would_pass_with:
-            result += f"; it would pass with {comparison.would_pass_with}"
-        losses = [verdict for verdict in comparison.verdicts if verdict.passed and verdict.name.startswith("max_drop")]
-        ending = facts(
-            *figure_facts(comparison),
-            ("first to diverge", comparison.first_divergence or ("no layer" if comparison.layers else None)),
-            *(("loss", verdict.note) for verdict in losses),
-            ("limit", " and ".join(_limits(comparison))),
-            *(("failed", str(verdict)) for verdict in comparison.verdicts if not verdict.passed),
-            ("verdict", result),
-        )
-        head = facts(("reference", comparison.reference), ("candidate", comparison.candidate))
-        parts += [head, differences_table(comparison.outputs), _layers_table(comparison), ending]
-    summary = facts(
-        ("inputs", report.inputs),
-        ("TF32", "on" if report.tf32 else "off"),
-        *((missing.backend, f"absent: {missing.reason.partition('. ')[0]}") for missing in report.absent),
-        ("saved", report.saved),
+def _drop_facts(comparison: Comparison) -> list[tuple[str, str]]:
+    """The loss of accuracy: as the labels show it, or else as it is estimated."""
+    measured = [(verdict.metric, verdict.scores) for verdict in comparison.verdicts]
+    changes = [
+        score_change(Paired(metric, scores[0], scores[1] - scores[0]), "on labelled samples")
+        for metric, scores in measured
+        if metric and scores
+    ]
+    return [(change.name, str(change)) for change in changes or accuracy_changes(None, comparison.losses)]
+
+
+def compare_summary(report: CompareReport) -> Summary:
+    if isinstance(report, GenerativeCompareReport):
+        return _of_generation(report)
+    lines: list[tuple[str, object]] = [("reference", one.reference) for one in report.comparisons[:1]]
+    details = []
+    for one in report.comparisons:
+        lines.append(("candidate", f"{one.candidate}: {_nearness(one)}"))
+        if one.tolerance is None:
+            lines += [*_drop_facts(one), *decision_facts(one, outputs=one.outputs)]
+        if one.layers:
+            lines.append(("first to diverge", one.first_divergence or "no layer"))
+        details += [
+            facts(("candidate", one.candidate), *figure_facts(one)),
+            _differences_table(one.outputs),
+            verdicts_table("limit", _verdicts(one)),
+        ]
+    lines += [("inputs", report.inputs), *assumptions(report, None), ("saved", report.saved)]
+    absent = [(missing.backend, f"absent: {missing.reason.partition('. ')[0]}") for missing in report.absent]
+    if report.absent:
+        lines.append(("not run", ", ".join(missing.backend for missing in report.absent)))
+    return Summary(
+        success=_success(report),
+        failures=[failure for one in report.comparisons for failure in _failures(one)],
+        facts=lines,
+        tables=[_layers_table(one) for one in report.comparisons],
+        details=[*details, facts(("TF32", "on" if report.tf32 else "off"), *absent)],
+        doubt=report.doubt,
     )
-    return blocks(*parts, summary, last_line(report.doubt))
+
+
+def _success(report: CompareReport) -> str:
+    if not report.comparisons:
+        return "The reference's outputs are recorded." if report.saved else "Nothing was compared."
+    first, *others = report.comparisons
+    subject = f"each of {len(report.comparisons)} candidates" if others else first.candidate
+    if all(one.tolerance is not None for one in report.comparisons):
+        return f"PASSED: {subject} computes the same as {first.reference}."
+    return f"PASSED: {subject} stays near enough to {first.reference}."
+
+
+def _of_generation(report: GenerativeCompareReport) -> Summary:
+    changes = generation_changes(report, report.inputs)
+    return Summary(
+        success=success_sentence(report.source, changes),
+        failures=failures_of(report.budgets),
+        changes=changes,
+        facts=[*token_facts(report), ("reference", report.reference), ("candidate", report.source)],
+        details=[verdicts_table("limit", report.budgets), facts(*generation_facts(report))],
+        doubt=report.doubt,
+    )

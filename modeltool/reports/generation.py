@@ -1,48 +1,36 @@
-"""Text for the reports on generative models."""
+"""Text for the figures of a generative model against its original."""
 
-from collections.abc import Callable
-from typing import Any
+from modeltool.reports.figures import score_change
+from modeltool.reports.summary import Change
+from modeltool.reports.verdicts import metric_name, metric_value
+from modeltool.verify.generation.compare import Generation
+from modeltool.verify.paired import Paired
 
-from modeltool.reports.figures import last_line, verdicts_table
-from modeltool.reports.tables import blocks, facts, size
+
+def generation_changes(found: Generation, samples: str | None) -> list[Change]:
+    """The first metric, which the verdict is on."""
+    if not found.reference_metrics:
+        return []
+    metric, before = next(iter(found.reference_metrics.items()))
+    paired = Paired(metric, before, found.metrics[metric] - before, goal="min")
+    return [score_change(paired, f"on {samples}" if samples else "")]
 
 
-def generation_facts(found: Any) -> list[tuple[str, str]]:
-    """`found` has the figures of a Generation."""
-    before = {name: f"{value:.2f} → " for name, value in found.reference_metrics.items()}
-    pairs = [(name, f"{before.get(name, '')}{value:.2f}") for name, value in found.metrics.items()]
+def token_facts(found: Generation) -> list[tuple[str, str]]:
+    if found.kl_divergence is None or found.top_token_agreement is None:
+        return []
+    changed = f"the likeliest next token at {100 - found.top_token_agreement:.1f} % of {found.tokens:,} places"
+    return [("changed", f"{changed}; the KL divergence is {found.kl_divergence:.4f} nats")]
+
+
+def generation_facts(found: Generation) -> list[tuple[str, str]]:
+    """Every figure."""
+    pairs = []
+    for metric, value in found.metrics.items():
+        values = [found.reference_metrics[metric], value] if metric in found.reference_metrics else [value]
+        pairs.append((metric_name(metric), " → ".join(metric_value(metric, one) for one in values)))
     if found.kl_divergence is not None:
-        pairs += [
-            ("KL divergence", f"{found.kl_divergence:.4f} ± {found.kl_standard_error:.4f} on {found.tokens:,} tokens"),
-            ("same top token", f"{found.top_token_agreement:.1f} %"),
-        ]
+        pairs.append(("KL divergence", f"{found.kl_divergence:.4f} ± {found.kl_standard_error:.4f} nats"))
     if found.cached_kl_divergence is not None:
-        pairs.append(("with the cache", f"KL {found.cached_kl_divergence:.4f}, up to token {found.cached_length:,}"))
-    if speed := getattr(found, "speed", None):
-        pairs.append(("speed", f"{1000 / speed.latency_ms:.1f} tokens a second, {speed.ratio:.2f}× float32"))
+        pairs.append(("with the cache", f"{found.cached_kl_divergence:.4f} nats, up to token {found.cached_length:,}"))
     return pairs
-
-
-def generation_text(report: Any) -> str:
-    """For compare, which has a reference, or for quantize."""
-    if hasattr(report, "reference"):
-        head = [("reference", report.reference), ("candidate", report.source), ("inputs", report.inputs)]
-    else:
-        head = [
-            ("model", report.source),
-            ("layers", ", ".join(f"{name} ×{count}" for name, count in report.precisions.items())),
-            ("size", f"{size(report.source_bytes)} in float32 → {size(report.size_bytes)}"),
-            ("calibrated on", f"{report.calibration_samples} passages"),
-            ("judged on", report.judged_on),
-        ]
-    ending = facts(("wrote", getattr(report, "output", None)), ("verdict", "PASSED" if report.passed else "FAILED"))
-    return blocks(
-        facts(*head, *generation_facts(report)),
-        verdicts_table("limit", report.budgets),
-        ending,
-        last_line(report.doubt),
-    )
-
-
-def or_generation(render: Callable[[Any], str]) -> Callable[[Any], str]:
-    return lambda report: generation_text(report) if hasattr(report, "kl_divergence") else render(report)

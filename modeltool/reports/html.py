@@ -2,18 +2,20 @@
 
 import base64
 import math
+from dataclasses import replace
 
 import jinja2
 
 from modeltool.core.text import printable
 from modeltool.core.version import VERSION
 from modeltool.pruning.engine import Pruning
-from modeltool.reports.pipeline import headline, summary
+from modeltool.reports.pipeline import further_facts, outcome_of
 from modeltool.reports.pruning import chart_of, prune_summary
 from modeltool.reports.retrain import retrain_tables
 from modeltool.reports.run_report import Distribution, RunReport
 from modeltool.reports.tables import figure, size
 from modeltool.reports.training import curves
+from modeltool.reports.verdicts import amount, metric_name, metric_value
 from modeltool.stages.prune import PruneReport
 
 _FLIPS_SHOWN, _RETRAIN_ROWS = 48, 1000
@@ -30,12 +32,14 @@ def _page(name: str, pruning: Pruning | None, **values: object) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters |= {"figure": figure, "size": size, "outline": _outline, "base64": _base64, "share": _share}
+    environment.filters["file_name"] = _file_name
+    environment.globals |= {"amount": amount, "metric_name": metric_name, "metric_value": metric_value}
     chart = chart_of(pruning) if pruning else None
     return environment.get_template(name).render(version=VERSION, pruning=pruning, chart=chart, **values)
 
 
 def prune_html(report: PruneReport) -> str:
-    return _page("prune.html", report.pruning, report=report, summary=prune_summary(report))
+    return _page("prune.html", report.pruning, report=report, summary=prune_summary(replace(report, page=None)))
 
 
 def run_html(report: RunReport) -> str:
@@ -45,8 +49,8 @@ def run_html(report: RunReport) -> str:
         "run.html",
         report.prune,
         report=report,
-        headline=headline(report),
-        summary=summary(report),
+        summary=outcome_of(report),
+        further=further_facts(report),
         paired=paired,
         retrain=retrain_tables(report.retrain, _RETRAIN_ROWS),
         curves=curves(report.finetune),
@@ -70,9 +74,16 @@ def _outline(distribution: Distribution) -> str:
     return " ".join(["0,40", *steps, "100,40"])
 
 
+def _file_name(sample: str) -> str:
+    """A sample's file with its folder, which is often its class."""
+    return "/".join(sample.replace("\\", "/").rsplit("/", 2)[-2:])
+
+
 def _base64(content: bytes) -> str:
     return base64.b64encode(content).decode()
 
 
 def _class_name(label: object, classes: tuple[str, ...]) -> str:
-    return classes[label].partition(",")[0] if isinstance(label, int) and 0 <= label < len(classes) else str(label)
+    if not isinstance(label, int):
+        return str(label)
+    return classes[label].partition(",")[0] if 0 <= label < len(classes) else f"class {label}"

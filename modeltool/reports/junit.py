@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 from modeltool.core.text import printable
 from modeltool.reports.run_report import RunReport
-from modeltool.reports.tables import figure
+from modeltool.reports.verdicts import amount
 
 
 def run_junit(report: RunReport) -> str:
@@ -18,7 +18,9 @@ def run_junit(report: RunReport) -> str:
     suite = ElementTree.SubElement(root, "testsuite", counts, name=name, timestamp=report.finished)
     for gate in report.gates:
         case = ElementTree.SubElement(suite, "testcase", classname="modeltool", name=printable(gate.name))
-        figures = f"{figure(gate.value)} against a limit of {figure(gate.limit)}" if gate.value is not None else None
+        figures = None
+        if gate.value is not None:
+            figures = f"{amount(gate, gate.value)} against a limit of {amount(gate, gate.limit)}"
         message = printable("; ".join(filter(None, [figures, gate.note])))
         if gate.passed:
             ElementTree.SubElement(case, "system-out").text = message

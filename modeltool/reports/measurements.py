@@ -1,9 +1,9 @@
-"""Text for the reports of eval."""
+"""The report of eval."""
 
-from collections.abc import Sequence
-
-from modeltool.reports.figures import verdicts_table
-from modeltool.reports.tables import blocks, facts, table
+from modeltool.reports.figures import accuracy_changes, flip_facts
+from modeltool.reports.summary import Summary, in_a_row, success_sentence
+from modeltool.reports.tables import facts, table
+from modeltool.reports.verdicts import failures_of, metric_name, metric_value, verdicts_table
 from modeltool.stages.score import EvalReport
 from modeltool.verify.paired import Paired
 
@@ -12,64 +12,59 @@ _PERCENT = ("top", "f1", "auroc", "miou", "pixel_accuracy", "map", "mask_map", "
 _WIDEST_MATRIX, _FLIPS_SHOWN = 20, 10
 
 
-def metric_text(report: EvalReport, name: str) -> str:
-    if report.heads:
-        head, _, name = name.rpartition(".")
-        return metric_text(report.heads[head], name)
+def _metric_text(report: EvalReport, name: str) -> str:
     value, interval = report.metrics[name], report.intervals.get(name)
     if not name.startswith(_PERCENT) or report.task == "custom":
-        return f"{value:.4f}" + (f"  (95 %: {interval[0]:.4f} to {interval[1]:.4f})" if interval else "")
+        text = f"{value:.4f} dB" if name == "psnr" else f"{value:.4f}"
+        return text + (f"  (95 %: {interval[0]:.4f} to {interval[1]:.4f})" if interval else "")
     return f"{value:.2f} %" + (f"  (95 %: {interval[0]:.2f} to {interval[1]:.2f})" if interval else "")
 
 
-def change_text(paired: Paired) -> str:
-    after = paired.baseline + paired.difference
-    text = f"{paired.metric} {paired.baseline:.2f} → {after:.2f}, {paired.difference:+.2f}"
+def _difference_text(paired: Paired) -> str:
+    text = f"{paired.difference:+.2f} in {metric_name(paired.metric)}"
     if paired.interval:
         subject = "" if paired.interval_of == paired.metric else f" for {paired.interval_of}"
         text += f"  (95 %{subject}: {paired.interval[0]:+.2f} to {paired.interval[1]:+.2f})"
-    return text if paired.box_difference is None else f"{text}; map {paired.box_difference:+.2f}"
+    return text
 
 
-def change_lines(report: EvalReport | None, title: str = "accuracy") -> list[tuple[str, str]]:
-    """A line for the change against the baseline, or one for each head."""
-    each = {} if report is None else report.heads or {title: report}
-    return [(name, change_text(own.baseline)) for name, own in each.items() if own.baseline]
-
-
-def eval_text(report: EvalReport) -> str:
+def eval_summary(report: EvalReport) -> Summary:
+    heads = {f"{name}'s ": own for name, own in report.heads.items()} or {"": report}
+    changes = accuracy_changes(report)
+    scores, metrics, per_class, details = [], [], [], [verdicts_table("limit", report.verdicts)]
+    for whose, own in heads.items():
+        if own.metric:
+            scores.append(f"{whose}{metric_name(own.metric)} {metric_value(own.metric, own.metrics[own.metric])}")
+        metrics += [(whose + metric_name(name), _metric_text(own, name)) for name in own.metrics]
+        metrics.append((f"{whose}task", f"{own.task}, from {own.output_kind}" if own.output_kind else own.task))
+        if own.per_class:
+            per_class.append(table(list(own.per_class[0]), (list(row.values()) for row in own.per_class)))
+        per_class.append(_confusion(own))
+        if own.baseline:
+            details += [facts((f"{whose}difference", _difference_text(own.baseline))), _flips_table(own.baseline)]
+    if changes:
+        result = f"{in_a_row([change.effect for change in changes])} against the baseline"
+    else:
+        result = f"scores {in_a_row(scores) or 'as below'} on {report.samples:,} samples"
     samples = f"{report.data}, {report.samples:,} samples"
-    about = (
-        ("model", f"{report.source} ({report.backend})"),
+    about = [
         ("data", f"{samples}, {len(report.skipped)} skipped" if report.skipped else samples),
         ("preprocessing", report.preprocessing),
-    )
-    parts = [facts(*about), *(_of_one_output(head, [("output", name)]) for name, head in report.heads.items())]
-    return blocks(
-        *(parts if report.heads else [_of_one_output(report, about)]),
-        verdicts_table("limit", report.verdicts),
-        "" if report.passed else "FAILED: the model is past a limit.",
+        ("backend", report.backend),
+    ]
+    return Summary(
+        success=success_sentence(report.source, [], result) if report.verdicts else f"{report.source} {result}.",
+        failures=failures_of(report.verdicts),
+        changes=changes,
+        facts=[*flip_facts(report), *metrics, *about],
+        tables=per_class,
+        details=details,
     )
 
 
-def _of_one_output(report: EvalReport, above: Sequence[tuple[str, str]]) -> str:
-    paired, agreement = report.baseline, None
-    if paired and paired.agreement is not None:
-        agreement = f"{paired.agreement:.2f} %; {paired.gained} became right, {paired.lost} wrong"
-    lines = facts(
-        *above,
-        ("task", report.task + (f", from {report.output_kind}" if report.output_kind else "")),
-        *((name, metric_text(report, name)) for name in report.metrics),
-        *change_lines(report, "against baseline"),
-        ("agreement", agreement),
-    )
-    flips = (
-        (f.sample, str(f.label), str(f.before), str(f.after)) for f in (paired.flipped if paired else ())[:_FLIPS_SHOWN]
-    )
-    classes = (
-        table(list(report.per_class[0]), (list(row.values()) for row in report.per_class)) if report.per_class else ""
-    )
-    return blocks(lines, table(("flipped sample", "label", "baseline", "model"), flips), classes, _confusion(report))
+def _flips_table(paired: Paired) -> str:
+    rows = ((flip.sample, str(flip.label), str(flip.before), str(flip.after)) for flip in paired.flipped[:_FLIPS_SHOWN])
+    return table(("flipped sample", "label", "baseline", "model"), rows)
 
 
 def _confusion(report: EvalReport) -> str:

@@ -4,11 +4,18 @@ from dataclasses import dataclass
 
 from modeltool.core.errors import some
 from modeltool.pruning.engine import Pruning
-from modeltool.reports.figures import figure_facts, last_line, verdicts_table
-from modeltool.reports.measurements import change_lines
-from modeltool.reports.tables import blocks, facts, size, table
-from modeltool.reports.training import training_facts
-from modeltool.reports.transforms import speed_text
+from modeltool.reports.figures import (
+    accuracy_changes,
+    assumptions,
+    decision_facts,
+    figure_facts,
+    size_change,
+    speed_change,
+    speed_facts,
+)
+from modeltool.reports.summary import Summary, of_model, quantize_it
+from modeltool.reports.tables import facts, table
+from modeltool.reports.training import loss_facts, training_facts
 from modeltool.stages.prune import PruneReport
 
 
@@ -26,7 +33,8 @@ class Dot:
 class Chart:
     dots: list[Dot]
     measure: str
-    top: float
+    top: str  # the ends of the upright axis, which has the best at the top
+    bottom: str
     fastest: float
 
 
@@ -35,25 +43,24 @@ def pruning_facts(pruning: Pruning | None) -> list[tuple[str, str | None]]:
         return []
     narrowed = sum(layer.after < layer.before for layer in pruning.layers)
     weights = f"{pruning.weights_before:,} → {pruning.weights_after:,} weights"
-    speed = f"{pruning.estimated_speedup:.2f}× by the cost model"
-    return [
-        ("pruned", f"{narrowed} of {len(pruning.layers)} layers; {weights}; {speed}"),
-        *training_facts(pruning.training),
-    ]
+    return [("pruned", f"{narrowed} of {len(pruning.layers)} layers; {weights}"), *training_facts(pruning.training)]
 
 
 def chart_of(pruning: Pruning) -> Chart:
     """The held-back loss of each graph against its speed. Where there is no estimate of the loss, its fidelity."""
     has_losses = all(point.lost_points is not None for point in pruning.points)
-    measure = "estimated loss in points" if has_losses else "fidelity of the worst part in dB"
     values = [max(0, (point.lost_points if has_losses else point.part_fidelity_db) or 0) for point in pruning.points]
-    top, fastest = max(1, *values), max(point.speedup for point in pruning.points)
+    most, fastest = max(1, *values), max(point.speedup for point in pruning.points)
+    unit = "points lost" if has_losses else "dB"
     dots = []
     for at, (point, value) in enumerate(zip(pruning.points, values, strict=True)):
-        title = f"{point.speedup:.2f}×: {value:.2f}{', trained' if point.is_trained else ''}"
+        title = f"{point.speedup:.2f}× as fast, {value:.2f} {unit}"
         x = 100 * (point.speedup - 1) / max(fastest - 1, 1e-9)
-        dots.append(Dot(round(x, 1), round(100 - 100 * value / top, 1), title, at == len(values) - 1))
-    return Chart(dots, measure, top, fastest)
+        y = 100 * value / most if has_losses else 100 - 100 * value / most
+        dots.append(Dot(round(x, 1), round(y, 1), title, at == len(values) - 1))
+    if has_losses:
+        return Chart(dots, "loss of accuracy", "no loss", f"{most:.3g} {unit}", fastest)
+    return Chart(dots, "fidelity of the outputs' worst part", f"{most:.3g} {unit}", f"0 {unit}", fastest)
 
 
 def _points_table(pruning: Pruning) -> str:
@@ -63,8 +70,8 @@ def _points_table(pruning: Pruning) -> str:
             None if value is None else round(value, 1) for value in (point.lost_points, point.part_fidelity_db)
         )
         name = "result" if at == len(pruning.points) else f"round {at}, not trained"
-        rows.append((name, round(point.speedup, 2), lost, part))
-    return table(("graph", "speed-up", "points lost, estimated", "worst part, dB"), rows)
+        rows.append((name, f"{point.speedup:.2f}×", lost, part))
+    return table(("graph", "speed-up, estimated", "points lost, estimated", "worst part, dB"), rows)
 
 
 def _whole_layers_table(pruning: Pruning) -> str:
@@ -75,23 +82,21 @@ def _whole_layers_table(pruning: Pruning) -> str:
     return table(("keeps its width", "because"), ((some(names, 3), reason) for reason, names in by_reason.items()))
 
 
-def prune_summary(report: PruneReport) -> list[tuple[str, object]]:
-    return [
-        ("preprocessing", report.preprocessing),
-        *pruning_facts(report.pruning),
-        *figure_facts(report),
-        *change_lines(report.evaluation),
-        ("speed-up", speed_text(report.speed, report.cpu)),
-        ("size", f"{size(report.source_bytes)} → {size(report.size_bytes)}"),
+def pruning_details(pruning: Pruning) -> list[str]:
+    return [_whole_layers_table(pruning), _points_table(pruning), facts(*loss_facts(pruning.training))]
+
+
+def prune_summary(report: PruneReport) -> Summary:
+    changes = [
+        *accuracy_changes(report.evaluation, report.losses),
+        speed_change(report.speed, report.cpu),
+        size_change(report.source_bytes, report.size_bytes),
     ]
-
-
-def prune_text(report: PruneReport) -> str:
-    result = "wrote" if report.passed else "FAILED; left as", report.output
-    return blocks(
-        _whole_layers_table(report.pruning),
-        _points_table(report.pruning),
-        verdicts_table("limit", report.budgets),
-        facts(*prune_summary(report), ("judged on", report.judged_on), ("report", report.page), result),
-        last_line(report.doubt),
-    )
+    own = [
+        *decision_facts(report, report.evaluation),
+        *pruning_facts(report.pruning),
+        *assumptions(report, report.preprocessing),
+        ("report", report.page),
+    ]
+    more = facts(*figure_facts(report, report.fidelity_db), *speed_facts(report.speed))
+    return of_model(report, changes, own, [*pruning_details(report.pruning), more], quantize_it)

@@ -20,9 +20,10 @@ def figure(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else printable(str(value))
 
 
-def size(count: int) -> str:
+def size(count: int, like: int = 0) -> str:
+    """Bytes in the largest unit that they fill, or in that of `like` if two digits of them would still show."""
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
+        if count >= scale or (like >= scale and count >= scale / 10):
             return f"{count / scale:.2f} {unit}"
     return f"{count} B"
 

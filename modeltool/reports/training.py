@@ -9,17 +9,23 @@ from modeltool.training.loop import Training
 def training_facts(training: Training | None) -> list[tuple[str, str | None]]:
     if training is None:
         return []
-    cut = f" of {training.planned_steps:,}" * (training.steps < training.planned_steps)
-    resumed = f", resumed at step {training.resumed_at:,}" if training.resumed_at else ""
+    steps = f"{training.steps:,}"
+    if training.steps < training.planned_steps:
+        steps += f" of {training.planned_steps:,}"
+    text = f"{steps} steps on {training.samples:,} samples in {training.seconds:.0f} s"
+    if training.resumed_at:
+        text += f", resumed at step {training.resumed_at:,}"
+    if training.best_step == 0:
+        text += ", which did not help, so the state before them was kept"
+    sparsity = None if training.sparsity is None else f"{100 * training.sparsity:.1f} % of the pruned layers"
+    return [("trained", text), ("sparsity", sparsity)]
+
+
+def loss_facts(training: Training | None) -> list[tuple[str, str]]:
+    if training is None:
+        return []
     held = f"{training.first_loss:.4g} → {training.best_loss:.4g} at step {training.best_step:,}"
-    return [
-        (
-            "trained",
-            f"{training.steps:,}{cut} steps on {training.samples:,} samples in {training.seconds:.0f} s{resumed}",
-        ),
-        ("loss", f"{' + '.join(training.losses)}: {held}, on {training.held_samples} held-back samples"),
-        ("sparsity", None if training.sparsity is None else f"{100 * training.sparsity:.1f} % of the pruned layers"),
-    ]
+    return [("training loss", f"{' + '.join(training.losses)}: {held}, on {training.held_samples} held-back samples")]
 
 
 @dataclass(frozen=True)

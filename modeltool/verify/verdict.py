@@ -1,6 +1,8 @@
 """A measured value against its limit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from modeltool.core.report import NOT_IN_JSON
 
 _SLACK = 1e-9
 
@@ -17,6 +19,11 @@ class Verdict:
     is_default: bool = False  # nobody asked for it: it is a floor or the promise of one point, which --no-floors lifts
     passes_with: str | None = None  # the flag under which a failure would pass
     doubt: str | None = None  # why a pass is not sure, as a sentence
+    # What a report needs to put the value into words.
+    kind: str | None = field(default=None, metadata=NOT_IN_JSON)  # the limit that it is a case of, if not `name`
+    metric: str | None = field(default=None, metadata=NOT_IN_JSON)  # in whose units a loss is
+    scores: tuple[float, float] | None = field(default=None, metadata=NOT_IN_JSON)  # before and after, on labels
+    is_estimate: bool = field(default=False, metadata=NOT_IN_JSON)  # the value rests on the decisions that changed
 
     def __str__(self) -> str:
         text = self.name

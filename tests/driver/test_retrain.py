@@ -58,7 +58,7 @@ def test_a_lost_class_fails_although_accuracy_rises(baseline):
     assert "&lt;juniper&gt;" in Path("modeltool-out/report.html").read_text()
     assert "juniper" in (markdown := Path("modeltool-out/report.md").read_text()) and NAMES[9] not in markdown
     configure(new, f'baseline = "{baseline}"\nmax_class_regression = 70')
-    assert NAMES[9] in cli("run").stdout
+    assert NAMES[9] in cli("run", "--verbose").stdout
 
 
 def test_classes_are_matched_by_name():

@@ -53,7 +53,7 @@ def widths(path):
 
 def test_channels_that_others_predict_go_without_a_loss(redundant):
     arguments = ["--calib", "calib.npy", "--data", "test.npz", "--speedup", 2, "--steps", 10]
-    text = cli("prune", "m.onnx", *arguments).stdout
+    text = cli("prune", "m.onnx", *arguments, "--verbose").stdout
     wanted, found = (run_onnx(path, redundant)[0] for path in ("m.onnx", "m.pruned.onnx"))
     assert decibels(wanted, found) > 20 and (wanted.argmax(1) == found.argmax(1)).mean() > 0.97
     assert max(widths("m.pruned.onnx")) <= 64 and sum(widths("m.pruned.onnx")) < 150

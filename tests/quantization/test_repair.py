@@ -146,12 +146,12 @@ def test_a_ruined_model_is_repaired_at_its_cause_and_the_plan_replays():
     assert modeltool.analyze("plain.onnx", x).layers[0].name in ("/a/Conv", "/b/Conv")
 
 
-def test_a_repair_is_told_in_two_lines_and_its_plan_replaces_no_file():
+def test_a_repair_is_told_with_its_cost_and_its_plan_replaces_no_file():
     model, x = offset(1000)
     np.save("x.npy", x)
     Path("q.plan.json").write_text("mine")
     lines = cli("quantize", plain_export(model, x[:2]), "--calib", "x.npy", "-o", "q.onnx").stdout.splitlines()
-    action, cost = (next(line for line in lines if line.startswith(word)) for word in ("repair", "result"))
+    action, _, cost = next(line for line in lines if line.startswith("repair")).partition("The result:")
     assert "missed" in action and "/a/Conv" in action and "% in time" in cost
     assert Path("q.plan.json").read_text() == "mine" and Path("q.2.plan.json").exists()
 

@@ -70,6 +70,11 @@ def test_the_page_is_self_contained_and_has_the_verdict_first(report):
         "weights",
         "flips",
     }
+    ids = [attributes["id"] for _, attributes in page.tags if "id" in attributes]
+    assert ids[0] == "result" and "changed" not in ids
+    paired, figures = report.eval.baseline, " ".join(page.texts[:12])
+    assert f"{report.eval.top1:.2f} %" in figures and " ms → " in figures and "B → " in figures
+    assert page.texts.count("now wrong") == paired.lost and page.texts.count("now right") == paired.gained
     links = [value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")]
     assert links and all(link.startswith("data:") for link in links)
 
@@ -102,7 +107,7 @@ def test_chromium_renders_the_page(report):
 def test_users_text_stays_text(hostile):
     shown = HOSTILE.replace("\x1b", "\\x1b")
     page = Page(run_html(hostile))
-    assert "script" not in dict(page.tags) and shown in page.texts and page.texts[0].startswith("FAILED")
+    assert "script" not in dict(page.tags) and shown in page.texts[0] and page.texts[0].startswith("FAILED")
     assert ElementTree.fromstring(run_junit(hostile)).find(".//failure").text == shown
     markdown = run_markdown(hostile)
     rows = [line for line in markdown.splitlines() if "alert" in line and line.startswith("|")]

@@ -262,6 +262,23 @@ def test_the_cache_sees_a_file_that_the_users_code_imports_late():
     del sys.modules["late_helper"]
 
 
+def test_without_labels_the_page_shows_each_flipped_prediction_once():
+    body = "f = Flatten(x)  s = MatMul(f, w)  y = Softmax(s)"
+    graph(
+        "(float[N,3,8,8] x) => (float[N,10] y)", body, w=np.random.default_rng(1).normal(0, 0.2, (192, 10)).astype("f")
+    )
+    x = noise(40, 3, 8, 8)
+    np.save("test.npy", x)
+    np.save("calib.npy", noise(64, 3, 8, 8) * 0.9)
+    data = '[data]\ndata = "test.npy"\ncalib = "calib.npy"'
+    Path("modeltool.toml").write_text(f'[model]\npath = "m.onnx"\n{data}\n[quantize]\nbits = 3\n')
+    report = modeltool.run(thumbnails=True, floors=False)
+    flipped = np.flatnonzero(run_onnx("m.onnx", x)[0].argmax(1) != run_onnx(report.output, x)[0].argmax(1))
+    shown = [int(sample.name) for sample in report.pictures.changed]
+    assert set(shown) <= set(flipped) and len(shown) == min(8, len(flipped)) > 0
+    assert Path("modeltool-out/report.html").read_text().count("data:image") == len(shown)
+
+
 def test_the_page_draws_the_samples_that_changed_most():
     body = "c = Conv(x, w)  r = Relu(c)  d = Conv(r, v)  y = Softmax<axis=1>(d)"
     graph("(float[N,3,8,8] x) => (float[N,4,8,8] y)", body, **HEAD_WEIGHTS)

@@ -1,4 +1,7 @@
-"""The samples that quantizing changed most, each as the float model and as the quantized one sees it."""
+"""The samples that quantizing changed most, each as the float model and as the quantized one sees it.
+
+Of a classifier, only those whose prediction flipped.
+"""
 
 import io
 from collections.abc import Callable, Sequence
@@ -50,12 +53,16 @@ def changed_samples(
         for side in (reference.batches, reference.as_seen(outputs))
     ]
     found = []
-    for at in reference.most_changed(outputs, _SAMPLES):
+    for at in reference.most_changed(outputs, reference.samples):
+        if len(found) == _SAMPLES:
+            break
         pair = [side[at] for side in sides]
         items = [
             next(iter(decoder.decode(sample, spec) if decoder.decode else sample.rows(spec.outputs[0])))
             for sample in pair
         ]
+        if spec.kind == "class scores" and _top_class(items[0], spec) == _top_class(items[1], spec):
+            continue
         pixels = next(iter(pair[0].inputs.values()))[0]
         image = as_image(pixels, pixels)
         if image is not None and data.spec.preprocess and data.spec.preprocess.color == "bgr":
@@ -67,6 +74,10 @@ def changed_samples(
         )
         found.append(ChangedSample(data.name(expected.numbers[at]), *views))
     return tuple(found)
+
+
+def _top_class(item: np.ndarray, spec: OutputSpec) -> int:
+    return int(as_logits(item, spec)[0].argmax())
 
 
 def _samples(seen: Seen) -> list[Seen]:

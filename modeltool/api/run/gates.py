@@ -51,10 +51,12 @@ def _of_comparison(name: str, found: Comparison) -> Verdict:
     if any(output.fault for output in found.outputs):
         return Verdict(name, False, None, found.tolerance, describe_worst(found.outputs))
     if failed := [verdict for verdict in found.verdicts if not verdict.passed]:
-        return replace(failed[0], name=name, note=f"{failed[0].name}: {failed[0].note or 'too low'}")
+        return replace(
+            failed[0], name=name, kind=failed[0].name, note=f"{failed[0].name}: {failed[0].note or 'too low'}"
+        )
     if found.tolerance is None:
-        return Verdict(name, found.passed, worst_fidelity(found.outputs), found.min_fidelity)
-    return Verdict(name, found.passed, worst_error(found.outputs), found.tolerance)
+        return Verdict(name, found.passed, worst_fidelity(found.outputs), found.min_fidelity, kind="min_fidelity")
+    return Verdict(name, found.passed, worst_error(found.outputs), found.tolerance, kind="max_parity_error")
 
 
 def _regressions(gates: Gates, report: RunReport, baseline: Baseline) -> Iterator[Verdict]:
@@ -80,10 +82,12 @@ def _regressions(gates: Gates, report: RunReport, baseline: Baseline) -> Iterato
                 metric_loss(head.metric, head.goal, before, now) if isinstance(before, float) and not obstacle else None
             )
             lack = obstacle or f"the baseline has no {name}.{head.metric}"
-            yield from at_most(f"regression in {name}.{head.metric}", value, gates.max_accuracy_regression, lack)
+            for verdict in at_most(f"regression in {name}.{head.metric}", value, gates.max_accuracy_regression, lack):
+                yield replace(verdict, metric=head.metric)
     elif report.accuracy is not None or baseline.figures.get("accuracy") is not None:
         worse = functools.partial(metric_loss, report.metric, report.eval.goal if report.eval else "max")
-        yield from gate("accuracy", "accuracy", gates.max_accuracy_regression, obstacle, worse)
+        for verdict in gate("accuracy", "accuracy", gates.max_accuracy_regression, obstacle, worse):
+            yield replace(verdict, metric=report.metric)
     if retrain and retrain.classes and not baseline.obstacle:
         yield worst_class(retrain, gates.max_class_regression)
     else:

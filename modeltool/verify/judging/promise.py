@@ -128,17 +128,22 @@ def _is_broken(one: _Evidence, allowed: float, is_asked: bool) -> bool:
 def _verdict(one: _Evidence, allowed: float, unit: float, limits: Limits) -> Verdict:
     is_broken = _is_broken(one, allowed, is_asked=limits.max_drop is not None)
     shown, note = one.points, f"{_subject(one)} is estimated to lose {_amount(one.points, one)}"
+    scores, is_estimate = None, True
     if one.score is not None and one.measured is not None:
         paired = one.score.paired
         change = f"{paired.metric} {paired.baseline:.4g} → {paired.baseline + paired.difference:.4g}"
         if is_broken and is_within(one.measured, allowed):
             note = f"{change} on too few labels; from the decisions that changed, {note}"
         else:
-            shown, note = one.measured, change
+            shown, note, is_estimate = one.measured, change, False
+        if paired.drop == paired.largest_drop:
+            scores = paired.baseline, paired.baseline + paired.difference
     if not is_broken and not is_within(shown, allowed):
         note += "; within chance"
     verdict = Verdict("max_drop", not is_broken, shown * one.point, allowed * one.point, note)
-    verdict = replace(verdict, is_default=limits.max_drop is None)
+    verdict = replace(
+        verdict, is_default=limits.max_drop is None, metric=one.metric, scores=scores, is_estimate=is_estimate
+    )
     if not is_broken:
         return replace(verdict, doubt=_doubt(one, allowed))
     enough = _rounded_up(max(one.points, one.measured or 0, 0) * unit)
