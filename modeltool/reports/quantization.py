@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from modeltool.core.errors import some
 from modeltool.core.spec import shape_text
+from modeltool.reports.device import device_facts
 from modeltool.reports.figures import (
     accuracy_changes,
     assumptions,
@@ -94,6 +95,7 @@ def graph_facts(report: GraphReport) -> Facts:
     return [
         ("target", f"{report.target}, for {report.made_for}"),
         ("layers", layers),
+        *device_facts(report.device),
         *(("repair", f"{repair.action}. The result: {repair.cost}") for repair in report.repairs),
     ]
 

@@ -52,7 +52,7 @@ def changed_samples(
         [sample for seen in side for sample in _samples(seen)]
         for side in (reference.batches, reference.as_seen(outputs))
     ]
-    found = []
+    found: list[ChangedSample] = []
     for at in reference.most_changed(outputs, reference.samples):
         if len(found) == _SAMPLES:
             break
