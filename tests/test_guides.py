@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import NARROW, ROOT, cli, decibels
+from support import ROOT, SAMPLE, cli, decibels
 from test_manual import examples, save_pictures
 from texts import TEXTS, tiny_bert
 from torch import nn
@@ -109,7 +109,7 @@ def test_a_gate_in_ci(classifier):
 
 
 def test_a_rejected_model():
-    shutil.copy(NARROW, "model.pth")
+    shutil.copy(SAMPLE / "fashion.pth", "model.pth")
     save_pictures("calib.npz", "train", 64)
     save_pictures("test.npz", "val", 200)
     quick = ["--effort", "fast"]
