@@ -80,3 +80,8 @@ def test_a_guessed_kind_only_makes_the_estimate_stricter():
     guessed, stated = (estimates(reference, reference + 1, 1, task=task)[0] for task in (None, "classification"))
     assert not guessed.output_spec[0].is_certain
     assert stated.losses[0].points < 0.1 and guessed.losses[0].points > 3
+
+
+def test_exact_ties_are_no_loss_for_a_model_that_keeps_them():
+    logits = np.random.default_rng(0).integers(0, 3, (200, 1, 5)).astype("float32") + 0.1
+    assert Margins(list(logits)).flips(list(logits)).share == 0

@@ -12,6 +12,7 @@ import numpy as np
 
 CLOSE_CALL = 0.25  # a choice whose margin is under this share of the mean margin, whatever the scale of the logits
 _MASKED = 1e4  # a logit this large only forbids a class
+_ROUNDING = 1e-5  # of the mean margin: what float32 leaves of an error of nothing
 _BETWEEN_KNOTS, _FEWEST_IN_A_BIN = 4, 8
 
 
@@ -86,7 +87,9 @@ class Margins:
 
     def _chances(self, leads: np.ndarray) -> np.ndarray:
         """For each row, the share of the margins in its bin that its error would overturn."""
-        overturned = np.interp(self._margins - leads, self._knots, self._shares, left=0)
+        lost = self._margins - leads
+        # Exact ties put several knots at 0, and an error of nothing would seem to overturn them all.
+        overturned = np.where(lost > _ROUNDING * self._margins.mean(), np.interp(lost, self._knots, self._shares), 0)
         return (overturned * self._bin_count - self._bins).clip(0, 1)
 
     def _mean(self, values: np.ndarray) -> tuple[float, float]:
