@@ -66,6 +66,7 @@ def compare(
 
 def _against(source: ModelSource, path: PathLike, settings: Settings, candidates: Candidates) -> CompareReport:
     recording, model = read_recording(path), open_model(source, settings)
+    candidates = replace(candidates, limits=replace(candidates.limits, never_scores=True))
     backends, absent = choose_backends(candidates.options, [model.model_format])
     if wrong := [backend for backend in backends if not runs(backend, model)]:
         raise InputError(f"'{model.label}' does not run on {wrong[0]}. Export it first, or change --backends.")
@@ -76,6 +77,6 @@ def _against(source: ModelSource, path: PathLike, settings: Settings, candidates
         runner = candidates.runner(model, backend)
         outputs = [runner(seen.inputs) for seen in batches]
         tolerance = candidates.tolerance([recording.precision, runner.precision], backend, recording.tolerance)
-        measured = replace(measure(reference, outputs, tolerance), is_recorded=True)
+        measured = measure(reference, outputs, tolerance)
         found.append(candidates.comparison(f"{recording.source}, as recorded", model.label, backend, measured))
     return candidates.report(found, recording.described, absent)

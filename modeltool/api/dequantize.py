@@ -51,6 +51,7 @@ def dequantize(
     job = open_job(model, settings, data, scores=False) if is_graph else None
     source = job.model if job else Weights(open_checkpoint(model, settings.model))
     artifact = Artifact(source, source, data=job.data if job else None)
-    command = Command([dequantize_stage(artifact)], settings, kind, path, limits_of(settings).on_outputs())
+    limits = replace(limits_of(settings).on_outputs(), never_scores=True)
+    command = Command([dequantize_stage(artifact)], settings, kind, path, limits)
     with drive(artifact, command) as outcome:
         return outcome.publish(replace(outcome.report("dequantize"), size_bytes=outcome.size_bytes()))

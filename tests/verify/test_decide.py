@@ -120,8 +120,8 @@ TABLE = {
     "the same, asked of this command": (measured(EXACT, **SAME), {"min_top1": 85}, ["min_top1"]),
     "the same, where labels show it": (measured(EXACT, metrics={"top1": 80}, **SAME), STANDING, ["min_top1"]),
     "the same, of a quantized model": (measured(), STANDING, ["min_top1"]),
-    "the same, against a recording": (measured(is_recorded=True), STANDING, []),
-    "a loss against a recording": (measured(LOSSY, is_recorded=True), STANDING, ["max_drop"]),
+    "the same, against a recording": (measured(), STANDING | {"never_scores": True}, []),
+    "a loss against a recording": (measured(LOSSY), STANDING | {"never_scores": True}, ["max_drop"]),
     "a speed that was not measured": (measured(), {"min_speedup": 1}, ["min_speedup"]),
     "speed and size": (measured(speedup=2, size_mb=3), {"min_speedup": 1.5, "max_size_mb": 2}, ["max_size_mb"]),
 }

@@ -123,8 +123,8 @@ def decide(found: Measurements, limits: Limits) -> Decision:
 
 
 def _out_of_reach(found: Measurements, limits: Limits) -> tuple[str, ...]:
-    """The standing gates that cannot be measured, where a tolerance or a recording judges the model without them."""
-    if found.tolerance is None and not found.is_recorded:
+    """The standing gates that cannot be measured, where a tolerance judges the model or no labels can be given."""
+    if found.tolerance is None and not limits.never_scores:
         return ()
     is_measured = {row.name: row.figure(found) is not None for row in _ROWS}
     is_measured["min_metrics"] = is_measured["max_metrics"] = bool(found.metrics)

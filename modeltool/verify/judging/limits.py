@@ -38,6 +38,7 @@ class Limits:
     floors: bool = True  # whether the floors and the promise apply
     in_config: bool = False  # advice names keys of the config, and not flags
     standing: tuple[str, ...] = ()  # the names of those that a config sets for all commands, not asked of this one
+    never_scores: bool = False  # the command takes no labels, so no standing limit fails it for the lack of them
 
     @property
     def has_own_quality(self) -> bool:

@@ -40,7 +40,6 @@ class Measurements:
 
     intent: Intent = Intent.NEAR
     tolerance: float | None = None  # how far a model that computes the same may be off, by its precision
-    is_recorded: bool = False  # the reference is a recording, which holds no labels
     differences: tuple[Difference, ...] = ()
     figures: Figures = field(default_factory=Figures)
     scores: tuple[Score, ...] = ()  # the main output's first
