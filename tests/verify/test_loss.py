@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from outputs import blobs, judged, noise, sigmoid, softmax
 
+from modeltool.verify.judging.margins import Margins
+
 POPULATION, SAMPLES = 40_000, 256
 
 
@@ -82,6 +84,8 @@ def test_a_guessed_kind_only_makes_the_estimate_stricter():
     assert stated.losses[0].points < 0.1 and guessed.losses[0].points > 3
 
 
-def test_exact_ties_are_no_loss_for_a_model_that_keeps_them():
+@pytest.mark.parametrize("last", [0.1, -np.inf, -1e9])
+def test_ties_and_forbidden_classes_are_no_loss_for_a_model_that_keeps_them(last):
     logits = np.random.default_rng(0).integers(0, 3, (200, 1, 5)).astype("float32") + 0.1
+    logits[..., -1] = last
     assert Margins(list(logits)).flips(list(logits)).share == 0

@@ -64,7 +64,7 @@ class Margins:
         scale = self._scale(other)
         likely = np.zeros(len(margins))
         if scale > 0:
-            mirrored = [2 * scale * ours - theirs for ours, theirs in zip(self._samples, other, strict=True)]
+            mirrored = [_mirrored(ours, theirs, scale) for ours, theirs in zip(self._samples, other, strict=True)]
             likely = (self._chances(leads / scale) + self._chances(self._leads(mirrored) / scale)) / 2
         share, error = self._mean(likely)
         # The margins' density is itself only known from the samples that lie within the errors' reach.
@@ -97,3 +97,9 @@ class Margins:
         mean = float(values.mean())
         residuals = np.bincount(self._owners, values - mean)
         return mean, float(np.linalg.norm(residuals)) / len(values)
+
+
+def _mirrored(ours: np.ndarray, theirs: np.ndarray, scale: float) -> np.ndarray:
+    """The other model's logits, had its errors had the opposite sign. A class that is forbidden stays so."""
+    with np.errstate(invalid="ignore"):
+        return np.where(np.abs(ours) < _MASKED, 2 * scale * ours - theirs, theirs)
