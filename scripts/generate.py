@@ -48,14 +48,13 @@ def table(rows: list[str]) -> str:
 
 
 def reference() -> str:
-    # A group whose docstring starts with one word is shared by several commands, and listed once under that word.
-    titles = {kind: kind.__doc__.partition("\n")[0] for kind in vars(groups).values() if dataclasses.is_dataclass(kind)}
-    shared = {title: flags.flags_of(kind) for kind, title in titles.items() if title.isalpha()}
+    kinds = [kind for kind in vars(groups).values() if dataclasses.is_dataclass(kind)]
+    shared = {flags.title_of(kind): flags.flags_of(kind) for kind in kinds if flags.title_of(kind)}
     sections = {
         title: [row(flag(click.Command("")).params[0]) for flag in group]
-        for title, group in (shared | {"Common": flags.COMMON}).items()
+        for title, group in (shared | {"Report": [flags.VERBOSE], "Common": flags.COMMON}).items()
     }
-    parts = ["# Command line", "Written by `scripts/generate.py`.", inspect.cleandoc(main.help).partition("\n\n")[2]]
+    parts = ["# Command line", "Written by `scripts/generate.py`.", main.epilog.strip()]
     for name, command in main.commands.items():
         rows = [row(given) for given in command.params if isinstance(given, click.Option)]
         taken = [title for title, group in sections.items() if set(group) <= set(rows)]

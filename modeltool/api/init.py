@@ -10,11 +10,12 @@ import tomlkit
 from modeltool.core.errors import InputError
 from modeltool.core.files import PathLike, check_output, write_text
 from modeltool.core.report import Report, plain, with_warnings
+from modeltool.core.targets import TARGETS, USUAL_TARGET
 from modeltool.core.usercode import names_python_file, parse_arguments
 from modeltool.driver.config import CONFIG_NAME, CONFIG_VERSION, is_path
 from modeltool.load.paths import is_named
-from modeltool.options.declare import option_names
-from modeltool.options.groups import DataOptions, ModelOptions
+from modeltool.options.declare import option_names, pick
+from modeltool.options.groups import DataOptions, ModelOptions, PrecisionOptions
 from modeltool.options.keywords import ModelAndDataKeywords
 from modeltool.options.settings import parse_settings
 from modeltool.stages.export import require_float
@@ -40,9 +41,13 @@ def init(
     calib: PathLike | None = None,
     output: PathLike | None = None,
     force: bool = False,
+    target: str | None = None,
     **options: Unpack[ModelAndDataKeywords],
 ) -> InitReport:
-    """Write a modeltool.toml for the model, after checking that it and the data load."""
+    """Write a modeltool.toml for the model, after checking that it and the data load.
+
+    `target` is where the model will run, as for `quantize`.
+    """
     path = check_output(Path(output or CONFIG_NAME), [model, data, calib])
     if path.exists() and not force:
         raise InputError(f"'{path}' exists already. Pass --force to replace it.")
@@ -51,6 +56,7 @@ def init(
     ):
         raise InputError("A config can only name files. Pass paths, and code as file.py:name.")
     settings = parse_settings(options, ModelAndDataKeywords)
+    deployment = pick(PrecisionOptions, {"target": target})
     job = open_job(model, settings, data, calib)
     require_float(job.model)
     if not job.model.inputs.tensors:
@@ -72,12 +78,22 @@ def init(
     elif job.data is not None and job.calib is None and (job.data.size or 0) >= 10:
         about_data["holdout"] = min(_MOST_HELD_OUT, (job.data.size or 0) // 4)
     calibrates = job.calib is not None or any(map(about_data.get, ("calib", "calib_split", "holdout")))
-    text = _text(job, _lines(about_model, path.parent), _lines(about_data, path.parent), calibrates, is_labelled)
+    sections = _lines(about_model, path.parent), _lines(about_data, path.parent)
+    text = _text(job, *sections, _quantize_lines(deployment.target, calibrates), calibrates, is_labelled)
     write_text(path, text)
     return InitReport(output=path, text=text)
 
 
-def _text(job: Job, model: list[str], data: list[str], calibrates: bool, is_labelled: bool) -> str:
+def _quantize_lines(target: str, calibrates: bool) -> list[str]:
+    lines = [f'target = "{target}"  # where the model will run'] if target != USUAL_TARGET else []
+    if calibrates or not TARGETS[target].is_integer:
+        return lines
+    if TARGETS[target].has_only_integers:
+        raise InputError(f"--target {target} calibrates every tensor. Pass --calib, which needs no labels.")
+    return [*lines, "weights_only = true  # smaller, but no faster; remove this line once calib is set"]
+
+
+def _text(job: Job, model: list[str], data: list[str], quantize: list[str], calibrates: bool, is_labelled: bool) -> str:
     inputs = job.model.inputs
     facts = [
         ", ".join(architecture.name for architecture in job.model.manifest.architectures),
@@ -96,7 +112,7 @@ def _text(job: Job, model: list[str], data: list[str], calibrates: bool, is_labe
         *(() if calibrates else ['# calib = "calib"  # 100 to 500 other samples, which need no labels']),
         "",
         "[quantize]",
-        *(() if calibrates else ["weights_only = true  # smaller, but no faster; remove this line once calib is set"]),
+        *quantize,
         '# effort = "best"  # slower to make, and more faithful',
         "# min_agreement = 98  # search for the cheapest mix of precisions that keeps this share of the decisions",
         "",

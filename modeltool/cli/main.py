@@ -6,8 +6,9 @@ from typing import Any
 import click
 
 import modeltool
-from modeltool.cli.flags import CALIB, DATA, DEVICE, OUTPUT, VERBOSE, choice, switch, using, value
+from modeltool.cli.flags import CALIB, DATA, DEVICE, OUTPUT, VERBOSE, choice, option, switch, using, value
 from modeltool.cli.session import Commands, execute, on_model
+from modeltool.core.targets import TARGETS, USUAL_TARGET
 from modeltool.core.version import VERSION
 from modeltool.options import groups
 from modeltool.options.regime import FinetuneOptions, PruneOptions
@@ -20,16 +21,19 @@ other_argument = click.argument("other", required=False, type=click.Path(readabl
 model_argument = click.argument("model", required=False, type=click.Path(readable=False))
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+_EPILOG = """MODEL is a checkpoint, an .onnx or .tflite file, or hf:owner/name. Leave it out to use the folder's
+modeltool.toml.
+
+Exit status: 0 done; 1 a gate or comparison failed; 2 bad input; 3 a missing device or runtime; 4 a fault in modeltool.
+"""
+
+
+@click.group(
+    cls=Commands, epilog=_EPILOG, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
 @click.version_option(VERSION, prog_name="modeltool")
 def main() -> None:
-    """From a trained PyTorch checkpoint to a verified int8 ONNX model.
-
-    MODEL is a checkpoint, an .onnx or .tflite file, or hf:owner/name. Leave it out to use the folder's modeltool.toml.
-
-    Exit status: 0 done; 1 a gate or comparison failed; 2 bad input; 3 a missing device or runtime; 4 a fault
-    in modeltool.
-    """
+    """From a trained PyTorch checkpoint to a small, fast and verified model."""
 
 
 @main.command()
@@ -86,7 +90,7 @@ def recalibrate_bn(model: str | None, **flags: Any) -> None:
     VERBOSE,
 )
 def absorb_bn(model: str | None, **flags: Any) -> None:
-    """Fold BatchNorm into its neighbours, and check the outputs."""
+    """Fold BatchNorm into its neighbours."""
     from modeltool.reports.float_models import absorb_summary
 
     on_model(modeltool.absorb_bn, absorb_summary, model, flags, "data", "absorb", "gates")
@@ -96,7 +100,10 @@ def absorb_bn(model: str | None, **flags: Any) -> None:
 @model_argument
 @using(OUTPUT, groups.FormatOptions, groups.BudgetOptions, *CALIBRATED, *JUDGED, *QUANTIZED, VERBOSE)
 def quantize(model: str | None, **flags: Any) -> None:
-    """Make an integer checkpoint, or with --calib an int8 ONNX model or a folder for onnxruntime-genai."""
+    """Make a model smaller and faster, with 8 bits or fewer.
+
+    With --calib it writes an ONNX or LiteRT file, or a folder for onnxruntime-genai, and without it a checkpoint.
+    """
     from modeltool.reports.quantization import quantize_summary
 
     on_model(modeltool.quantize, quantize_summary, model, flags, "data", "eval", "export", "quantize", "gates")
@@ -106,7 +113,7 @@ def quantize(model: str | None, **flags: Any) -> None:
 @model_argument
 @using(OUTPUT, PruneOptions, *CALIBRATED, *JUDGED, groups.ExportOptions, groups.ModelOptions, DEVICE, VERBOSE)
 def prune(model: str | None, **flags: Any) -> None:
-    """Make a model faster by removing channels, heads and neurons.
+    """Make a model faster by removing channels and heads.
 
     It needs no labels. The result is a float ONNX file, which quantize takes next.
     """
@@ -140,7 +147,7 @@ def finetune(model: str | None, **flags: Any) -> None:
     *QUANTIZED,
 )
 def analyze(model: str | None, top: int | None, **flags: Any) -> None:
-    """Rank the layers by the error that quantizing each causes."""
+    """Rank the layers by the error that quantizing causes."""
     from modeltool.cli.text.analysis import analyze_text
 
     render = functools.partial(analyze_text, top=top or 20)
@@ -151,7 +158,7 @@ def analyze(model: str | None, top: int | None, **flags: Any) -> None:
 @model_argument
 @using(OUTPUT, DATA, *SAMPLES, groups.FloorOptions, groups.ModelOptions, VERBOSE)
 def dequantize(model: str | None, **flags: Any) -> None:
-    """Turn a quantized model back into float, in the same format."""
+    """Turn a quantized model back into float."""
     from modeltool.reports.float_models import dequantize_summary
 
     on_model(modeltool.dequantize, dequantize_summary, model, flags, "data", "gates")
@@ -170,7 +177,7 @@ def dequantize(model: str | None, **flags: Any) -> None:
     VERBOSE,
 )
 def export(model: str | None, **flags: Any) -> None:
-    """Export to ONNX or LiteRT, and check the file against torch."""
+    """Write a float ONNX or LiteRT file, and check it."""
     from modeltool.reports.float_models import export_summary
 
     on_model(modeltool.export, export_summary, model, flags, "data", "eval", "export", "gates")
@@ -184,7 +191,7 @@ def export(model: str | None, **flags: Any) -> None:
     *(groups.OutputOptions, groups.Preprocessing, groups.ModelOptions, DEVICE),
 )
 def predict(model: str, inputs: tuple[str, ...], **flags: Any) -> None:
-    """Run a model on pictures, sounds, texts or folders, and print its answers."""
+    """Print a model's answers to pictures, sounds or texts."""
     from modeltool.cli.text.predictions import predict_text
 
     on_model(
@@ -243,7 +250,7 @@ def bench(model: str | None, **flags: Any) -> None:
 @main.command()
 @using(value("--device", "DEVICE", "Count it as a fault if this device does not work."))
 def doctor(device: str | None, as_json: bool) -> None:
-    """Check the installation, and give a remedy for each fault."""
+    """Check the installation, and say how to mend it."""
     from modeltool.cli.text.doctor import doctor_text
 
     execute(lambda: modeltool.doctor(device=device or "cpu"), doctor_text, as_json)
@@ -263,14 +270,14 @@ def data_stats(data: str, as_json: bool, **flags: Any) -> None:
 @click.argument("config", required=False, type=click.Path(readable=False))
 @using(
     groups.RunOptions,
-    click.option("--end-to-end/--no-end-to-end", default=None, help="As end_to_end under [export]."),
+    option("--end-to-end/--no-end-to-end", default=None, help="As end_to_end under [export]."),
     groups.FloorOptions,
-    click.option("--dry-run", is_flag=True, help="Check the config, show the plan, and do nothing."),
-    click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),
+    option("--dry-run", is_flag=True, help="Check the config, show the plan, and do nothing."),
+    option("--no-cache", is_flag=True, help="Neither read nor write the cache."),
     VERBOSE,
 )
 def run(config: str | None, no_cache: bool, as_json: bool, **flags: Any) -> None:
-    """Run the whole pipeline and its gates, from modeltool.toml."""
+    """Run the pipeline and the gates of modeltool.toml."""
     from modeltool.reports.pipeline import run_summary
 
     execute(lambda: modeltool.run(config, cache=not no_cache, **flags), run_summary, as_json)
@@ -280,7 +287,8 @@ def run(config: str | None, no_cache: bool, as_json: bool, **flags: Any) -> None
 @click.argument("model", type=click.Path(readable=False))
 @using(
     value("-o --output", "FILE", "Default: modeltool.toml in the current folder."),
-    click.option("--force", is_flag=True, help="Replace an existing file."),
+    choice("--target", " ".join(TARGETS), f"Where the model will run. Default: {USUAL_TARGET}."),
+    option("--force", is_flag=True, help="Replace an existing file."),
     *CALIBRATED,
     groups.ModelOptions,
 )

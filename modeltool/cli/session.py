@@ -8,14 +8,18 @@ import os
 import re
 import signal
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
+from modeltool.cli.advice import for_this_command
+from modeltool.cli.help import Overview
 from modeltool.core.errors import InputError, ModeltoolError, brief, out_of_memory
 from modeltool.core.files import check_output, keeping_inputs
 from modeltool.core.messages import logger, show_progress
@@ -27,12 +31,30 @@ if TYPE_CHECKING:
     from modeltool.reports.summary import Summary
 
 Render = Callable[[Any], "str | Summary"]
+_SECONDS_BETWEEN_LINES = 30
 
 
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        click.echo(prefix + printable(record.getMessage()), err=True)
+        text = printable(record.getMessage())
+        click.echo(f"Warning: {for_this_command(text)}" if record.levelno >= logging.WARNING else text, err=True)
+
+
+class _NowAndThen(_Stderr):
+    """For a log, such as CI's: every warning, and of the progress only enough to show that the job goes on."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.DEBUG)
+        self._start = self._last = time.monotonic()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        now = time.monotonic()
+        if record.levelno >= logging.WARNING:
+            super().emit(record)
+        elif now - self._last >= _SECONDS_BETWEEN_LINES:
+            self._last = now
+            minutes, seconds = divmod(int(now - self._start), 60)
+            click.echo(f"[{minutes}:{seconds:02}] {printable(record.getMessage())}", err=True)
 
 
 class _LogFile(logging.FileHandler):
@@ -64,10 +86,11 @@ def _print(text: str) -> OSError | None:
 
 def _fail(error: ModeltoolError, as_json: bool, exit_code: int | None = None) -> NoReturn:
     exit_code = exit_code or error.exit_code
+    lines = [for_this_command(str(line)) for line in error.args]
     if as_json and launched().writes:
-        _print(json.dumps({"error": str(error), "exit_code": exit_code}))
+        _print(json.dumps({"error": "\n".join(lines), "exit_code": exit_code}))
     with contextlib.suppress(OSError):
-        click.echo("Error: " + "\n".join(printable(str(line)) for line in error.args), err=True)
+        click.echo("Error: " + "\n".join(printable(line) for line in lines), err=True)
     raise SystemExit(exit_code)
 
 
@@ -102,6 +125,7 @@ def _log_file() -> Iterator[logging.Logger]:
         handler = _LogFile(check_output(Path(path)), encoding="utf-8", errors="replace")
     except OSError as error:
         raise _cannot_log(path, error) from error
+    handler.setLevel(logging.INFO)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     for log in (logger, only_file):
         log.addHandler(handler)
@@ -122,10 +146,10 @@ def _log_file() -> Iterator[logging.Logger]:
 def _streams() -> Iterator[None]:
     """Send warnings, and whatever the user's code or a library prints, to stderr. Only the report gets stdout."""
     is_watched = sys.stderr.isatty() and launched().writes
-    handler = _Stderr(logging.INFO if is_watched else logging.WARNING)
+    handler = _Stderr(logging.INFO) if is_watched else _NowAndThen()
     if launched().writes:
         logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(handler.level)
     logger.propagate, token = False, show_progress.set(is_watched)
     # Leave through Python on SIGTERM too, so that half-written scratch files are removed.
     before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
@@ -149,7 +173,7 @@ def _coloured(text: str) -> str:
     return text
 
 
-class Commands(click.Group):
+class Commands(Overview):
     """Holds what Click prints by itself, such as help and usage errors, to the same rules as a command's output."""
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
@@ -168,7 +192,11 @@ class Commands(click.Group):
 
 
 def _text(rendered: "str | Summary") -> str:
-    return rendered if isinstance(rendered, str) else rendered.text(click.get_current_context().meta["verbose"])
+    if isinstance(rendered, str):
+        return rendered
+    failures = [replace(failure, advice=for_this_command(failure.advice or "")) for failure in rendered.failures]
+    summary = replace(rendered, failures=failures, doubt=for_this_command(rendered.doubt or ""))
+    return summary.text(click.get_current_context().meta["verbose"])
 
 
 def execute(work: Callable[[], Any], render: Render, as_json: bool) -> None:

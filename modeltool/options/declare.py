@@ -7,6 +7,8 @@ pydantic is imported only to check values, so that --help stays quick.
 import functools
 import math
 import os
+import types
+import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, TypeVar, cast
@@ -27,6 +29,13 @@ def option(text: str, metavar: str = "", default: Any = None, *, flag: str | boo
 def repeatable(text: str, metavar: str, empty: Callable[[], Any] = tuple, *, flag: str | bool = True) -> Any:
     """An option whose flag may be given several times."""
     return field(default_factory=empty, metadata={"help": text, "metavar": metavar, "flag": flag, "multiple": True})
+
+
+def bare_type(kind: Any) -> Any:
+    """The type without its constraints, and without None."""
+    while typing.get_origin(kind) in (typing.Annotated, typing.Union, types.UnionType):
+        kind = typing.get_args(kind)[0]
+    return kind
 
 
 def flag_of(name: str) -> str:

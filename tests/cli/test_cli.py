@@ -1,10 +1,14 @@
 """What surrounds every command."""
 
+import itertools
+import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import NET, cli, refused
@@ -50,6 +54,18 @@ def test_off_a_terminal_only_the_log_file_gets_the_chatter(net):
     log = Path("a.log").read_text()
     assert "Exporting with" in log and "net.onnx" in log and "ERROR The model 'gone.pth'" in log
     assert "no log" in refused("inspect", "net.pth", "--log-file", "net.pth")
+
+
+def test_off_a_terminal_a_long_job_shows_a_line_now_and_then(net, monkeypatch):
+    for module in ("cli.session", "core.messages"):  # each look at the clock finds it 12 seconds later
+        monkeypatch.setattr(f"modeltool.{module}.time", SimpleNamespace(monotonic=itertools.count(0, 12).__next__))
+    result = cli("params", "net.pth", "--json", "--log-file", "a.log")
+    total = len(json.loads(result.stdout)["tensors"])
+    lines = [
+        re.fullmatch(rf"\[\d+:\d\d\] Measuring: (\d+) of {total} done", line) for line in result.stderr.splitlines()
+    ]
+    assert [int(line[1]) for line in lines] == list(range(2, total, 3)) != []
+    assert "Measuring" not in Path("a.log").read_text()
 
 
 def test_a_fault_of_our_own_exits_4_without_a_traceback(net, monkeypatch):

@@ -272,6 +272,17 @@ def test_init_writes_a_config_that_works(flags):
     assert (report.eval is not None) == ("--data" in flags)
 
 
+@pytest.mark.parametrize(
+    ("target", "flags", "name"),
+    [("litert", ["--calib", "calib.npy"], "net.int8.tflite"), ("fp16", ["--input-shape", "1x3x8x8"], "net.fp16.onnx")],
+)
+def test_init_takes_a_target(target, flags, name):
+    command = "init", "net.pth", "--arch", "mine.py:Net", "--force"
+    assert "--calib" in refused(*command, "--input-shape", "1x3x8x8", "--target", "qnn")
+    cli(*command, *flags, "--target", target)
+    assert Path(cli_json("run", "--dry-run")["output"]).name == name
+
+
 @pytest.mark.parametrize("more", ["", "[quantize]\nbits = 4\n"])
 @pytest.mark.parametrize("is_integer", [False, True])
 def test_run_writes_the_model_that_quantize_writes(more, is_integer):

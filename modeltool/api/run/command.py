@@ -1,5 +1,7 @@
 """`modeltool run`: the whole job, from a config to a gated model."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Literal, Unpack, overload
@@ -11,13 +13,15 @@ from modeltool.api.run.report import run_report
 from modeltool.backends.table import require
 from modeltool.core.cpu import this_cpu
 from modeltool.core.devices import torch_device
+from modeltool.core.errors import ModeltoolError
 from modeltool.core.files import PathLike, sha256
-from modeltool.core.messages import logger
+from modeltool.core.messages import logger, warnings_worded_by
 from modeltool.core.model import Model
 from modeltool.core.report import as_command
 from modeltool.driver import keys
+from modeltool.driver.advice import in_config_words
 from modeltool.driver.cache import StageCache
-from modeltool.driver.config import Gates, read_config
+from modeltool.driver.config import Config, Gates, read_config
 from modeltool.driver.drive import Command, Outcome, drive, start
 from modeltool.driver.recipe import Recipe, folder_of, read_recipe
 from modeltool.driver.run_folder import RunFolder, occupied
@@ -72,11 +76,36 @@ def run(
     with as_command() as warnings:
         folder = folder_of(config, parse_settings(options, RunKeywords).run.output)
         if dry_run:
-            return _plan(read_recipe(read_config(config), folder.path, cache, end_to_end=end_to_end, **options))
-        with occupied(folder, unfinished_reports):
-            return _run(
-                read_recipe(read_config(config), folder.path, cache, end_to_end=end_to_end, **options), folder, warnings
-            )
+            with _speaking_of_keys(read_config(config)) as read:
+                return _plan(read_recipe(read, folder.path, cache, end_to_end=end_to_end, **options))
+        with occupied(folder, unfinished_reports), _speaking_of_keys(read_config(config)) as read:
+            return _run(read_recipe(read, folder.path, cache, end_to_end=end_to_end, **options), folder, warnings)
+
+
+@contextlib.contextmanager
+def _speaking_of_keys(config: Config) -> Iterator[Config]:
+    """Have warnings and errors name the config's keys, where they would name flags."""
+    try:
+        with warnings_worded_by(lambda text: in_config_words(text, config)):
+            yield config
+    except ModeltoolError as error:
+        error.args = tuple(in_config_words(str(line), config) for line in error.args)
+        raise
+
+
+def _with_keys(report: RunReport, config: Config) -> RunReport:
+    """The same for the advice in a report."""
+
+    def reworded(text: str | None) -> str | None:
+        return text and in_config_words(text, config)
+
+    gates = tuple(replace(gate, note=reworded(gate.note), advice=reworded(gate.advice)) for gate in report.gates)
+    report = replace(report, gates=gates, doubt=reworded(report.doubt))
+    if report.quantize is None:
+        return report
+    layers = [replace(layer, reason=in_config_words(layer.reason, config)) for layer in report.quantize.float_layers]
+    made_for = in_config_words(report.quantize.made_for, config)
+    return replace(report, quantize=replace(report.quantize, float_layers=tuple(layers), made_for=made_for))
 
 
 def _run(recipe: Recipe, folder: RunFolder, warnings: list[str]) -> RunReport:
@@ -93,7 +122,8 @@ def _run(recipe: Recipe, folder: RunFolder, warnings: list[str]) -> RunReport:
         gates = check_gates(recipe.gates, report, decision.verdicts, recipe.required_backends, baseline)
         passed = all(gate.passed for gate in gates)
         doubt = decision.doubt if passed else None
-        return replace(report, gates=gates, passed=passed, doubt=doubt, warnings=tuple(warnings))
+        report = replace(report, gates=gates, passed=passed, doubt=doubt, warnings=tuple(warnings))
+        return _with_keys(report, recipe.config)
 
     pipeline = recipe.pipeline()
     job = pipeline.open(recipe.config.model, recipe.data, recipe.calib)
