@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from modeltool.core.examples import Arrays
-from modeltool.load.onnxfile.graph import is_constant, is_op, key, sole_consumer
+from modeltool.load.onnxfile.graph import is_op, key
 from modeltool.pruning.gradients import Weigh, at_outputs
 from modeltool.pruning.graphs import Graph
 from modeltool.quantization.layers import Layer
+from modeltool.quantization.numerics.least_squares import fitted
 from modeltool.quantization.trainable.interpreter import Place, Run
 
 _WIDEST = 8192  # columns; a larger system takes too long to solve
@@ -52,13 +53,9 @@ def _layers_to_fit(graph: Graph) -> list[Layer]:
         is_narrowed = layer is not None and layer.groups == 1 and layer.input.name in graph.kept
         if is_narrowed or (not changed.isdisjoint(node.inputs) and not is_op(node, "Shape")):
             changed.update(node.outputs)
-            if layer is not None and layer.has_patches and _columns(layer) <= _WIDEST:
+            if layer is not None and layer.has_patches and layer.columns <= _WIDEST:
                 found.append(layer)
     return found
-
-
-def _columns(layer: Layer) -> int:
-    return layer.stored.size // layer.stored.shape[layer.output_axis]
 
 
 def _rows_that_matter(
@@ -68,7 +65,7 @@ def _rows_that_matter(
     gradients, chosen = at_outputs(graph, inputs, weigh, random), {}
     for layer in layers:
         chances = layer.rows(gradients.pop(layer.node)).norm(dim=1).cpu()
-        wanted = np.clip(_ROWS_A_COLUMN * _columns(layer), _FEWEST_ROWS, _MOST_ROWS) // batches + 1
+        wanted = np.clip(_ROWS_A_COLUMN * layer.columns, _FEWEST_ROWS, _MOST_ROWS) // batches + 1
         races = chances / torch.empty_like(chances).exponential_(generator=random)  # draws without replacement
         rows = races.topk(min(int(wanted), int(chances.count_nonzero()))).indices
         chosen[layer] = rows.sort().values.to(graph.device)
@@ -81,7 +78,7 @@ def _target(layer: Layer, graph: Graph, run: Run, teacher: Run, originals: dict[
     def narrowed(name: str | None, tensor: Tensor) -> Tensor:
         return graph.kept[name].of(tensor) if name and name in graph.kept else tensor
 
-    node, skip = originals[key(layer.node)].producer(), _skip_path(layer)
+    node, skip = originals[key(layer.node)].producer(), layer.skip_path
     assert node is not None
     teacher.up_to(node)
     error: Tensor | float = 0.0
@@ -93,26 +90,11 @@ def _target(layer: Layer, graph: Graph, run: Run, teacher: Run, originals: dict[
     return narrowed(key(layer.node), wanted) + error
 
 
-def _skip_path(layer: Layer) -> ir.Value | None:
-    """The tensor that is added to the layer's output."""
-    output = (layer.bias_slot[0] if layer.bias_slot else layer.node).outputs[0]
-    node = sole_consumer(output)
-    others = [value for value in node.inputs if value is not output] if node and is_op(node, "Add") else []
-    return others[0] if others and not is_constant(others[0]) else None
-
-
 def _solved(layer: Layer, patches: Tensor, targets: Tensor) -> dict[Place, Tensor]:
     """`patches` is groups × rows × columns, and `targets` rows × outputs."""
-    weights = layer.matrix().to(patches.device)  # groups × outputs × columns
-    targets = targets.unflatten(1, (layer.groups, -1)).transpose(0, 1)
-    means = [side.mean(1, keepdim=True) for side in (patches, targets)]
-    if layer.bias_slot is not None:
-        patches, targets = patches.sub_(means[0]), targets - means[1]
-    gram, (_, rows, columns) = patches.mT @ patches, patches.shape
-    diagonal = gram.diagonal(dim1=1, dim2=2)
-    diagonal += (_LEAST_RIDGE + _RIDGE_IF_SQUARE * columns / rows) * diagonal.mean(1, keepdim=True).clamp(min=1e-20)
-    weights = weights + torch.linalg.solve(gram, patches.mT @ (targets - patches @ weights.mT)).mT
+    ridge = _LEAST_RIDGE + _RIDGE_IF_SQUARE * layer.columns / len(targets)
+    weights, bias = fitted(layer.matrix().to(patches.device), patches, targets, layer.bias_slot is not None, ridge)
     stored = torch.from_numpy(layer.as_stored(weights.cpu().numpy())).to(patches.device)
-    if layer.bias_slot is None:
+    if layer.bias_slot is None or bias is None:
         return {(layer.node, 1): stored}
-    return {(layer.node, 1): stored, layer.bias_slot: (means[1] - means[0] @ weights.mT).flatten()}
+    return {(layer.node, 1): stored, layer.bias_slot: bias}

@@ -18,6 +18,7 @@ from modeltool.load.onnxfile.graph import (
     is_op,
     layer_name,
     operand,
+    sole_consumer,
 )
 
 
@@ -79,6 +80,10 @@ class Layer:
         return 0 if self.is_conv or attribute(self.node, "transB", 0) else 1
 
     @property
+    def columns(self) -> int:
+        return self.stored.size // self.stored.shape[self.output_axis]
+
+    @property
     def is_depthwise(self) -> bool:
         return self.is_conv and self.groups > 1 and self.stored.shape[:2] == (self.groups, 1)
 
@@ -104,6 +109,14 @@ class Layer:
         """Where the bias is, or could be put."""
         return bias_add(self.node) if is_op(self.node, "MatMul") else (self.node, 2)
 
+    @property
+    def skip_path(self) -> ir.Value | None:
+        """The tensor that is added to the layer's output."""
+        output = (self.bias_slot[0] if self.bias_slot else self.node).outputs[0]
+        node = sole_consumer(output)
+        others = [value for value in node.inputs if value is not output] if node and is_op(node, "Add") else []
+        return others[0] if others and not is_constant(others[0]) else None
+
     def bias(self) -> np.ndarray | None:
         return None if self.bias_slot is None else constant(operand(*self.bias_slot))
 
@@ -123,8 +136,7 @@ class Layer:
 
         The kernel runs over the taps, and within each tap over the channels, two at a time.
         """
-        taps = prod(self.stored.shape[2:])
-        columns = self.stored.size // self.stored.shape[self.output_axis]
+        taps, columns = prod(self.stored.shape[2:]), self.columns
         order = torch.arange(columns).view(-1, taps).T.flatten()
         firsts, seconds = order[0 : columns - 1 : 2], order[1::2]
         partners = torch.full((columns,), -1)

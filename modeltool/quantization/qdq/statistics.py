@@ -65,8 +65,8 @@ def gather(
     statistics = CalibrationStatistics({owner.name or "": histogram for owner, histogram in histograms.items()})
     layers = [layer for layer in placement.layers if layer.has_patches]
     for layer in layers:
-        columns = layer.stored.size // layer.stored.shape[layer.output_axis]
-        statistics.inputs[key(layer.node)] = LayerInput(Covariance(columns, effort.block) if effort.patches else None)
+        covariance = Covariance(layer.columns, effort.block) if effort.patches else None
+        statistics.inputs[key(layer.node)] = LayerInput(covariance)
     random = np.random.default_rng(seed)
     for count, arrays in runs:
         statistics.shapes = statistics.shapes or {name: array.shape for name, array in arrays.items()}
