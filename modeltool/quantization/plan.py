@@ -20,7 +20,8 @@ PLAN_VERSION = 1
 STATIC, DYNAMIC, WEIGHTS_ONLY = "static", "dynamic", "weights-only"
 _WIDE = "act16"
 BUDGET, REPAIR = "budget", "repair"
-UNITS_OF_A_TABLE = "units of a table"  # a rewrite that is newer than the plans that do not say what was asked
+# Rewrites that are newer than the plans that do not say what was asked.
+UNITS_OF_A_TABLE, ONE_TOKEN = "units of a table", "one token"
 _ASKED = ("weights_only", "dynamic", "override")
 FIXED_WEIGHTS = "its weights come from a formula, such as a basis, a filter or an expectation"
 
@@ -122,5 +123,5 @@ def read_plan(given: PathLike) -> tuple[Plan, dict[str, Any]]:
         asked = _asked(pick(QuantizeOptions, asked, f" in '{path}'"))
     else:
         tuning = tuning or Tuning(None)
-        tuning = replace(tuning, without=(*tuning.without, UNITS_OF_A_TABLE))
+        tuning = replace(tuning, without=(*tuning.without, UNITS_OF_A_TABLE, ONE_TOKEN))
     return Plan(layers, document.get("searched_for"), tuning=tuning, asked=asked), settings

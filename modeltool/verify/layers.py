@@ -31,7 +31,7 @@ def taps(model: TorchModel | OnnxModel, backend: str, inputs: Arrays) -> Taps:
 def _of_graph(model: OnnxModel, backend: str, inputs: Arrays) -> Taps:
     graph = model.graph
     # Smoothing rescales what lies between a quantized model's layers, so only those count there.
-    names = {layer_name(node) for node in graph if is_op(node, *LAYER_TYPES) or not model.is_quantized}
+    names = {layer_name(node) for node in graph if is_op(node, *LAYER_TYPES, "MatMulInteger") or not model.is_quantized}
     last = {layer_name(node): node for node in graph if layer_name(node) in names and key(node)}
     found = open_runner(exposing(model, map(key, last.values())), backend)(inputs)
     arrays = {name: node for name, node in last.items() if isinstance(found[key(node)], np.ndarray)}

@@ -225,6 +225,29 @@ def guarded(mask):
     return Wired(wiring, a=nn.Linear(32, 32), b=nn.Linear(32, 32)), noise(10, 32)
 
 
+def encoder(pick=lambda x: x, fused=False, blocks=1):
+    """Blocks that share their weights' shapes and a mask of padding, with GELU as torch's exporter spells it."""
+
+    def block(m, x, mask):
+        q, k, v = m.qkv(x).chunk(3, -1) if fused else (m.q(x), m.k(x), m.v(x))
+        q, k, v = (part.reshape(x.shape[0], -1, 4, 8).transpose(1, 2) for part in (q, k, v))
+        k = k.reshape(-1, k.shape[2], 8).transpose(1, 2).reshape(-1, 4, 8, k.shape[2])
+        x = m.norm(x + m.out(((q @ k / 3 + mask).softmax(-1) @ v).transpose(1, 2).reshape(x.shape[0], -1, 32)))
+        return x + m.down((h := m.up(x)) * (0.5 * (1 + torch.erf(h / 2**0.5))))
+
+    def wiring(m, x):
+        mask = (x[:, None, None, :, 0] > 1) * -1e4
+        for at in range(blocks):
+            x = block(m.blocks[at], x, mask)
+        return m.head(pick(x))
+
+    def parts():
+        linear = {name: nn.Linear(32, 32) for name in ("q", "k", "v", "out", "up", "down")}
+        return nn.ModuleDict(linear | {"qkv": nn.Linear(32, 96), "norm": nn.LayerNorm(32)})
+
+    return Wired(wiring, blocks=nn.ModuleList(parts() for _ in range(blocks)), head=nn.Linear(32, 8)), noise(10, 32)
+
+
 def table(bias=True):
     model, units = nn.Sequential(nn.Linear(8, 16, bias), nn.ReLU(), nn.Linear(16, 4)), torch.logspace(-2, 2, 8)
     model[0].weight.data /= units
@@ -273,6 +296,10 @@ CASES = {
         lambda: guarded(lambda x: torch.where(x > 0, 0.0, torch.finfo().min)),
         lambda: guarded(lambda x: torch.where(torch.tensor([True]).expand_as(x), 0.0, -torch.inf)),
     ],
+    "turned keys": [encoder],
+    "fused GELU": [encoder],
+    "one token": [lambda: encoder(lambda x: x[:, 0]), lambda: encoder(lambda x: x[:, -1], fused=True)],
+    "square masks": [lambda: encoder(blocks=2)],
     "units of a table": [table, lambda: table(bias=False)],
     "smoothing and scaling": [outliers],
     "attention biases": [
@@ -343,12 +370,30 @@ def test_a_rewrite_says_why_it_skips():
     assert not record.applied and "up" in skipped.layer and "one group" in skipped.reason
 
 
-def test_attention_loses_two_passes_and_its_layers_still_compare():
+def test_attention_needs_no_pass_for_a_bias_and_its_layers_still_compare():
     model, x = attention()
     report = modeltool.quantize(model, x[:32], output="q.onnx", input_shape=(1, 10, 32))
-    assert report.kernels["Add"] == 2  # the biases of the queries and of the output
+    assert "Add" not in report.kernels  # the kernels take the biases of the queries and of the output
     (found,) = modeltool.compare(model, report.output, data=x[32:], layers=True, device="cpu").comparisons
     assert len(found.layers) >= 4 and min(layer.fidelity_db for layer in found.layers) > 30
+
+
+def test_a_block_whose_other_tokens_are_read_too_stays_whole():
+    rewrite = next(one for one in REWRITES if one.name == "one token")
+    for pick in (lambda x: x[:, 0] + x.mean(1), lambda x: x[:, 0] + x[:, -1], lambda x: x.softmax(1)[:, 0]):
+        model, x = encoder(pick)
+        record, found = rewritten(model, x, rewrite)
+        assert not record.applied and decibels(model(x[32:]).detach(), found) > 90
+
+
+def test_a_plan_from_before_the_rewrite_of_one_token_replays_without_it():
+    model, x = encoder(lambda x: x[:, 0])
+    source = plain_export(model, x[:2])
+    first = modeltool.quantize(source, x, output="q.onnx", save_plan="plan.json")
+    Path("plan.json").write_text(json.dumps(json.loads(Path("plan.json").read_text()) | {"asked": None}))
+    again = modeltool.quantize(source, x, output="again.onnx", plan="plan.json")
+    assert ["one token" in {record.name for record in report.rewrites} for report in (first, again)] == [True, False]
+    assert again.passed and again.precisions == first.precisions
 
 
 def test_a_softmax_over_the_queries_keeps_its_biases():

@@ -11,6 +11,7 @@ from support import Wired, cli, cli_json, decibels, plain_export, refused, run_o
 from torch import nn
 
 import modeltool
+from modeltool.quantization import calibrated
 
 
 def block():
@@ -142,6 +143,30 @@ def test_a_text_model_quantizes_for_any_length(bert):
     assert report["passed"]
     assert str(Path.cwd()).encode() not in Path("bert.int8.onnx").read_bytes()
     assert "--tokenizer" in refused("compare", "bert.int8.onnx", "--data", "other.txt")
+
+
+def test_a_text_classifier_runs_in_few_passes_and_can_be_undone(bert):
+    Path("calib.txt").write_text("\n".join(bert[0][:60]))
+    Path("other.txt").write_text("\n".join([*bert[0][60:], "good " * 30]))
+    report = modeltool.quantize("bert", "calib.txt")
+    assert "one token" in {record.name for record in report.rewrites}
+    assert report.kernels["Transpose"] <= 4
+    assert not {"Erf", "SkipLayerNormalization", "MatMulInteger", "Reciprocal"} & set(report.kernels)
+    floats = modeltool.dequantize(report.output).output
+    assert modeltool.compare("bert", floats, data="other.txt", min_fidelity=25).passed
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_the_forms_for_speed_compute_what_plain_qdq_does(dynamic, monkeypatch):
+    x = torch.randn(40, 10, 32)
+    source = plain_export(block(), x[:2])
+    fast = modeltool.quantize(source, x[8:], dynamic=dynamic, output="fast.onnx")
+    monkeypatch.setattr(calibrated, "takes_transformer_forms", lambda *_: False)
+    plain = modeltool.quantize(source, x[8:], dynamic=dynamic, output="rounded.onnx")
+    assert fast.kernels != plain.kernels
+    for undo in (lambda path: path, lambda path: modeltool.dequantize(path).output):
+        with np.errstate(divide="ignore"):
+            assert decibels(*(run_onnx(undo(report.output), x[:8])[0] for report in (plain, fast))) > 55
 
 
 def test_a_spelled_out_layer_norm_keeps_its_tiny_epsilon_and_its_fusion():

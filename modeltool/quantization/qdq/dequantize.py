@@ -21,6 +21,7 @@ from modeltool.load.onnxfile.graph import (
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.quantization.qdq import corrections, embeddings, recurrent
 from modeltool.quantization.qdq.lowering import MOVES_ON_CODES
+from modeltool.quantization.qdq.transformer_forms import restore_plain_forms
 from modeltool.quantization.qdq.unnoted import remove_unnoted
 
 
@@ -29,6 +30,8 @@ def dequantize_graph(model: OnnxModel, data: Data | None = None) -> OnnxModel:
     ir_model = copy_of(model.ir_model)
     normalise(ir_model)
     builder = Builder(ir_model.graph)
+    restore_plain_forms(builder)
+    tidy(ir_model)
     for node in list(ir_model.graph):
         if (array := _float_constant(node)) is not None:
             redirect(node.outputs[0], builder.constant(f"{node.outputs[0].name}_float", array), builder)

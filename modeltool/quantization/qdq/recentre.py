@@ -52,6 +52,6 @@ def last_biases(graph: ir.Graph) -> dict[str, tuple[ir.Node, int]]:
         is_vector = bias is not None and bias.shape[-1:] == (bias.size,) and bias.dtype == np.float32
         if not is_blocked and position and is_vector:
             slots[key(node)], is_blocked = (node, position), True
-        if is_blocked or is_op(node, *LAYER_TYPES):
+        if is_blocked or is_op(node, *LAYER_TYPES, "MatMulInteger"):
             blocked.update(node.inputs)
     return slots

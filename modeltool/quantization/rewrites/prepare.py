@@ -2,19 +2,22 @@
 
 from modeltool.load.onnxfile.graph import tidy
 from modeltool.options.groups import QuantizeOptions
-from modeltool.quantization.plan import UNITS_OF_A_TABLE
+from modeltool.quantization.plan import ONE_TOKEN, UNITS_OF_A_TABLE
 from modeltool.quantization.qdq.placement import has_int8_kernels, respells
 from modeltool.quantization.rewrites import (
     affine,
     attention,
     blocks,
     equalization,
+    exported,
     gates,
     groups,
     heads,
     islands,
+    masks,
     moves,
     padding,
+    rows,
     shuffles,
     small_values,
     smoothing,
@@ -62,6 +65,10 @@ REWRITES = (
     Rewrite("upsampling by copies", moves.find_upsampling, moves.apply_upsampling, has_int8_kernels, is_tunable=True),
     Rewrite("flattened Softmax", softmax.find_flattened, softmax.apply_flattened),
     Rewrite("idle masks", softmax.find_idle, softmax.apply_idle),
+    Rewrite("turned keys", exported.find_keys, exported.apply_keys, has_int8_kernels),
+    Rewrite("fused GELU", exported.find_gelu, exported.apply_gelu, has_int8_kernels),
+    Rewrite(ONE_TOKEN, rows.find, rows.apply, has_int8_kernels),
+    Rewrite("square masks", masks.find, masks.apply, has_int8_kernels, is_tunable=True),
     Rewrite(UNITS_OF_A_TABLE, units.find, units.apply, _has_floats),
     Rewrite("smoothing and scaling", smoothing.find, smoothing.apply, _has_floats),
     Rewrite("attention biases", attention.find_biases, attention.apply_biases, has_int8_kernels),
