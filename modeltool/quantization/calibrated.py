@@ -27,8 +27,9 @@ from modeltool.quantization.qdq.dynamic import usual_zero_point
 from modeltool.quantization.qdq.emit import write_qdq
 from modeltool.quantization.qdq.placement import Placement, place, respells
 from modeltool.quantization.qdq.scales import choose_grids, choose_wide_grids, never_seen
-from modeltool.quantization.qdq.solve import Solution, limits_for, on_stored_grid, solve
+from modeltool.quantization.qdq.solve import Solution, Wanted, limits_for, on_stored_grid, solve
 from modeltool.quantization.qdq.statistics import CalibrationStatistics, gather, in_small_runs, needed_tensors
+from modeltool.quantization.qdq.transformer_forms import takes_transformer_forms, write_transformer_forms
 from modeltool.quantization.qdq.whole_emit import write_whole
 from modeltool.quantization.qdq.whole_placement import place_whole
 from modeltool.quantization.rewrites.padding import joins_channels
@@ -57,6 +58,7 @@ class Calibrated:
     wide_grids: dict[str, ActivationGrid] = field(default_factory=dict)
     exact: Collection[str] = ()
     trained: Mapping[str, Solution] = field(default_factory=dict)  # by the layer's key; these replace the solved ones
+    refitted: Mapping[tuple[str, int, bool], Solution] = field(default_factory=dict)  # for one plan
     _solved: dict[tuple[str, int, bool], Solution] = field(default_factory=dict, init=False)
 
     def place(self, plan: Plan, graph: ir.Graph | None = None) -> Placement:
@@ -79,20 +81,23 @@ class Calibrated:
 
     def solution(self, layer: Layer, bits: int, on_integers: bool) -> Solution:
         if (case := (key(layer.node), bits, on_integers)) not in self._solved:
-            # The finer grid bounds the bias, so that one solution serves both.
-            grid = (self.wide_grids or self.grids).get(layer.input.name or "") if on_integers else None
-            limits = self.limits(layer, bits, on_integers, self.device)
-            scale, stored_integers = grid.scale if grid else None, self.stored_integers.get(layer.name)
-            if stored_integers is None and self.plan.has_fixed_weights(layer.node):  # such as the steps of a ramp
-                stored_integers = layer.matrix().round()
-            on_cpu = replace(limits, partners=None if limits.partners is None else limits.partners.cpu())
-            kept = None if stored_integers is None else on_stored_grid(layer, stored_integers, scale or np.inf, on_cpu)
-            if kept is not None and np.abs(kept.integers).max() > limits.largest:
-                kept = None
-            with float32_precision():
-                seen, effort = self.statistics.inputs.get(key(layer.node)), EFFORTS[self.options.effort]
-                self._solved[case] = replace(kept or solve(layer, seen, scale, limits, effort, self.device), bits=bits)
+            self._solved[case] = self.refitted.get(case) or self.solved(layer, bits, on_integers)
         return self._solved[case]
+
+    def solved(self, layer: Layer, bits: int, on_integers: bool, wanted: Wanted | None = None) -> Solution:
+        # The finer grid bounds the bias, so that one solution serves both.
+        grid = (self.wide_grids or self.grids).get(layer.input.name or "") if on_integers else None
+        limits = self.limits(layer, bits, on_integers, self.device)
+        scale, stored_integers = grid.scale if grid else None, self.stored_integers.get(layer.name)
+        if stored_integers is None and self.plan.has_fixed_weights(layer.node):  # such as the steps of a ramp
+            stored_integers = layer.matrix().round()
+        on_cpu = replace(limits, partners=None if limits.partners is None else limits.partners.cpu())
+        kept = None if stored_integers is None else on_stored_grid(layer, stored_integers, scale or np.inf, on_cpu)
+        if kept is not None and np.abs(kept.integers).max() > limits.largest:
+            kept = None
+        with float32_precision():
+            seen, effort = self.statistics.inputs.get(key(layer.node)), EFFORTS[self.options.effort]
+            return replace(kept or solve(layer, seen, scale, limits, effort, self.device, wanted), bits=bits)
 
     def solutions(self, graph: ir.Graph, placement: Placement, plan: Plan) -> dict[ir.Node, Solution]:
         if self.trained:
@@ -118,6 +123,8 @@ class Calibrated:
             write_whole(placement, widths, solutions, self.shape, self.options.deployment, builder)
         else:
             write_qdq(placement, grids, zero_points, solutions, self.options, builder)
+        if takes_transformer_forms(placement, self.options):
+            write_transformer_forms(builder)
         for node in embeddings.lookups(ir_model.graph):
             if bits := plan.layers[layer_name(node)].bits:
                 embeddings.quantize_lookup(node, bits, self.options.deployment, builder)

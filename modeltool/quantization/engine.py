@@ -27,6 +27,7 @@ from modeltool.quantization.policy import (
 from modeltool.quantization.qdq import recurrent
 from modeltool.quantization.qdq.cost import integer_share
 from modeltool.quantization.qdq.recentre import recentre
+from modeltool.quantization.refit import refitted_if_better
 from modeltool.quantization.rewrites.rewrite import RewriteRecord
 from modeltool.quantization.search.planner import Planner
 from modeltool.quantization.search.repair import Repair, of_leaving_integers
@@ -165,8 +166,10 @@ def _built(
     model: OnnxModel, calibrated: Calibrated, plan: Plan, samples: Samples | None, request: QuantizeRequest
 ) -> Quantized:
     placement, graph = calibrated.place(plan), calibrated.model.graph
-    result = calibrated.build(plan)
     is_coarse = any(precision.bits and precision.bits < 8 for precision in plan.layers.values())
+    if is_coarse and samples is not None and EFFORTS[request.options.effort].patches:
+        calibrated = refitted_if_better(calibrated, plan, samples)
+    result = calibrated.build(plan)
     count = max(EFFORTS[request.options.effort].centring_samples, COARSE_CENTRING_SAMPLES if is_coarse else 0)
     if samples is not None and count:
         recentre(result, calibrated.model, samples.calibrate.at_most(count), request.options.deployment)

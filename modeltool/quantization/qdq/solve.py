@@ -34,6 +34,15 @@ class Solution:
         return layer.by_output(self.scale)
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """Weights and a bias to round in place of a layer's own, and the mean input that they were fitted on."""
+
+    weights: torch.Tensor
+    bias: np.ndarray | None
+    mean: torch.Tensor
+
+
 def limits_for(layer: Layer, bits: int, target: Target, runs_on_integers: bool, device: torch.device) -> WeightLimits:
     """The integers that the layer's kernel takes. The depthwise kernel adds in 32 bits, so it has no pair limit."""
     largest = 2 ** (bits - 1) - 1
@@ -51,9 +60,10 @@ def solve(
     limits: WeightLimits,
     effort: Effort,
     device: torch.device,
+    wanted: Wanted | None = None,
 ) -> Solution:
     """Round the weights and correct the bias. `input_scale` is None where the layer computes in float."""
-    weights, bias = layer.matrix().to(device), layer.bias()
+    weights, bias = (wanted.weights, wanted.bias) if wanted else (layer.matrix().to(device), layer.bias())
     can_shift = layer.bias_slot is not None and seen is not None
     blocks = seen.covariance.damped(can_shift) if seen is not None and seen.covariance is not None else []
     if is_coarse := limits.largest < _CLIPS_BELOW:
@@ -70,7 +80,7 @@ def solve(
     else:
         integers = round_nearest(weights / scale, limits)
     if seen is not None and can_shift:  # the weights' error times the mean input is a constant
-        error = ((weights - integers * scale).double() @ seen.mean[:, :, None]).flatten().cpu().numpy()
+        error = ((weights - integers * scale).double() @ (wanted or seen).mean[:, :, None]).flatten().cpu().numpy()
         bias = error if bias is None else bias + error
     return Solution(layer.as_stored(integers.to("cpu", torch.int8).numpy()), scale.flatten().cpu().numpy(), bias)
 
