@@ -18,8 +18,9 @@ from modeltool.load.data.roles import SHARE_FOR_A_SEARCH
 from modeltool.load.generative import GenaiModel, PretrainedModel
 from modeltool.options.groups import QuantizeOptions
 from modeltool.options.settings import Settings
-from modeltool.quantization.generative.candidates import round_model
+from modeltool.quantization.generative.candidates import Candidates, round_model
 from modeltool.quantization.generative.folder import write_folder
+from modeltool.quantization.generative.refit import refitted
 from modeltool.quantization.generative.widths import Wide, Widths
 from modeltool.stages.artifact import Artifact, Judged, Stage
 from modeltool.stages.source.job import Job
@@ -32,6 +33,8 @@ from modeltool.verify.timing import SpeedUp, speed_up
 _NOTHING_TO_JUDGE_ON = "Nothing is left to judge on. Give --calib a few pages of text or 4 clips, or pass --data."
 _MOST_BYTES_TO_TIME = 2**30  # a larger float32 model would be the peak of memory, only for a ratio
 _LISTING_BYTES = 1000  # the publisher adds a list of the files
+# Neither side is fitted on them: on its own passages, plain rounding has a quarter less KL than on others.
+_PASSAGES_TO_TRY_A_REFIT = 4
 _STANDARD_ERRORS = 3  # of margin under --max-kl: two, for the difference between this text and the verdict's
 
 
@@ -78,11 +81,22 @@ def _round_folder(options: QuantizeOptions, device: str) -> Stage:
         prove_conversion(built, original, passages[0])
         is_mixed = options.bits == 4 or (options.bits is None and options.has_budget)
         (rounded := scratch / "rounded").mkdir()
-        candidates = round_model(original, passages, (4, 8) if is_mixed else (8,), rounded)
+        held = min(_PASSAGES_TO_TRY_A_REFIT, len(passages) // 8) if is_mixed else 0
+        candidates = round_model(original, passages[held:], (4, 8) if is_mixed else (8,), rounded)
 
-        def written(wide: Wide) -> GenaiModel:
+        def written(wide: Wide, matrices: Candidates = candidates) -> GenaiModel:
             shutil.rmtree(scratch / "result", ignore_errors=True)
-            return write_folder(built, original, candidates, wide, scratch / "result")
+            return write_folder(built, original, matrices, wide, scratch / "result")
+
+        def refitted_if_better(wide: Wide) -> GenaiModel:
+            (folder := scratch / "refitted").mkdir()
+            if not held or not (matrices := refitted(original, passages[held:], candidates, wide, folder)):
+                return written(wide)
+            before = divergence(original, GenaiGenerator(written(wide)), passages[:held]).kl_divergence or 0
+            result = written(wide, matrices)
+            after = divergence(original, GenaiGenerator(result), passages[:held]).kl_divergence or 0
+            logger.info("Rounded as it is: KL %.4f. Refitted: %.4f", before, after)
+            return result if after < before else written(wide)
 
         if not is_mixed:
             wide = tuple(candidates.sizes)
@@ -100,7 +114,8 @@ def _round_folder(options: QuantizeOptions, device: str) -> Stage:
         else:
             wide = Widths(candidates).usual()
         counts = {"int4": len(candidates.sizes) - len(wide), "int8": len(wide)}
-        return replace(artifact, model=written(wide)), FolderReport(
+        result = refitted_if_better(wide) if counts["int4"] else written(wide)
+        return replace(artifact, model=result), FolderReport(
             source_bytes=built.size_bytes,
             calibration_samples=len(passages),
             precisions={name: count for name, count in counts.items() if count},

@@ -38,6 +38,10 @@ class NBits:
     scales: torch.Tensor  # outputs × blocks, in float16
     gains: torch.Tensor  # one for each input
 
+    def matrix(self) -> torch.Tensor:
+        codes = torch.from_numpy(_unpacked(self.codes.numpy(), self.bits)).view(*self.scales.shape, BLOCK_SIZE)
+        return ((codes - 2 ** (self.bits - 1)) * self.scales[..., None]).flatten(1)[:, : len(self.gains)] * self.gains
+
 
 def packed(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """Bytes along the last axis. Of two 4-bit codes, the first takes the low half."""

@@ -1,7 +1,7 @@
 """Every matrix of a generative model in 4 and in 8 bits, and what the extra bits gain."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from modeltool.backends.genai.nbits import BLOCK_SIZE, NBits, packed
 from modeltool.backends.torch.generator import TorchGenerator
 from modeltool.core.devices import float32_precision
 from modeltool.load.data.passages import Passage
-from modeltool.quantization.generative.statistics import curvatures, input_covariances
+from modeltool.quantization.generative.statistics import Curvature, curvatures, input_covariances
 from modeltool.quantization.numerics.blockwise import column_gains, noise_gains, round_blocks
 
 _WEIGHED_PASSAGES = 8
@@ -26,9 +26,12 @@ class Candidates:
     sizes: dict[str, int]  # the weights of each layer
     losses: dict[str, float]  # the KL that each adds at the fewest bits
     head: str
+    curvatures: dict[str, Curvature]
+    refitted: dict[str, Path] = field(default_factory=dict)  # the layers that wait in another folder
 
     def load(self, layer: str, rows: slice, bits: int) -> NBits:
-        codes, scales, gains = torch.load(self.folder / f"{layer}.{bits}", weights_only=True)
+        file = self.refitted.get(layer, self.folder) / f"{layer}.{bits}"
+        codes, scales, gains = torch.load(file, weights_only=True)
         return NBits(f"{layer}[{rows.start}:{rows.stop}]", bits, codes[rows], scales[rows], gains)
 
 
@@ -44,19 +47,25 @@ def round_model(
         for layers, covariance in input_covariances(original, passages, curvature):
             weights = [layer.weight for layer in layers]
             files = [folder / names[layer] for layer in layers]
-            by_row, by_column = _round_together(weights, covariance.damped(centred=False), widths, files)
+            by_row, by_column = round_together(weights, covariance.damped(centred=False), widths, files)
             for layer, variance in zip(layers, by_row, strict=True):
                 losses[layer] = float(variance @ curvature[layer].later)
         # The head came last. A tied embedding reads the head's integers, so those answer for its error too.
         table = original.head if original.embedding.weight is original.head.weight else original.embedding
         if table is original.embedding:
-            _, by_column = _round_together([table.weight], [], widths, [folder / names[table]])
+            _, by_column = round_together([table.weight], [], widths, [folder / names[table]])
         losses[table] = losses.get(table, 0) + float(by_column @ curvature[original.embedding].later)
     sizes = {names[layer]: layer.weight.numel() for layer in losses}
-    return Candidates(folder, sizes, {names[layer]: loss for layer, loss in losses.items()}, names[original.head])
+    return Candidates(
+        folder,
+        sizes,
+        {names[layer]: loss for layer, loss in losses.items()},
+        names[original.head],
+        {names[layer]: found for layer, found in curvature.items()},
+    )
 
 
-def _round_together(
+def round_together(
     matrices: list[torch.Tensor], covariances: list[torch.Tensor], widths: Sequence[int], files: list[Path]
 ) -> tuple[Sequence[torch.Tensor], torch.Tensor]:
     """Round and save matrices that read one input.

@@ -1,11 +1,8 @@
-"""What rounding needs to know of a transformers model's Linear layers: their inputs, and how much their outputs count.
-
-Nothing here knows an architecture. The model's own forward runs, with some of its blocks stood in for.
-"""
+"""What rounding needs to know of a model's Linear layers: their inputs, and how much their outputs count."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,15 +10,15 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 from modeltool.backends.torch.generator import TorchGenerator
 from modeltool.core.messages import progress
 from modeltool.load.data.passages import Passage
+from modeltool.quantization.generative.stream import ReachedError, Stream
 from modeltool.quantization.numerics.covariance import Covariance
 
-_WIDEST = 4096  # columns in a block of a covariance
+WIDEST = 4096  # columns in a block of a covariance
 
 
 @dataclass(frozen=True)
@@ -63,18 +60,11 @@ def curvatures(original: TorchGenerator, passages: Sequence[Passage]) -> dict[nn
     return {layer: Curvature(first[layer], later[layer]) for layer in first}
 
 
-class _ReachedError(Exception):
-    """Ends a forward pass once the block in hand has run."""
-
-
 def input_covariances(
     original: TorchGenerator, passages: Sequence[Passage], curvature: dict[nn.Module, Curvature]
 ) -> Iterator[tuple[list[nn.Linear], Covariance]]:
     """For each block in turn, and then the head: the layers that read one input, and that input's covariance."""
-    inputs = [original.inputs(passage) for passage in passages]
-    # The latest output of each stack of blocks, for each passage. A block that is done gives that back at once.
-    outputs: list[dict[type, Any]] = [{} for _ in inputs]
-    latest: dict[type, Any] = {}  # those of the passage in hand
+    stream = Stream(original, passages)
     groups: dict[nn.Module, tuple[list[nn.Linear], Covariance]] = {}
     seen: list[tuple[torch.Tensor, list[nn.Linear]]] = []
 
@@ -83,37 +73,28 @@ def input_covariances(
             seen.append((arguments[0], []))
         next(layers for tensor, layers in seen if tensor is arguments[0]).append(layer)
         if layer is original.head:
-            raise _ReachedError
+            raise ReachedError
 
-    def keep(block: nn.Module, _: object, output: Any) -> None:
-        latest[type(block)] = output
-        raise _ReachedError
-
-    def stand_in(kind: type, *_: object, **__: object) -> Any:
-        return latest[kind]
-
-    with ExitStack() as stand_ins:
-        for block in progress([*original.blocks, original.head], "Rounding"):
-            with ExitStack() as hooks, parametrize.cached():
-                hooks.enter_context(block.register_forward_hook(keep))
-                for layer in (module for module in block.modules() if isinstance(module, nn.Linear)):
-                    hooks.enter_context(layer.register_forward_pre_hook(note))
-                for given, kept in zip(inputs, outputs, strict=True):
-                    latest.update(kept)
-                    with suppress(_ReachedError):
-                        original.forward(given)
-                    kept.update(latest)
-                    for tensor, layers in seen:
-                        _, covariance = groups.setdefault(layers[0], (layers, Covariance(tensor.shape[-1], _WIDEST)))
-                        rows = tensor.reshape(1, -1, tensor.shape[-1]).clone()
-                        rows[0, 0] *= _first_token_weight([curvature[layer] for layer in layers]) ** 0.5
-                        covariance.add(rows)
-                    seen.clear()
-            while groups:
-                yield groups.popitem()[1]
-            stand_ins.enter_context(patch.object(block, "forward", partial(stand_in, type(block))))
+    for block in progress([*original.blocks, original.head], "Rounding"):
+        with ExitStack() as hooks:
+            for layer in (module for module in block.modules() if isinstance(module, nn.Linear)):
+                hooks.enter_context(layer.register_forward_pre_hook(note))
+            for _passage in stream.advance(block):
+                for tensor, layers in seen:
+                    _, covariance = groups.setdefault(layers[0], (layers, Covariance(tensor.shape[-1], WIDEST)))
+                    covariance.add(weighted_rows(tensor, first_token_weight([curvature[layer] for layer in layers])))
+                seen.clear()
+        while groups:
+            yield groups.popitem()[1]
 
 
-def _first_token_weight(found: list[Curvature]) -> float:
+def weighted_rows(tensor: torch.Tensor, first: float) -> torch.Tensor:
+    """A copy as 1 × tokens × channels, in whose products the first token counts `first` times."""
+    rows = tensor.reshape(1, -1, tensor.shape[-1]).clone()
+    rows[0, 0] *= first**0.5
+    return rows
+
+
+def first_token_weight(found: list[Curvature]) -> float:
     first, later = sum(float(part.first.sum()) for part in found), sum(float(part.later.sum()) for part in found)
     return min(max(first / (later + 1e-30), 1), 1000)
