@@ -98,7 +98,7 @@ def _fit(
 
 
 def _bounded(errors: Tensor) -> Tensor:
-    """A few tokens hold huge values, and so huge errors. The next norm shrinks those, and they must not rule the fit."""
+    """A few tokens hold huge values, and so huge errors. A norm shrinks those, so they must not rule the fit."""
     sizes = errors.norm(dim=-1, keepdim=True)
     return errors * (_LARGEST_ERROR * sizes.median() / sizes.clamp(min=1e-20)).clamp(max=1)
 
