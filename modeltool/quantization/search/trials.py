@@ -145,6 +145,8 @@ class Trials:
         """The loss and one standard error. A small test set adds its own, but may claim only half of the limit."""
         luck = 0.0
         if self.scored and limits.max_drop is not None:
+            if loss.metric == "mae":  # no output tells a regressor's own error, and an exact one loses all that changes
+                loss = loss.given(0)
             luck = min(loss.luck(self.scored), limits.max_drop / loss.point / 2)
         # People may calibrate on training samples, of which a classifier is too sure. On ImageNet, unseen pictures
         # have about twice as many close calls, and so lose as much again to the same noise.
