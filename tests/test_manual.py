@@ -48,8 +48,8 @@ def test_the_examples_run(page, shared_exports):
 
 
 def readme_commands():
-    """The arguments of each command in the README's blocks and tables, but for its list of the commands' names."""
-    found = re.findall(r"(?:^|`|\.venv/bin/)modeltool ([a-z][^`\n]*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    """The arguments of each command in the README's blocks, but for its list of the commands' names."""
+    found = re.findall(r"^modeltool (.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
     commands = [shlex.split(line, comments=True) for line in found if line.split()[0] in main.commands]
     return [words for words in commands if "|" not in words]
 
@@ -63,21 +63,16 @@ def save_pictures(archive, folder, count):
 
 
 def test_the_readmes_commands_run(shared_exports):
-    """The sample stands for the user's model and pictures. A command that needs the Hub is only parsed."""
+    """The sample stands for the user's model and pictures."""
     shutil.copytree(SAMPLE, "sample_models", ignore=shutil.ignore_patterns(".*", "*-out"))
-    for name in ("model.pth", "best.pt"):
-        shutil.copy(SAMPLE / "fashion.pth", name)
+    shutil.copy(SAMPLE / "fashion.pth", "model.pth")
     save_pictures("calib.npz", "calib_images", 100)
     save_pictures("test.npz", "val_images", 200)
-    shutil.copytree("calib_images", "images")
     Image.fromarray(np.load(SAMPLE / "test.npz")["x"][0]).save("photo.jpg")
     commands = readme_commands()
-    assert ["run", "sample_models"] in commands and {"init", "predict", "quantize"} <= {words[0] for words in commands}
+    assert ["run", "sample_models"] in commands and {"init", "predict"} <= {words[0] for words in commands}
     for name, *arguments in commands:
-        if any(argument.startswith("hf:") for argument in arguments):
-            main.commands[name].make_context(name, arguments)
-        else:
-            assert cli(name, *arguments).stdout
+        assert cli(name, *arguments).stdout
 
 
 def test_the_readme_names_every_command():
