@@ -37,9 +37,11 @@ def refitted(graph: Graph, original: Graph, batches: Sequence[Arrays], weigh: We
         patches, targets = [], []
         for run, teacher, rows in zip(ours, theirs, chosen, strict=True):
             run.up_to(layer.node)
-            patches.append(layer.patches_at(run.values[layer.input], rows[layer]))
-            targets.append(layer.rows(_target(layer, graph, run, teacher, values))[rows[layer]])
-        if sum(map(len, targets)):
+            wanted = _target(layer, graph, run, teacher, values)
+            if len(rows[layer]):  # behind a saturated gate, no position matters
+                patches.append(layer.patches_at(run.values[layer.input], rows[layer]))
+                targets.append(layer.rows(wanted)[rows[layer]])
+        if targets:
             operands |= _solved(layer, torch.cat(patches, 1), torch.cat(targets))
     return graph.changed({place: tensor.cpu().numpy() for place, tensor in operands.items()})
 

@@ -13,6 +13,7 @@ from modeltool.backends.costs import Costs
 from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.examples import Arrays
 from modeltool.load.data.dataset import Data
+from modeltool.load.onnxfile.graph import key
 from modeltool.pruning import saliency
 from modeltool.pruning.distillation import PruningObjective
 from modeltool.pruning.graphs import Graph
@@ -71,12 +72,15 @@ class Rounds:
     def climb(self, speedup: float) -> Iterator[Rung]:
         """Yield the graph after each round, until it is so many times as fast or cannot be narrower."""
         graph, costs, weigh, random = self._original, self._costs, self._weigh, self._random
-        moments = saliency.measure(graph, self.draw(self._samples // 2), {}, weigh, random).moments
+        moments: dict[str, saliency.Moments] = {}
         while graph.coupling.groups:
             prices = Prices(graph, costs.float_rates)
             if (missing := speedup * prices.time() / self._time) <= 1:
                 return
             step = STEP if missing == math.inf else missing ** (1 / math.ceil(math.log(missing, STEP)))
+            # At the start no reader has moments. A grouped convolution becomes a reader when one group is left.
+            if any(key(layer.node) not in moments for layer in graph.readers()):
+                moments = saliency.measure(graph, self.draw(self._samples // 2), {}, weigh, random).moments
             found = saliency.measure(graph, self.draw(self._samples // 2), moments, weigh, random)
             ranking = functools.partial(saliency.in_turn, graph, found)
             most_time = prices.time() / step * (1 - 1e-9)

@@ -38,3 +38,12 @@ def test_the_refit_beats_only_cutting_on_new_samples(name):
     x = torch.randn(64, *shape)
     cut, better = (decibels(model(x).detach(), run_onnx(f"{side}.onnx", x)[0]) for side in ("cut", "refitted"))
     assert better > cut + 1
+
+
+def test_a_layer_that_no_output_depends_on_keeps_its_weights():
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 8, 3), nn.Hardsigmoid(), nn.Conv2d(8, 2, 1))
+    nn.init.constant_(model[2].bias, 50)
+    x = torch.randn(64, 3, 8, 8)
+    graph = opened(plain_export(model, x[:2]), (3, 8, 8))
+    cut_and_refitted(graph, graph.coupling.groups[0].units[8:], x)
+    assert decibels(model(x).detach(), run_onnx("refitted.onnx", x)[0]) > 60
