@@ -22,9 +22,9 @@ from modeltool.training.losses import Objective
 from modeltool.verify.decisions.base import Seen
 
 # Weights move in units of their own spread. Those of a dense layer read correlated inputs, so a step goes further.
-_USUAL_RATE, _DENSE_RATE = 0.01, 0.25
+_USUAL_RATE, _DENSE_RATE = 0.008, 0.25
 _HINTS, _FIRST_HINT = 5, 0.4  # how many places, and from which share of the layers on
-_WEIGHT_OF_HINTS = 1.0
+_WEIGHT_OF_HINTS = 3.0
 _OF_THE_BACKGROUND = 0.002  # the weight of a box that scores 0, against one that scores 1
 
 
