@@ -15,7 +15,7 @@ import subjects
 import timm
 import torch
 from common import parser, print_machine, print_table
-from scipy.optimize import nnls
+from scipy.optimize import least_squares
 
 from modeltool.backends.costs import FloatRates
 from modeltool.load.onnxfile.read import read_onnx
@@ -64,7 +64,21 @@ def built(name: str, folder: Path) -> list[np.ndarray]:
 def timed(name: str, folder: Path) -> np.ndarray:
     feeds = {"x": np.random.default_rng(0).standard_normal((1, 3, NETWORKS[name], NETWORKS[name]), np.float32)}
     sessions = [subjects.session(folder / f"{name}-{share}.onnx") for share in SHARES]
-    return np.median(interleaved([functools.partial(session.run, None, feeds) for session in sessions], 1.0), 0)
+    return np.quantile(
+        interleaved([functools.partial(session.run, None, feeds) for session in sessions], 1.0), 0.25, axis=0
+    )
+
+
+def fitted_rates(work: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Pruning needs the ratios within a network, so those count most. A rate that the times leave open stays."""
+    today = np.log(dataclasses.astuple(FloatRates()))
+
+    def errors(logs: np.ndarray) -> np.ndarray:
+        each = np.log(work @ np.exp(logs) / times)
+        of_networks = each.mean(1, keepdims=True)
+        return np.concatenate([each - of_networks, 0.3 * (of_networks - each.mean()), 0.05 * (logs - today)], None)
+
+    return np.exp(least_squares(errors, today).x)
 
 
 def main() -> None:
@@ -78,10 +92,7 @@ def main() -> None:
         return
     work = np.array([pickle.loads((folder / f"{name}.pickle").read_bytes()) for name in NETWORKS])
     times = np.array([timed(name, folder) for name in NETWORKS])
-    np.savez(folder / "measured.npz", work=work, times=times)
-    relative = (work / times[..., None]).reshape(times.size, -1)
-    scale = relative.max(0)
-    fitted = nnls(relative / scale, np.ones(times.size))[0] / scale
+    fitted = fitted_rates(work, times)
     print_machine()
     names = [field.name for field in dataclasses.fields(FloatRates)]
     print_table(["rate", "fitted"], zip(names, (f"{rate:.3g}" for rate in fitted / fitted[0]), strict=True))

@@ -10,6 +10,8 @@ import onnxruntime
 from common import ROOT, feeds
 from PIL import Image
 
+from modeltool.core.cpu import this_cpu
+
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 IMAGENET_224 = {"resize": 235, "crop": 224, "interpolation": "bicubic", **IMAGENET}
 RESNET20 = {"arch": f"{ROOT / 'benchmarks/networks.py'}:ResNet20", "input_shape": "1x3x32x32", **IMAGENET}
@@ -128,6 +130,7 @@ def session(model: Path, as_vnni: bool = False) -> onnxruntime.InferenceSession:
     """Default optimizations. Threads stop spinning after a run, so sessions do not slow each other."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
+    options.intra_op_num_threads = this_cpu().cores  # by itself, it takes those that the process may not use too
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if as_vnni:  # has no effect on a CPU with VNNI, and gives its results on one without
         options.add_session_config_entry("session.x64quantprecision", "1")

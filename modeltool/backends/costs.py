@@ -35,14 +35,16 @@ UP_TO_FLOAT = (Upgrade.WIDER_WEIGHTS, Upgrade.FLOAT_ACTIVATIONS, Upgrade.FLOAT_W
 class FloatRates:
     """What each kind of work in a float graph takes at batch 1, against a convolution's MAC. Pruning spends these."""
 
+    # Fitted on x86 by benchmarks/float_rates.py. They predict the gain of a narrower graph to within about a sixth.
     conv_mac: float = 1
-    dense_mac: float = 1
-    depthwise_mac: float = 4
-    weight: float = 4  # for each weight, which a batch of one reads from memory for few products
-    layer_element: float = 8  # for each element that a layer reads or writes
-    element: float = 10  # of another operator
-    slow_element: float = 30  # of one that takes exponentials or normalises
-    node: float = 200_000
+    dense_mac: float = 1.35
+    depthwise_mac: float = 1.3
+    weight: float = 11  # for each weight, which a batch of one reads from memory for few products
+    layer_element: float = 20  # for each element that a layer reads or writes
+    patch_element: float = 27  # a convolution reads each patch, however few outputs it has
+    element: float = 5  # of another operator
+    slow_element: float = 22  # of one that takes exponentials or normalises
+    node: float = 670_000
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,8 +26,8 @@ from modeltool.verify.judging.measurements import Measurements
 from modeltool.verify.judging.reference import Reference
 from modeltool.verify.parity import measure
 
-# The rounds get this share of the time. They are sized for two cores that do so many MACs a second, and not by a clock.
-_SHARE_FOR_ROUNDS, _MACS_A_SECOND = 0.25, 5e10
+# The rounds get this share of the time. They are sized for two cores that do so much work a second, and not by a clock.
+_SHARE_FOR_ROUNDS, _WORK_A_SECOND = 0.25, 9e10
 _USUAL_ROUNDS = 8  # where no speed is asked
 _MOST_STEPS, _MOST_EPOCHS, _FEWEST_STEPS = 6000, 100, 300
 _EXACT_DB = 45  # a graph that comes this near has nothing to learn
@@ -97,7 +97,7 @@ def prune(task: Task) -> tuple[OnnxModel, Pruning]:
     asked, original = task.options.speedup, task.original
     _require_reachable(task)
     count = math.ceil(math.log(asked, STEP)) if asked else _USUAL_ROUNDS
-    work = _SHARE_FOR_ROUNDS * 60 * task.options.minutes * _MACS_A_SECOND
+    work = _SHARE_FOR_ROUNDS * 60 * task.options.minutes * _WORK_A_SECOND
     rounds = Rounds(original, task.data, task.held, task.batches, task.costs, work, count)
     tried: list[_Result] = []
     for rung in progress(rounds.climb(asked or math.inf), "Pruning", count if asked else None):

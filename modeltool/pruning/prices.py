@@ -62,6 +62,8 @@ class Prices:
         if is_grouped and weight.shape[1] == 1:
             kind = "depthwise_mac"
         other = neither if is_grouped else before
+        if is_op(node, "Conv") and not is_grouped:
+            terms.append(term("patch_element", count / len(weight), before))
         return [*terms, term(kind, count, after, other), term("weight", weight.size, after, other)]
 
     def work(self, widths: Widths) -> np.ndarray:

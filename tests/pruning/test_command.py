@@ -81,7 +81,7 @@ def test_without_a_speed_it_goes_further_the_more_it_may_lose(redundant):
 
 def test_a_model_that_pruning_ruins_is_rejected(redundant):
     report = cli_json(
-        "prune", "m.onnx", "--calib", "calib.npy", "--speedup", 9, "--steps", 1, "--max-drop", 0.01, status=1
+        "prune", "m.onnx", "--calib", "calib.npy", "--speedup", 7, "--steps", 1, "--max-drop", 0.01, status=1
     )
     assert report["output"] == "m.pruned.rejected.onnx" and not Path("m.pruned.onnx").exists()
     assert "FAILED" in Path(report["page"]).read_text()
@@ -130,7 +130,7 @@ def test_a_checkpoint_with_two_outputs_keeps_both_and_its_manifest():
 
 
 def test_training_that_was_killed_resumes(redundant, monkeypatch):
-    options = {"speedup": 9, "steps": 40, "floors": False}
+    options = {"speedup": 7, "steps": 40, "floors": False}
     step, taken = loop._Run._step, []
 
     def killed(run, group):
@@ -165,3 +165,11 @@ def test_a_run_prunes_before_it_quantizes_and_is_judged_against_the_original(red
     assert report["eval"]["baseline"]["baseline"] == 100 and widths("modeltool-out/m.onnx") == [64] * 3
     assert 'id="widths"' in Path("modeltool-out/report.html").read_text()
     assert "prune" in cli_json("run")["reused"]
+
+
+def test_a_grouped_convolution_goes_on_shrinking_after_its_last_group():
+    layers = [conv(3, 64), nn.ReLU(), conv(64, 64, groups=2), nn.ReLU(), conv(64, 4, 1)]
+    plain_export(nn.Sequential(*layers).eval(), torch.randn(2, *SHAPE), "m.onnx")
+    np.save("calib.npy", pictures(64, 0))
+    modeltool.prune("m.onnx", "calib.npy", steps=1, floors=False)
+    assert max(widths("m.pruned.onnx")) < 32
