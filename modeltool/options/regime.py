@@ -109,7 +109,7 @@ class PruneOptions:
     max_drop: Amount | None = option("The most accuracy to lose, with or without labels. Default: 1.", "POINTS")
     minutes: Positive = option("The most time to take.", "X", 20.0)
     steps: Count | None = option("How many steps to train for, time allowing. Default: by the amount of data.", "N")
-    lr: Positive | None = option("The peak learning rate, as a share of each layer's weights. Default: 0.01.", "X")
+    lr: Positive | None = option("The peak learning rate, as a share of each layer's weights. Default: 0.008.", "X")
     augmentation: Annotated[tuple[Augmentation, ...], ReadBy(_words)] | None = option(
         "Of crop, flip, mixup and cutmix, or none. Default: all that fit the samples.", "A,B"
     )

@@ -169,7 +169,8 @@ def test_a_run_prunes_before_it_quantizes_and_is_judged_against_the_original(red
 
 def test_a_grouped_convolution_goes_on_shrinking_after_its_last_group():
     layers = [conv(3, 64), nn.ReLU(), conv(64, 64, groups=2), nn.ReLU(), conv(64, 4, 1)]
+    layers[-1].weight.data[:, 16:] = 0  # so the second group is free to go, and then half of the first
     plain_export(nn.Sequential(*layers).eval(), torch.randn(2, *SHAPE), "m.onnx")
     np.save("calib.npy", pictures(64, 0))
-    modeltool.prune("m.onnx", "calib.npy", steps=1, floors=False)
-    assert max(widths("m.pruned.onnx")) < 32
+    modeltool.prune("m.onnx", "calib.npy", steps=1)
+    assert widths("m.pruned.onnx")[1] == 16
