@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from modeltool.reports.summary import Change
+from modeltool.reports.summary import Change, in_a_row
 from modeltool.reports.tables import size
 from modeltool.reports.verdicts import metric_name, metric_step, metric_value
 from modeltool.stages.score import EvalReport
@@ -64,6 +64,10 @@ def accuracy_changes(evaluation: EvalReport | None, losses: Sequence[Loss] = ())
     return [_estimated_change(max(losses, key=lambda loss: loss.points), len(losses) > 1)]
 
 
+def milliseconds(time: float) -> str:
+    return f"{time:.2f} ms" if time >= 0.1 else f"{time:.2g} ms"
+
+
 def speed_change(speed: SpeedUp | None, cpu: str, each: str = "") -> Change:
     if speed is None:
         return Change("speed", "not measured", "because this machine is not the target")
@@ -73,7 +77,7 @@ def speed_change(speed: SpeedUp | None, cpu: str, each: str = "") -> Change:
         effect = "runs no faster"
     else:
         effect = f"takes {1 / speed.ratio:.1f}× as long"
-    times = f"{speed.reference_ms:.2f} ms → {speed.latency_ms:.2f} ms"
+    times = f"{milliseconds(speed.reference_ms)} → {milliseconds(speed.latency_ms)}"
     return Change("speed", f"{times} {each}".strip(), f"on {speed.gpu or cpu}".removesuffix("on "), effect)
 
 
@@ -95,7 +99,9 @@ def flip_facts(evaluation: EvalReport | None) -> list[tuple[str, str]]:
         if head:
             text += f" in {head}"
         if count:
-            text += f": {paired.lost} became wrong and {paired.gained} right"
+            counts = {"became wrong": paired.lost or 0, "became right": paired.gained or 0}
+            counts["stayed wrong"] = count - sum(counts.values())
+            text += ": " + in_a_row([f"{number:,} {fate}" for fate, number in counts.items() if number])
         lines.append(("changed", text))
     return lines
 

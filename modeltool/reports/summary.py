@@ -1,5 +1,6 @@
 """The form that every report of a result has: a sentence, what changed, a few facts, and tables on request."""
 
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from modeltool.reports.verdicts import Failure, failures_of, verdicts_table
 from modeltool.stages.artifact import Judged
 
 Facts = Sequence[tuple[str, object]]
+_SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,11 @@ class Summary:
 
     @property
     def explanation(self) -> list[str]:
-        """The other failures, and then each piece of advice once."""
+        """The other failures, and then their advice, with each sentence once."""
         others = [f"Also, {failure.sentence}" for failure in self.failures[1:]]
-        advice = dict.fromkeys(failure.advice for failure in self.failures if failure.advice)
-        return [*others, *(text for text in advice if not any(text in other for other in advice if other != text))]
+        sentences = [part for failure in self.failures for part in _SENTENCE_END.split(failure.advice or "")]
+        advice = " ".join(dict.fromkeys(filter(None, sentences)))
+        return [*others, advice] if advice else others
 
     def text(self, verbose: bool = False) -> str:
         return blocks(

@@ -182,7 +182,7 @@ def test_run(llama, texts, made, quick_builder):
     assert not folder.exists()
     gates = "[gates]\nmax_metrics = { perplexity = 2 }"
     Path("modeltool.toml").write_text(f"[model]\npath = '{made[4].output}'\n[data]\ndata = '{texts[1]}'\n{gates}")
-    assert "FAILED: max perplexity" in cli("run", status=1).stdout
+    assert "(max perplexity)" in cli("run", status=1).stdout
 
 
 def test_whisper(whisper, quick_builder):

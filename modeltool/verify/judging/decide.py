@@ -48,9 +48,9 @@ class Decision:
         return all(verdict.passed for verdict in self.verdicts)
 
     def failure(self) -> str:
-        """Why the model failed, and what to try."""
+        """Which limits the model failed, and what to try. A report has the figures, with their units."""
         failed = [verdict for verdict in self.verdicts if not verdict.passed]
-        return f"{'; '.join(map(str, failed))}. {failed[0].advice}"
+        return f"{', '.join(dict.fromkeys(verdict.name for verdict in failed))}. {failed[0].advice}"
 
 
 @dataclass(frozen=True)
@@ -221,7 +221,7 @@ def _not_worse(score: Score) -> Verdict:
     note = f"the floor on the drop; {paired.metric} {paired.baseline:.4g} → {paired.baseline + paired.difference:.4g}"
     if paired.drop > 0 and not paired.is_worse:
         note += ", within chance"
-    return Verdict("labels", not paired.is_worse, paired.drop, 0, note, is_default=True)
+    return Verdict("labels", not paired.is_worse, paired.drop, 0, note, is_default=True, metric=paired.metric)
 
 
 def _checks(found: Measurements, limits: Limits) -> Iterator[Verdict]:
