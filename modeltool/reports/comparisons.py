@@ -1,18 +1,21 @@
-"""The report of compare."""
+"""The report of compare. None of this imports torch."""
 
 import math
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, cast
 
 from modeltool.reports.figures import accuracy_changes, assumptions, decision_facts, figure_facts, score_change
 from modeltool.reports.generation import generation_changes, generation_facts, token_facts
 from modeltool.reports.summary import Summary, success_sentence
 from modeltool.reports.tables import blocks, facts, table
 from modeltool.reports.verdicts import Failure, failures_of, verdicts_table
-from modeltool.stages.examine.generation import GenerativeCompareReport
 from modeltool.verify.difference import Difference, describe_worst, worst_error, worst_fidelity
 from modeltool.verify.paired import Paired
 from modeltool.verify.parity import CompareReport, Comparison
 from modeltool.verify.verdict import Verdict, at_least
+
+if TYPE_CHECKING:
+    from modeltool.stages.examine.generation import GenerativeCompareReport
 
 _LAYERS_AROUND = 4
 
@@ -86,8 +89,8 @@ def _drop_facts(comparison: Comparison) -> list[tuple[str, str]]:
 
 
 def compare_summary(report: CompareReport) -> Summary:
-    if isinstance(report, GenerativeCompareReport):
-        return _of_generation(report)
+    if type(report) is not CompareReport:
+        return _of_generation(cast("GenerativeCompareReport", report))
     lines: list[tuple[str, object]] = [("reference", one.reference) for one in report.comparisons[:1]]
     details = []
     for one in report.comparisons:
@@ -125,7 +128,7 @@ def _success(report: CompareReport) -> str:
     return f"PASSED: {subject} stays near enough to {first.reference}."
 
 
-def _of_generation(report: GenerativeCompareReport) -> Summary:
+def _of_generation(report: "GenerativeCompareReport") -> Summary:
     changes = generation_changes(report, report.inputs)
     return Summary(
         success=success_sentence(report.source, changes),

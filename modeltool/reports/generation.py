@@ -1,13 +1,17 @@
 """Text for the figures of a generative model against its original."""
 
+from typing import TYPE_CHECKING
+
 from modeltool.reports.figures import score_change
 from modeltool.reports.summary import Change
 from modeltool.reports.verdicts import metric_name, metric_value
-from modeltool.verify.generation.compare import Generation
 from modeltool.verify.paired import Paired
 
+if TYPE_CHECKING:  # it needs torch, which compare does without
+    from modeltool.verify.generation.compare import Generation
 
-def generation_changes(found: Generation, samples: str | None) -> list[Change]:
+
+def generation_changes(found: "Generation", samples: str | None) -> list[Change]:
     """The first metric, which the verdict is on."""
     if not found.reference_metrics:
         return []
@@ -16,14 +20,14 @@ def generation_changes(found: Generation, samples: str | None) -> list[Change]:
     return [score_change(paired, f"on {samples}" if samples else "")]
 
 
-def token_facts(found: Generation) -> list[tuple[str, str]]:
+def token_facts(found: "Generation") -> list[tuple[str, str]]:
     if found.kl_divergence is None or found.top_token_agreement is None:
         return []
     changed = f"the likeliest next token at {100 - found.top_token_agreement:.1f} % of {found.tokens:,} places"
     return [("changed", f"{changed}; the KL divergence is {found.kl_divergence:.4f} nats")]
 
 
-def generation_facts(found: Generation) -> list[tuple[str, str]]:
+def generation_facts(found: "Generation") -> list[tuple[str, str]]:
     """Every figure."""
     pairs = []
     for metric, value in found.metrics.items():

@@ -5,11 +5,14 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from modeltool.core.text import printable
 from modeltool.reports.tables import blocks, facts
 from modeltool.reports.verdicts import Failure, failures_of, verdicts_table
-from modeltool.stages.artifact import Judged
+
+if TYPE_CHECKING:  # it needs torch, which compare does without
+    from modeltool.stages.artifact import Judged
 
 Facts = Sequence[tuple[str, object]]
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
@@ -93,7 +96,7 @@ def file_facts(output: Path | None, passed: bool, next_step: Callable[[Path], st
 
 
 def of_model(
-    report: Judged,
+    report: "Judged",
     changes: Sequence[Change],
     own_facts: Facts,
     details: Sequence[str],
