@@ -30,11 +30,12 @@ COLUMNS = {
     "modeltool in OpenVINO": "modeltool-openvino",
     "NNCF in OpenVINO": "nncf-openvino",
 }
+TEXT_MODELS = ("minilm", "distilbert")
 RATIOS = {"÷ ORT": ("modeltool", "ORT"), "÷ NNCF": ("modeltool in OpenVINO", "NNCF in OpenVINO")}
 
 
 def made(name: str, subject: Subject, column: str) -> Path | None:
-    tool = "ort-dynamic-reduced" if (name, column) == ("minilm", "ORT") else COLUMNS[column]
+    tool = "ort-dynamic-reduced" if name in TEXT_MODELS and column == "ORT" else COLUMNS[column]
     file = subject.model.with_suffix(f".{tool}.{'xml' if 'NNCF' in column else 'onnx'}")
     try:
         if not file.exists():
@@ -84,7 +85,7 @@ def print_operators(subject: Subject, file: Path) -> None:
 
 
 def main() -> None:
-    arguments, names = parser(__doc__), [*deployed.UNTRAINED, *deployed.TRAINED]
+    arguments, names = parser(__doc__), [*deployed.UNTRAINED, *deployed.TRAINED, "distilbert"]
     arguments.add_argument("--models", nargs="+", choices=names, default=names)
     arguments.add_argument("--columns", nargs="+", choices=COLUMNS, default=list(COLUMNS))
     arguments.add_argument("--seconds", type=float, default=6, help="of timing for each model; 0 only quantizes")
@@ -94,18 +95,20 @@ def main() -> None:
     onnxruntime.set_default_logger_severity(3)
     speeds, qualities = {}, []
     for name in options.models:
-        subject = deployed.prepare(name, options.data, options.work / "deployed")
+        prepare = subjects.prepare if name == "distilbert" else deployed.prepare
+        subject = prepare(name, options.data, options.work / "deployed")
         files = {column: file for column in options.columns if (file := made(name, subject, column))}
         if not options.seconds:
             continue
         speeds[name] = speed_ups(subject, files, options.seconds)
         print(name, {column: round(float(value), 2) for column, value in speeds[name].items()}, flush=True)
         in_onnxruntime = [files[column] for column in ("modeltool", "ORT") if column in files]
-        if name in deployed.TRAINED:
+        if name not in deployed.UNTRAINED:
             qualities.append([name, *(quality(name, subject, file) for file in in_onnxruntime)])
         for file in [subject.model, *in_onnxruntime] * options.operators:
             print_operators(subject, file)
-    print_machine("openvino", "nncf")
+    uses_openvino = any("OpenVINO" in column for column in options.columns)
+    print_machine(*(("openvino", "nncf") if uses_openvino else ()))
     columns = [*options.columns, *RATIOS]
     logs = {
         one: [np.log(row[one]) for n, row in speeds.items() if n in deployed.UNTRAINED and one in row]
