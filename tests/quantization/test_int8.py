@@ -287,7 +287,8 @@ def test_relu6_is_crossed_only_below_its_bound(peak, is_evened):
     model.a.weight.data *= gains[:, None, None, None]
     model.a.bias.data *= gains
     model.b.weight.data /= gains[:, None, None]
-    (report, fidelity), (_, before) = quantized(model), quantized(model, effort="fast", output="fast.onnx")
+    report, fidelity = quantized(model, floors=False)  # or else these very layers would be upgraded to float
+    _, before = quantized(model, effort="fast", output="fast.onnx", floors=False)
     convs = [node for node in onnx.load(report.output).graph.node if node.op_type == "Conv"]
     assert any(one.key == "modeltool.gains" for one in convs[1].metadata_props) == is_evened
     assert fidelity > before + (1 if is_evened else -1)
