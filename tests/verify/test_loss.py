@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from outputs import blobs, judged, noise, sigmoid, softmax
 
+from modeltool.verify.judging.loss import Loss
 from modeltool.verify.judging.margins import Margins
 
 POPULATION, SAMPLES = 40_000, 256
@@ -89,3 +90,9 @@ def test_ties_and_forbidden_classes_are_no_loss_for_a_model_that_keeps_them(last
     logits = np.random.default_rng(0).integers(0, 3, (200, 1, 5)).astype("float32") + 0.1
     logits[..., -1] = last
     assert Margins(list(logits)).flips(list(logits)).share == 0
+
+
+@pytest.mark.parametrize(("metric", "is_lowered"), [("top1", True), ("map", False), (None, False)])
+def test_only_a_classifier_is_taken_to_lose_less_by_pruning_than_by_noise(metric, is_lowered):
+    loss = Loss(("y",), 0, 0, metric, 9, 1, 5, 0, SAMPLES).given(5)
+    assert (loss.after_distillation().points < loss.points) == is_lowered

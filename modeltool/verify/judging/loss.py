@@ -73,6 +73,8 @@ class Loss:
 
     def after_distillation(self) -> "Loss":
         """The loss of a model that was pruned and refitted. Part of what it changes was the reference's own noise."""
+        if self.metric != "top1":  # the share is only known for classifiers
+            return self
         kept = replace(
             self, changed=_OF_A_PRUNED_MODEL * self.changed, changed_error=_OF_A_PRUNED_MODEL * self.changed_error
         )
