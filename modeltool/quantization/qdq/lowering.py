@@ -6,6 +6,7 @@ This runs once the Q/DQ nodes are in place, so each integer node reads a Dequant
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.core.targets import Target
 from modeltool.load.onnxfile.graph import (
     Builder,
     attribute,
@@ -35,7 +36,7 @@ _NEAREST_TIE = 0.49
 _MANY_PIXELS = 400
 
 
-def lower(placement: Placement, builder: Builder) -> None:
+def lower(placement: Placement, target: Target, builder: Builder) -> None:
     for node in [node for node in builder.graph if node in placement.integer]:
         if (terms := norm_terms(node)) is not None:
             _norm_as_convolution(node, *terms, builder)
@@ -51,6 +52,8 @@ def lower(placement: Placement, builder: Builder) -> None:
             _pool_as_convolution(node, builder)
         elif is_op(node, "Mul"):
             _repeat_gate(node, builder)
+    if target.standard_operators:  # onnx2tf keeps one grid for a tensor, and would drop that of its DequantizeLinear
+        return
     for node in [node for node in builder.graph if is_op(node, "QuantizeLinear")]:
         _absorb_normalisation(node, builder)
 

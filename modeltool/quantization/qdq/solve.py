@@ -50,6 +50,9 @@ def limits_for(layer: Layer, bits: int, target: Target, runs_on_integers: bool, 
         return WeightLimits(largest)
     if target.pair_limit is None or 2 * largest < target.pair_limit:
         return WeightLimits(min(largest, target.weight_limit))
+    if layer.is_conv and layer.stored.shape[1] % 2 and layer.columns > layer.stored.shape[1] > 1:
+        # With an odd number of channels, ONNX Runtime's pairs run on into the next tap, and OpenVINO's start anew.
+        return WeightLimits(target.pair_limit // 2)
     return WeightLimits(largest, target.pair_limit, layer.partners().to(device))
 
 
