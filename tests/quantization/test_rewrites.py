@@ -273,6 +273,13 @@ CASES = {
     "growing Concats": [dense_block],
     "padded channels": [ghost, odd_residual],
     "merged groups": [lambda: around(lambda m, x: m.b(m.a(x).relu()), 32, a=conv(8, 32), b=conv(32, 32, groups=8))],
+    "pixels as the input": [lambda: (pixels()[0], torch.randint(256, (40, 3, 13, 12)) / 255)],
+    "lines and rectifiers": [
+        lambda: around(lambda m, x: functional.hardswish(x)),
+        lambda: around(lambda m, x: x * functional.hardsigmoid(m.b(x)), b=conv()),
+        lambda: around(lambda m, x: functional.prelu(x, torch.linspace(-1, 3, 8))),
+    ],
+    "boxes as shares": [lambda: head(lambda x: torch.cat([x[:, :2] * 900, x[:, 2:].sigmoid()], 1))],
     "exact pixels": [pixels, lambda: pixels(7)],
     "blocks of pixels": [even_stem, lambda: even_stem(torch.randn(40, 1, 12, 16))],
     "cross-layer equalization": [

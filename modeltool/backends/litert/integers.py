@@ -92,6 +92,8 @@ def _codes_for(op: Operator, readers: Readers) -> Tensor:
         return emit(op.code, [rounded(part, grid) for part in op.inputs if part], output.shape, grid, **op.options)
     if grid is None:  # it is a step inside one ONNX node, whose range calibration has not seen
         raise NoIntegerKernel(op)
+    if op.code == "ADD" and (joined := _padded_sum_as_convolution(op, codes, grid)):
+        return joined
     if op.code in _RESCALE:
         operands = [_operand(op, tensor, codes.dtype) for tensor in op.inputs if tensor]
         options = op.options | {"potScaleInt16": False} if op.code in ("ADD", "SUB") else op.options
@@ -155,6 +157,22 @@ def _pool_as_depthwise(op: Operator, codes: Tensor, grid: Grid) -> Tensor:
     steps = (1 / (127 * math.prod(window)),) * shape[3]
     weights = constant(np.full((1, *window, shape[3]), 127), INT8, Grid(steps, 0, 3))
     return emit("DEPTHWISE_CONV_2D", [codes, weights, _bias(np.zeros(1), codes, weights)], shape, grid, **options)
+
+
+def _padded_sum_as_convolution(op: Operator, codes: Tensor, grid: Grid) -> Tensor | None:
+    """More channels and then a number for each, in one pass. By Vela's estimate, the two take fifty times as long."""
+    pad, numbers = codes.producer, next((part.data for part in op.inputs if part and part.data is not None), None)
+    if pad is None or pad.code != "PAD" or numbers is None or len(codes.shape) != 4:
+        return None
+    source, widths, rows = pad.source, pad.inputs[1], numbers.reshape(-1, *numbers.shape[-1:])
+    assert widths is not None and widths.data is not None
+    if widths.data[:3].any() or (rows != rows[0]).any() or op.outputs[0].shape != codes.shape:
+        return None
+    copies = np.eye(codes.shape[3], source.shape[3], -widths.data[3, 0])[:, None, None]
+    weights = constant(127 * copies, INT8, Grid((1 / 127,) * len(copies)))
+    options = {"padding": VALID, "strideH": 1, "strideW": 1}
+    options["fusedActivationFunction"] = op.options["fusedActivationFunction"]
+    return emit("CONV_2D", [source, weights, _bias(rows[0], source, weights)], codes.shape, grid, **options)
 
 
 def _dense_as_convolution(op: Operator, codes: Tensor, grid: Grid) -> Tensor:

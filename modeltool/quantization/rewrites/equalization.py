@@ -30,14 +30,27 @@ from modeltool.quantization.rewrites.rewrite import Draft, Skipped, Tensors
 
 _POWERS = (0.25, 0.5, 0.75, 1.0)  # how much of the way to equal ranges
 _LARGEST_GAINS = (16, 64)
-_LEAST_BENEFIT, _LEAST_PAID_BENEFIT = 1.2, 2.0  # the estimate rests on few samples
+_LEAST_BENEFIT = 1.2  # the estimate rests on few samples
 _HEADROOM = 1.25  # below the bound of a Clip
 _WEIGHT_LEVELS = 200  # rounding with error feedback is about as good as plain rounding with these
-_EXCHANGE = 3  # 1 % more time must buy this many percent less noise
-_MOST_ADDED = 0.015  # the share of the time for passes that a SiLU would not need otherwise
 _MAIN_SHARE = 0.1  # a tensor with this much of all the noise gets its pass even beyond that
 
 Summaries = dict[ir.Value, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class _Terms:
+    """When gains are worth a further pass over a tensor."""
+
+    least_benefit: float  # the noise before, over the noise after
+    exchange: float  # 1 % more time must buy this many percent less noise
+    most_added: float  # the share of the time for passes that a SiLU would not need otherwise
+
+
+_BESIDE_FLOATS = _Terms(2.0, 3, 0.015)
+# A SiLU's step is often as large as its whole lobe below zero. Without float kernels, the only other remedy is 16 bits,
+# which double the memory, and which some NPUs lack.
+_ON_INTEGERS_ALONE = _Terms(1.5, 0.25, np.inf)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,11 +78,12 @@ def find(draft: Draft) -> Iterator[Offer | Skipped]:
     times = (draft.costs.layer_time(layer.node, draft.shape, True) for layer in layers_of(draft.graph))
     whole = sum(times) if any(costs) else 1
     total = sum(offer.before for offer in offers)
-    rate, spare = _EXCHANGE * total / whole, _MOST_ADDED * whole
+    terms = _ON_INTEGERS_ALONE if draft.options.deployment.has_only_integers else _BESIDE_FLOATS
+    rate, spare = terms.exchange * total / whole, terms.most_added * whole
     for offer, cost in sorted(zip(offers, costs, strict=True), key=lambda pair: _price(*pair)):
         is_minor = offer.before - offer.after < _MAIN_SHARE * total
         added = cost if is_minor and any(map(_adds_a_pass, offer.link.makers)) else 0
-        if offer.obstacle or offer.before <= (_LEAST_PAID_BENEFIT if cost else _LEAST_BENEFIT) * offer.after:
+        if offer.obstacle or offer.before <= (terms.least_benefit if cost else _LEAST_BENEFIT) * offer.after:
             yield Skipped(offer.link.name, offer.obstacle or "it would remove too little noise")
         elif offer.before - offer.after < rate * cost or added > spare:
             yield Skipped(offer.link.name, "it would take more time than its noise is worth")
