@@ -13,6 +13,7 @@ from modeltool.verify.paired import Paired
 from modeltool.verify.timing import SpeedUp
 
 _NOTICEABLE = 1.05  # a smaller ratio of times or sizes is called no change
+_UNSTEADY = 1.2
 
 
 def interval_text(interval: tuple[float, float] | None) -> str:
@@ -38,6 +39,9 @@ def score_change(paired: Paired, basis: str, head: str = "") -> Change:
 
 
 def _estimated_change(loss: Loss, names_output: bool) -> Change:
+    if round(loss.points, 2) == 0:  # its standard error is then about 0 too, which would claim too much
+        samples = f"on {loss.samples:,} samples"
+        return Change("accuracy", "no loss seen", f"in the outputs {samples}", f"shows no loss {samples}")
     lost = metric_step(loss.metric, loss.points * loss.point)
     error = metric_step(loss.metric, loss.error * loss.point)
     if loss.metric:
@@ -78,7 +82,11 @@ def speed_change(speed: SpeedUp | None, cpu: str, each: str = "") -> Change:
     else:
         effect = f"takes {1 / speed.ratio:.1f}× as long"
     times = f"{milliseconds(speed.reference_ms)} → {milliseconds(speed.latency_ms)}"
-    return Change("speed", f"{times} {each}".strip(), f"on {speed.gpu or cpu}".removesuffix("on "), effect)
+    notes = [f"on {speed.gpu or cpu}"] if speed.gpu or cpu else []
+    # The ratio is the median over the rounds. It departs from that of the two medians if the load came and went.
+    if not 1 / _UNSTEADY < speed.ratio * speed.latency_ms / speed.reference_ms < _UNSTEADY:
+        notes.append("(the machine was busy: rounds gave {:.1f}× to {:.1f}×)".format(*speed.spread))
+    return Change("speed", f"{times} {each}".strip(), " ".join(notes), effect)
 
 
 def size_change(before: int, after: int, basis: str = "") -> Change:

@@ -68,6 +68,8 @@ def test_a_change_has_a_unit_and_no_sign(paired, effect, figures):
 
 def test_a_slower_or_larger_model_is_called_so():
     assert speed_change(SpeedUp(1, 2, 0.5, (0.5, 0.5)), "a CPU").effect == "takes 2.0× as long"
+    assert "busy" in str(speed_change(SpeedUp(4.7, 1.6, 1.1, (0.9, 3)), "a CPU"))
+    assert str(speed_change(SpeedUp(4, 2, 2.1, (1.9, 2.2)), "a CPU")) == "4.00 ms → 2.00 ms on a CPU"
     assert size_change(1000, 1200).effect == "is no smaller"
     assert size_change(1_000_000, 250_000).figures == "1.00 MB → 0.25 MB"
 

@@ -53,7 +53,8 @@ def changed_samples(
         for side in (reference.batches, reference.as_seen(outputs))
     ]
     found: list[ChangedSample] = []
-    for at in reference.most_changed(outputs, reference.samples):
+    flips_only = spec.kind == "class scores"  # a flip at a near tie may be among the smallest changes
+    for at in reference.most_changed(outputs, reference.samples if flips_only else _SAMPLES):
         if len(found) == _SAMPLES:
             break
         pair = [side[at] for side in sides]
@@ -61,7 +62,7 @@ def changed_samples(
             next(iter(decoder.decode(sample, spec) if decoder.decode else sample.rows(spec.outputs[0])))
             for sample in pair
         ]
-        if spec.kind == "class scores" and _top_class(items[0], spec) == _top_class(items[1], spec):
+        if flips_only and _top_class(items[0], spec) == _top_class(items[1], spec):
             continue
         pixels = next(iter(pair[0].inputs.values()))[0]
         image = as_image(pixels, pixels)
@@ -69,10 +70,11 @@ def changed_samples(
             image = Image.merge("RGB", image.split()[::-1])
         scale = max(image.size) / max(pair[0].image_size or (1,)) if image else 1
         scene, draw = _Scene(spec, image, scale, classes, items[0]), _DRAWERS.get(spec.kind, _values)
-        views = (
+        before, after = (
             View(text, _jpeg(picture) if picture else None) for text, picture in (draw(item, scene) for item in items)
         )
-        found.append(ChangedSample(data.name(expected.numbers[at]), *views))
+        if before != after:
+            found.append(ChangedSample(data.name(expected.numbers[at]), before, after))
     return tuple(found)
 
 
