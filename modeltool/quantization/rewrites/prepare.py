@@ -6,18 +6,14 @@ from modeltool.quantization.plan import ONE_TOKEN, UNITS_OF_A_TABLE
 from modeltool.quantization.qdq.placement import has_int8_kernels, respells
 from modeltool.quantization.rewrites import (
     affine,
-    attention,
     blocks,
     equalization,
-    exported,
     gates,
     groups,
     heads,
     islands,
-    masks,
     moves,
     padding,
-    rows,
     shuffles,
     small_values,
     smoothing,
@@ -28,6 +24,7 @@ from modeltool.quantization.rewrites import (
 )
 from modeltool.quantization.rewrites.npu import lines, pixels, shares
 from modeltool.quantization.rewrites.rewrite import Draft, Rewrite, RewriteRecord, Skipped
+from modeltool.quantization.rewrites.transformer import attention, exported, masks, rows
 
 
 def _has_only_integers(options: QuantizeOptions) -> bool:

@@ -21,8 +21,8 @@ from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.numerics.ranges import LEVELS
 from modeltool.quantization.plan import DYNAMIC, STATIC
 from modeltool.quantization.qdq.placement import has_int8_kernels
-from modeltool.quantization.rewrites.attention import values_layer
 from modeltool.quantization.rewrites.rewrite import Draft, Tensors
+from modeltool.quantization.rewrites.transformer.attention import values_layer
 
 _POWERS = ((0.25, 0.25), (0.5, 0.5), (0.75, 0.25))  # of the input's spread, and of the weights' peak
 _ZERO_POINTS = torch.tensor([1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224])

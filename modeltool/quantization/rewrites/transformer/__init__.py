@@ -1,0 +1,1 @@
+"""The rewrites around attention and its blocks."""
