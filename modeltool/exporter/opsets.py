@@ -27,6 +27,11 @@ def newest_for(release: str) -> tuple[int, int]:
     return _RELEASES[max(minor for minor in _RELEASES if minor <= _minor(release))]
 
 
+def newest_allowed(options: ExportOptions) -> int:
+    """The opset that a graph may be raised to for the sake of speed."""
+    return options.opset or newest_for(options.min_runtime or ".".join(runtime().__version__.split(".")[:2]))[0]
+
+
 def loads_int4(options: ExportOptions) -> bool:
     return not options.min_runtime or _minor(options.min_runtime) >= _CASTS_FROM_INT4
 

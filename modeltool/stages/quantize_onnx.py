@@ -1,6 +1,7 @@
 """Quantizing a float ONNX graph."""
 
 import functools
+import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,15 +12,16 @@ from modeltool.core.examples import seeded_inputs
 from modeltool.core.files import sha256
 from modeltool.core.messages import warn
 from modeltool.core.model import narrowed
-from modeltool.exporter.opsets import loads_int2, loads_int4, require_int4
+from modeltool.exporter.opsets import loads_int2, loads_int4, newest_allowed, require_int4
 from modeltool.load.data.roles import SHARE_FOR_A_SEARCH, Samples
 from modeltool.load.onnxfile.graph import layer_name
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.options.groups import Filter, FloorOptions
+from modeltool.options.groups import FloorOptions
 from modeltool.options.settings import Settings
 from modeltool.processing.layouts import layouts_of
 from modeltool.quantization.engine import FloatLayer, Quantized, QuantizeRequest, quantize_graph, samples_for
 from modeltool.quantization.fp16 import halve
+from modeltool.quantization.gpu_forms import with_fused_operators
 from modeltool.quantization.merged import quantize_merged
 from modeltool.quantization.plan import BUDGET, plan_text, read_plan
 from modeltool.quantization.rewrites.rewrite import RewriteRecord
@@ -33,7 +35,7 @@ from modeltool.stages.inspect_calibration import inspect_calibration, with_outpu
 from modeltool.training.loop import Training
 from modeltool.verify.judging.limits import limits_in
 
-_FP16_SAMPLES = 64
+_FP16_SAMPLES, _FUSING_SAMPLES = 64, 2
 _ADVICE = (
     "modeltool analyze shows the layers at fault. Try more calibration samples, more bits, --effort best, a budget "
     "such as --min-agreement, or finetune."
@@ -127,7 +129,7 @@ def _quantize(artifact: Artifact, settings: Settings, device: str) -> tuple[Arti
         else:
             done = quantize_graph(model, samples, request)
     else:
-        done = _in_half(model, samples, settings.filter)
+        done = _in_half(model, samples, settings)
     report = Quantization(
         bits=options.weight_bits,
         effort=options.effort,
@@ -150,12 +152,15 @@ def _quantize(artifact: Artifact, settings: Settings, device: str) -> tuple[Arti
     ), report
 
 
-def _in_half(model: OnnxModel, samples: Samples | None, chosen: Filter) -> Quantized:
+def _in_half(model: OnnxModel, samples: Samples | None, settings: Settings) -> Quantized:
     if samples is None:
         warn("Without --calib, only random inputs show which layers would overflow. Pass real samples to be sure.")
         batches = iter([seeded_inputs(model.inputs.tensors, None, 0)])
     else:
         batches = finite_inputs(samples.calibrate.at_most(_FP16_SAMPLES), "Measuring ranges")
-    halved, reasons = halve(replace(model, ir_model=simplified(model), path=None), batches, chosen)
+    first, simple = next(batches), replace(model, ir_model=simplified(model), path=None)
+    few = {name: array[:_FUSING_SAMPLES] for name, array in first.items()} if samples else first
+    fused = with_fused_operators(simple, few, newest_allowed(settings.export))
+    halved, reasons = halve(fused, itertools.chain([first], batches), settings.filter)
     kept = {layer_name(node): reason for node, reason in reasons.items()}
     return Quantized(halved, tuple(FloatLayer(*pair) for pair in kept.items()))
