@@ -41,6 +41,8 @@ from modeltool.quantization.simplification.simplify import at_opset, simplified
 from modeltool.verify.judging.limits import Limits
 from modeltool.verify.judging.meaning import Meaning
 
+_DOUBT_ABOUT_UPGRADES = 1.1  # a plan that goes back and forth between float and integers runs slower than estimated
+
 
 @dataclass(frozen=True)
 class FloatLayer:
@@ -159,6 +161,8 @@ def _is_too_slow(plan: Plan, prices: Prices, choices: Choices, request: Quantize
     has_choice = any(
         precision.on_integers for name, precision in choices.plan.layers.items() if name not in choices.pinned
     )
+    if prices.time(plan) > prices.first_time:
+        least *= _DOUBT_ABOUT_UPGRADES
     return has_choice and prices.speed_up(plan) < least
 
 
