@@ -32,6 +32,8 @@ from modeltool.verify.verdict import Verdict
 _FLOOR_MARGIN, _LUCK = 0.2, 3
 # A few samples hold few close calls. Errors made half as large again, in either direction, show more of them.
 _AGREEMENT_GAINS = (1.5, -1.5)
+# Times the loss. A larger standard error only says that the samples are few, and no upgrade would make it smaller.
+_MOST_ERROR = 1.5
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,8 @@ class Trials:
         # People may calibrate on training samples, of which a classifier is too sure. On ImageNet, unseen pictures
         # have about twice as many close calls, and so lose as much again to the same noise.
         unseen = loss.points if loss.metric == "top1" else 0
-        return replace(loss, points=loss.points + math.hypot(loss.error, luck, unseen), error=0)
+        error = min(loss.error, _MOST_ERROR * loss.points)
+        return replace(loss, points=loss.points + math.hypot(error, luck, unseen), error=0)
 
 
 def _worst_fidelity(batches: Sequence[Seen], outputs: Sequence[Arrays]) -> float:
