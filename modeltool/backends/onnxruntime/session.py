@@ -20,6 +20,7 @@ from modeltool.core.errors import DeviceError, InputError, brief
 from modeltool.core.files import is_scratch
 from modeltool.core.messages import stderr_into, warn
 from modeltool.load.onnxfile.external import external_files
+from modeltool.load.onnxfile.read import parse_onnx
 from modeltool.load.onnxfile.write import write_ir
 
 _CPU, _CUDA, _TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
@@ -61,7 +62,7 @@ def _providers(source: Path | ir.Model, device: str, tf32: bool) -> list[Any]:
     with suppress(ImportError):
         importlib.import_module("tensorrt_libs")  # loads a TensorRT that pip installed, which is on no library path
     # The provider lets TensorRT build integer kernels only with this option. A Q/DQ graph needs no table beside it.
-    graph = (source if isinstance(source, ir.Model) else ir.load(source, format="protobuf")).graph
+    graph = (source if isinstance(source, ir.Model) else parse_onnx(source)).graph
     is_quantized = any(node.op_type == "DequantizeLinear" for node in graph.all_nodes())
     return [(_TENSORRT, {"device_id": index, "trt_int8_enable": is_quantized}), *providers]
 
@@ -120,7 +121,7 @@ def _copy_weights(file: Path, options: Any) -> list[np.ndarray]:
 
     The arrays must live until the session has started, and has copied them.
     """
-    weights = {data.name: np.fromfile(data, np.uint8) for data in external_files(ir.load(file, format="protobuf"))}
+    weights = {data.name: np.fromfile(data, np.uint8) for data in external_files(parse_onnx(file))}
     for name, array in weights.items():
         options.add_external_initializers_from_files_in_memory([name], [array], [array.size])
     return list(weights.values())

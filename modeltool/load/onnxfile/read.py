@@ -17,12 +17,18 @@ from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.load.onnxfile.ultralytics import read_metadata
 
 
+def parse_onnx(path: Path) -> ir.Model:
+    """The graph, unchecked, and without the map types that onnx-ir cannot hold."""
+    proto = onnx.load(path, "protobuf", load_external_data=False)
+    zipmap.detach(proto)
+    ir_model = ir.from_proto(proto)
+    ir.external_data.set_base_dir(ir_model.graph, path.parent)
+    return ir_model
+
+
 def read_onnx(path: Path) -> OnnxModel:
     try:
-        proto = onnx.load(path, "protobuf", load_external_data=False)
-        zipmap.detach(proto)
-        ir_model = ir.from_proto(proto)
-        ir.external_data.set_base_dir(ir_model.graph, path.parent)
+        ir_model = parse_onnx(path)
     except Exception as error:  # protobuf and onnx-ir have no common base for a failed parse
         raise InputError(f"{cut_off(path)} ({brief(error, 120)})") from error
     if not ir_model.graph.outputs or not ir_model.opset_imports:
