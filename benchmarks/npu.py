@@ -63,8 +63,8 @@ def by_qnn_recipe(source: Path, calib: Path, output: Path) -> None:
     fix_output_shapes(model)
     del model.metadata_props[:]  # its preprocessing fails on a file that has any
     onnx.save(model, fixed)
-    quantization.quant_pre_process(fixed, fixed, skip_symbolic_shape=True)
     qnn.qnn_preprocess_model(fixed, fixed)
+    quantization.quant_pre_process(fixed, fixed, skip_symbolic_shape=True)
 
     class Reader(quantization.CalibrationDataReader):
         rows = iter(images)
