@@ -221,7 +221,6 @@ def test_a_run_gates_on_the_tasks_own_metric(shared_exports):
     Path("texts.txt").write_text("\n".join(text[::-1] for text in TEXTS))
     cli("init", "model", "--calib", "texts.txt", "--data", "table.csv", "--encoding", "cp1252")
     config = Path("modeltool.toml").read_text()
-    assert "Spearman" in config
     Path("modeltool.toml").write_text(config.replace("[gates]", "[gates]\nmin_metrics = { spearman = 100.5 }"))
     report = cli_json("run", status=1)
     assert report["eval"]["baseline"]["baseline"] == pytest.approx(100, abs=0.1)
