@@ -99,7 +99,8 @@ def _sentiment(data: Path, file: Path) -> Pool:
         rows = list(csv.DictReader(table))[::2]
     tokens = AutoTokenizer.from_pretrained(subjects.DISTILBERT)([row["text"] for row in rows])["input_ids"]
     texts = (data / "text/sst2-train.txt").read_text(encoding="utf-8").splitlines()[::50]
-    return Pool(texts, tokens, np.array([int(row["label"]) for row in rows]))
+    (calib := file.with_name("calib.txt")).write_text("\n".join(texts), encoding="utf-8")
+    return Pool(calib, tokens, np.array([int(row["label"]) for row in rows]))
 
 
 def _shapes_detector(data: Path, file: Path) -> Pool:
