@@ -1,4 +1,4 @@
-"""The table of targets against readers in docs/runtimes.md: each file's fidelity in each program that may load it.
+"""The table of targets against readers in docs/benchmarks.md: a file's fidelity in each program that may load it.
 
     python benchmarks/readers.py DATA --shapes DATA.yaml [--opencv4 FOLDER] [--onnx2tf FOLDER] [--web FOLDER]
 
