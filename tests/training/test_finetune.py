@@ -46,7 +46,8 @@ def test_two_bits_gain_on_unseen_data_and_keep_their_kernels(graph):
         np.abs(one.astype(int)).max() <= 2 for one in initializers(report["output"]).values() if one.size == 9216
     )
     rows = list(csv.DictReader(Path("plain.int2.training.csv").read_text().splitlines()))
-    assert [int(row["step"]) for row in rows] == list(range(201)) and float(rows[-1]["lr"]) < float(rows[40]["lr"])
+    assert [int(row["step"]) for row in rows] == list(range(0, 201, 2))
+    assert float(rows[-1]["lr"]) < float(rows[20]["lr"])
     assert (
         not list(Path().glob("*.state")) and modeltool.inspect(report["output"]).manifest.steps[-1].name == "finetune"
     )
