@@ -188,7 +188,9 @@ class _Ladder:
 
 def _fastest(tried: list[_Result], rounds: Rounds, task: Task) -> _Result:
     """The fastest of the rounds' graphs that keeps the limits, trained if it needs that. Or else the slowest."""
-    safe = max((at for at, result in enumerate(tried) if _keeps_limits(result, task)), default=0)
+    # A graph that keeps the limits after a wider one has broken them was only lucky on the held-back samples.
+    first_broken = next((at for at, result in enumerate(tried) if not _keeps_limits(result, task)), len(tried))
+    safe = max(0, first_broken - 1)
 
     @functools.cache
     def finished(at: int) -> _Result:
