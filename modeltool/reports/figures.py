@@ -1,6 +1,7 @@
 """Text for the figures that every verdict rests on: accuracy, speed and size, and how near the outputs come."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from modeltool.reports.summary import Change, in_a_row
 from modeltool.reports.tables import size
@@ -11,6 +12,10 @@ from modeltool.verify.judging.loss import Loss
 from modeltool.verify.judging.reference import Figures
 from modeltool.verify.paired import Paired
 from modeltool.verify.timing import SpeedUp
+
+if TYPE_CHECKING:  # these need torch, and `compare` can run without it
+    from modeltool.stages.prune import PruneReport
+    from modeltool.stages.verify_quantized import GraphReport
 
 _NOTICEABLE = 1.05  # a smaller ratio of times or sizes is called no change
 _UNSTEADY = 1.2
@@ -93,6 +98,15 @@ def size_change(before: int, after: int, basis: str = "") -> Change:
     ratio = before / max(after, 1)
     effect = f"is {ratio:.1f}× smaller" if ratio >= _NOTICEABLE else "is no smaller"
     return Change("size", f"{size(before)} → {size(after, like=before)}", basis, effect)
+
+
+def graph_changes(report: "GraphReport | PruneReport") -> list[Change]:
+    """The accuracy, speed and size of a graph that was quantized or pruned, against the float one's."""
+    return [
+        *accuracy_changes(report.evaluation, report.losses),
+        speed_change(report.speed, report.cpu),
+        size_change(report.source_bytes, report.size_bytes),
+    ]
 
 
 def flip_facts(evaluation: EvalReport | None) -> list[tuple[str, str]]:

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from modeltool.core.errors import some
 from modeltool.pruning.engine import Pruning
 from modeltool.reports.figures import (
-    accuracy_changes,
     assumptions,
     decision_facts,
     figure_facts,
-    size_change,
-    speed_change,
+    graph_changes,
     speed_facts,
 )
 from modeltool.reports.summary import Summary, of_model, quantize_it
@@ -87,11 +85,6 @@ def pruning_details(pruning: Pruning) -> list[str]:
 
 
 def prune_summary(report: PruneReport) -> Summary:
-    changes = [
-        *accuracy_changes(report.evaluation, report.losses),
-        speed_change(report.speed, report.cpu),
-        size_change(report.source_bytes, report.size_bytes),
-    ]
     own = [
         *decision_facts(report, report.evaluation),
         *pruning_facts(report.pruning),
@@ -99,4 +92,4 @@ def prune_summary(report: PruneReport) -> Summary:
         ("report", report.page),
     ]
     more = facts(*figure_facts(report, report.fidelity_db), *speed_facts(report.speed))
-    return of_model(report, changes, own, [*pruning_details(report.pruning), more], quantize_it)
+    return of_model(report, graph_changes(report), own, [*pruning_details(report.pruning), more], quantize_it)

@@ -12,6 +12,7 @@ from modeltool.reports.figures import (
     assumptions,
     decision_facts,
     figure_facts,
+    graph_changes,
     size_change,
     speed_change,
     speed_facts,
@@ -67,11 +68,6 @@ def folder_changes(report: FolderReport) -> list[Change]:
 
 
 def _of_graph(report: GraphReport) -> Summary:
-    changes = [
-        *accuracy_changes(report.evaluation, report.losses),
-        speed_change(report.speed, report.cpu),
-        size_change(report.source_bytes, report.size_bytes),
-    ]
     own = [
         *decision_facts(report, report.evaluation, report.outputs),
         *graph_facts(report),
@@ -80,7 +76,7 @@ def _of_graph(report: GraphReport) -> Summary:
         ("plan", report.plan),
     ]
     more = facts(*figure_facts(report, report.fidelity_db), *loss_facts(report.training))
-    return of_model(report, changes, own, [*graph_details(report), more], try_it)
+    return of_model(report, graph_changes(report), own, [*graph_details(report), more], try_it)
 
 
 def precisions_text(precisions: Mapping[str, int]) -> str:
