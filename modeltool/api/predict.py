@@ -18,6 +18,7 @@ from modeltool.load.data import images
 from modeltool.load.data.audio import takes_sound
 from modeltool.load.data.dataset import UNREADABLE, Data
 from modeltool.load.data.open import check_preprocessing, open_data
+from modeltool.load.data.passages import clips_of
 from modeltool.load.data.readers.folders import files_below
 from modeltool.load.data.source import is_image_name, is_sound_name, sample_files
 from modeltool.options.keywords import PredictKeywords
@@ -120,7 +121,8 @@ def _generated(generator: Generator, given: list[Any], settings: Settings) -> It
                 prompt = read_text(Path(name), encoding=options.encoding) if os.path.isfile(name) else name
                 yield Prediction(name, text=generator.answer(prompt, options.max_tokens or _NEW_TOKENS))
             else:
-                yield Prediction(name, text=generator.transcribe(sample.first().inputs["waveform"][0]))
+                clips = clips_of(sample.first().inputs["waveform"][0])
+                yield Prediction(name, text=" ".join(generator.decode(generator.hear(clip)).strip() for clip in clips))
         except InputError as error:
             warn(str(error))
             yield Prediction(name, error=str(error))

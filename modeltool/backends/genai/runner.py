@@ -10,7 +10,7 @@ import numpy as np
 from modeltool.backends.base import Runtime
 from modeltool.backends.genai.library import blamed_on, library
 from modeltool.core.cpu import this_cpu
-from modeltool.load.data.passages import WHISPER_RATE, Passage, clips_of, fitting_prompt
+from modeltool.load.data.passages import WHISPER_RATE, Passage, fitting_prompt
 from modeltool.load.generative import GenaiModel, tokenizer_of
 
 _MULTILINGUAL_VOCABULARY = 51865  # Whisper's own test
@@ -101,9 +101,6 @@ class GenaiGenerator:
     def hear(self, clip: Passage) -> tuple[int, ...]:
         """Whisper's tokens for a clip, from the start of the prompt."""
         return self._completed(clip, self.context_length - 5)
-
-    def transcribe(self, sound: np.ndarray) -> str:
-        return " ".join(self.decode(self.hear(clip)).strip() for clip in clips_of(sound))
 
     def continuation(self, prompt: tuple[int, ...], most: int) -> tuple[int, ...]:
         return self._completed(Passage(prompt), most)[len(prompt) :]

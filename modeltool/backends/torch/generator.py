@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 from modeltool.core.devices import float32_precision, torch_device
 from modeltool.core.spec import InputSpec
 from modeltool.core.usercode import user_code
-from modeltool.load.data.passages import WHISPER_RATE, Passage, clips_of, fitting_prompt
+from modeltool.load.data.passages import WHISPER_RATE, Passage, fitting_prompt
 from modeltool.load.data.processors import feature_extractor
 from modeltool.load.generative import PretrainedModel, tokenizer_of
 from modeltool.load.libraries.transformers import load_generative
@@ -88,9 +88,6 @@ class TorchGenerator:
         with offline_transformers(), float32_precision():
             found = self.module.generate(self._features(clip), return_dict_in_generate=True, use_cache=True)
         return tuple(found["sequences"][0].tolist()[: self.context_length - 1])
-
-    def transcribe(self, sound: np.ndarray) -> str:
-        return " ".join(self.decode(self.hear(clip)).strip() for clip in clips_of(sound))
 
     def answer(self, text: str, most: int) -> str:
         """The greedy reply to a user's message, or from a model with no chat template, the text's continuation."""
