@@ -66,6 +66,15 @@ class Preprocess:
         """Whether the normalisation is a default or a guess, and not known of these weights."""
         return not self.source.is_known
 
+    @property
+    def normalisation(self) -> str:
+        """The steps that change the pixels' values, in words."""
+        steps = [f"0..{self.pixel_max:g}"]
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if values:
+                steps.append(f"{name} {','.join(f'{value:g}' for value in values)}")
+        return ", ".join(steps)
+
     def __str__(self) -> str:
         if self.function:
             return f"the function {self.function}"
@@ -78,10 +87,7 @@ class Preprocess:
             steps.append(f"{verb} {shape_text(self.resize)} ({self.interpolation})")
         if self.crop:
             steps.append(f"centre crop {shape_text(self.crop)}")
-        steps.append(f"{(self.color + ' ') if self.color else ''}0..{self.pixel_max:g}")
-        for name, values in (("mean", self.mean), ("std", self.std)):
-            if values:
-                steps.append(f"{name} {','.join(f'{value:g}' for value in values)}")
+        steps.append(f"{self.color} {self.normalisation}" if self.color else self.normalisation)
         return f"{', '.join(steps)} (from {self.origin})"
 
 

@@ -45,7 +45,8 @@ class StageCache:
         self._common = digest(keys.environment(), code.digest(), device, model.arch_args, model.outputs)
         # What reaches the model depends on the options, and on the model's own record of its inputs.
         files = sha256(Path(tokenizer)) if tokenizer and Path(tokenizer).exists() else None
-        self._reading = digest(replace(settings.data, workers=None), job.model.inputs, files)
+        normalisations = job.calib.normalisations if job.calib else ()
+        self._reading = digest(replace(settings.data, workers=None), job.model.inputs, files, normalisations)
 
     def stages(
         self, name: str, artifact: Artifact, stages: Sequence[Stage], run: Callable[..., tuple[Artifact, list[Any]]]
@@ -77,7 +78,7 @@ class StageCache:
             np.savez(files / "columns.npz", allow_pickle=False, **stored_columns(result))
             return [eval_report(model, "", result)]
 
-        samples = self.data_digest or self.calib_digest, data.label, data.indices, self._reading
+        samples = self.data_digest or self.calib_digest, data.label, data.indices, data.spec.preprocess, self._reading
         depends = model.digest(), samples, self.settings.score
         (report,), files = self.entry(f"score-{role}", depends, [EvalReport], compute)
         with np.load(files / "columns.npz") as stored:

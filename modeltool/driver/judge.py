@@ -118,6 +118,8 @@ def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setu
     elif artifact.judged is None and not can_run(artifact.original):
         floors = floors_on_weights(checkpoint_of(artifact.original), checkpoint_of(artifact.model))
         judgement = Judgement(Measurements(checks=floors), limits, "the weights alone, since the model cannot be run")
+    elif artifact.normalisations and artifact.judged and artifact.judged.is_preprocessed():
+        judgement = _under_each_normalisation(artifact, steps, limits, setup, remedy)
     else:
         judgement = _of_outputs(artifact, steps, limits, setup, remedy)
     found = replace(judgement.found, size_mb=artifact.model.size_bytes / 1e6, remedy=judgement.found.remedy or remedy)
@@ -148,6 +150,21 @@ def _intent_of(stages: Sequence[Stage]) -> Intent:
 def _changed_on_purpose(steps: Sequence[Step]) -> Step | None:
     """The last float model on the way that is meant to compute something else than the original."""
     return next((step for step in steps[::-1] if step.stage.changes and not step.stage.approximates), None)
+
+
+def _under_each_normalisation(
+    artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setup, remedy: str
+) -> Judgement:
+    """The judgement under the first normalisation that the model fails under, or else under the guessed one."""
+    guessed = None
+    for preprocess in artifact.normalisations:
+        advice = f"That is with pixels of {preprocess.normalisation}. Pass the --mean and --std of training. {remedy}"
+        judgement = _of_outputs(artifact.under(preprocess), steps, limits, setup, advice)
+        if not decide(judgement.found, limits.on_outputs()).passed:
+            return judgement
+        guessed = guessed or judgement
+    assert guessed is not None
+    return guessed
 
 
 def _of_outputs(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setup, remedy: str) -> Judgement:

@@ -1,7 +1,7 @@
 """What stages take and give. A command is a list of stages, and the driver runs it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from modeltool.core.errors import InputError
 from modeltool.core.model import Model, narrowed
 from modeltool.core.report import Report
+from modeltool.core.spec import Preprocess
 from modeltool.load.checkpoint.assemble import TorchModel, Weights
 from modeltool.load.checkpoint.example import example_arrays, runs_on
 from modeltool.load.checkpoint.open import labelled_module
@@ -65,6 +66,16 @@ class Artifact:
     @property
     def judged(self) -> Data | None:
         return self.data or (self.samples.judge if self.samples else None)
+
+    @property
+    def normalisations(self) -> tuple[Preprocess, ...]:
+        """Those that the model was made for, where it is not known which it has."""
+        return self.samples.calibrate.normalisations if self.samples else ()
+
+    def under(self, preprocess: Preprocess) -> "Artifact":
+        """The artifact with all of its pictures prepared in this way."""
+        samples = self.samples and self.samples.under(preprocess)
+        return replace(self, samples=samples, data=self.data and self.data.under(preprocess))
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,10 @@ class Pipeline:
         if self.format.basis is Basis.MODULE and self.quantizes:
             return _open_weights(source, self.settings, data)
         recalibrates = self.recalibration is not None
-        job = open_job(source, self.settings, data, calib, into=self.format, recalibrates=recalibrates)
+        fits = self.quantizes or self.pruning is not None or self.training is not None
+        if self.settings.export.end_to_end or self.settings.quantize.uint8_input:  # these refuse a guess themselves
+            fits = False
+        job = open_job(source, self.settings, data, calib, into=self.format, fits=fits, recalibrates=recalibrates)
         require_float(job.model)
         return job
 

@@ -58,7 +58,7 @@ def test_bn_statistics_refuse_a_guessed_normalisation(mean, std):
 def test_another_domain_and_random_weights_contradict_no_guess():
     model = with_statistics_of(UNIT)
     assert any("another domain" in text for text in modeltool.evaluate(model, (PIXELS // 4, Y)).warnings)
-    assert modeltool.recalibrate_bn(model, PIXELS // 4).samples
+    assert modeltool.recalibrate_bn(model, PIXELS // 4, mean=0, std=1).samples
     assert modeltool.evaluate(randomised(model), (PIXELS, Y)).samples == 120
 
 

@@ -42,7 +42,7 @@ COMMANDS = {
     "quantize, uint8 input": {"output": "out.onnx", "uint8_input": True},
     "quantize, LiteRT": {"output": "out.tflite", "target": "litert"},
 }
-OUTCOMES = ("decoded", "raw", "refused", "rejected", "calibrated on a wrong guess")
+OUTCOMES = ("decoded", "raw", "refused", "rejected")
 _SAMPLES, _TRIED = 64, 4
 
 
@@ -247,14 +247,7 @@ def outcome(case, **overrides):
         return "rejected"
     if case.command.startswith("export"):
         return _check_file(case, net, report.output, tried, 0.02)
-    sources = application.description_of(report.output)["sources"]
-    is_guessed = case.data_form != "floats" and sources.get("normalisation", "guessed") == "guessed"
-    if not is_guessed or case.normalisation == NORMALISATIONS[0]:
-        return _check_file(case, net, report.output, tried, 0.06)
-    # The ranges were measured on pixels from 0 to 1, so only such inputs are answered faithfully.
-    assert any("normalisation is not known" in text for text in report.warnings)
-    _check_file(replace(case, normalisation=NORMALISATIONS[0]), net, report.output, tried, 0.06)
-    return "calibrated on a wrong guess"
+    return _check_file(case, net, report.output, tried, 0.06)
 
 
 def _check_file(case, net, path, tried, tolerance):

@@ -15,7 +15,7 @@ from PIL import Image
 from modeltool.core.cpu import this_cpu
 from modeltool.core.errors import InputError, brief
 from modeltool.core.ranks import ALONE, Ranks
-from modeltool.core.spec import InputSpec
+from modeltool.core.spec import InputSpec, Preprocess
 from modeltool.load.data import images
 from modeltool.load.data.images import Framing
 from modeltool.load.data.loaders import Loader
@@ -64,6 +64,8 @@ class Data:
     largest_batch: int = 2**31
     # The outputs that have labels. `source` has those of the first. If it is empty, labels are for the main output.
     heads: Mapping[str, Head] = field(default_factory=dict)
+    # Where the model's normalisation is not known: each that it may have. The samples take turns, in place of `spec`'s.
+    normalisations: tuple[Preprocess, ...] = ()
 
     @property
     def size(self) -> int:
@@ -97,6 +99,16 @@ class Data:
         part = held_out(self.indices, self.source.labels, count, self.options.seed)
         return replace(self, indices=np.setdiff1d(self.indices, part)), replace(self, indices=part)
 
+    def under(self, preprocess: Preprocess | None) -> "Data":
+        """The data with all of its pictures prepared in this way."""
+        return replace(self, spec=replace(self.spec, preprocess=preprocess), normalisations=())
+
+    def _spec_for(self, number: int) -> InputSpec:
+        if not (count := len(self.normalisations)):
+            return self.spec
+        turn = number + number // count  # classes may take turns too, and each must meet every normalisation
+        return replace(self.spec, preprocess=self.normalisations[turn % count])
+
     def in_batches_of(self, size: int) -> "Data":
         return replace(self, options=replace(self.options, batch_size=size))
 
@@ -129,7 +141,8 @@ class Data:
         for number in numbers:
             try:
                 targets = [_target(source, number) for source in self.labelled_sources if isinstance(source, Source)]
-                samples.append((number, *prepare(self.source.inputs(number), self.spec, self.function), targets))
+                prepared = prepare(self.source.inputs(number), self._spec_for(number), self.function)
+                samples.append((number, *prepared, targets))
             except UNREADABLE as error:
                 if not self.options.skip_unreadable:
                     cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else brief(error)
@@ -142,7 +155,8 @@ class Data:
     def _prepared(self, numbers: list[int], batch: RawBatch) -> list[Batch]:
         samples, label_keys = [], [source.label_keys for source in self.labelled_sources if isinstance(source, Loader)]
         for row, number in enumerate(numbers):
-            prepared = prepare({key: array[row] for key, array in batch.inputs.items()}, self.spec, self.function)
+            raw = {key: array[row] for key, array in batch.inputs.items()}
+            prepared = prepare(raw, self._spec_for(number), self.function)
             targets = [joined([batch.others[key][row] for key in keys]) if keys else None for keys in label_keys]
             samples.append((number, *prepared, targets))
         return _stacked(samples, self.spec, list(self.heads))
@@ -171,6 +185,8 @@ class Data:
             return self.source.preparation + (f", {self.spec.preprocess}" if self.function else "")
         if not self.is_preprocessed():
             return "none: arrays go to the model as they are"
+        if self.normalisations:
+            return f"{self.normalisations[0]}, and {len(self.normalisations) - 1} other normalisation(s) in turn"
         is_raw = bool(self.spec.tensors) and self.spec.tensors[0].dtype == "uint8"
         return f"{self.spec.preprocess or '0..1 (from no setting)'}{', inside the model' if is_raw else ''}"
 
@@ -186,7 +202,7 @@ class Data:
                 with suppress(*UNREADABLE):
                     yield number, digest(self.source.inputs(number).values())
             return
-        for batch in self.batches():
+        for batch in self.under(self.spec.preprocess).batches():
             yield from zip(batch.ids.tolist(), map(digest, zip(*batch.inputs.values(), strict=True)), strict=True)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from modeltool.core.spec import Preprocess
 from modeltool.load.data.dataset import Data
 
 SHARE_FOR_A_SEARCH, SHARE_FOR_TRAINING = 0.18, 0.08
@@ -27,6 +28,11 @@ class Samples:
     def held_back(self) -> int:
         """How many samples only the verdict sees."""
         return 0 if self.judge is self.calibrate else self.judge.size
+
+    def under(self, preprocess: Preprocess) -> "Samples":
+        """The samples with all pictures prepared in this way. Roles that share their data go on sharing it."""
+        prepared = {data: data.under(preprocess) for data in (self.calibrate, self.choose, self.judge)}
+        return Samples(prepared[self.calibrate], prepared[self.choose], prepared[self.judge])
 
     def lent_to_choose(self, count: int) -> Data | None:
         """Samples that calibrate, to fill the choose samples up to `count`."""

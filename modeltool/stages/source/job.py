@@ -11,9 +11,10 @@ from modeltool.backends.torch.runner import TorchRunner
 from modeltool.core.errors import InputError
 from modeltool.core.examples import Arrays
 from modeltool.core.manifest import Manifest
+from modeltool.core.messages import warn
 from modeltool.core.model import Model, narrowed
 from modeltool.core.provenance import Source
-from modeltool.core.spec import Embedder, InputSpec, Preprocess
+from modeltool.core.spec import Embedder, InputSpec, Preprocess, unknown_normalisation
 from modeltool.exporter.export import export_model
 from modeltool.formats.base import Basis, Format
 from modeltool.formats.fixed_shapes import with_sizes_of
@@ -40,9 +41,10 @@ from modeltool.load.own_inputs import own_inputs
 from modeltool.load.tflite import WRITING_STEP
 from modeltool.options.settings import Settings
 from modeltool.options.sources import ModelSource
+from modeltool.processing.plan import is_normalisation_guessed
 from modeltool.stages.source import lookalikes
 from modeltool.stages.source.class_names import names_from_data
-from modeltool.stages.source.normalisation import checked_normalisation
+from modeltool.stages.source.normalisation import checked_normalisation, name_doubt, open_normalisations
 from modeltool.stages.source.pooling import check_pooling
 from modeltool.stages.source.samples import few_samples, shaped_like, usable, with_working_size
 from modeltool.stages.source.size import with_shown_size
@@ -94,6 +96,7 @@ def open_job(
     partner: ModelSource | None = None,
     first: Model | None = None,
     converts: bool = True,
+    fits: bool = False,
     recalibrates: bool = False,
     only_runs: bool = False,
     scores: bool = True,
@@ -102,8 +105,9 @@ def open_job(
 
     `into` is the format of the result, which may fix the model's inputs or refuse it.
     A model that this one is held against lends what it knows of the inputs: `first` if it is open, or else the file
-    `partner`. Where the command `recalibrates`, the data is expected to disagree with the BN statistics. One that
-    `only_runs` the model also takes one in a final format. One that `scores` refuses data whose labels are unclear.
+    `partner`. A command that `fits` its result to `calib` needs every normalisation that the model may have. Where
+    it `recalibrates`, the data is expected to disagree with the BN statistics. One that `only_runs` the model also
+    takes one in a final format. One that `scores` refuses data whose labels are unclear.
     """
     if not only_runs:
         require_changeable(source)
@@ -140,6 +144,11 @@ def open_job(
     check_pooling(job.model, sets)
     if first is None or first.inputs.preprocess != job.model.inputs.preprocess:
         job = _with_preprocessing(job, checked_normalisation(job.model, runner, sets, recalibrates))
+        is_on_pictures = (fits or recalibrates) and job.calib is not None and job.calib.is_preprocessed()
+        if is_on_pictures and is_normalisation_guessed(job.model.inputs):
+            job = _with_open_normalisations(job, runner, recalibrates)
+        else:
+            name_doubt(job.model, sets)
     if job.data and scores and first is None:
         require_labelled_output(job.data, Outputs(lambda inputs: runner()(inputs), settings.score.output_key))
     if not only_runs and (names := names_from_data(runner, job.data, job.calib, settings.score, facts_of(job.model))):
@@ -155,10 +164,25 @@ def open_job(
 def _with_preprocessing(job: Job, preprocess: Preprocess | None) -> Job:
     if preprocess == job.model.inputs.preprocess:
         return job
-    data, calib = (
-        given and replace(given, spec=replace(given.spec, preprocess=preprocess)) for given in (job.data, job.calib)
-    )
+    data, calib = (given and given.under(preprocess) for given in (job.data, job.calib))
     return Job(job.model.with_inputs(replace(job.model.inputs, preprocess=preprocess)), data, calib)
+
+
+def _with_open_normalisations(job: Job, runner: Callable[[], Runner], recalibrates: bool) -> Job:
+    """The job with its calibration pictures under every normalisation that the model may have."""
+    assert job.calib is not None
+    pictures = [given for given in (job.calib, job.data) if given is not None and given.is_preprocessed()]
+    normalisations = open_normalisations(job.model, runner, pictures)
+    if len(normalisations) == 1:
+        name_doubt(job.model, pictures)
+        return job
+    if recalibrates:  # one set of statistics cannot fit several
+        raise unknown_normalisation(job.model.label, "recalibrating")
+    warn(
+        f"The model's normalisation is not known, so the result is made for {len(normalisations)} usual ones, and "
+        "judged under each. With the --mean and --std of training, it may be more faithful and faster."
+    )
+    return replace(job, calib=replace(job.calib, normalisations=normalisations))
 
 
 def _lazy_runner(model: Model, first: Model | None) -> Callable[[Arrays], Arrays]:

@@ -6,7 +6,6 @@ Statistics and labels confirm it, weaken it or refuse it. They never pick anothe
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -21,11 +20,14 @@ from modeltool.load.data.dataset import Data
 from modeltool.load.data.settings import is_channels_last
 from modeltool.load.onnxfile.graph import tensor_spec
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.processing.prepared_arrays import USUAL, shown_by_arrays
+from modeltool.processing.prepared_arrays import USUAL, Numbers, shown_by_arrays
 from modeltool.stages.source.evidence import can_gain, clear_gain, divergences, predictions
+from modeltool.stages.source.pixel_scale import doubt_about_scale
 from modeltool.verify.bn_fit import SAMPLES
 
-_USUAL = (*USUAL, ((0.0,), (1 / 255,)), ((0.485, 0.458, 0.408), (1 / 255,)))
+_UNSCALED = (((0.0,), (1 / 255,)), ((0.485, 0.458, 0.408), (1 / 255,)))  # 0..255, as it is and less Caffe's mean
+_GREY = ((0.449,), (0.226,))  # ImageNet's, for any other number of channels than three
+_PROBED = 8
 # Divergences from the stored BN statistics. Photos give a ResNet 0.01 to 0.2 at its first layer, and a wrong
 # normalisation 0.5 to 7. So does another domain, which is why a refusal needs a normalisation that does fit.
 _SUSPICIOUS, _FITS, _FITS_THROUGHOUT = 0.25, 0.15, 0.04
@@ -41,7 +43,7 @@ def checked_normalisation(
     pictures = [data for data in sets if data.is_preprocessed()]
     for data in sorted(sets, key=pictures.__contains__):  # what arrays show holds for the pictures too
         is_arrays = data not in pictures
-        data = data if is_arrays else replace(data, spec=replace(data.spec, preprocess=settings))
+        data = data if is_arrays else data.under(settings)
         own = divergences(model, data)
         if is_arrays:
             settings = shown_by_arrays(replace(data, spec=replace(data.spec, tensors=model.inputs.tensors)), settings)
@@ -53,16 +55,49 @@ def checked_normalisation(
                 f"{own[0]:.2f}; healthy is below {_SUSPICIOUS}). They come from another domain, or the normalisation "
                 "is not that of training: check --mean, --std and --pixel-max."
             )
-    if pictures and settings.assumed and not takes_bytes:
-        _name_doubt(settings)
     return recorded if settings == Preprocess() else settings
 
 
-def _name_doubt(settings: Preprocess) -> None:
+def name_doubt(model: Model, sets: Sequence[Data]) -> None:
+    """Say how the pictures are prepared, if nothing states or shows that."""
+    settings = model.inputs.preprocess or Preprocess()
+    takes_bytes = any(tensor.dtype == "uint8" for tensor in model.inputs.tensors[:1])
+    if takes_bytes or not settings.assumed or not any(data.is_preprocessed() for data in sets):
+        return
     if settings.source is Source.GUESSED and not settings.mean:
         warn("The model's normalisation is not known, so pixels are only scaled to 0..1. See --mean and --std.")
     else:
         warn(f"The file does not record its preprocessing, so this is {settings.source}: {settings}.")
+
+
+def open_normalisations(model: Model, runner: Callable[[], Runner], sets: Sequence[Data]) -> tuple[Preprocess, ...]:
+    """The guessed normalisation, and each other usual one that neither the BN statistics nor the labels rule out.
+
+    A file that is fitted to the pictures of `sets` must be right under them all. None is right both for unit pixels
+    and for 0..255, so this stops the command unless the model takes the former.
+    """
+    data, guess = sets[0], sets[0].spec.preprocess or Preprocess()
+    channels = len(_own_statistics(data)[0])
+    usual = USUAL if channels == 3 else (*USUAL[:2], _GREY)
+    others = [pair for pair in usual if pair != (guess.mean or (0,), guess.std or (1,))]
+    unscaled = [(mean if len(mean) in (1, channels) else _GREY[0], std) for mean, std in _UNSCALED]
+    own = divergences(model, data)
+    baselines = [(given, found) for given in sets if len((found := predictions(runner, given))[0])]
+
+    def is_open(pair: tuple[Numbers, Numbers]) -> bool:
+        if own and own[0] <= _SUSPICIOUS and divergences(model, _under(data, *pair))[0] > max(2 * own[0], _FITS):
+            return False
+        return not any(clear_gain(predictions(runner, _under(given, *pair)), found) for given, found in baselines)
+
+    if any(map(is_open, unscaled)):
+        unit, raw = ([_under(data, *pair).first(_PROBED).inputs for pair in pairs] for pairs in (usual, unscaled))
+        if reason := doubt_about_scale(model, runner(), unit, raw):
+            raise InputError(
+                f"'{model.label}' does not record how its pictures were normalised, and may take values up to 255: "
+                f"{reason}. Pass the --mean and --std of training, with --pixel-max 255 if it does. For pixels from "
+                "0 to 1, pass --mean 0 --std 1."
+            )
+    return guess, *(replace(guess, pixel_max=1.0, mean=mean, std=std) for mean, std in filter(is_open, others))
 
 
 def _of_a_known_family(model: Model) -> Preprocess | None:
@@ -120,21 +155,26 @@ def _alternatives(data: Data) -> Iterator[tuple[str, Data, bool]]:
     Standardised by its own statistics, any domain fits the first layer of a model that was trained on such inputs.
     """
     guess = data.spec.preprocess or Preprocess()
+    standard = _own_statistics(data)
+    for mean, std in (*USUAL, *_UNSCALED, standard):
+        is_own = (mean, std, 1) == (guess.mean or (0,), guess.std or (1,), guess.pixel_max)
+        if len(mean) in (1, len(standard[0])) and not is_own:
+            yield _flags(mean, std), _under(data, mean, std), (mean, std) == standard and guess.mean is not None
 
-    def under(mean: Any, std: Any) -> Data:
-        return replace(data, spec=replace(data.spec, preprocess=replace(guess, pixel_max=1.0, mean=mean, std=std)))
 
-    pixels = next(iter(under(None, None).first(SAMPLES).inputs.values()))
+def _under(data: Data, mean: Numbers | None, std: Numbers | None) -> Data:
+    return data.under(replace(data.spec.preprocess or Preprocess(), pixel_max=1.0, mean=mean, std=std))
+
+
+def _own_statistics(data: Data) -> tuple[Numbers, Numbers]:
+    """The mean and the standard deviation of each channel of the pictures, from 0 to 1."""
+    pixels = next(iter(_under(data, None, None).first(SAMPLES).inputs.values()))
     axis = -1 if data.spec.tensors and is_channels_last(data.spec.tensors[0]) else 1
     channels = np.moveaxis(pixels, axis, 0).reshape(pixels.shape[axis] if pixels.ndim == 4 else 1, -1)
-    standard = tuple(channels.mean(1).tolist()), tuple(channels.std(1).clip(1e-3).tolist())
-    for mean, std in (*_USUAL, standard):
-        is_own = (mean, std, 1) == (guess.mean or (0,), guess.std or (1,), guess.pixel_max)
-        if len(mean) in (1, len(channels)) and not is_own:
-            yield _flags(mean, std), under(mean, std), (mean, std) == standard and guess.mean is not None
+    return tuple(channels.mean(1).tolist()), tuple(channels.std(1).clip(1e-3).tolist())
 
 
-def _flags(mean: Any, std: Any) -> str:
+def _flags(mean: Sequence[float], std: Sequence[float]) -> str:
     return f"--mean {','.join(f'{value:.4g}' for value in mean)} --std {','.join(f'{value:.4g}' for value in std)}"
 
 
