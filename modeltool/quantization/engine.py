@@ -95,6 +95,7 @@ def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeR
         LiteRtRunner(to_litert(model, ir_model))
     optional = store_computed_weights(ir_model, model.label) | make_gemms_plain(ir_model)
     if emulator:
+        ir_model = at_opset(ir_model, INT4_AND_INT16_OPSET, model.label)
         bring_into_integer_forms(ir_model, emulator_of(emulator).operators, model.label)
     optional |= set(map(layer_name, recurrent.cells(ir_model.graph)))
     usual = first_plan(ir_model.graph, options, request.chosen, request.stored_integers, has_data)
@@ -109,7 +110,7 @@ def calibrated_for(model: OnnxModel, samples: Samples | None, request: QuantizeR
     has_int4 = has_int4 or (is_for_a_budget and options.bits is None)
     if emulator:  # from here on, the plan says which layers have 16 bits
         options = replace(options, activation_bits=8)
-    if emulator or options.activation_bits > 8 or (has_int4 and options.deployment.is_onnxruntime):
+    if options.activation_bits > 8 or (has_int4 and options.deployment.is_onnxruntime):
         ir_model = at_opset(ir_model, INT4_AND_INT16_OPSET, model.label)
     if request.loads_int2 and any(precision.bits == 2 for precision in wanted.plan.layers.values()):
         ir_model = at_opset(ir_model, INT2_OPSET, model.label)

@@ -13,7 +13,7 @@ from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.examples import Arrays
 from modeltool.load.onnxfile.graph import Builder, attribute, copy_of, is_op, redirect, sole_consumer, tidy
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.onnxfile.patterns import is_gelu_output, scalar_operand, source_of
+from modeltool.load.onnxfile.patterns import scalar_operand, source_of, spelled_gelus
 from modeltool.quantization.qdq.placement import activations, is_product
 from modeltool.quantization.simplification.declared_shapes import probe
 from modeltool.quantization.simplification.simplify import at_opset
@@ -42,14 +42,14 @@ class _Attention:
 def with_fused_operators(model: OnnxModel, inputs: Arrays, newest_opset: int) -> OnnxModel:
     """A copy at the lowest opset that has the operators. The model itself if it has no such part."""
     has_attention = newest_opset >= _ATTENTION_OPSET and any(_attentions(model.graph))
-    has_gelu = newest_opset >= _GELU_OPSET and any(_gelus(model.graph))
+    has_gelu = newest_opset >= _GELU_OPSET and any(spelled_gelus(model.graph))
     if not has_attention and not has_gelu:
         return model
     ir_model = at_opset(copy_of(model.ir_model), _ATTENTION_OPSET if has_attention else _GELU_OPSET, model.label)
     fused, builder = replace(model, ir_model=ir_model, path=None), Builder(ir_model.graph)
     if has_attention:
         _fuse_attention(fused, inputs, builder)
-    for x, result in list(_gelus(ir_model.graph)):
+    for x, result in list(spelled_gelus(ir_model.graph)):
         _replace(result, builder.node("Gelu", [x], f"{result.name}_gelu", result.producer()), builder)
     tidy(ir_model)
     return model if probe(model).mismatch(ir_model) else fused
@@ -58,17 +58,6 @@ def with_fused_operators(model: OnnxModel, inputs: Arrays, newest_opset: int) ->
 def _replace(old: ir.Value, new: ir.Value, builder: Builder) -> None:
     new.type, new.shape = old.type, old.shape
     redirect(old, new, builder)
-
-
-def _gelus(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.Value]]:
-    """The input and the output of each GELU in pieces."""
-    for erf in (node for node in graph if is_op(node, "Erf")):
-        end, scaling = erf.outputs[0], source_of(erf).producer()
-        while is_op(after := sole_consumer(end), "Add", "Mul") and after and scaling:
-            end = after.outputs[0]
-            if is_gelu_output(end):
-                yield source_of(scaling), end
-                break
 
 
 def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:

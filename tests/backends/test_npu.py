@@ -11,6 +11,7 @@ import pytest
 import torch
 from ai_edge_litert.interpreter import Interpreter
 from npu_nets import SHAPES, Gated, Residual, Segmenter, Spotter, Table, Waves, seeded
+from npu_patterns import PATTERNS
 from support import ROOT, cli, cli_json, decibels, plain_export, refused, run_onnx
 from torch import nn
 from yolo import lively_yolo, pictures, save, ultralytics
@@ -116,6 +117,49 @@ def test_the_devices_own_kernels_give_the_models_outputs(target, backend, kind, 
     assert report.device.emulation.backend == backend and report.device.emulation.samples > 0
 
 
+def of_pattern(name, target, **options):
+    """The report, unseen samples, and what torch gives on those."""
+    build, shape = PATTERNS[name]
+    network, inputs = seeded(build), torch.randn(40, *shape) + torch.randn(40, shape[0], *[1] * len(shape[1:]))
+    source = plain_export(network, inputs[:1], do_constant_folding=True)
+    options = {"floors": False, "npu": "none", "activation_bits": 16, "data": inputs[32:33]} | options
+    report = modeltool.quantize(source, inputs[:32], target=target, **options)
+    return report, inputs[32:].numpy(), network(inputs[32:]).detach().numpy()
+
+
+@micro
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("encoder", "spatial gate", "nearest to a size", "bilinear by corners", "global maximum", "sum", "maxout"),
+        *("absolute", "clamp above zero", "gelu", "elu", "instance norm", "depthwise patches", "unit length"),
+    ],
+)
+def test_respelled_operators_keep_their_function_and_need_no_cpu_kernel(name):
+    report, unseen, expected = of_pattern(name, "litert-int8")
+    assert fidelity(expected, run_in("micro:cpu", report.output, unseen)) > 28
+    assert {"GATHER", "RESIZE_BILINEAR"}.isdisjoint(code for code, _ in read_model(report.output).operators)
+
+
+@vela
+@pytest.mark.parametrize("name", ["encoder", "spatial gate", "bilinear by 4", "depthwise patches"])
+def test_vela_takes_the_respelled_operators(name):
+    assert of_pattern(name, "litert-int8", npu="ethos-u55-128")[0].device.footprint.cpu_operators == {}
+
+
+@qnn
+@pytest.mark.parametrize("name", ["hard tanh", "clamp above zero", "clip beside ReLU", "encoder", "log softmax"])
+def test_qualcomms_emulator_keeps_clips_and_takes_norms(name):
+    report, unseen, expected = of_pattern(name, "qnn")
+    assert fidelity(expected, run_in("qnn:npu", report.output, unseen)) > 28
+
+
+def test_a_variance_has_16_bits_in_a_plan_of_8():
+    report, unseen, expected = of_pattern("instance norm", "litert-int8", activation_bits=8)
+    assert report.precisions.keys() == {"int8"} and report.device.activations.startswith("16 bits")
+    assert fidelity(expected, run_in("litert:cpu", report.output, unseen)) > 22
+
+
 @vela
 @pytest.mark.parametrize(
     ("kind", "npu"), [(Gated, "ethos-u55-128"), (Table, "ethos-u65-256"), (Spotter, "ethos-u85-256")]
@@ -128,12 +172,12 @@ def test_vela_leaves_nothing_on_the_cpu(kind, npu):
 
 @vela
 def test_each_figure_of_vela_is_a_gate():
-    network = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Upsample(size=(33, 33), mode="bilinear"))  # the NPU doubles only
-    source, calib = plain_export(network, torch.rand(1, 3, 16, 16)), torch.rand(48, 3, 16, 16)
+    network = nn.Sequential(nn.Conv2d(3, 4, 3), nn.MaxPool2d((257, 1), 1))  # the NPU pools at most 256 rows
+    source, calib = plain_export(network, torch.rand(1, 3, 260, 4)), torch.rand(48, 3, 260, 4)
     gates = {"max_cpu_operators": 0, "max_arena_kb": 0.1, "max_flash_kb": 0.01, "max_npu_ms": 1e-6}
     report = modeltool.quantize(source, calib, target="litert-int8", floors=False, gates=gates)
     assert {verdict.name for verdict in report.budgets if not verdict.passed} == gates.keys()
-    assert report.device.footprint.cpu_operators == {"RESIZE_BILINEAR": 1}
+    assert report.device.footprint.cpu_operators == {"MAX_POOL_2D": 1}
 
 
 def test_a_gate_fails_where_its_tool_is_missing(monkeypatch):

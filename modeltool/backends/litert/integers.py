@@ -23,15 +23,17 @@ from modeltool.backends.litert.operators import (
     emit,
     operators_for,
 )
+from modeltool.backends.litert.rules.moves import taken, zero_padded
+from modeltool.backends.litert.rules.resize import bilinear_matrix
 from modeltool.backends.litert.rules.windows import VALID
-from modeltool.backends.litert.views import reshaped_tensor
+from modeltool.backends.litert.views import View, reshaped_tensor, viewed
 
 # Of ONNX's operators, those that `only_integers` takes in their usual uses.
 OPERATORS = (
     *("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Mul", "Concat", "Relu", "Clip", "LeakyRelu"),
     *("Sigmoid", "Tanh", "Softmax", "MaxPool", "AveragePool", "GlobalAveragePool", "ReduceMean", "Resize", "Pad"),
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "Tile", "Expand"),
-    *("DepthToSpace", "SpaceToDepth", "Identity"),
+    *("DepthToSpace", "SpaceToDepth", "Identity", "Elu", "Pow"),
 )
 _UNIT_RANGE = {INT8: Grid((1 / 256,), -128), INT16: Grid((2**-15,), dtype=INT16)}
 _FIXED_GRIDS = {
@@ -40,8 +42,10 @@ _FIXED_GRIDS = {
     "TANH": {INT8: Grid((1 / 128,)), INT16: _UNIT_RANGE[INT16]},
 }
 _KEEP_GRID = (*MOVES, "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "AVERAGE_POOL_2D")
-_RESCALE = ("ADD", "SUB", "MUL", "MEAN", "LEAKY_RELU", "BATCH_MATMUL")
+_RESCALE = ("ADD", "SUB", "MUL", "MEAN", "LEAKY_RELU", "BATCH_MATMUL", "ELU", "RSQRT")
 _MOST_DEPTHWISE_STRIDE = 3  # on an Ethos-U
+_LONGEST_MEAN = 4095  # along one axis, on an Ethos-U
+_LARGEST_MATRIX = 2**18  # of zeros and ones, in place of a GATHER
 
 
 class NoIntegerKernel(Exception):
@@ -83,6 +87,10 @@ def _codes_for(op: Operator, readers: Readers) -> Tensor:
         return _clipped(codes, *bounds)
     if op.code == "AVERAGE_POOL_2D" and max(op.options["strideH"], op.options["strideW"]) <= _MOST_DEPTHWISE_STRIDE:
         return _pool_as_depthwise(op, codes, grid or codes.grid)
+    if op.code == "RESIZE_BILINEAR" and not _is_plain_doubling(op, codes):
+        return _resized_by_matrices(op, codes)
+    if op.code == "GATHER" and (picked := _gathered_by_matrix(op, codes)):
+        return picked
     if op.code in _KEEP_GRID:
         return emit(op.code, [codes, *op.inputs[1:]], output.shape, codes.grid, **op.options)
     if op.code in _FIXED_GRIDS:
@@ -94,17 +102,21 @@ def _codes_for(op: Operator, readers: Readers) -> Tensor:
         raise NoIntegerKernel(op)
     if op.code == "ADD" and (joined := _padded_sum_as_convolution(op, codes, grid)):
         return joined
+    if op.code == "MEAN" and (mean := _mean_over_height_and_width(op, codes, grid)):
+        return mean
     if op.code in _RESCALE:
         operands = [_operand(op, tensor, codes.dtype) for tensor in op.inputs if tensor]
         options = op.options | {"potScaleInt16": False} if op.code in ("ADD", "SUB") else op.options
         return emit(op.code, operands, output.shape, grid, **options)
+    if op.code == "DEPTHWISE_CONV_2D" and max(op.options["strideH"], op.options["strideW"]) > _MOST_DEPTHWISE_STRIDE:
+        return _with_long_strides(op, codes, grid)
     if op.code in ("CONV_2D", "DEPTHWISE_CONV_2D"):
         return emit(op.code, [codes, *_weights_and_bias(op, codes)], output.shape, grid, **op.options)
     if op.code == "TRANSPOSE_CONV":
         weights, bias = _weights_and_bias(op, codes)
         return emit(op.code, [op.inputs[0], weights, codes, bias], output.shape, grid, **op.options)
     if op.code == "FULLY_CONNECTED":
-        return _dense_as_convolution(op, codes, grid)
+        return _dense(codes, *_weights_and_bias(op, codes), grid, op.options["fusedActivationFunction"])
     raise NoIntegerKernel(op)
 
 
@@ -138,15 +150,18 @@ def _bias(values: np.ndarray, codes: Tensor, weights: Tensor) -> Tensor:
     return constant((values.astype(np.float64) / steps).round(), dtype, Grid(tuple(steps.tolist())))
 
 
+def _rounded_weights(weights: np.ndarray, axis: int) -> Tensor:
+    others = tuple(at for at in range(weights.ndim) if at != axis)
+    steps = (np.abs(weights).max(others, keepdims=True) / 127).clip(min=1e-12)
+    return constant((weights / steps).round(), INT8, Grid(tuple(steps.ravel().tolist()), 0, axis))
+
+
 def _weights_and_bias(op: Operator, codes: Tensor) -> tuple[Tensor, Tensor]:
     weights, bias = op.inputs[1], op.inputs[-1]
     if weights is None or weights.data is None:
         raise NoIntegerKernel(op)
     if weights.grid is None:  # those that a rule made, such as the matrix of a Resize
-        axis = 3 if op.code == "DEPTHWISE_CONV_2D" else 0
-        others = tuple(at for at in range(weights.data.ndim) if at != axis)
-        steps = (np.abs(weights.data).max(others, keepdims=True) / 127).clip(min=1e-12)
-        weights = constant((weights.data / steps).round(), INT8, Grid(tuple(steps.ravel().tolist()), 0, axis))
+        weights = _rounded_weights(weights.data, 3 if op.code == "DEPTHWISE_CONV_2D" else 0)
     return weights, _bias(np.zeros(1) if bias is None or bias.data is None else bias.data, codes, weights)
 
 
@@ -175,12 +190,73 @@ def _padded_sum_as_convolution(op: Operator, codes: Tensor, grid: Grid) -> Tenso
     return emit("CONV_2D", [source, weights, _bias(rows[0], source, weights)], codes.shape, grid, **options)
 
 
-def _dense_as_convolution(op: Operator, codes: Tensor, grid: Grid) -> Tensor:
-    """Older kernels of a dense layer take the first channel's scale for all, with no error."""
-    (weights, bias), shape = _weights_and_bias(op, codes), op.outputs[0].shape
+def _dense(codes: Tensor, weights: Tensor, bias: Tensor, grid: Grid | None, rectifier: int = 0) -> Tensor:
+    """As a convolution. Older kernels of a dense layer take the first channel's scale for all, with no error."""
     assert weights.data is not None
-    rows, taps = math.prod(shape[:-1]), constant(weights.data[:, None, None], grid=weights.grid)
-    options = {"padding": VALID, "strideH": 1, "strideW": 1}
-    options["fusedActivationFunction"] = op.options["fusedActivationFunction"]
-    pixels = reshaped_tensor(codes, (1, 1, rows, codes.shape[-1]))
-    return reshaped_tensor(emit("CONV_2D", [pixels, taps, bias], (1, 1, rows, shape[-1]), grid, **options), shape)
+    rows, taps = math.prod(codes.shape[:-1]), constant(weights.data[:, None, None], grid=weights.grid)
+    options = {"padding": VALID, "strideH": 1, "strideW": 1, "fusedActivationFunction": rectifier}
+    pixels, outputs = reshaped_tensor(codes, (1, 1, rows, codes.shape[-1])), weights.shape[0]
+    product = emit("CONV_2D", [pixels, taps, bias], (1, 1, rows, outputs), grid, **options)
+    return reshaped_tensor(product, (*codes.shape[:-1], outputs))
+
+
+def _times_matrix(x: View, matrix: np.ndarray, axis: int) -> View:
+    """Along one axis. Each row holds shares that sum to 1, so the result stays on its grid."""
+    rows, weights = x.laid(order := x.ending_in(axis)), _rounded_weights(matrix, 0)
+    return viewed(_dense(rows, weights, _bias(np.zeros(1), rows, weights), rows.grid), order)
+
+
+def _is_plain_doubling(op: Operator, codes: Tensor) -> bool:
+    """The one bilinear Resize that both an Ethos-U and TensorFlow Lite Micro take in every mode but `alignCorners`."""
+    doubles = op.outputs[0].shape[1:3] == (2 * codes.shape[1], 2 * codes.shape[2])
+    return doubles and codes.dtype == INT8 and not op.options["alignCorners"]
+
+
+def _resized_by_matrices(op: Operator, codes: Tensor) -> Tensor:
+    x = viewed(codes)
+    for axis in (1, 2):
+        x = _times_matrix(x, bilinear_matrix(op.outputs[0].shape[axis], codes.shape[axis], **op.options), axis)
+    return x.laid(range(4))
+
+
+def _gathered_by_matrix(op: Operator, codes: Tensor) -> Tensor | None:
+    """An Ethos-U55 or U65 has no GATHER, and TensorFlow Lite Micro none for 16 bits."""
+    indices, axis = op.inputs[1], op.options["axis"]
+    if indices is None or indices.data is None or indices.data.size * codes.shape[axis] > _LARGEST_MATRIX:
+        return None
+    picks = indices.data[:, None] == np.arange(codes.shape[axis])
+    return _times_matrix(viewed(codes), picks.astype(FLOAT), axis).laid(range(len(codes.shape)))
+
+
+def _mean_over_height_and_width(op: Operator, codes: Tensor, grid: Grid) -> Tensor | None:
+    """Any mean as the kind that an Ethos-U takes. None if it takes this one as it is."""
+    assert op.inputs[1] is not None and op.inputs[1].data is not None
+    axes, rank = op.inputs[1].data.tolist(), len(codes.shape)
+    *batch, height, width, depth = (1, 1, 1, *codes.shape)
+    is_across_a_volume = rank - 1 in axes and min(height, width, depth) > 1
+    if math.prod(batch) == 1 and not is_across_a_volume and max(codes.shape[axis] for axis in axes) <= _LONGEST_MEAN:
+        return None
+    count = math.prod(codes.shape[axis] for axis in axes)
+    rows = max(size for size in range(1, math.isqrt(count) + 1) if count % size == 0)
+    turned = viewed(codes).laid([*axes, *(axis for axis in range(rank) if axis not in axes)])
+    kept = math.prod(codes.shape) // count
+    inputs = [reshaped_tensor(turned, (1, rows, count // rows, kept)), constant([1, 2], INT32)]
+    return reshaped_tensor(emit("MEAN", inputs, (1, 1, 1, kept), grid, keepDims=True), op.outputs[0].shape)
+
+
+def _with_long_strides(op: Operator, codes: Tensor, grid: Grid) -> Tensor:
+    """A depthwise convolution at every place, and then the places that its strides keep."""
+    weights, bias = _weights_and_bias(op, codes)
+    wanted, shape, widths = op.outputs[0].shape, list(op.outputs[0].shape), np.zeros((4, 2), int)
+    strides = {1: op.options["strideH"], 2: op.options["strideW"]}
+    for axis, dilation in ((1, op.options["dilationHFactor"]), (2, op.options["dilationWFactor"])):
+        reach = (weights.shape[axis] - 1) * dilation + 1
+        missing = (wanted[axis] - 1) * strides[axis] + reach - codes.shape[axis]
+        before = max(0, missing) // 2  # as SAME pads
+        widths[axis] = before, missing - before + strides[axis] - 1  # up to a whole number of strides
+        shape[axis] = wanted[axis] * strides[axis]
+    options = op.options | {"padding": VALID, "strideH": 1, "strideW": 1}
+    x = viewed(emit(op.code, [zero_padded(codes, widths), weights, bias], shape, grid, **options))
+    for axis, stride in strides.items():
+        x = taken(x, axis, np.arange(0, shape[axis], stride))
+    return x.laid(range(4))

@@ -15,14 +15,14 @@ _NEWER = {("FULLY_CONNECTED", 12): "2.17.0"}
 _INT8_IS_2 = {
     *("ADD", "SUB", "MUL", "MEAN", "MAXIMUM", "MINIMUM", "LOGISTIC", "MAX_POOL_2D", "AVERAGE_POOL_2D"),
     *("CONCATENATION", "GATHER", "PAD", "SLICE", "TRANSPOSE", "RESIZE_BILINEAR", "DEQUANTIZE"),
-    *("SOFTMAX", "TANH", "BATCH_MATMUL", "TRANSPOSE_CONV", "RESIZE_NEAREST_NEIGHBOR"),
+    *("SOFTMAX", "TANH", "BATCH_MATMUL", "TRANSPOSE_CONV", "RESIZE_NEAREST_NEIGHBOR", "RSQRT"),
     *("ABS", "RELU", "RELU6", "REDUCE_MAX", "REDUCE_MIN", "SUM", "ARG_MAX", "ARG_MIN", "TOPK_V2"),
     *("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"),
 }
 _WITH_INT16 = {  # the version of an operator that gives int16
     **dict.fromkeys(("QUANTIZE", "LEAKY_RELU"), 2),
     **dict.fromkeys(("LOGISTIC", "TANH", "SOFTMAX", "MEAN", "MAX_POOL_2D", "AVERAGE_POOL_2D"), 3),
-    **dict.fromkeys(("CONCATENATION", "PAD", "BATCH_MATMUL"), 3),
+    **dict.fromkeys(("CONCATENATION", "PAD", "BATCH_MATMUL", "RSQRT"), 3),
     **dict.fromkeys(("CONV_2D", "ADD", "MUL", "SLICE", "GATHER", "MAXIMUM", "MINIMUM"), 4),
     **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), 4),
     **dict.fromkeys(("DEPTHWISE_CONV_2D", "SUB", "TRANSPOSE"), 5),

@@ -22,7 +22,8 @@ OPERATORS = (
     *("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Mul", "Concat", "Relu", "Clip", "LeakyRelu"),
     *("Sigmoid", "Tanh", "Softmax", "MaxPool", "AveragePool", "GlobalAveragePool", "ReduceMean", "Resize", "Pad"),
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "Tile", "Expand"),
-    *("DepthToSpace", "SpaceToDepth", "Identity"),
+    *("DepthToSpace", "SpaceToDepth", "Identity", "Elu", "Gelu", "LogSoftmax"),
+    *("LayerNormalization", "InstanceNormalization", "LpNormalization"),
 )
 
 

@@ -1,5 +1,6 @@
 """Recognising small groups of nodes by what they compute, however an exporter spelled them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,6 +74,16 @@ def is_rectifier(node: ir.Node | None) -> bool:
 def upper_bound(node: ir.Node) -> float:
     """The top of a rectifier."""
     return np.inf if (top := constant(operand(node, 2))) is None else top.item()
+
+
+def clip_bounds(node: ir.Node | None) -> tuple[float, float]:
+    """The values that a ReLU or a Clip keeps its output between. They are infinite for any other node."""
+    if node is None or not is_op(node, "Relu", "Clip"):
+        return -np.inf, np.inf
+    if is_op(node, "Relu"):
+        return 0, np.inf
+    low = constant(operand(node, 1))
+    return -np.inf if low is None else low.item(), upper_bound(node)
 
 
 def pad_value(node: ir.Node | None) -> float:
@@ -152,6 +163,17 @@ def is_gelu_output(value: ir.Value) -> bool:
     scaled = source_of(erf).producer() if erf and is_op(erf, "Erf") else None
     slope = scalar_operand(scaled, "Mul") or 1 / (scalar_operand(scaled, "Div") or np.inf)
     return scaled is not None and abs(slope - 0.5**0.5) < 1e-3 and source_of(scaled) in factors
+
+
+def spelled_gelus(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """The input and the output of each GELU in pieces."""
+    for erf in (node for node in graph if is_op(node, "Erf")):
+        end, scaling = erf.outputs[0], source_of(erf).producer()
+        while is_op(after := sole_consumer(end), "Add", "Mul") and after and scaling:
+            end = after.outputs[0]
+            if is_gelu_output(end):
+                yield source_of(scaling), end
+                break
 
 
 def _factors(value: ir.Value, depth: int) -> list[ir.Value]:

@@ -68,11 +68,11 @@ class Histogram:
             else np.inf
         )
 
-    def wide_grid(self, symmetric: bool, bound: float = np.inf) -> ActivationGrid:
-        """Of 16 bits. No value can be above `bound`."""
+    def wide_grid(self, symmetric: bool, low: float = -np.inf, high: float = np.inf) -> ActivationGrid:
+        """Of 16 bits. No value can be beyond `low` and `high`."""
         if self.high - self.low < 1e-30:
-            return _spanning(0, 1, WIDE_LEVELS, symmetric)
-        return _spanning(_HEADROOM * self.low, min(_HEADROOM * self.high, bound), WIDE_LEVELS, symmetric)
+            return _spanning(0, min(1, high) or 1, WIDE_LEVELS, symmetric)
+        return _spanning(max(_HEADROOM * self.low, low), min(_HEADROOM * self.high, high), WIDE_LEVELS, symmetric)
 
     def best_grid(
         self, bits: int = 8, symmetric: bool = False, is_bounded: bool = False, through: Curve | None = None

@@ -29,6 +29,7 @@ class Placement:
     # Where everything runs on integers: the nodes that take and give 16 bits, and the tensors that are made with 16.
     wide_nodes: set[ir.Node] = field(default_factory=set)
     wide_tensors: set[ir.Value] = field(default_factory=set)
+    capped: set[ir.Value] = field(default_factory=set)  # from a Clip, and joined with tensors that may be larger
 
     @functools.cached_property
     def on_integers(self) -> set[ir.Node]:

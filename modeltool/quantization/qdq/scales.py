@@ -9,7 +9,7 @@ from modeltool.backends.onnxruntime.operators import MOVES
 from modeltool.core.errors import InputError
 from modeltool.core.targets import Target
 from modeltool.load.onnxfile.graph import is_op
-from modeltool.load.onnxfile.patterns import hard_terms, is_rectifier, self_gate, upper_bound
+from modeltool.load.onnxfile.patterns import clip_bounds, hard_terms, is_rectifier, self_gate, upper_bound
 from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.numerics.ranges import WIDE_LEVELS, ActivationGrid, Curve
 from modeltool.quantization.qdq.placement import Placement
@@ -51,7 +51,8 @@ def choose_grids(
         fitting = [grid for grid in offers if grid != grids[owner] and _can_stand_in(grid, grids[owner], values)]
         if not statistics.histograms[owner.name or ""].counts.any() and not (fitting := offers):
             raise never_seen(owner)
-        if fitting and owner.name not in known:
+        is_clipped = options.deployment.has_only_integers and any(is_op(value.producer(), "Clip") for value in values)
+        if fitting and owner.name not in known and not is_clipped:
             grids[owner] = fitting[0]
     return {value.name or "": grids[owner] for value, owner in placement.grids.items()}
 
@@ -64,10 +65,11 @@ def choose_wide_grids(
     fixed = _fixed_grids(members, _OF_INT16 if target.signed else _OF_UINT16)
     for owner, values in members.items():
         makers = [node for value in values if (node := value.producer()) and not is_op(node, *MOVES, "Concat")]
-        bound = max((upper_bound(node) if is_rectifier(node) else np.inf for node in makers), default=np.inf)
+        bounds = np.array([clip_bounds(node) for node in makers] or [(-np.inf, np.inf)])
         histogram = statistics.histograms[owner.name or ""]
-        bound = max(bound, histogram.high)  # a Concat may have inputs on other grids
-        grids[owner] = fixed.get(owner.name or "") or histogram.wide_grid(target.signed, bound)
+        # A Concat may have inputs on other grids, and a Pad a value of its own.
+        low, high = min(bounds.min(), histogram.low), max(bounds.max(), histogram.high)
+        grids[owner] = fixed.get(owner.name or "") or histogram.wide_grid(target.signed, low, high)
     return {value.name or "": grids[owner] for value, owner in placement.grids.items()}
 
 

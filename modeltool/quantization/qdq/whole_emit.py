@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from modeltool.backends.costs import ShapeOf
 from modeltool.core.targets import Target
-from modeltool.load.onnxfile.graph import Builder, constant, is_op, set_operand
+from modeltool.load.onnxfile.graph import Builder, constant, is_constant, is_op, operand, set_operand
 from modeltool.load.onnxfile.patterns import is_rectifier, norm_terms, upper_bound
 from modeltool.quantization.numerics.ranges import LEVELS, WIDE_LEVELS, ActivationGrid
 from modeltool.quantization.qdq.emit import round_output
@@ -42,17 +42,20 @@ def write_whole(
             _as_depthwise(node, len(shape_of(node.inputs[0])), input_step(node), builder)  # type: ignore[arg-type]
         elif is_op(node, "Add", "Sub", "Mul", "Concat"):
             _round_constants(node, WIDE_LEVELS if node in placement.wide_nodes else LEVELS, target, builder)
+        elif is_op(node, "LayerNormalization", "InstanceNormalization"):
+            _round_gain_and_shift(node, input_step(node), target, builder)
     for value in placement.grids:
         is_wide = value in placement.wide_tensors
         own, other = (wide[value], narrow[value]) if is_wide else (narrow[value], wide[value])
         source = value if target.has_integer_ends else _without_rectifier(value, own, placement, target, builder)
         codes, converted = _quantized(source, own, target, builder), None
         for node, position in uses[value]:
-            if node not in placement.integer or (node in placement.wide_nodes) == is_wide:
-                node.replace_input_with(position, _restored(codes, builder))
-            else:
-                converted = converted or _quantized(_restored(codes, builder), other, target, builder)
-                node.replace_input_with(position, _restored(converted, builder))
+            given = codes
+            if node in placement.integer and (node in placement.wide_nodes) != is_wide:
+                given = converted = converted or _quantized(_restored(codes, builder), other, target, builder)
+            if value in placement.capped and is_op(node, "Concat") and not target.has_integer_ends:
+                given = _held_to_its_grid(given, builder)
+            node.replace_input_with(position, _restored(given, builder))
         if value.is_graph_output():
             round_output(value, codes, _grid_operands(codes), builder)
 
@@ -78,6 +81,16 @@ def _restored(codes: ir.Value, builder: Builder) -> ir.Value:
     return builder.node("DequantizeLinear", [codes, *_grid_operands(codes)], f"{codes.name}_dq")
 
 
+def _held_to_its_grid(codes: ir.Value, builder: Builder) -> ir.Value:
+    """The same codes. Without this Min, Qualcomm's runtime gives the layer a Concat's wider grid, and never clips."""
+    grid, name = _grid_operands(codes), f"{codes.name}_held"
+    dtype = np.asarray(constant(grid[1])).dtype
+    top = builder.constant(f"{name}.top", np.array(np.iinfo(dtype).max, dtype))
+    bound = builder.node("DequantizeLinear", [top, *grid], f"{name}.top_dq")
+    held = builder.node("Min", [_restored(codes, builder), bound], name)
+    return builder.node("QuantizeLinear", [held, *grid], f"{name}_q")
+
+
 def _without_rectifier(
     value: ir.Value, grid: ActivationGrid, placement: Placement, target: Target, builder: Builder
 ) -> ir.Value:
@@ -97,8 +110,12 @@ def _set_weights(node: ir.Node, solution: Solution, axis: int, input_step: float
     set_operand(node, 1, dequantized(solution.integers, solution.scale, zeros, f"{name}.weight", builder, axis))
     if solution.bias is not None:
         steps = np.float32(input_step) * solution.scale.astype(np.float32)
-        codes = (solution.bias.astype(np.float64) / steps).round().clip(_INT32.min, _INT32.max).astype(np.int32)
-        set_operand(node, 2, dequantized(codes, steps, None, f"{name}.bias", builder))
+        set_operand(node, 2, _as_bias(solution.bias, steps, name, builder))
+
+
+def _as_bias(values: np.ndarray, steps: np.ndarray | np.float32, name: str, builder: Builder) -> ir.Value:
+    codes = (values.astype(np.float64) / steps).round().clip(_INT32.min, _INT32.max).astype(np.int32)
+    return dequantized(codes, np.asarray(steps), None, f"{name}.bias", builder)
 
 
 def _as_depthwise(node: ir.Node, rank: int, input_step: float, builder: Builder) -> None:
@@ -115,13 +132,25 @@ def _as_depthwise(node: ir.Node, rank: int, input_step: float, builder: Builder)
     _set_weights(node, Solution(integers, steps, shift), 0, input_step, builder)
 
 
-def _round_constants(node: ir.Node, levels: int, target: Target, builder: Builder) -> None:
-    """Each gets a symmetric grid that ends at its largest magnitude, so a single number is exact."""
-    dtype = _code_type(levels, target)
+def _on_own_grid(value: ir.Value, levels: int, target: Target, builder: Builder) -> tuple[ir.Value, np.float32]:
+    """A constant and its step. The grid is symmetric and ends at the largest magnitude, so a single number is exact."""
+    array, dtype = np.asarray(constant(value)), _code_type(levels, target)
     zero_point = np.iinfo(dtype).min + (levels + 1) // 2
+    step = np.float32(np.abs(array).max(initial=0) / (levels // 2) or 1)
+    codes = np.asarray((array / step).round() + zero_point, dtype)
+    return dequantized(codes, np.array(step), np.array(zero_point, dtype), f"{value.name}.codes", builder), step
+
+
+def _round_constants(node: ir.Node, levels: int, target: Target, builder: Builder) -> None:
     for position, value in enumerate(node.inputs):
-        if value is not None and (array := constant(value)) is not None:
-            step = np.float32(np.abs(array).max(initial=0) / (levels // 2) or 1)
-            codes = np.asarray((array / step).round() + zero_point, dtype)
-            rounded = dequantized(codes, np.array(step), np.array(zero_point, dtype), f"{value.name}.codes", builder)
-            node.replace_input_with(position, rounded)
+        if value is not None and is_constant(value):
+            node.replace_input_with(position, _on_own_grid(value, levels, target, builder)[0])
+
+
+def _round_gain_and_shift(node: ir.Node, input_step: float, target: Target, builder: Builder) -> None:
+    """Those of a normalisation, which the kernel takes as it takes a layer's weights and bias."""
+    assert node.inputs[1] is not None
+    gain, gain_step = _on_own_grid(node.inputs[1], LEVELS, target, builder)
+    node.replace_input_with(1, gain)
+    if (shift := constant(operand(node, 2))) is not None:
+        node.replace_input_with(2, _as_bias(shift, np.float32(input_step) * gain_step, str(node.name), builder))

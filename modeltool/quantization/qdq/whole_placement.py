@@ -1,5 +1,6 @@
 """The placement of a graph that runs on integers alone. All that is left to decide is which nodes take 16 bits."""
 
+import math
 from collections.abc import Collection
 
 import onnx_ir as ir
@@ -7,11 +8,11 @@ import onnx_ir as ir
 from modeltool.backends.onnxruntime.operators import MOVES, fused_end
 from modeltool.core.targets import Target
 from modeltool.load.onnxfile.graph import LAYER_TYPES, is_constant, is_op, key
+from modeltool.load.onnxfile.patterns import clip_bounds
 from modeltool.load.onnxfile.units import converts_units
 from modeltool.quantization.layers import layers_of
 from modeltool.quantization.plan import Plan
-from modeltool.quantization.qdq.drift import is_linear_resize
-from modeltool.quantization.qdq.placement import Placement, activations, grid_owner, reaching_outputs
+from modeltool.quantization.qdq.placement import Placement, activations, grid_owner, is_product, reaching_outputs
 
 
 def place_whole(graph: ir.Graph, plan: Plan, target: Target, exact: Collection[str]) -> Placement:
@@ -27,10 +28,12 @@ def place_whole(graph: ir.Graph, plan: Plan, target: Target, exact: Collection[s
             fused.add(fused_end(node).producer())
     layers = layers_of(graph)
     always = _wide_in_any_plan(graph, integer, plan, exact if target.has_integer_ends else ())
+    always |= _starts_of_variances(graph)
     planned = {layer.node: plan.layers[layer.name].is_wide for layer in layers}
     wide_nodes, wide_tensors = set[ir.Node](), set[ir.Value]()
     for node, end in integer.items():
-        if target.has_integer_ends and is_linear_resize(node):  # TensorFlow Lite Micro has it only for 8 bits
+        # TensorFlow Lite Micro has ELU only for 8 bits, and an Ethos-U55 or U65 the product of two tensors.
+        if target.has_integer_ends and (is_op(node, "Elu") or is_product(node)):
             continue
         if node in always or planned.get(node, not wide_tensors.isdisjoint(activations(node))):
             wide_nodes.add(node)
@@ -41,9 +44,15 @@ def place_whole(graph: ir.Graph, plan: Plan, target: Target, exact: Collection[s
         if value.name not in exact and not wide_nodes.isdisjoint(value.consumers()):
             wide_tensors.add(value)
     # The parts of a table have 8 bits until they are joined, so each needs a grid of its own.
-    sharing = {node: end for node, end in integer.items() if not (node in always and is_op(node, "Concat"))}
+    # So does a clipped part: Qualcomm's runtime drops a Clip after a convolution, and leaves its work to the grid.
+    bounds, joins = _bounds_of_tensors(graph), [node for node in integer if is_op(node, "Concat")]
+    mixed = {node for node in joins if len(bounds[node.outputs[0]]) > 1}
+    apart = mixed | always.intersection(joins)
+    parts = {value for node in mixed for value in activations(node)}
+    capped = {value for value in parts if all(high < math.inf for _, high in bounds[value])}
+    sharing = {node: end for node, end in integer.items() if node not in apart}
     grids = {value: grid_owner(value, sharing) for value in (*entering, *made)}
-    return Placement(layers, integer, [], {}, grids, wide_nodes=wide_nodes, wide_tensors=wide_tensors)
+    return Placement(layers, integer, [], {}, grids, wide_nodes=wide_nodes, wide_tensors=wide_tensors, capped=capped)
 
 
 def _wide_in_any_plan(graph: ir.Graph, nodes: Collection[ir.Node], plan: Plan, exact: Collection[str]) -> set[ir.Node]:
@@ -70,11 +79,33 @@ def _wide_in_any_plan(graph: ir.Graph, nodes: Collection[ir.Node], plan: Plan, e
     return found
 
 
+def _starts_of_variances(graph: ir.Graph) -> set[ir.Node]:
+    """Each square whose mean is taken, and the Sub that centres it. At 8 bits, most squares would round to zero."""
+    found = set()
+    for node in graph:
+        is_square = is_op(node, "Mul") and node.inputs[0] is node.inputs[1]
+        if is_square and any(is_op(after, "ReduceMean") for after in node.successors()):
+            found.add(node)
+            found.update(before for before in node.predecessors() if is_op(before, "Sub"))
+    return found
+
+
 def _changes_units(node: ir.Node) -> bool:
     """Arithmetic with a constant, or a Concat of values of different kinds."""
     if is_op(node, "Concat"):
         return len({_maker_type(value) for value in activations(node)}) > 1
     return is_op(node, "Add", "Sub", "Mul") and any(map(is_constant, node.inputs))
+
+
+def _bounds_of_tensors(graph: ir.Graph) -> dict[ir.Value, set[tuple[float, float]]]:
+    """For each tensor, what each part that it is moved or joined from was clipped to."""
+    bounds = {value: {clip_bounds(None)} for value in graph.inputs}
+    for node in graph:
+        own = {clip_bounds(node)}
+        if is_op(node, *MOVES, "Concat"):
+            own = {pair for value in activations(node) for pair in bounds[value]}
+        bounds.update(dict.fromkeys(node.outputs, own))
+    return bounds
 
 
 def _maker_type(value: ir.Value) -> str | None:

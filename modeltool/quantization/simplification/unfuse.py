@@ -6,7 +6,6 @@ The runtime fuses them again when it loads the result.
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -15,56 +14,22 @@ from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.errors import InputError
 from modeltool.core.examples import check_inputs
 from modeltool.load.onnxfile.graph import (
-    LAYER_KEY,
-    LAYER_TYPES,
     Builder,
-    attribute,
     constant,
     is_constant,
-    layer_name,
     operand,
     redirect,
     tidy,
 )
 from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.quantization.simplification.writer import Writer
 
 _DOMAIN = "com.microsoft"
 _HAS_LAYER_NORM, _HAS_AXES_AS_INPUT = 17, 18
 Values = Sequence[ir.Value | None]
 
 
-class _Writer:
-    """Writes the nodes that replace one node. Numbers become float32 constants, and lists int64 ones."""
-
-    def __init__(self, node: ir.Node, builder: Builder, shapes: list[Any]) -> None:
-        self.node, self.builder, self.name, self.shapes = node, builder, layer_name(node), shapes
-
-    def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        operands = [
-            given
-            if given is None or isinstance(given, ir.Value)
-            else self.builder.constant(self.name, np.array(given, np.int64 if isinstance(given, list) else np.float32))
-            for given in inputs
-        ]
-        value = self.builder.node(op_type, operands, self.name, **attributes)
-        if op_type in LAYER_TYPES and operands[1] is self.node.inputs[1]:
-            value.producer().metadata_props[LAYER_KEY] = self.name  # type: ignore[union-attr]
-        return value
-
-    def inputs(self, count: int) -> list[ir.Value | None]:
-        return [operand(self.node, position) for position in range(count)]
-
-    def setting(self, name: str, default: Any = None) -> Any:
-        return attribute(self.node, name, default)
-
-    def sum(self, *values: ir.Value | None) -> ir.Value:
-        total, *others = (value for value in values if value is not None)
-        for value in others:
-            total = self("Add", total, value)
-        return total
-
-
-def _activated(op: _Writer) -> Values:
+def _activated(op: Writer) -> Values:
     own = {name: held.value for name, held in op.node.attributes.items() if not name.startswith("activation")}
     value = op.sum(op(op.node.op_type.removeprefix("Fused"), *op.node.inputs[:3], **own), operand(op.node, 3))
     kind, numbers = op.setting("activation"), list(op.setting("activation_params", ()))
@@ -77,7 +42,7 @@ def _activated(op: _Writer) -> Values:
     ]
 
 
-def _matmul(op: _Writer) -> Values:
+def _matmul(op: Writer) -> Values:
     def turned(value: ir.Value | None, shape: tuple[int, ...], side: str) -> ir.Value | None:
         swaps, moves_batch = op.setting(f"trans{side}"), op.setting(f"transBatch{side}")
         if not (swaps or moves_batch):
@@ -90,7 +55,7 @@ def _matmul(op: _Writer) -> Values:
     return [product if op.setting("alpha", 1.0) == 1 else op("Mul", product, op.setting("alpha"))]
 
 
-def _gelu(op: _Writer) -> Values:
+def _gelu(op: Writer) -> Values:
     x = op.sum(*op.inputs(2))
     if op.node.op_type == "FastGelu":
         cubic = op("Add", x, op("Mul", op("Pow", x, 3), 0.044715))
@@ -100,12 +65,12 @@ def _gelu(op: _Writer) -> Values:
     return [op("Mul", op("Mul", x, op("Add", gate, 1)), 0.5)]
 
 
-def _quick_gelu(op: _Writer) -> Values:
+def _quick_gelu(op: Writer) -> Values:
     x, slope = op.node.inputs[0], op.setting("alpha", 1.702)
     return [op("Mul", x, op("Sigmoid", x if slope == 1 else op("Mul", x, slope)))]
 
 
-def _norm(op: _Writer, x: ir.Value | None, gain: ir.Value | None, shift: ir.Value | None, epsilon: float) -> ir.Value:
+def _norm(op: Writer, x: ir.Value | None, gain: ir.Value | None, shift: ir.Value | None, epsilon: float) -> ir.Value:
     axis, epsilon = op.setting("axis", -1), op.setting("epsilon", epsilon)
     if "Simplified" not in op.node.op_type:
         return op("LayerNormalization", x, gain, shift, axis=axis, epsilon=epsilon)
@@ -116,19 +81,19 @@ def _norm(op: _Writer, x: ir.Value | None, gain: ir.Value | None, shift: ir.Valu
     return op("Mul", op("Div", x, op("Sqrt", op("Add", mean, epsilon))), gain)
 
 
-def _plain_norm(op: _Writer) -> Values:
+def _plain_norm(op: Writer) -> Values:
     x, gain, shift = op.inputs(3)
     return [_norm(op, x, gain, shift, 1e-5)]
 
 
-def _skip_norm(op: _Writer) -> Values:
+def _skip_norm(op: Writer) -> Values:
     x, skip, gain, shift, bias = op.inputs(5)
     shift, bias = (None, shift) if "Simplified" in op.node.op_type else (shift, bias)
     total = op.sum(x, bias, skip)
     return [_norm(op, total, gain, shift, 1e-12), None, None, total]
 
 
-def _embedding_norm(op: _Writer) -> Values:
+def _embedding_norm(op: Writer) -> Values:
     ids, segments, words, places, kinds, gain, shift, mask, positions = op.inputs(9)
     if positions is None:
         place = op("Slice", places, [0], op("Shape", ids, start=1))
@@ -139,7 +104,7 @@ def _embedding_norm(op: _Writer) -> Values:
     return [_norm(op, total, gain, shift, 1e-12), lengths, total]
 
 
-def _attention(op: _Writer) -> Values:
+def _attention(op: Writer) -> Values:
     x, weight, bias, mask, past, scores_bias = op.inputs(6)
     if past or op.setting("do_rotary"):
         raise NotImplementedError
@@ -170,7 +135,7 @@ def _attention(op: _Writer) -> Values:
 
 
 # Each gives the node's outputs, with None for those that it cannot, or raises NotImplementedError.
-_EXPANSIONS: dict[str, Callable[[_Writer], Values]] = {
+_EXPANSIONS: dict[str, Callable[[Writer], Values]] = {
     **dict.fromkeys(("FusedConv", "FusedGemm"), _activated),
     **dict.fromkeys(("FusedMatMul", "TransposeMatMul"), _matmul),
     **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu"), _gelu),
@@ -216,7 +181,7 @@ def unfuse(ir_model: ir.Model, source: OnnxModel) -> None:
     builder = Builder(ir_model.graph)
     for node, sizes in known.items():
         with contextlib.suppress(NotImplementedError):
-            results = _EXPANSIONS[node.op_type](_Writer(node, builder, sizes))
+            results = _EXPANSIONS[node.op_type](Writer(node, builder, sizes))
             pairs = [(old, new) for old, new in zip(node.outputs, results, strict=False) if new and _is_read(old)]
             for old, new in pairs if len(pairs) == sum(map(_is_read, node.outputs)) else ():
                 redirect(old, new, builder)

@@ -27,7 +27,7 @@ def _matrix(call: Call, axis: int) -> np.ndarray:
     return session.run(None, {"identity": np.eye(size, dtype=np.float32)})[0].T
 
 
-def _bilinear(outputs: int, inputs: int, alignCorners: bool, halfPixelCenters: bool) -> np.ndarray:
+def bilinear_matrix(outputs: int, inputs: int, alignCorners: bool, halfPixelCenters: bool) -> np.ndarray:
     """The matrix of LiteRT's own operator."""
     step = (inputs - 1) / (outputs - 1) if alignCorners and outputs > 1 else inputs / outputs
     places = (np.arange(outputs) + halfPixelCenters / 2) * step - halfPixelCenters / 2
@@ -44,7 +44,7 @@ def _resize(call: Call) -> View:
     matrices = {axis: _matrix(call, axis) for axis in changed}
     options = {"alignCorners": mode == "align_corners", "halfPixelCenters": "half_pixel" in mode}
     is_planar = x.rank == 4 and min(changed, default=0) > 1 and call.attribute("mode") == "linear"
-    if is_planar and all(np.allclose(m, _bilinear(*m.shape, **options), atol=1e-3) for m in matrices.values()):
+    if is_planar and all(np.allclose(m, bilinear_matrix(*m.shape, **options), atol=1e-3) for m in matrices.values()):
         inputs, shape = [x.laid(NHWC), constant(call.shape[2:], INT32)], [call.shape[axis] for axis in NHWC]
         return viewed(emit("RESIZE_BILINEAR", inputs, shape, None, **options), NHWC)
     for axis in (axis for axis in x.order[::-1] if axis in matrices):  # the shortest copies while the tensor is small
