@@ -16,6 +16,7 @@ import transformers
 from common import ROOT, parser, print_machine, print_table
 
 import modeltool
+from modeltool.backends.genai import repair
 from modeltool.backends.genai.builder import architectures, require_buildable
 
 sys.path.append(str(ROOT / "tests"))
@@ -127,6 +128,7 @@ def main() -> None:
     text = work / "text.txt"
     text.write_text("".join(np.random.default_rng(0).choice(list("etaoin shrdlu "), 3000)))
     print_machine("onnxruntime-genai", "transformers")
+    repair.REREAD_AT = SHORT["original_max_position_embeddings"]  # the tiny models stand for those that change there
     rows = []
     for architecture in given.only or architectures():
         if architecture.startswith("Whisper"):  # generative.py measures the real one

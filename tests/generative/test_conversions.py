@@ -48,7 +48,8 @@ def proved(source):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_float_folder_reads_a_whole_long_text_as_transformers_does(language_model, family):
+def test_the_float_folder_reads_a_whole_long_text_as_transformers_does(language_model, family, monkeypatch):
+    monkeypatch.setattr(repair, "REREAD_AT", 320)  # a text of over 4,096 tokens would take too long
     source = language_model("source", family, **FAMILIES[family])
     original = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     tokens = np.random.default_rng(0).integers(0, 256, original.config.max_position_embeddings - 1)
@@ -58,6 +59,11 @@ def test_the_float_folder_reads_a_whole_long_text_as_transformers_does(language_
     with torch.no_grad():
         wanted = original(torch.tensor(tokens)[None]).logits
     np.testing.assert_allclose(generator.get_output("logits"), wanted, atol=1e-3)
+
+
+def test_a_change_of_scaling_that_the_runtime_would_miss_is_refused(language_model):
+    with pytest.raises(modeltool.InputError, match="changes its rotary scaling at 320 tokens"):
+        proved(language_model("source", "Phi3", **FAMILIES["Phi3"]))
 
 
 @pytest.mark.parametrize("window", [None, 4095, 4097])

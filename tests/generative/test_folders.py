@@ -13,6 +13,7 @@ from planted_faults import FAULTS, planted
 from support import cli, cli_json, refused
 
 import modeltool
+from modeltool.backends.genai import repair
 from modeltool.backends.genai.builder import build
 from modeltool.load.data.passages import open_text, passages_of
 from modeltool.load.generative import open_generative, tokenizer_of
@@ -121,9 +122,10 @@ ROTARY = {
 
 @pytest.mark.parametrize(("family", "rope"), ROTARY.values(), ids=ROTARY)
 def test_a_slightly_wrong_rotary_base_fails_and_the_right_one_passes(
-    language_model, texts, quick_builder, family, rope
+    language_model, texts, quick_builder, family, rope, monkeypatch
 ):
     """No floor on KL would see a base that is a fifth too large. The builder's own YaRN tables are 6 % off."""
+    monkeypatch.setattr(repair, "REREAD_AT", 320)
     lengths = {name: value for name, value in rope.items() if name.startswith("original")}
     right, wrong = (
         language_model(f"base-{base}", family, rope_parameters=rope | {"rope_theta": base}, **lengths)

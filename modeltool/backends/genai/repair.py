@@ -10,10 +10,9 @@ from modeltool.backends.genai.rotary import set_tables
 from modeltool.backends.genai.settings import keep_settings, require_keepable
 from modeltool.backends.torch.attention import attention_blocks, rotary_switches, rotary_tables, windows
 from modeltool.backends.torch.generator import TorchGenerator
-from modeltool.core.messages import warn
 from modeltool.load.generative import GenaiModel, read_genai
 
-_REREAD_AT = 4096  # the length at which every published Phi-3 changes its scaling
+REREAD_AT = 4096  # the length at which every published Phi-3 changes its scaling
 
 
 def repaired(built: GenaiModel, original: TorchGenerator) -> GenaiModel:
@@ -23,10 +22,11 @@ def repaired(built: GenaiModel, original: TorchGenerator) -> GenaiModel:
     require_keepable(original.module.generation_config, built.label)
     keep_settings(built, original.module.generation_config, original.tokenizer)
     for switch in rotary_switches(original):
-        if switch != _REREAD_AT and switch < original.context_length:
-            warn(
-                f"'{built.label}' changes its rotary scaling at {switch:,} tokens, where transformers reads the text "
-                f"anew. onnxruntime-genai does so only at {_REREAD_AT:,}, so start a new generator at that length."
+        if switch != REREAD_AT and switch < original.context_length:
+            raise cannot_convert(
+                original.model,
+                f"it changes its rotary scaling at {switch:,} tokens, where the text must be read anew, and the "
+                f"runtime does that only at {REREAD_AT:,}",
             )
     (file,) = built.graphs
     model = ir.load(file)
