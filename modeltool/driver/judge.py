@@ -131,10 +131,10 @@ def judge(artifact: Artifact, steps: Sequence[Step], limits: Limits, setup: Setu
         changed = _changed_on_purpose(steps)
         if artifact.model.whole:
             intended = changed.model if changed else artifact.original
-            checks = check_answers(intended, artifact.model, artifact.judged, limits)
+            faults, checks = check_answers(intended, artifact.model, artifact.judged, limits)
         else:
-            checks = check_application(artifact.original, artifact.model, artifact.judged)
-        found = replace(found, checks=(*found.checks, *checks))
+            faults, checks = check_application(artifact.original, artifact.model, artifact.judged), []
+        found = replace(found, checks=(*found.checks, *checks), faults=tuple(faults))
     judgement = replace(judgement, found=found)
     warn_about(judgement.decision, found)
     return judgement

@@ -86,12 +86,15 @@ def compare_answers(original: Model, inner: OnnxModel, data: Data | None, limits
     return replace(result, passed=result.passed and pixels.passed, verdicts=verdicts)
 
 
-def check_answers(original: Model, inner: Model, data: Data | None, limits: Limits) -> list[Verdict]:
-    """The verdicts on an end-to-end file's answers."""
+def check_answers(
+    original: Model, inner: Model, data: Data | None, limits: Limits
+) -> tuple[list[Verdict], list[Verdict]]:
+    """The verdicts on an end-to-end file's steps, and the floors on its answers, which hold its rounding too."""
     found = compare_answers(original, narrowed(inner, OnnxModel), data, limits)
     if any(output.fault for output in found.outputs):
-        return [Verdict("outputs", False, None, None, describe_worst(found.outputs), _ABOUT_STEPS)]
-    return [replace(verdict, advice=_ABOUT_STEPS) for verdict in found.verdicts]
+        return [Verdict("outputs", False, None, None, describe_worst(found.outputs), _ABOUT_STEPS)], []
+    pixels, *floors = (replace(verdict, advice=_ABOUT_STEPS) for verdict in found.verdicts)
+    return [pixels], floors
 
 
 def _comparable(found: Arrays, heads: Sequence[Head]) -> Arrays:

@@ -11,9 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from modeltool.backends.graph_runner import fixed_batch, graph_feeds
-from modeltool.core.errors import brief
+from modeltool.core.errors import InputError, brief
 from modeltool.core.examples import Arrays, seeded_inputs
 from modeltool.core.model import Model
 from modeltool.core.spec import FREE, InputSpec, shape_text
@@ -54,6 +55,8 @@ def check_application(original: Model, published: Model, data: Data | None) -> l
         ]
     elif _own_folder(published):  # its readers find the steps in the files beside the graph
         faults.append(_faults_of_samples(published.inputs, published, describe_before(published.inputs), data))
+    elif published.inputs.preprocess and published.inputs.preprocess.processor and published.path:
+        faults.append(_faults_of_processor(original, published.path.parents[1], data))
     fault = next(itertools.chain(*faults), None)
     return [] if fault is None else [Verdict("application", False, None, None, fault, _ADVICE)]
 
@@ -85,6 +88,19 @@ def _faults_of_pictures(original: Model, published: Model, description: Document
         fidelity = decibels(span**2, float(np.square(found.astype(np.float32) - wanted).mean()))
         if fidelity < PIXELS_DB:
             yield f"the described steps give other pixels than the model's library, at a PSNR of {fidelity:.0f} dB"
+
+
+def _faults_of_processor(original: Model, folder: Path, data: Data | None) -> Iterator[str]:
+    """Of a Hub folder for pictures, whose readers build the image processor from the folder's own files."""
+    for picture in pictures_of(data if data and data.is_preprocessed() else None):
+        (wanted,) = prepare({"image": picture}, original.inputs, None)[0].values()
+        try:
+            found = processors.saved_image_processor(folder)(images=Image.fromarray(picture))["pixel_values"][0]
+        except InputError as error:
+            yield str(error)
+            return
+        if not _is_same(wanted, np.asarray(found)):
+            yield "the folder's image processor gives other pixels than the model's own"
 
 
 def _faults_of_samples(

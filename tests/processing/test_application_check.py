@@ -96,3 +96,29 @@ def test_a_hub_folder_whose_tokenizer_file_lacks_the_special_tokens(monkeypatch)
 
     monkeypatch.setattr(HubFolder, "save", without_special_tokens)
     assert "another 'input_ids'" in failure(modeltool.quantize("bert", "texts.txt", output="wrong", **options))
+
+
+def test_no_flag_excuses_a_fault(monkeypatch):
+    source, calib = plain_export(torch.nn.Conv2d(3, 4, 1), torch.zeros(1, 3, 8, 8)), np.zeros((8, 8, 8, 3), np.uint8)
+    plant(monkeypatch, lambda description: description["before"][-1].update(mean=[0.4]))
+    for lifted in ({"floors": False}, {"min_agreement": 0, "min_part_fidelity": 0}):
+        report = modeltool.quantize(source, calib + np.arange(8, dtype=np.uint8)[:, None], mean=0, std=1, **lifted)
+        assert "other pixels" in failure(report)
+
+
+def test_a_hub_folder_whose_image_processor_is_not_the_models(monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
+    transformers.ViTForImageClassification(transformers.ViTConfig(image_size=32, **sizes)).save_pretrained("vit")
+    transformers.ViTImageProcessor(size=32, image_mean=[0.3] * 3).save_pretrained("vit")
+    pictures(count=8)
+    options = {"format": "hub", "effort": "fast", "floors": False, "exporter": "torchscript"}
+    assert modeltool.quantize("vit", "set/images/val", output="right", **options).passed
+    save = HubFolder.save
+
+    def with_the_default_mean(folder, output):
+        save(folder, output)
+        transformers.ViTImageProcessor(size=32).save_pretrained(output)
+
+    monkeypatch.setattr(HubFolder, "save", with_the_default_mean)
+    assert "other pixels" in failure(modeltool.quantize("vit", "set/images/val", output="wrong", **options))

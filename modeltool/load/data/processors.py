@@ -42,6 +42,10 @@ def feature_extractor(spec: InputSpec) -> Any:
     return found
 
 
+def saved_image_processor(folder: Path) -> Any:
+    return _load("AutoImageProcessor", "image processor", None, str(folder))
+
+
 def _load(loader: str, what: str, hub_name: str | None, folder: str | None) -> Any:
     try:
         import transformers

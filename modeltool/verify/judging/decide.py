@@ -109,7 +109,7 @@ def decide(found: Measurements, limits: Limits) -> Decision:
     verdicts += [verdict for score in found.scores for verdict in _of_collapse(score, limits)]
     judged = [(verdict, found) for verdict in verdicts]
     judged += [(floor, step) for step in found.steps or (found,) for floor in _floors(step, limits)]
-    judged += [(check, found) for check in _checks(found, limits)]
+    judged += [(check, found) for check in (*_checks(found, limits), *found.faults)]
     is_wreck = limits.floors and any(_is_floor(verdict) and not verdict.passed for verdict, _ in judged)
     verdicts = [_advised(verdict, measured, limits, is_wreck) for verdict, measured in judged]
 

@@ -46,6 +46,7 @@ class Measurements:
     metrics: Mapping[str, float] = field(default_factory=dict)  # of the model itself
     kl_divergence: float | None = None
     checks: tuple[Verdict, ...] = ()  # floors whose limit is fixed, such as those on other batch sizes
+    faults: tuple[Verdict, ...] = ()  # on the way from a sample to its answer; no limit and no flag excuses these
     fits_data_better: bool = False  # its BN statistics, than the reference's
     size_mb: float | None = None
     speedup: float | None = None
