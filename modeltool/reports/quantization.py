@@ -76,7 +76,18 @@ def _of_graph(report: GraphReport) -> Summary:
         ("plan", report.plan),
     ]
     more = facts(*figure_facts(report, report.fidelity_db), *loss_facts(report.training))
-    return of_model(report, graph_changes(report), own, [*graph_details(report), more], try_it)
+    return of_model(
+        report, graph_changes(report), own, [*graph_details(report), more], try_it, _unlike_its_name(report)
+    )
+
+
+def _unlike_its_name(report: GraphReport) -> str:
+    """A file is named for the bits that were asked, so the first sentence says where most of it is otherwise."""
+    name, total = f"int{report.bits}", sum(report.precisions.values())
+    named = sum(count for precision, count in report.precisions.items() if precision.partition("-")[0] == name)
+    if 2 * named < total:
+        return f"has {named} of its {total} layers in {name}"
+    return "computes in float" if total and not report.integer_layers else ""
 
 
 def precisions_text(precisions: Mapping[str, int]) -> str:

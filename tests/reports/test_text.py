@@ -39,6 +39,12 @@ def test_a_pass_tells_what_the_file_does_and_its_next_step_runs(net, arrays):
     assert cli(*next_step, "calib.npy").stdout
 
 
+def test_the_first_sentence_says_where_a_file_is_not_what_its_name_says(net, arrays):
+    command = "quantize", plain_export(net, torch.tensor(arrays[0][:2])), "--calib", "calib.npy", "--no-floors"
+    assert re.match(r"PASSED: plain.int2.onnx has \d of its \d layers in int2", cli(*command, "--bits", 2).stdout)
+    assert cli(*command, "--weights-only").stdout.startswith("PASSED: plain.int8.onnx computes in float")
+
+
 def test_a_failure_tells_the_loss_and_a_way_to_accept_it(arrays):
     command = "quantize", "net.pth", "--arch", NET, "--data", "data.npz", "--bits", 2, "--granularity", "tensor"
     text = cli(*command, status=1).stdout
