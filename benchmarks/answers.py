@@ -5,6 +5,7 @@ Each outcome is added to a file, so a run that was stopped goes on where it ende
 
 import argparse
 import contextlib
+import itertools
 import json
 import sys
 import tempfile
@@ -19,16 +20,21 @@ from common import ROOT, print_table
 sys.path += [str(ROOT / "tests"), str(ROOT / "tests/processing")]
 
 import drawn
+import drawn_detectors
+import drawn_texts
 
 _OUTCOMES = (*drawn.OUTCOMES, "wrong")
+_FAMILIES = {"pictures": drawn, "detectors": drawn_detectors, "texts": drawn_texts}
+_TURNS = ["pictures"] * 7 + ["detectors"] * 2 + ["texts"]
 
 
 def run(seed: int) -> dict[str, object]:
-    case = drawn.draw(seed)
-    row = {"seed": seed, "is_all_stated": case.is_all_stated}
+    name = _TURNS[seed % len(_TURNS)]
+    case = _FAMILIES[name].draw(seed)
+    row = {"seed": seed, "family": name, "is_all_stated": case.is_all_stated}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         try:
-            return row | {"outcome": drawn.outcome(case)}
+            return row | {"outcome": _FAMILIES[name].outcome(case)}
         except Exception:  # a crash is as much a fault as a wrong answer
             print(case, traceback.format_exc(limit=-1), sep="\n", file=sys.stderr)
             return row | {"outcome": "wrong"}
@@ -51,10 +57,12 @@ def main() -> None:
         with results.open("a") as file:
             print(json.dumps(rows[-1]), file=file)
     table = []
-    for title, is_all_stated in (("task and normalisation stated", True), ("one or both left out", False)):
-        counts = Counter(row["outcome"] for row in rows if row["is_all_stated"] == is_all_stated)
-        table.append([title, counts.total(), *(counts[outcome] for outcome in _OUTCOMES)])
-    print_table(["flags", "draws", *_OUTCOMES], table)
+    for name, is_all_stated in itertools.product(_FAMILIES, (True, False)):
+        alike = (row for row in rows if (row["family"], row["is_all_stated"]) == (name, is_all_stated))
+        if counts := Counter(row["outcome"] for row in alike):
+            stated = "both" if is_all_stated else "one or neither"
+            table.append([name, stated, counts.total(), *(counts[outcome] for outcome in _OUTCOMES)])
+    print_table(["models", "task and preparation stated", "draws", *_OUTCOMES], table)
     sys.exit(any(row["outcome"] == "wrong" for row in rows))
 
 

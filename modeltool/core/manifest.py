@@ -21,6 +21,11 @@ class Architecture:
     name: str
     args: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def has_assumed_pooling(self) -> bool:
+        """timm's pooling changes no tensor, so a state dict does not show it."""
+        return self.name.startswith("timm:") and "global_pool" not in self.args
+
 
 @dataclass(frozen=True)
 class Edit:

@@ -116,6 +116,7 @@ class InputSpec:
     embedder: Embedder | None = None
     columns: tuple[str, ...] | None = None  # of the table of features that the model was calibrated on, in order
     task: str | None = None  # of the main output, as for --task, where the checkpoint's own entries state it
+    suggested_task: str | None = None  # by the loss of training, or the like; it only corrects an assumed task
     classes_source: Source = Source.STATED  # shown, where the data's folders or labels gave the names
 
     def with_tokenizer(self, source: str) -> "InputSpec":

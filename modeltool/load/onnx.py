@@ -6,6 +6,7 @@ from modeltool.core.errors import InputError, some
 from modeltool.core.examples import chosen_outputs
 from modeltool.core.manifest import Manifest
 from modeltool.core.spec import FREE, InputSpec, TensorSpec, parse_input_shapes, shape_text
+from modeltool.load.checkpoint.hub import read_config
 from modeltool.load.data.settings import resolve_inputs
 from modeltool.load.onnxfile.graph import tensor_spec, tidy
 from modeltool.load.onnxfile.inner import inner_model
@@ -19,11 +20,27 @@ from modeltool.options.settings import Settings
 def onnx_with_options(stored: OnnxModel, settings: Settings) -> OnnxModel:
     model = with_outputs(inner_model(stored), settings.model.outputs)
     has_no_record = stored.manifest == Manifest(inputs=InputSpec(stored.inputs.tensors))
-    if has_no_record and stored.ir_model.metadata_props:
-        stated = Statements(list(entries_of(stored.ir_model.metadata_props)), model.label)
+    if has_no_record and (record := {**stored.ir_model.metadata_props, **_config_beside(model)}):
+        stated = Statements(list(entries_of(record)), model.label)
         widths = {size for value in model.graph.outputs for size in tensor_spec(value).shape[1:]}
         model = model.with_inputs(of_graph(model.inputs, stated, settings, widths))
     return model.with_inputs(_resolved_inputs(model, settings))
+
+
+def _config_beside(model: OnnxModel) -> dict[str, object]:
+    """The task and the classes in the transformers config that Optimum leaves beside a graph, or a folder above it."""
+    logits = next((value for value in model.graph.outputs if value.name == "logits"), None)
+    if model.path is None or logits is None:
+        return {}
+    folder = model.path.parent.parent if model.path.parent.name == "onnx" else model.path.parent
+    try:
+        config = read_config(folder)
+    except InputError:  # it is another program's
+        return {}
+    names = config.get("id2label")
+    if "model_type" not in config or not isinstance(names, dict) or len(names) not in tensor_spec(logits).shape[1:]:
+        return {}
+    return {"config": {key: config.get(key) for key in ("problem_type", "id2label")}}
 
 
 def tflite_with_options(model: LiteRtModel, settings: Settings) -> LiteRtModel:

@@ -8,7 +8,8 @@ from modeltool.core.errors import InputError
 from modeltool.core.provenance import Fact, Source
 from modeltool.core.spec import FREE, InputSpec, Preprocess, TensorSpec, shape_text
 from modeltool.load.data.settings import image_shape, is_channels_last, resolve_inputs
-from modeltool.load.stated import Size, Statements
+from modeltool.load.stated import Statements
+from modeltool.load.stated_values import Size
 from modeltool.options.groups import DataOptions
 from modeltool.options.settings import Settings
 
@@ -19,6 +20,7 @@ def with_stated_classes(inputs: InputSpec, stated: Statements, settings: Setting
     """The names of the classes, and the task that says how they are chosen."""
     if inputs.task is None and settings.score.task is None and (task := stated.task()):
         inputs = replace(inputs, task=task.value)
+    inputs = replace(inputs, suggested_task=inputs.suggested_task or stated.suggested_task())
     if inputs.classes or settings.data.classes or (classes := stated.classes(widths)) is None:
         return inputs
     return replace(inputs, classes=classes.value, classes_source=Source.STATED)
@@ -52,6 +54,8 @@ def with_stated_size(
 def _geometry(stated: Statements, usual: Preprocess) -> tuple[Fact[Size] | None, dict[str, Any]]:
     """The size of the input, and those steps to it that the file gives. A size alone means resizing to it."""
     size, crop, resize = stated.size(), stated.crop(), stated.resize()
+    if not (size or crop or resize) and usual.size_source is Source.ASSUMED:
+        size, crop = stated.bare_size(), stated.random_crop() if usual.crop else None
     if crop and size and not resize and crop.value != size.value:
         if any(cut > whole for cut, whole in zip(crop.value, size.value, strict=True)):
             raise InputError(
@@ -82,14 +86,20 @@ def with_stated_colours(
         return inputs
     steps: dict[str, Any] = {}
     evidence = ""
-    if channels == 3 and (color := flags.color is None and stated.color()) and color.value == "bgr":
-        steps, evidence = {"color": "bgr"}, color.evidence
+    if channels == 3 and (color := flags.color is None and stated.color()) and color.value != "rgb":
+        steps, evidence = {"color": color.value}, color.evidence
     has_flags = flags.pixel_max is not None or (flags.mean is not None and flags.std is not None)
     if (found := None if has_flags else stated.normalisation(channels)) and not is_inside(found.value[0]):
         mean, std = found.value
         scale = 255.0 if max(*mean, *std) > _LARGEST_SHARE else 1.0
         steps, evidence = steps | {"mean": mean, "std": std, "pixel_max": scale}, found.evidence
-    return _from(_with_steps(inputs, steps), inputs, evidence) if steps else inputs
+    result = _from(_with_steps(inputs, steps), inputs, evidence) if steps else inputs
+    is_default = (
+        not (has_flags or found) and result.preprocess is not None and result.preprocess.source is Source.ASSUMED
+    )
+    if is_default and (against := stated.against_usual_normalisation()):
+        return _from(result, result, against, source=Source.GUESSED)
+    return result
 
 
 def _with_steps(inputs: InputSpec, steps: dict[str, Any]) -> InputSpec:

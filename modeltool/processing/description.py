@@ -60,7 +60,7 @@ def describe(model: OnnxModel | LiteRtModel, manifest: Manifest, seen: Seen) -> 
         "classes": main["classes"] if heads and heads[0].steps else main["classes"] or manifest.inputs.classes,
         **steps,
         "heads": entries,
-        "sources": _sources(own, heads),
+        "sources": _sources(own, heads, manifest),
         "preprocessing_is_assumed": bool(own.preprocess and own.preprocess.assumed),
         "has_further_columns": any(has_more_than_boxes(head.steps) for head in heads),
     }
@@ -80,12 +80,14 @@ def _head(head: Head, names: Sequence[str] | None, turned: Collection[str]) -> D
     }
 
 
-def _sources(inputs: InputSpec, heads: Sequence[Head]) -> dict[str, str]:
+def _sources(inputs: InputSpec, heads: Sequence[Head], manifest: Manifest) -> dict[str, str]:
     sources: dict[str, Source] = {"task": heads[0].spec.source} if heads else {}
     if inputs.preprocess:
         sources |= {"normalisation": inputs.preprocess.source, "size": inputs.preprocess.size_source}
     if inputs.classes:
         sources["classes"] = inputs.classes_source
+    if any(architecture.has_assumed_pooling for architecture in manifest.architectures):
+        sources["pooling"] = Source.ASSUMED
     return {fact: source.value for fact, source in sources.items()}
 
 

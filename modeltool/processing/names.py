@@ -24,8 +24,11 @@ def class_names(manifest: Manifest, specs: Sequence[OutputSpec], label: str = ""
         return {}
     counts = {spec: _count(spec, manifest) for spec in heads}
     fitting = {spec.outputs[0]: found for spec in heads if (found := _by_label(names, spec, counts[spec]))}
-    if len(fitting) > 1:
-        warn(f"The class names would fit each of {some(fitting)}, so they are not used. Choose one with --outputs.")
+    # An output that is not decoded may be the one that the names are about.
+    rivals = [spec.outputs[0] for spec in answering(specs) if spec not in known and spec.classes == len(names)]
+    if fitting and len(fitting) + len(rivals) > 1:
+        listed = some([*fitting, *rivals])
+        warn(f"The class names would fit each of {listed}, so they are not used. Choose one with --outputs.")
         return {}
     sure = [spec for spec in heads if spec.kind in _WITH_CLASSES]
     if sure and not fitting and real_names(names) and manifest.inputs.classes_source is Source.STATED:

@@ -97,4 +97,5 @@ def with_its_steps(model: OnnxModel, sets: Sequence[Data], options: ScoreOptions
 def name_assumptions(specs: Sequence[OutputSpec]) -> None:
     for spec in answering(specs):
         if spec.source is Source.ASSUMED:
-            warn(f"'{spec.outputs[0]}' is assumed to hold {spec.kind}, by {spec.evidence}. If not, pass --task.")
+            doubt = "For several labels a sample, or plain numbers" if spec.decoder == "classes" else "If not"
+            warn(f"'{spec.outputs[0]}' is assumed to hold {spec.kind}, by {spec.evidence}. {doubt}, pass --task.")

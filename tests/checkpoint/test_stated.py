@@ -70,6 +70,12 @@ SIZES = [
     ({"config": json.dumps({"resolution": "48x32"})}, (48, 32)),
     ({"train_img_size": 32, "val_img_size": 48}, (48, 48)),
     ({"wandb": {"img_size": {"value": 48, "desc": None}}}, (48, 48)),
+    ({"args": argparse.Namespace(size=48, world_size=16)}, (48, 48)),
+    ({"config": {"size": 5000}}, (176, 176)),
+    ({"img_wh": (32, 48)}, (48, 32)),
+    ({"input_dim": (48, 32), "hidden_dim": 64}, (48, 32)),
+    ({"resize_height": 48, "resize_width": 32}, (48, 32)),
+    ({"train_transform": transforms.Compose([transforms.RandomResizedCrop(48)])}, (48, 48)),
     ({"input_size": 3, "teacher": {"img_size": 64}}, (176, 176)),
 ]
 
@@ -106,6 +112,17 @@ def pipeline(*geometry, normalise=IMAGENET):
 
 OWN = transforms.Normalize(MEAN, STD)
 SQUASH, CROP = transforms.Resize((48, 48), BICUBIC), (transforms.Resize(56, BICUBIC), transforms.CenterCrop(48))
+AS_IN_HYDRA = [
+    {"_target_": "torchvision.transforms.Resize", "size": 56},
+    {"_target_": "torchvision.transforms.CenterCrop", "size": 48},
+    {"_target_": "torchvision.transforms.Normalize", "mean": MEAN, "std": STD},
+]
+AS_IN_ALBUMENTATIONS = [
+    {"__class_fullname__": "Resize", "height": 48, "width": 48},
+    {"__class_fullname__": "CoarseDropout", "max_height": 8, "max_width": 8},
+    {"__class_fullname__": "RandomResizedCrop", "height": 32, "width": 32},
+    {"__class_fullname__": "Normalize", "mean": MEAN, "std": STD, "max_pixel_value": 255.0},
+]
 PIPELINES = [
     ({"img_size": 48}, pipeline(SQUASH)),
     ({"img_size": 48, "mean": MEAN, "std": STD}, pipeline(SQUASH, normalise=OWN)),
@@ -121,6 +138,17 @@ PIPELINES = [
     ({"args": {"val_resize_size": 56, "val_crop_size": 48, "train_crop_size": 32}}, pipeline(*CROP)),
     ({"img_size": 48, "crop_pct": 0.857}, pipeline(*CROP)),
     ({"val_transform": pipeline(*CROP, normalise=OWN)}, pipeline(*CROP, normalise=OWN)),
+    ({"transform": str(pipeline(*CROP, normalise=OWN))}, pipeline(*CROP, normalise=OWN)),
+    ({"cfg": {"val_transforms": AS_IN_HYDRA}}, pipeline(*CROP, normalise=OWN)),
+    ({"transform": {"transforms": AS_IN_ALBUMENTATIONS}}, pipeline(SQUASH, normalise=OWN)),
+    ({"img_size": 48, "normalization": "inception"}, pipeline(SQUASH, normalise=transforms.Normalize(0.5, 0.5))),
+    ({"img_size": 48, "normalization": "batchnorm"}, pipeline(SQUASH)),
+    ({"img_size": 48, "norm_stats": (MEAN, STD)}, pipeline(SQUASH, normalise=OWN)),
+    ({"img_size": 48, "mean_rgb": MEAN, "std_rgb": STD}, pipeline(SQUASH, normalise=OWN)),
+    ({"transform": transforms.Compose([SQUASH, transforms.ToTensor()])}, pipeline(SQUASH, normalise=nn.Identity())),
+    ({"img_size": 48, "grayscale": True}, pipeline(transforms.Grayscale(3), SQUASH)),
+    ({"val_transform": pipeline(transforms.Grayscale(3), SQUASH)}, pipeline(transforms.Grayscale(3), SQUASH)),
+    ({"img_size": 48, "use_bgr": True}, pipeline(SQUASH, lambda picture: np.array(picture)[..., ::-1].copy())),
 ]
 
 
@@ -128,6 +156,71 @@ PIPELINES = [
 def test_pictures_are_prepared_as_torchvision_would_by_those_entries(net, picture, entries, transform):
     saved(net, **entries)
     assert error_against(net, transform(picture)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        {"normalize": False},
+        {"config": {"normalization": "minmax"}},
+        {"input_range": [-1, 1]},
+        {"pixel_mean": [104, 117, 123]},
+    ],
+)
+def test_an_entry_against_the_default_normalisation_needs_the_flags(net, picture, entries):
+    with pytest.raises(InputError, match="--mean"):
+        modeltool.predict(saved(net, **entries), "p.png")
+    assert modeltool.predict("m.pth", "p.png", mean=0, std=1).predictions[0].labels
+
+
+@pytest.mark.parametrize(("mean", "std"), [(0, 1), (0.5, 0.5), (0, 1 / 255), (0.45, 0.225)])
+def test_the_first_batch_norm_recalls_the_normalisation_without_any_data(net, picture, mean, std):
+    pictures = nn.functional.interpolate(torch.rand(16, 1, 4, 4).expand(-1, 3, -1, -1), 64)
+    torch.optim.swa_utils.update_bn([(0.8 * pictures + 0.1 * torch.rand(16, 3, 1, 1) - mean) / std], net)
+    if std == 0.225:
+        assert modeltool.predict(saved(net), "p.png").predictions[0].labels
+    else:
+        with pytest.raises(InputError, match="--mean"):
+            modeltool.predict(saved(net), "p.png")
+
+
+@pytest.mark.parametrize(
+    ("entries", "activation"),
+    [
+        ({"loss": nn.BCEWithLogitsLoss()}, "sigmoid"),
+        ({"hyper_parameters": {"loss_fn": "bce"}}, "sigmoid"),
+        ({"config": {"multi_label": True}}, "sigmoid"),
+        ({"cfg": {"loss": {"_target_": "torch.nn.SmoothL1Loss"}}}, None),
+        ({"args": argparse.Namespace(criterion="mse")}, None),
+        ({"config": {"task": "depth_estimation"}}, None),
+        ({"target_mean": [30.0, 1.7, 70.0]}, None),
+        ({"config": {"criterion": "CrossEntropyLoss"}, "loss": 0.3}, "softmax"),
+    ],
+)
+def test_the_loss_of_training_tells_how_to_read_the_scores(net, picture, entries, activation):
+    logits = net(pipeline(SQUASH)(picture)[None])[0].detach()
+    report = modeltool.predict(saved(net, img_size=48, **entries), "p.png")
+    (found,) = report.predictions
+    assert not any("assumed to hold" in text for text in report.warnings)
+    if activation is None:
+        assert found.labels is None and found.outputs["output"] == pytest.approx(logits.tolist(), abs=1e-4)
+    else:
+        wanted = logits.sigmoid() if activation == "sigmoid" else logits.softmax(0)
+        assert found.scores == pytest.approx(wanted[found.labels].tolist(), abs=1e-4)
+
+
+def test_a_lightning_checkpoint_shows_several_labels_by_the_weights_of_its_loss(net, picture):
+    state = {f"model.{name}": tensor for name, tensor in net.state_dict().items()}
+    settings = {"model_name": "resnet10t", "img_size": 48}
+    torch.save({"state_dict": state | {"loss_fn.pos_weight": torch.ones(3)}, "hyper_parameters": settings}, "m.ckpt")
+    (found,) = modeltool.predict("m.ckpt", "p.png").predictions
+    wanted = net(pipeline(SQUASH)(picture)[None])[0].sigmoid()
+    assert found.scores == pytest.approx(wanted[found.labels].tolist(), abs=1e-4)
+
+
+def test_values_that_are_all_large_are_no_logits(net, picture):
+    net.fc.bias.data = torch.tensor([40.0, 170, 70])
+    assert modeltool.predict(saved(net), "p.png").predictions[0].labels is None
 
 
 def test_entries_that_conflict_stop_the_command_until_a_flag_settles_it(net):

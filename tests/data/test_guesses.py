@@ -69,6 +69,14 @@ def test_labels_refuse_a_guessed_normalisation():
     assert modeltool.evaluate(path, (PIXELS, Y), pixel_max=255).top1 == 100
 
 
+def test_labels_refuse_rgb_for_a_model_that_takes_bgr():
+    path = plain_export(brightest_channel(), UNIT[:1])
+    with pytest.raises(InputError, match=r"labels.*--color bgr"):
+        modeltool.evaluate(path, (PIXELS[..., ::-1], Y), mean=0, std=1)
+    assert modeltool.evaluate(path, (PIXELS[..., ::-1], Y), mean=0, std=1, color="bgr").top1 == 100
+    assert modeltool.evaluate(path, (PIXELS[..., ::-1], Y), mean=0, std=1, color="rgb").top1 < 50
+
+
 @pytest.mark.parametrize("command", [("compare", "m.pth", "m.onnx"), ("eval", "m.pth", "--baseline", "m.onnx")])
 def test_a_checkpoint_borrows_the_preprocessing_that_its_result_records(command, shared_exports):
     torch.save(with_statistics_of(UNIT * 2 - 1), "m.pth")

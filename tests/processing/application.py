@@ -23,7 +23,7 @@ def answers(model, picture):
     description = description_of(model)
     pixels = np.asarray(ImageOps.exif_transpose(Image.open(picture)).convert("RGB"))
     state = {"image": pixels, "original": pixels.shape[:2], "resized": pixels.shape[:2], "offset": (0, 0)}
-    _follow(description["before"], state)
+    follow(description["before"], state)
     is_end_to_end = "inside" in description
     state["outputs"] = outputs = run(model, state["image"] if is_end_to_end else state["image"][None])
     found = {}
@@ -35,7 +35,7 @@ def answers(model, picture):
             keys = {part: f"{name}.{part}" if at else part for part in ("boxes", "scores", "labels", "mask")}
             result = {part: outputs[key] for part, key in keys.items() if key in outputs}
         else:
-            _follow(head["after"], result)
+            follow(head["after"], result)
         if head["classes"]:
             result["names"] = [head["classes"][label] for label in result.get("labels", ())]
         found[name] = result
@@ -47,7 +47,7 @@ def run(model, batch):
     return _RUNTIMES[description["format"]](model, description, np.ascontiguousarray(batch))
 
 
-def _follow(steps, state):
+def follow(steps, state):
     for step in steps:
         settings = dict(step)
         state |= globals()[settings.pop("step")](state, **settings)

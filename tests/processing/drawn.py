@@ -3,6 +3,7 @@
 The reference is the torch module itself, behind the preparation that it was built for. Work in an empty folder.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -42,7 +43,7 @@ COMMANDS = {
     "quantize, uint8 input": {"output": "out.onnx", "uint8_input": True},
     "quantize, LiteRT": {"output": "out.tflite", "target": "litert"},
 }
-OUTCOMES = ("decoded", "raw", "refused", "rejected")
+OUTCOMES = ("decoded", "assumed", "raw", "refused", "rejected")
 _SAMPLES, _TRIED = 64, 4
 
 
@@ -102,9 +103,8 @@ def draw(seed):
     form = one_of(forms[:2] if command == "quantize, uint8 input" else forms)
     has_labels = form in ("bytes", "floats") and command != "predict" and chance(0.6)
     states_task, main = chance(0.45), heads[0]
-    # The name `logits` and a list of names are taken for one class of many, unless something says otherwise.
-    is_told = main.kind == "classes" or (main.kind == "labels" and (states_task or has_labels))
-    if is_told and not main.is_activated and chance(0.3):
+    has_classes = main.kind in ("classes", "labels")
+    if has_classes and not main.is_activated and chance(0.3):
         heads[0] = replace(main, name="logits")
     has_no_twin = all(max(head.width, 2) != main.width for head in heads[1:])
     return Draw(
@@ -121,7 +121,7 @@ def draw(seed):
         has_labels=has_labels,
         states_task=states_task,
         states_normalisation=chance(0.6),
-        names_classes=is_told and has_no_twin and chance(0.4),
+        names_classes=has_classes and has_no_twin and chance(0.4),
     )
 
 
@@ -136,11 +136,11 @@ class Net(nn.Module):
             nn.Conv2d(8, head.width, 1) if head.is_map else nn.Linear(32, head.width) for head in case.heads
         )
         self.requires_grad_(False)
-        _standardise(convolution, self._planes(inputs), 1, 0)
+        standardise(convolution, self._planes(inputs), 1, 0)
         features = self.body(self._planes(inputs))
         for head, layer in zip(case.heads, self.heads, strict=True):
             spread, centre = (10, 40) if head.kind in ("numbers", "depth") and not head.is_activated else (1.5, 0)
-            _standardise(layer, features if head.is_map else _pooled(features), spread, centre)
+            standardise(layer, features if head.is_map else _pooled(features), spread, centre)
         self.eval()
 
     def _planes(self, inputs):
@@ -163,13 +163,13 @@ def _pooled(features):
     return nn.functional.avg_pool2d(features, [int(side) // 2 for side in features.shape[2:]]).flatten(1)
 
 
-def _standardise(layer, inputs, spread, centre):
+def standardise(layer, inputs, spread, centre):
     spreads, means = torch.std_mean(layer(inputs).transpose(0, 1).flatten(1), 1)
     layer.weight *= (spread / spreads).reshape(-1, *[1] * (layer.weight.ndim - 1))
     layer.bias.copy_((layer.bias - means) * spread / spreads + centre)
 
 
-def _picture(random, size):
+def picture_of(random, size):
     return Image.fromarray(random.integers(0, 256, (3, 3, 3), np.uint8)).resize(size[::-1])
 
 
@@ -223,17 +223,27 @@ def outcome(case, **overrides):
     """One of `OUTCOMES`. A wrong answer raises an AssertionError."""
     torch.manual_seed(case.seed)
     random = np.random.default_rng([case.seed, 1])
-    pictures = [_picture(random, case.size) for _ in range(_SAMPLES)]
+    pictures = [picture_of(random, case.size) for _ in range(_SAMPLES)]
     net = Net(case, inputs := _prepared(case, pictures))
     tried = [Path(f"tried-{at}.png") for at in range(_TRIED)]
     for path in tried:
-        _picture(random, tuple(random.integers(20, 40, 2).tolist())).save(path)
+        picture_of(random, tuple(random.integers(20, 40, 2).tolist())).save(path)
     names = [head.name for head in case.heads]
     source = net if case.is_checkpoint else plain_export(net, inputs[:1], output_names=names)
-    options, data = _options(case, inputs) | COMMANDS[case.command] | overrides, _data(case, net, pictures)
+    options, data = _options(case, inputs) | overrides, _data(case, net, pictures)
+    checks = (
+        functools.partial(_check_predictions, case, net),
+        functools.partial(_check_file, case, net, tried),
+    )
+    return run_command(case, source, data, tried, options, *checks)
+
+
+def run_command(case, source, data, tried, options, check_predictions, check_file):
+    """Run the case's command. Each check takes its result and a tolerance, and gives the outcome."""
+    options = COMMANDS[case.command] | options
     try:
         if case.command == "predict":
-            return _check_predictions(case, net, modeltool.predict(source, tried, **options), 0.01)
+            return check_predictions(modeltool.predict(source, tried, **options), 0.01)
         if case.command.startswith("export"):
             report = modeltool.export(source, data=data, exporter="torchscript", **options)
         else:
@@ -245,12 +255,10 @@ def outcome(case, **overrides):
     if not report.passed:
         assert case.command.startswith("quantize"), "a float file is rejected"
         return "rejected"
-    if case.command.startswith("export"):
-        return _check_file(case, net, report.output, tried, 0.02)
-    return _check_file(case, net, report.output, tried, 0.06)
+    return check_file(report.output, 0.02 if case.command.startswith("export") else 0.06)
 
 
-def _check_file(case, net, path, tried, tolerance):
+def _check_file(case, net, tried, path, tolerance):
     description = application.description_of(path)
     (given,), layouts = description["inputs"], {port["name"]: port["layout"] for port in description["outputs"]}
     if description["before"] is None:  # the application must know the preparation itself, but not the layout
@@ -261,20 +269,31 @@ def _check_file(case, net, path, tried, tolerance):
             for head, values in net.raw(inputs).items():
                 _check_values(case, head, values, found[head.name], layouts[head.name], tolerance)
         return "raw"
+    is_assumed = description["sources"]["task"] == "assumed"
     for picture in tried:
         found = application.answers(path, picture)
         for head, values in net.raw(_prepared(case, [Image.open(picture)])).items():
             if "values" in found[head.name]:
                 _check_values(case, head, values, found[head.name]["values"], layouts[head.name], tolerance)
             else:
+                head = _as_assumed(case, head) if is_assumed else head
                 _check_answer(case, head, values, found[head.name], Image.open(picture).size[::-1], tolerance)
     _check_predictions(case, net, modeltool.predict(path, tried), tolerance)
     is_decoded = description["heads"][0]["kind"] is not None
     assert is_decoded or not case.states_task
-    return "decoded" if is_decoded else "raw"
+    if not is_decoded:
+        return "raw"
+    return "assumed" if is_assumed else "decoded"
+
+
+def _as_assumed(case, head):
+    """Where nothing tells several labels from one class, a softmax is assumed. It keeps the labels' order."""
+    can_be_told = case.states_task or case.has_labels or head.is_activated
+    return head if can_be_told or head is not case.heads[0] or head.kind != "labels" else replace(head, kind="classes")
 
 
 def _check_predictions(case, net, report, tolerance):
+    is_assumed = any(f"'{case.heads[0].name}' is assumed to hold" in text for text in report.warnings)
     for found in report.predictions:
         assert found.error is None, found.error
         picture = Image.open(found.input)
@@ -282,10 +301,15 @@ def _check_predictions(case, net, report, tolerance):
             if head.name in (found.outputs or {}):
                 layout = "NHWC" if case.is_channels_last else "NCHW"
                 _check_values(case, head, values, np.array([found.outputs[head.name]]), layout, tolerance)
-            else:
-                answer = found.heads[head.name] if len(case.heads) > 1 else found
+            answer = (found.heads or {}).get(head.name) if len(case.heads) > 1 else found
+            if answer is not None and answer.labels is not None:
+                head = _as_assumed(case, head) if is_assumed else head
                 _check_answer(case, head, values, vars(answer), picture.size[::-1], tolerance)
-    return "raw" if report.predictions[0].labels is None else "decoded"
+            else:
+                assert head.name in found.outputs, f"{head.name} is missing"
+    if report.predictions[0].labels is None:
+        return "raw"
+    return "assumed" if is_assumed else "decoded"
 
 
 def _check_values(case, head, values, found, layout, tolerance):

@@ -3,12 +3,24 @@
 from dataclasses import replace
 
 import drawn
+import drawn_detectors
+import drawn_texts
 import pytest
 
 
 @pytest.mark.parametrize("seed", range(36))
 def test_the_answer_is_the_originals_or_is_refused(seed):
     assert drawn.outcome(drawn.draw(seed)) in drawn.OUTCOMES
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_so_are_a_detectors_boxes(seed):
+    assert drawn_detectors.outcome(drawn_detectors.draw(seed)) in drawn.OUTCOMES
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_so_is_a_text_models_answer(seed):
+    assert drawn_texts.outcome(drawn_texts.draw(seed)) in drawn.OUTCOMES
 
 
 @pytest.mark.parametrize("command", ["predict", "export, end to end", "export, LiteRT"])

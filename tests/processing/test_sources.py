@@ -88,6 +88,37 @@ def test_a_classifier_needs_no_flag(width, sign):
         assert found.labels[0] == wanted.argmax() and found.scores == pytest.approx(wanted[found.labels], abs=1e-4)
 
 
+def test_a_softmax_on_a_name_alone_is_said_to_be_assumed_and_loses_no_value():
+    path = exported(model := of_colours(3), "logits")
+    report = modeltool.predict(path, "p.png", **PLAIN)
+    assert any("assumed to hold class scores" in text for text in report.warnings)
+    assert report.predictions[0].outputs["logits"] == pytest.approx(model(UNIT[:1])[0].tolist(), abs=1e-4)
+    assert "logits:" not in cli("predict", path, "p.png", "--mean", 0, "--std", 1).stdout
+    assert described(modeltool.export(path, output="m.tflite", **PLAIN).output)["sources"]["task"] == "assumed"
+    assert predicted(path, task="classification").outputs is None
+
+
+@pytest.mark.parametrize("place", [".", "onnx"])
+def test_the_config_that_optimum_leaves_beside_a_graph(place):
+    Path("folder", place).mkdir(parents=True)
+    path = Path(exported(model := of_colours(3), "logits")).rename(Path("folder", place, "model.onnx"))
+    config = {"model_type": "vit", "problem_type": "multi_label_classification", "id2label": dict(enumerate("abc"))}
+    Path("folder/config.json").write_text(json.dumps(config))
+    found = predicted(path)
+    assert found.scores == pytest.approx(model(UNIT[:1])[0].sigmoid()[found.labels].tolist(), abs=1e-4)
+    assert found.names == ["abc"[label] for label in found.labels]
+    Path("folder/config.json").write_text(json.dumps(config | {"id2label": dict(enumerate("abcd"))}))
+    assert predicted(path).names == list(map(str, found.labels))
+
+
+def test_names_that_may_belong_to_an_undecoded_head_go_to_no_other():
+    first, second = of_colours(3), of_colours(3, nn.Softmax(1))
+    Path("names.txt").write_text("a\nb\nc")
+    model = Wired(lambda m, x: (m.first(x), m.second(x)), first=first, second=second)
+    found = predicted(exported(model, "kind", "colour"), classes="names.txt")
+    assert sorted(found.heads["colour"].names) == ["0", "1", "2"]
+
+
 @pytest.mark.parametrize(("width", "task"), [(1, "binary"), (3, "classification"), (3, "multilabel")])
 def test_logits_between_0_and_1_are_not_taken_for_probabilities(width, task):
     model = of_colours(width, scale=0.1)
@@ -199,7 +230,12 @@ def test_bn_statistics_speak_against_an_assumed_size():
     modeltool.export("m.pth", data=pixels, **options)
     description = described("m.onnx")
     assert description["inputs"][0]["shape"][2:] == [64, 64]
-    assert description["sources"] == {"task": "assumed", "normalisation": "stated", "size": "shown"}
+    assert description["sources"] == {
+        "task": "assumed",
+        "normalisation": "stated",
+        "size": "shown",
+        "pooling": "assumed",
+    }
 
 
 @pytest.mark.parametrize("names", [["name", "ant", "bee", "cow"], ["ant", "bee"]])

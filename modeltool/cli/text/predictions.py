@@ -21,9 +21,11 @@ def _prediction(found: Prediction) -> list[str]:
     lines = []
     for name, head in (found.heads or {}).items():
         lines += [f"{name}:", *(f"  {line}" for line in _answer(head))]
-    if not found.heads and not found.outputs:
+    if not found.heads and (found.labels is not None or not found.outputs):
         lines += _answer(found)
-    lines += [f"{name}: {_values(values)}" for name, values in (found.outputs or {}).items()]
+    else:
+        raw = {name: values for name, values in (found.outputs or {}).items() if name not in (found.heads or {})}
+        lines += [f"{name}: {_values(values)}" for name, values in raw.items()]
     if found.drawing:
         lines.append(f"drawn in {found.drawing}")
     return lines

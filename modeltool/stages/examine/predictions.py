@@ -14,6 +14,7 @@ from modeltool.core.examples import Arrays
 from modeltool.core.messages import warn
 from modeltool.core.model import Model
 from modeltool.core.output_spec import OutputSpec
+from modeltool.core.provenance import Source
 from modeltool.core.report import NOT_IN_JSON
 from modeltool.core.spec import InputSpec, unknown_normalisation
 from modeltool.load.checkpoint.assemble import TorchModel
@@ -58,7 +59,7 @@ class Prediction(Answer):
 
     input: str
     heads: dict[str, Answer] | None = None  # by output, where the model has several heads
-    outputs: dict[str, Any] | None = None  # those that are not decoded: the values, or the shape of a large one
+    outputs: dict[str, Any] | None = None  # not decoded, or only on an assumption: the values, or a large one's shape
     drawing: Path | None = None
     error: str | None = None
     picture: Callable[[], np.ndarray] | None = field(default=None, metadata=NOT_IN_JSON, repr=False)
@@ -117,7 +118,7 @@ class Predictor:
             answers, raw = self._returned(self.runner({"image": picture()}))
         main = answers.get(self.specs[0].outputs[0], Answer()) if self.specs else Answer()
         outputs = {key: row.tolist() if row.size <= _MOST_VALUES else {"shape": row.shape} for key, row in raw.items()}
-        heads = answers if answers and len(answers) + len(raw) > 1 else None
+        heads = answers if answers and len(answers.keys() | raw.keys()) > 1 else None
         return Prediction(name, heads, outputs or None, picture=picture, **vars(main))
 
     def _decoded(self, data: Data) -> tuple[dict[str, Answer], Arrays]:
@@ -129,7 +130,8 @@ class Predictor:
         for head in heads_of(self.specs, seen, inputs.preprocess):
             if head.spec.source.is_usable and (found := self._of_head(head, seen, batch.framings[0], inputs)):
                 answers[head.name] = found
-            else:
+            is_assumed = head.spec.source is Source.ASSUMED and head.spec.decoder == "classes"
+            if head.name not in answers or is_assumed:  # a softmax that does not belong there would lose the values
                 raw |= {name: seen.rows(name)[0] for name in head.spec.outputs}
         return answers, raw if answers else {name: seen.rows(name)[0] for name in seen.outputs}
 

@@ -16,18 +16,22 @@ from modeltool.core.model import Model
 from modeltool.core.provenance import Source
 from modeltool.core.spec import FREE, Preprocess
 from modeltool.core.yolo import has_yolo_grid
+from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.data.dataset import Data
-from modeltool.load.data.settings import is_channels_last
+from modeltool.load.data.settings import image_shape, is_channels_last
 from modeltool.load.onnxfile.graph import tensor_spec
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.processing.prepared_arrays import USUAL, Numbers, shown_by_arrays
 from modeltool.stages.source.evidence import can_gain, clear_gain, divergences, predictions
-from modeltool.stages.source.pixel_scale import doubt_about_scale
-from modeltool.verify.bn_fit import SAMPLES
+from modeltool.stages.source.pixel_scale import doubt_about_scale, scales_pixels_down
+from modeltool.verify.bn_fit import SAMPLES, spread_in_training
 
 _UNSCALED = (((0.0,), (1 / 255,)), ((0.485, 0.458, 0.408), (1 / 255,)))  # 0..255, as it is and less Caffe's mean
 _GREY = ((0.449,), (0.226,))  # ImageNet's, for any other number of channels than three
 _PROBED = 8
+# Photos from 0 to 1 have a standard deviation of 0.25. Read through ImageNet's normalisation, a model that was trained
+# on 0..1 shows 0.06, one on -1..1 0.11, and one on 0..255 15.
+_CONTRASTS = (0.135, 2.0)
 # Divergences from the stored BN statistics. Photos give a ResNet 0.01 to 0.2 at its first layer, and a wrong
 # normalisation 0.5 to 7. So does another domain, which is why a refusal needs a normalisation that does fit.
 _SUSPICIOUS, _FITS, _FITS_THROUGHOUT = 0.25, 0.15, 0.04
@@ -41,6 +45,7 @@ def checked_normalisation(
     settings = recorded or Preprocess()
     takes_bytes = any(tensor.dtype == "uint8" for tensor in model.inputs.tensors[:1])
     pictures = [data for data in sets if data.is_preprocessed()]
+    has_fitted = False
     for data in sorted(sets, key=pictures.__contains__):  # what arrays show holds for the pictures too
         is_arrays = data not in pictures
         data = data if is_arrays else data.under(settings)
@@ -49,13 +54,43 @@ def checked_normalisation(
             settings = shown_by_arrays(replace(data, spec=replace(data.spec, tensors=model.inputs.tensors)), settings)
         elif settings.assumed and not takes_bytes:
             settings = _tested(model, runner, data, own, recalibrates)
+        if not is_arrays and (recorded is None or recorded.assumed or data.options.mean is not None):
+            _check_channel_order(runner, data)
+        has_fitted = has_fitted or (bool(own) and own[0] <= _SUSPICIOUS)
         if own and own[0] > _SUSPICIOUS:
             warn(
                 f"The inputs from '{data.label}' disagree with the first BN layer's stored statistics (divergence "
                 f"{own[0]:.2f}; healthy is below {_SUSPICIOUS}). They come from another domain, or the normalisation "
                 "is not that of training: check --mean, --std and --pixel-max."
             )
+    if settings.source is Source.ASSUMED and not has_fitted and _was_trained_otherwise(model, settings):
+        warn(
+            f"The first BN layer has seen inputs that pictures do not give by {settings.origin}. See --mean and --std."
+        )
+        settings = replace(settings, source=Source.GUESSED)
     return recorded if settings == Preprocess() else settings
+
+
+def _was_trained_otherwise(model: Model, settings: Preprocess) -> bool:
+    """Whether the inputs of training, which the first BN layer recalls, are no pictures under these settings."""
+    if not isinstance(model, TorchModel) or model.manifest.edits or (spread := spread_in_training(model)) is None:
+        return False
+    contrast = spread * float(np.mean(settings.std or 1)) / settings.pixel_max
+    return not _CONTRASTS[0] < contrast < _CONTRASTS[1]
+
+
+def _check_channel_order(runner: Callable[[], Runner], data: Data) -> None:
+    """Code that reads pictures with OpenCV trains on BGR, and says so nowhere."""
+    settings, shape = data.spec.preprocess or Preprocess(), image_shape(next(iter(data.spec.tensors), None))
+    if settings.color or settings.function or settings.processor or shape is None or shape[0] != 3:
+        return
+    if can_gain(as_rgb := predictions(runner, data)):
+        as_bgr = predictions(runner, data.under(replace(settings, color="bgr")))
+        if evidence := clear_gain(as_rgb, as_bgr):
+            raise InputError(
+                f"The model does not record the order of its channels, and {evidence} speak against RGB and for BGR. "
+                "Pass --color bgr, or --color rgb if that is right."
+            )
 
 
 def name_doubt(model: Model, sets: Sequence[Data]) -> None:
@@ -101,12 +136,12 @@ def open_normalisations(model: Model, runner: Callable[[], Runner], sets: Sequen
 
 
 def _of_a_known_family(model: Model) -> Preprocess | None:
-    """An ONNX file whose output has YOLO's grids comes from a library that takes pixels from 0 to 1."""
+    """An ONNX file whose output has YOLO's grids takes pixels from 0 to 1, unless it takes 0..255 as YOLOX does."""
     settings = model.inputs.preprocess
     if not (isinstance(model, OnnxModel) and settings and settings.size and settings.source is Source.GUESSED):
         return None
     shape, (height, width) = tensor_spec(model.graph.outputs[0]).shape, settings.size
-    if settings.mean or FREE in shape[1:] or not has_yolo_grid(shape, (height, width)):
+    if settings.mean or FREE in shape[1:] or not has_yolo_grid(shape, (height, width)) or scales_pixels_down(model):
         return None
     return replace(settings, origin="YOLO's defaults", source=Source.ASSUMED)
 

@@ -15,7 +15,7 @@ from torch import nn
 from modeltool.backends.base import Runner
 from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.backends.torch.runner import TorchRunner
-from modeltool.core.examples import Arrays
+from modeltool.core.examples import Arrays, seeded_inputs
 from modeltool.core.model import Model
 from modeltool.load.checkpoint.assemble import TorchModel
 from modeltool.load.onnxfile.graph import constant, is_constant, is_op, sole_consumer
@@ -26,6 +26,7 @@ from modeltool.load.onnxfile.model import OnnxModel
 _LEAST_GAIN = 0.07
 _FLAT, _ABSURD = 0.3, 50  # standard deviations over the pictures, of the output's value that varies most
 _TIMES_LIVELIER = 10
+_PATCH = 32
 _MOSTLY_VARYING = 0.65  # most of a trained classifier's scores differs from picture to picture
 _UNMOVED = 0.1  # of the variation between pictures; behind an instance norm, the scale changes nothing
 
@@ -65,6 +66,16 @@ def doubt_about_scale(model: Model, runner: Runner, unit: Sequence[Arrays], raw:
     if is_flat and layer is not None and layer.filters is not None and _are_trained(layer.filters):
         return "its outputs hardly vary on smaller values"
     return None
+
+
+def scales_pixels_down(model: Model) -> bool:
+    """Whether the first layer is made for values up to 255, by its response to an invented picture of flat patches."""
+    inputs = seeded_inputs(model.inputs.tensors, None, 0)
+    name, noise = next(iter(inputs.items()))
+    corners = (np.arange(side) // _PATCH * _PATCH if side > _PATCH else np.arange(side) for side in noise.shape)
+    inputs[name] = np.random.default_rng(0).random(noise.shape).astype(noise.dtype)[np.ix_(*corners)]
+    layer = _first_layer(model, inputs)
+    return layer is not None and _gain(layer, inputs) < _LEAST_GAIN
 
 
 def _gain(layer: _FirstLayer, inputs: Arrays) -> float:

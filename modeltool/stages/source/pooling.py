@@ -40,7 +40,7 @@ def check_pooling(model: Model, sets: Sequence[Data]) -> None:
 
 def _assumed_pool(model: TorchModel) -> nn.Module | None:
     architecture = next(iter(model.manifest.architectures), None)
-    if architecture is None or not architecture.name.startswith("timm:") or "global_pool" in architecture.args:
+    if architecture is None or not architecture.has_assumed_pooling:
         return None
     pools = [
         part for part in model.module.modules() if getattr(part, "pool_type", "") == "avg" and hasattr(part, "pool")

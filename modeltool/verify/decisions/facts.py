@@ -12,7 +12,7 @@ from modeltool.core.provenance import Fact, Source
 from modeltool.load.data.classes import real_names
 from modeltool.load.onnxfile.graph import is_op
 from modeltool.load.onnxfile.model import OnnxModel
-from modeltool.load.stated import task_named
+from modeltool.load.stated_values import task_named
 from modeltool.load.tflite import LiteRtModel
 
 _KEEP_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Resize",
@@ -35,6 +35,7 @@ class Facts:
     named_classes: int | None = None  # as `class_count`, but placeholders such as LABEL_0 name nothing
     has_classifier: bool = True  # False where the architecture was built with no classes, to give features
     task: Fact[str] | None = None  # of the main output, as the config states it
+    suggested_task: str | None = None
     blank: int | None = None  # CTC's, as the config states it
     is_single_class: bool = False  # it was trained to take the objects of all classes for one
     names: tuple[str, ...] = ()  # of the graph's outputs
@@ -71,6 +72,7 @@ def facts_of(*models: Described) -> Facts:
         named_classes=len(classes) if classes and real_names(classes) else None,
         has_classifier=args.get("num_classes") != 0,
         task=Fact(task, Source.STATED, "the config") if task else None,
+        suggested_task=next(filter(None, (manifest.inputs.suggested_task for manifest in manifests)), None),
         blank=args.get("pad_token_id") if architecture and architecture.name.endswith("ForCTC") else None,
         is_single_class=bool(architecture and architecture.args.get("single_cls")),
     )

@@ -25,7 +25,7 @@ from modeltool.verify.decisions import (
 from modeltool.verify.decisions.base import Clues, Decoder, Fit, Guess
 from modeltool.verify.decisions.facts import Facts
 from modeltool.verify.decisions.scores import sums_to_one
-from modeltool.verify.decisions.signs import signs_of_task
+from modeltool.verify.decisions.signs import names_logits, signs_of_task
 
 LAYOUTS = {
     layout.name: layout
@@ -81,7 +81,7 @@ def recognise(clues: Clues, options: ScoreOptions, facts: Facts, labelled: Mappi
         own = [spec for spec in recorded if names[0] in spec.outputs and set(spec.outputs) <= set(names)]
         task = _known_task(None if readings else facts.task, labelled.get(names[0]), own)
         found = _for_task(left, names[:1], task, own) if task else []
-        readings += found or [_unasked(left, facts, own, readings)]
+        readings += found or [_as_trained(_unasked(left, facts, own, readings), left, facts)]
     settled_before = {spec.outputs for spec in recorded if spec.source.is_usable}
     if options.output_kind:
         settled_before.add(readings[0][0].outputs)
@@ -138,11 +138,28 @@ def _unasked(clues: Clues, facts: Facts, recorded: Sequence[OutputSpec], earlier
         if sign.value in decoder.tasks:
             return _backed_by(spec, sign), decoder
         # Values that clearly show another kind speak against a sign, unless the graph or the names give it.
-        outweighs = not spec.is_certain or (sign.source.is_known and decoder is numbers.DECODER)
+        is_given = sign.source.is_known or names_logits(name)
+        outweighs = not spec.is_certain or (is_given and decoder is numbers.DECODER)
         others = _best([row for row in rows if sign.value in row.tasks], clues, [name]) if outweighs else []
         if others and sign.value != "detection":
             return _backed_by(others[0][0], sign), others[0][1]
     return spec, decoder
+
+
+def _as_trained(reading: Reading, clues: Clues, facts: Facts) -> Reading:
+    """Let the loss of training confirm or correct the assumed task of a model's only output.
+
+    It decodes nothing alone, since a model that gives embeddings was trained through a head that it has lost.
+    """
+    (spec, decoder), task = reading, facts.suggested_task
+    is_squashed = task == "regression" and decoder is multilabel.DECODER and spec.source is Source.SHOWN
+    if task is None or len(clues.batches[0].outputs) > 1 or not (spec.source is Source.ASSUMED or is_squashed):
+        return reading
+    if task == "multilabel" and spec.classes == 1:  # a yes or a no already
+        return reading
+    if task == "classification":
+        return replace(spec, source=Source.SHOWN) if decoder is classes.DECODER else spec, decoder
+    return next(iter(_for_task(clues, spec.outputs, Fact(task, Source.SHOWN, "the settings of training"), ())), reading)
 
 
 def _with_known_details(spec: OutputSpec, clues: Clues, facts: Facts) -> OutputSpec:

@@ -22,7 +22,12 @@ _ARCHITECTURES = (
     (r"transformers:\w+forsemanticsegmentation", "segmentation", Source.STATED),
     (r"torchvision:(deeplab|fcn_|lraspp)|smp:", "segmentation", Source.ASSUMED),
 )
+_LARGEST_LOSING_LOGIT = 5  # a softmax's gradients sum to 0, so training does not raise all of its logits
 _ROUNDING = 1e-4  # of a softmax in float32
+
+
+def names_logits(name: str) -> bool:
+    return "logits" in name.lower()
 
 
 def signs_of_task(clues: Clues, facts: Facts, name: str) -> Iterator[Fact[str]]:
@@ -74,13 +79,17 @@ def _of_scores(clues: Clues, facts: Facts, name: str) -> Iterator[Fact[str]]:
     if maker == "Sigmoid" and task == "segmentation" and is_yes_or_no(clues, name, rows) == Fit.CERTAIN:
         yield Fact(task, Source.SHOWN, "a sigmoid that says yes or no for each pixel")
     # A lone logit may be a yes or no, a rank or a quantity: transformers names all three so.
-    is_named = MASK_NAMES.search(name) if task == "segmentation" else "logits" in name.lower() and width > 1
-    if is_named:
+    if task == "segmentation" and MASK_NAMES.search(name):
         yield Fact(task, Source.SHOWN, "its name")
+    elif task != "segmentation" and names_logits(name) and width > 1:
+        # The name shows scores, but not that they compete. transformers states it in its config where they do not.
+        competes = task == "tokens" or width == IMAGENET_CLASSES or facts.architecture.startswith("transformers:")
+        yield Fact(task, Source.SHOWN if competes else Source.ASSUMED, "its name")
     if EMBEDDING_NAMES.search(name):
         yield Fact("embedding", Source.SHOWN, "its name")
     is_from_a_zoo = facts.architecture.startswith(("timm:", "torchvision:")) and facts.has_classifier
-    if task == "classification" and is_from_a_zoo and width > 1:
+    are_quantities = clues.has_real_inputs and width != IMAGENET_CLASSES and rows.min() > _LARGEST_LOSING_LOGIT
+    if task == "classification" and is_from_a_zoo and width > 1 and not are_quantities:
         yield Fact(task, Source.SHOWN if width == IMAGENET_CLASSES else Source.ASSUMED, "the architecture")
     if facts.named_classes == max(width, 2):
         yield Fact(task, Source.ASSUMED, "the class names")

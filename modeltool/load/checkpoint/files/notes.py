@@ -36,7 +36,7 @@ def read_notes(root: Any, holds_the_weights: bool, config: Mapping[str, Any], la
     beside = {key: item for key, item in top.items() if not (holds_the_weights and isinstance(item, torch.Tensor))}
     header = getattr(root, "_metadata", {})
     header = {key: text for key, text in header.get("", {}).items() if key != MANIFEST_KEY}
-    records = (plain_record(beside), plain_record({"metadata": header}), {"config": config})
+    records = (plain_record(beside), plain_record({"metadata": header}), {"config": config}, _loss_in(top))
     entries = list(_entries(root))
     numbers = {key: number for _, key, value in entries if (number := _number(value)) is not None}
     results = {key for section, key, _ in entries if section in ("", "metrics")}
@@ -51,6 +51,12 @@ def read_notes(root: Any, holds_the_weights: bool, config: Mapping[str, Any], la
         arguments=_plain_entries({key: value for section, key, value in entries if section == "hyper_parameters"}),
         arguments_name=next((v for _, key, v in entries if key == "hparams_name" and isinstance(v, str)), None),
     )
+
+
+def _loss_in(top: Mapping[Any, Any]) -> dict[str, str]:
+    """Lightning saves the loss's buffers among the weights, and only BCE has one of this name."""
+    names = (*top, *(as_mapping(top.get("state_dict")) or ()))
+    return {"loss": "BCE"} if any(str(name).rpartition(".")[2] == "pos_weight" for name in names) else {}
 
 
 def _plain_entries(entries: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:

@@ -27,6 +27,8 @@ def plain_record(record: Mapping[Any, Any]) -> dict[Any, Any]:
         left -= 1
         if isinstance(value, str | int | float | None):
             return value
+        if _origin(value).startswith("torch.nn.modules.loss."):
+            return _origin(value)
         if depth > _DEEPEST or left < 0 or (isinstance(value, torch.nn.Module) and not _class_name(value)):
             return None
         if (array := array_of(value)) is not None:
@@ -59,9 +61,13 @@ def _fields(value: Any) -> Mapping[Any, Any]:
     return {} if isinstance(value, torch.Tensor | type) else getattr(value, "__dict__", {})
 
 
+def _origin(value: Any) -> str:
+    return value.origin if isinstance(value, Placeholder) else f"{type(value).__module__}.{type(value).__name__}"
+
+
 def _class_name(value: Any) -> str | None:
     """Of one of torchvision's transforms."""
-    origin = value.origin if isinstance(value, Placeholder) else f"{type(value).__module__}.{type(value).__name__}"
+    origin = _origin(value)
     return origin.rpartition(".")[2] if origin.startswith("torchvision.transforms") else None
 
 
