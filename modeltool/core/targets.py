@@ -25,6 +25,7 @@ class Target:
     fuses_gates: bool = False  # its convolution computes SiLU, hard-swish and GELU before it rounds
     standard_operators: bool = False  # no operator that only one runtime has is added
     strict_integers: bool = False  # an int8 constant may feed only DequantizeLinear, and a uint8 input only Cast
+    halves_the_rest: bool = False  # what is not int8 is float16: the runtime takes each type from the file
     respells: bool = False  # hard gates, BN and arithmetic with a number are spelled with operators that take integers
     scales_rows: bool = False  # given floats, its dense kernel scales and rounds each row by itself
     fixes_sigmoid: bool = False  # an integer sigmoid has steps of 1/256
@@ -76,6 +77,7 @@ TARGETS = {
         integer_bias=False,
         quantizes_outputs=False,
         strict_integers=True,
+        halves_the_rest=True,
     ),
     # XNNPACK widens to 16 bits before it multiplies, so nothing saturates.
     "litert": Target("litert", "tflite", signed=True, respells=True, scales_rows=True, fixes_sigmoid=True),

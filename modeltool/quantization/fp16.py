@@ -17,6 +17,10 @@ from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.filters import matches
 from modeltool.options.groups import Filter
 from modeltool.quantization.qdq.statistics import in_small_runs
+from modeltool.quantization.simplification.simplify import at_opset
+
+HALF_SCALES_OPSET = 19
+RANGE_SAMPLES = 64
 
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _LARGEST = float(np.finfo(np.float16).max) / 4  # new inputs may go past what calibration saw
@@ -32,7 +36,7 @@ def halve(model: OnnxModel, batches: Iterable[Arrays], chosen: Filter) -> tuple[
     values = (*graph.inputs, *(value for node in graph for value in node.outputs))
     made = [value.name for value in values if value.name and value.dtype in (None, _FLOAT)]
     peaks: dict[str, float] = {}
-    for _, arrays in in_small_runs(OnnxRunner(model, inner=made), batches):
+    for _, arrays in in_small_runs(OnnxRunner(model, inner=made, optimise=not model.is_quantized), batches):
         for name, array in arrays.items():
             if getattr(array, "dtype", None) == np.float32:
                 peaks[name] = max(peaks.get(name, 0), _peak(array))
@@ -52,9 +56,29 @@ def halve(model: OnnxModel, batches: Iterable[Arrays], chosen: Filter) -> tuple[
             reasons[node] = "the filters leave it out"
         else:
             halved[key(node)] = positions
-    if not halved:
+    _keep_integer_layers_whole(graph, halved)
+    if not halved and not model.is_quantized:
         raise InputError(f"'{model.label}' has no float32 operator that can run in float16.")
     return replace(model, ir_model=_converted(model.ir_model, halved, peaks), path=None), reasons
+
+
+def halved_around_integers(model: OnnxModel, batches: Iterable[Arrays], chosen: Filter) -> OnnxModel:
+    """A Q/DQ model with float16 scales, and with float16 in all that lies between its integer layers."""
+    raised = replace(model, ir_model=at_opset(copy_of(model.ir_model), HALF_SCALES_OPSET, model.label), path=None)
+    return halve(raised, batches, chosen)[0]
+
+
+def _keep_integer_layers_whole(graph: ir.Graph, halved: dict[str, list[int]]) -> None:
+    """Give each layer one type with its Q/DQ nodes. With a Cast between them, it would leave its integer kernel."""
+    pairs = [
+        {key(node), key(after)}
+        for node in graph
+        if is_op(node, "QuantizeLinear", "DequantizeLinear")
+        for after in node.successors()
+    ]
+    while split := [pair for pair in pairs if len(pair & halved.keys()) == 1]:
+        for name in set().union(*split):
+            halved.pop(name, None)
 
 
 def _peak(array: np.ndarray) -> float:
@@ -91,6 +115,8 @@ def _converted(original: ir.Model, halved: dict[str, list[int]], floats: dict[st
     def as_half(value: ir.Value) -> ir.Value:
         if value not in halves and (array := constant(value)) is not None:
             rounded = array.astype(np.float16)
+            if any(is_op(node, "DequantizeLinear") for node in value.consumers()):  # a scale must stay above 0
+                rounded = np.maximum(rounded, np.finfo(np.float16).smallest_subnormal)
             halves[value] = builder.constant(f"{value.name}.float16", rounded)
         elif value not in halves:
             halves[value] = cast(value, _HALF)

@@ -20,7 +20,7 @@ from modeltool.options.groups import FloorOptions
 from modeltool.options.settings import Settings
 from modeltool.processing.layouts import layouts_of
 from modeltool.quantization.engine import FloatLayer, Quantized, QuantizeRequest, quantize_graph, samples_for
-from modeltool.quantization.fp16 import halve
+from modeltool.quantization.fp16 import RANGE_SAMPLES, halve
 from modeltool.quantization.gpu_forms import with_fused_operators
 from modeltool.quantization.merged import quantize_merged
 from modeltool.quantization.plan import BUDGET, plan_text, read_plan
@@ -35,7 +35,7 @@ from modeltool.stages.inspect_calibration import inspect_calibration, with_outpu
 from modeltool.training.loop import Training
 from modeltool.verify.judging.limits import limits_in
 
-_FP16_SAMPLES, _FUSING_SAMPLES = 64, 2
+_FUSING_SAMPLES = 2
 _ADVICE = (
     "modeltool analyze shows the layers at fault. Try more calibration samples, more bits, --effort best, a budget "
     "such as --min-agreement, or finetune."
@@ -157,7 +157,7 @@ def _in_half(model: OnnxModel, samples: Samples | None, settings: Settings) -> Q
         warn("Without --calib, only random inputs show which layers would overflow. Pass real samples to be sure.")
         batches = iter([seeded_inputs(model.inputs.tensors, None, 0)])
     else:
-        batches = finite_inputs(samples.calibrate.at_most(_FP16_SAMPLES), "Measuring ranges")
+        batches = finite_inputs(samples.calibrate.at_most(RANGE_SAMPLES), "Measuring ranges")
     first, simple = next(batches), replace(model, ir_model=simplified(model), path=None)
     few = {name: array[:_FUSING_SAMPLES] for name, array in first.items()} if samples else first
     fused = with_fused_operators(simple, few, newest_allowed(settings.export))

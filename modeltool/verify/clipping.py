@@ -33,7 +33,7 @@ def clipped_tensors(model: OnnxModel, data: Iterable[Arrays], calibration: Itera
         energies = np.zeros((len(grids), 2))
         for tensors in (batch | runner(batch) for batch in batches):
             for row, (value, (low, high)) in zip(energies, grids.items(), strict=True):
-                values = tensors[value.name or ""].ravel()
+                values = tensors[value.name or ""].ravel().astype(np.float32, copy=False)
                 values = values.clip(min=0) if low == 0 and value.producer() else values  # it stands in for a ReLU
                 row += np.square(values - values.clip(low, high)).sum(), values @ values
         return energies[:, 0] / energies[:, 1].clip(min=1e-30)

@@ -44,6 +44,38 @@ def test_attention_gelu_and_normalisation_are_one_operator_each(is_fused):
     assert decibels(model(x[32:]).detach(), run_onnx(report.output, x[32:])[0]) > 50
 
 
+class Masked(nn.Module):
+    """Attention over the steps that are not all zeros."""
+
+    def __init__(self, form):
+        super().__init__()
+        self.form, self.project = form, nn.Linear(16, 48)
+
+    def forward(self, x):
+        queries, keys, values = self.project(x).unflatten(2, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        is_seen = (x.abs().sum(2) > 0)[:, None, None]
+        if self.form == "whole rows":  # torch gives zeros where a step sees nothing
+            pairs = is_seen & is_seen.transpose(2, 3)
+            return nn.functional.scaled_dot_product_attention(queries, keys, values, pairs)
+        scores, lowest = queries @ keys.transpose(2, 3) / 2, torch.finfo(torch.float32).min
+        scores = scores + ~is_seen * lowest if self.form == "added" else scores.masked_fill(~is_seen, -torch.inf)
+        return scores.softmax(-1) @ values
+
+
+@pytest.mark.parametrize("form", ["added", "filled", "whole rows"])
+def test_masked_attention_is_one_operator_in_float16(form):
+    torch.manual_seed(0)
+    model, x = Masked(form), torch.randn(40, 8, 16)
+    x[::2, 5:] = 0
+    report = modeltool.quantize(plain_export(model, x[:2]), x[:32], target="fp16")
+    found, graph = optimised_operators(report.output), onnx.shape_inference.infer_shapes(onnx.load(report.output)).graph
+    assert (found["Attention"], found["Softmax"]) == (1, 0)
+    types = {one.name: one.type.tensor_type.elem_type for one in graph.value_info}
+    (attention,) = (node for node in graph.node if node.op_type == "Attention")
+    assert [types[name] for name in attention.input] == [onnx.TensorProto.FLOAT16] * 4
+    assert decibels(model(x[32:]).detach(), run_onnx(report.output, x[32:])[0]) > 50
+
+
 def test_an_older_runtime_gets_the_pieces():
     x = torch.randn(40, 8, 16)
     report = modeltool.quantize(plain_export(transformer(True), x[:2]), x, target="fp16", min_runtime="1.16")

@@ -42,7 +42,7 @@ def test_tensorrt_has_zero_points_of_0_float_biases_and_a_quantized_skip():
             assert node.op_type != "QuantizeLinear" or getattr(makers.get(node.input[0]), "op_type", "") != "Conv"
         if node.op_type == "Conv":
             assert [makers[name].op_type for name in node.input[:2]] == ["DequantizeLinear"] * 2
-            assert constants[node.input[2]].dtype == np.float32
+            assert constants[node.input[2]].dtype == np.float16
     (add,) = (node for node in graph.node if node.op_type == "Add")
     assert sorted(makers[name].op_type for name in add.input) == ["Conv", "DequantizeLinear"]
     assert report.speed is None
@@ -105,6 +105,48 @@ def test_fp16_keeps_what_would_overflow_in_float32():
     report = modeltool.quantize(plain_export(model, x), torch.randn(50, 16), target="fp16")
     assert [one.name.split("/")[1] for one in report.float_layers] == ["large", "small"]
     assert decibels(model(x).detach(), in_real_float16(report.output, x)) > 50
+
+
+def types_in(path):
+    """Of every tensor, by ONNX's own inference."""
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path), check_type=True, strict_mode=True).graph
+    types = {one.name: one.type.tensor_type.elem_type for one in (*graph.value_info, *graph.input, *graph.output)}
+    types |= {one.name: one.data_type for one in graph.initializer}
+    return graph, {name: onnx.helper.tensor_dtype_to_np_dtype(code) for name, code in types.items()}
+
+
+def test_tensorrt_gets_float16_around_its_integers():
+    model = nn.Sequential(conv(8, 16), nn.SiLU(), conv(16, 16, 1), conv(16, 16), nn.GroupNorm(2, 16), conv(16, 4, 1))
+    x = torch.randn(56, 8, 6, 6)
+    source, expected = plain_export(model, x[:2]), model(x[48:]).detach()
+    report = modeltool.quantize(source, x[:48], data=x[48:], target="tensorrt")
+    onnx.checker.check_model(report.output, full_check=True)
+    graph, types = types_in(report.output)
+    assert [types[one.name] for one in (*graph.input, *graph.output)] == [np.float32] * 2
+    assert [node.op_type for node in graph.node].count("Cast") == 2
+    assert all(types[name] != np.float32 for node in graph.node if node.op_type != "Cast" for name in node.input)
+    assert decibels(expected, in_real_float16(report.output, x[48:])) == pytest.approx(report.fidelity_db, abs=1.5)
+    assert report.fidelity_db > 28 and decibels(expected, run_onnx(report.output, x[48:])[0]) > 28
+    restored = modeltool.dequantize(report.output).output
+    assert np.float16 not in types_in(restored)[1].values() and decibels(expected, run_onnx(restored, x[48:])[0]) > 35
+    older = modeltool.quantize(source, x[:48], target="tensorrt", opset=18, output="older.onnx").output
+    assert np.float16 not in types_in(older)[1].values()
+
+
+def test_a_layer_that_would_overflow_stays_in_float32_with_its_quantizers():
+    model = nn.Sequential(conv(8, 16), nn.ReLU(), conv(16, 16), nn.ReLU(), conv(16, 16), nn.ReLU(), conv(16, 4))
+    model[2].weight.data *= 3e5
+    model[4].weight.data /= 3e5
+    x = torch.randn(56, 8, 6, 6)
+    report = modeltool.quantize(plain_export(model, x[:2]), x[:48], target="tensorrt", effort="fast")
+    graph, types = types_in(report.output)
+    makers, layers = (
+        {node.output[0]: node.op_type for node in graph.node},
+        [n for n in graph.node if n.op_type == "Conv"],
+    )
+    assert [types[node.output[0]] for node in layers] == [np.float16, np.float32, np.float32, np.float16]
+    assert all(makers[name] == "DequantizeLinear" for node in layers for name in node.input[:2])
+    assert decibels(model(x[48:]).detach(), in_real_float16(report.output, x[48:])) > 28
 
 
 def test_tensorrt_gets_int8_constants_only_in_dequantize_and_casts_a_uint8_input_first():

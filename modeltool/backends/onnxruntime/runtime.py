@@ -32,8 +32,8 @@ def _as_deployed(model: OnnxModel, target: Target, device: str) -> Runner:
     elif not target.is_integer:
         runner = OnnxRunner(with_simulated_float16(model), optimise=False)
         runner.backend, runner.precision = f"{runner.backend}, float16 rounding simulated", "float16"
-    elif target.runtime == "tensorrt":
-        runner = OnnxRunner(model, optimise=False)
+    elif target.halves_the_rest:
+        runner = OnnxRunner(with_simulated_float16(model), optimise=False)
         runner.backend += ", Q/DQ simulated in float"
     else:
         runner = OnnxRunner(model, target=target)

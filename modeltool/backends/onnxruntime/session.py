@@ -61,10 +61,12 @@ def _providers(source: Path | ir.Model, device: str, tf32: bool) -> list[Any]:
         return providers
     with suppress(ImportError):
         importlib.import_module("tensorrt_libs")  # loads a TensorRT that pip installed, which is on no library path
-    # The provider lets TensorRT build integer kernels only with this option. A Q/DQ graph needs no table beside it.
+    # The provider lets TensorRT build int8 and float16 kernels only with these options. Q/DQ needs no table.
     graph = (source if isinstance(source, ir.Model) else parse_onnx(source)).graph
     is_quantized = any(node.op_type == "DequantizeLinear" for node in graph.all_nodes())
-    return [(_TENSORRT, {"device_id": index, "trt_int8_enable": is_quantized}), *providers]
+    has_halves = any(value.dtype == ir.DataType.FLOAT16 for value in graph.initializers.values())
+    kernels = {"trt_int8_enable": is_quantized, "trt_fp16_enable": has_halves}
+    return [(_TENSORRT, {"device_id": index, **kernels}), *providers]
 
 
 @contextmanager

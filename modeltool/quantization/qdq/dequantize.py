@@ -19,6 +19,7 @@ from modeltool.load.onnxfile.graph import (
     tidy,
 )
 from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.load.onnxfile.widen import widen
 from modeltool.quantization.qdq import corrections, embeddings, recurrent
 from modeltool.quantization.qdq.lowering import MOVES_ON_CODES
 from modeltool.quantization.qdq.transformer_forms import restore_plain_forms
@@ -29,6 +30,8 @@ def dequantize_graph(model: OnnxModel, data: Data | None = None) -> OnnxModel:
     """`data` serves only to measure the corrections of a file that does not list them."""
     ir_model = copy_of(model.ir_model)
     normalise(ir_model)
+    if model.target and model.target.halves_the_rest:
+        widen(ir_model)
     builder = Builder(ir_model.graph)
     restore_plain_forms(builder)
     tidy(ir_model)

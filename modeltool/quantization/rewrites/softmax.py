@@ -25,14 +25,21 @@ def find_idle(draft: Draft) -> Iterator[tuple[ir.Value, ir.Value]]:
     for node in [node for node in draft.graph if is_op(node, "Softmax")]:
         scores, result = source_of(node), node.outputs[0]
         is_finite = _lowest_score(scores) >= float(np.finfo(np.float32).min)
-        for guard in [guard for guard in result.consumers() if is_finite and is_op(guard, "Where")]:
-            test = guard.inputs[0] and guard.inputs[0].producer()
-            is_scalar = np.ndim(constant(guard.inputs[1])) == 0  # type: ignore[arg-type]
-            if test and is_op(test, "IsNaN") and test.inputs[0] is guard.inputs[2] is result and is_scalar:
-                yield guard.outputs[0], result
+        if is_finite and (guard := guard_against_nan(result)):
+            yield guard.outputs[0], result
         plain, mask = add.inputs if (add := scores.producer()) and is_op(add, "Add") else (None, None)
-        if plain and _bounds(mask) == (0, 0) and draft.shape(plain) == draft.shape(scores):
+        if plain and mask_bounds(mask) == (0, 0) and draft.shape(plain) == draft.shape(scores):
             yield scores, plain
+
+
+def guard_against_nan(chances: ir.Value) -> ir.Node | None:
+    """The Where that puts a number in the place of each NaN of a Softmax."""
+    for guard in (node for node in chances.consumers() if is_op(node, "Where")):
+        test, filler = guard.inputs[0] and guard.inputs[0].producer(), constant(guard.inputs[1])
+        is_scalar = filler is not None and filler.shape in ((), (1,))
+        if test and is_op(test, "IsNaN") and test.inputs[0] is guard.inputs[2] is chances and is_scalar:
+            return guard
+    return None
 
 
 def apply_idle(match: tuple[ir.Value, ir.Value], draft: Draft) -> None:
@@ -46,19 +53,19 @@ def _lowest_score(value: ir.Value | None) -> float:
         return sum(map(_lowest_score, node.inputs))
     if node and scalar_operand(node, "Mul", "Div"):
         node = source_of(node).producer()
-    return 0 if node and is_product(node) else _bounds(value)[0]
+    return 0 if node and is_product(node) else mask_bounds(value)[0]
 
 
-def _bounds(value: ir.Value | None) -> tuple[float, float]:
+def mask_bounds(value: ir.Value | None) -> tuple[float, float]:
     """The lowest and the highest value of a mask that is picked from constants."""
     if (array := constant(value)) is not None and array.size:
         return float(array.min()), float(array.max())
     node = value and value.producer()
     if node and is_op(node, "Where"):
-        is_always_first = _bounds(node.inputs[0]) == (1, 1)
-        lows, highs = zip(*map(_bounds, node.inputs[1 : 2 if is_always_first else 3]), strict=True)
+        is_always_first = mask_bounds(node.inputs[0]) == (1, 1)
+        lows, highs = zip(*map(mask_bounds, node.inputs[1 : 2 if is_always_first else 3]), strict=True)
         return min(lows), max(highs)
-    return _bounds(node.inputs[0]) if node and is_op(node, *_COPIES) else _UNBOUNDED
+    return mask_bounds(node.inputs[0]) if node and is_op(node, *_COPIES) else _UNBOUNDED
 
 
 def find_flattened(draft: Draft) -> Iterator[tuple[ir.Value, ir.Node]]:
