@@ -292,6 +292,11 @@ CASES = {
         lambda: residual(lambda m, x: x + x.relu() + m.c(x), functional.hardswish),
         lambda: residual(lambda m, x: (x + excited(m, m.c(x))).relu()),
     ],
+    "hard gates without a slope": [
+        lambda: around(lambda m, x: functional.hardswish(x) + 0.3),
+        lambda: around(lambda m, x: x * functional.hardsigmoid(m.b(x)), b=conv()),
+        lambda: around(lambda m, x: (y := functional.hardswish(x)) + m.b(y), b=conv()),
+    ],
     "shift into padding": [lambda: scaled_and_shifted("scalar", conv(stride=2, dilation=2))],
     "integer classifier": [classifier],
     "pointwise head": [head],

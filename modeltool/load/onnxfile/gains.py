@@ -19,6 +19,12 @@ def note_affine(node: ir.Node, scale: np.ndarray, shift: np.ndarray, along_last_
     node.metadata_props[_AFFINE_OF_ROWS if along_last_axis else _AFFINE] = json.dumps(numbers)
 
 
+def note_factor(node: ir.Node, factor: float) -> None:
+    """Record that all channels were multiplied by one number, at any time. It commutes with moves and with gains."""
+    scale, shift = map(np.array, json.loads(node.metadata_props.get(_AFFINE, "[[1], [0]]")))
+    note_affine(node, scale * factor, shift * factor)
+
+
 def note_places(node: ir.Node, places: np.ndarray) -> None:
     """Record the new index of each present channel. The note holds runs of indices, as their start and stop."""
     places = places if (earlier := _places(node)) is None else places[earlier]

@@ -92,7 +92,7 @@ def write_qdq(
                 restored = shared = builder.node(spacer, [restored], f"{value.name}_float")
             use.node.replace_input_with(use.idx, restored)
     if has_int8_kernels(options):
-        lower(placement, target, builder)
+        lower(placement, builder)
     if target.fuses_gates:
         spell_out_hard_gates(builder)
     scaled: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}

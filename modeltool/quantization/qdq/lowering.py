@@ -1,12 +1,12 @@
 """Spelling operators that have no fast kernel in the runtime with others that have one.
 
 This runs once the Q/DQ nodes are in place, so each integer node reads a DequantizeLinear and feeds a QuantizeLinear.
+Codes are always restored on the grid that they were rounded to: onnx2tf keeps one grid for a tensor, with no error.
 """
 
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.core.targets import Target
 from modeltool.load.onnxfile.graph import (
     Builder,
     attribute,
@@ -18,7 +18,6 @@ from modeltool.load.onnxfile.graph import (
     sole_consumer,
 )
 from modeltool.load.onnxfile.patterns import (
-    constant_operand,
     hard_terms,
     is_rectifier,
     norm_terms,
@@ -32,11 +31,10 @@ from modeltool.quantization.qdq.weights import dequantized
 # These may stand between a QuantizeLinear and its DequantizeLinear. Stored files may repeat a gate with Tile.
 MOVES_ON_CODES = ("Pad", "Resize", "Tile", "Expand")
 _LARGEST_BIAS = 2**30
-_NEAREST_TIE = 0.49
 _MANY_PIXELS = 400
 
 
-def lower(placement: Placement, target: Target, builder: Builder) -> None:
+def lower(placement: Placement, builder: Builder) -> None:
     for node in [node for node in builder.graph if node in placement.integer]:
         if (terms := norm_terms(node)) is not None:
             _norm_as_convolution(node, *terms, builder)
@@ -52,10 +50,6 @@ def lower(placement: Placement, target: Target, builder: Builder) -> None:
             _pool_as_convolution(node, builder)
         elif is_op(node, "Mul"):
             _repeat_gate(node, builder)
-    if target.standard_operators:  # onnx2tf keeps one grid for a tensor, and would drop that of its DequantizeLinear
-        return
-    for node in [node for node in builder.graph if is_op(node, "QuantizeLinear")]:
-        _absorb_normalisation(node, builder)
 
 
 def spell_out_hard_gates(builder: Builder) -> None:
@@ -86,11 +80,16 @@ def _plus(value: ir.Value, number: float, builder: Builder) -> ir.Value:
 
 
 def _hard_sigmoid_as_add(node: ir.Node, builder: Builder) -> None:
-    """The slope costs nothing: the same codes are read with another scale. The output's grid does the clipping."""
-    restoring, name, (slope, offset) = source_of(node).producer(), f"{node.outputs[0].name}_hard", hard_terms(node)
-    assert restoring is not None
-    scale, zero = _grid(restoring)
-    total = _plus(dequantized(source_of(restoring), scale * slope, zero, name, builder), offset, builder)
+    """The output's grid does the clipping. A slope takes a pass of its own, so a rewrite removes it where it can."""
+    value, name, (slope, offset) = source_of(node), f"{node.outputs[0].name}_hard", hard_terms(node)
+    if slope != 1:
+        scale, zero = _grid(value.producer())
+        terms = {"scale": np.float32(scale * slope), "zero_point": zero}  # on which the product has the same codes
+        grid = [builder.constant(f"{name}.{role}", number) for role, number in terms.items()]
+        product = builder.node("Mul", [value, _on_a_grid(slope, value, builder)], f"{name}_sloped")
+        codes = builder.node("QuantizeLinear", [product, *grid], f"{name}_q")
+        value = builder.node("DequantizeLinear", [codes, *grid], f"{name}_dq")
+    total = _plus(value, offset, builder)
     bounds = [builder.constant(f"{name}.bound", np.float32(bound)) for bound in (0, 1)]
     redirect(node.outputs[0], builder.node("Clip", [total, *bounds], name, node), builder)
 
@@ -148,22 +147,3 @@ def _repeat_gate(node: ir.Node, builder: Builder) -> None:
             # Not Tile, which OpenCV 4 misreads here without an error.
             set_operand(restoring, 0, builder.node("Expand", [source_of(restoring), row], name))
             restoring.outputs[0].shape = None  # onnxruntime-web refuses a file that declares the old one
-
-
-def _absorb_normalisation(rounding: ir.Node, builder: Builder) -> None:
-    """Round the picture in one pass, with a scale and a zero point for each channel, in place of Mul, Add and round.
-
-    The pixels lie on whole levels, so a zero point that is off by less than half a level finds the same ones.
-    """
-    add = source_of(rounding).producer()
-    mul = source_of(add).producer() if add and constant_operand(add, "Add") is not None else None
-    offsets, factors, (scale, zero) = constant_operand(add, "Add"), constant_operand(mul, "Mul"), _grid(rounding)
-    if mul is None or offsets is None or factors is None or scale != 1 or offsets.shape[1:] != (1, 1):
-        return
-    zeros, limits = offsets.ravel() + zero.item(), np.iinfo(zero.dtype)
-    fits = limits.min <= zeros.round().min() and zeros.round().max() <= limits.max and factors.shape == offsets.shape
-    if fits and np.abs(zeros - zeros.round()).max() < _NEAREST_TIE:
-        name = f"{rounding.outputs[0].name}_by_channel"
-        terms = {"scale": 1 / factors.ravel(), "zero_point": zeros.round().astype(zero.dtype)}
-        grid = [builder.constant(f"{name}.{role}", array) for role, array in terms.items()]
-        redirect(rounding.outputs[0], builder.node("QuantizeLinear", [source_of(mul), *grid], name, axis=1), builder)
