@@ -128,6 +128,7 @@ PATTERNS = {
     "wide maximum": between(nn.MaxPool2d(4)),
     "global maximum": between(nn.AdaptiveMaxPool2d(1)),
     "strips": between(lambda x: x.mean(2, keepdim=True) + x.mean(3, keepdim=True)),
+    "picks": between(lambda x: x.flatten(2)[:, :, torch.tensor([[0, 5, 7], [90, 2, 2]])]),
     "sum": between(lambda x: x.sum(2, keepdim=True)),
     "softmax of channels": between(nn.Softmax(1)),
     "maxout": between(lambda x: torch.maximum(*x.chunk(2, 1)), 4),

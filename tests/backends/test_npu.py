@@ -148,7 +148,7 @@ def test_vela_takes_the_respelled_operators(name):
 
 
 @qnn
-@pytest.mark.parametrize("name", ["hard tanh", "clamp above zero", "clip beside ReLU", "encoder", "log softmax"])
+@pytest.mark.parametrize("name", ["hard tanh", "clamp above zero", "clip beside ReLU", "encoder", "picks"])
 def test_qualcomms_emulator_keeps_clips_and_takes_norms(name):
     report, unseen, expected = of_pattern(name, "qnn")
     assert fidelity(expected, run_in("qnn:npu", report.output, unseen)) > 28

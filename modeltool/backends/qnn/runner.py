@@ -11,6 +11,7 @@ from modeltool.backends.base import Emulator, Footprint, Runtime
 from modeltool.backends.costs import NPU_COSTS
 from modeltool.backends.graph_runner import GraphRunner
 from modeltool.backends.onnxruntime.session import runtime
+from modeltool.core.cpu import this_cpu
 from modeltool.core.errors import DeviceError, InputError, brief, missing_extra
 from modeltool.core.examples import Arrays
 from modeltool.core.messages import stderr_into, stdout_into
@@ -25,6 +26,8 @@ OPERATORS = (
     *("DepthToSpace", "SpaceToDepth", "Identity", "Elu", "Gelu", "LogSoftmax"),
     *("LayerNormalization", "InstanceNormalization", "LpNormalization"),
 )
+# The HTP of the Snapdragon 8 Gen 2 and X Elite. The emulator's default rounds a 16-bit layer's offset to about 12 bits.
+_EMULATED = "73"
 
 
 @functools.cache
@@ -40,7 +43,10 @@ def _provider() -> tuple[list[Any], dict[str, str]]:
     devices = [device for device in runtime().get_ep_devices() if device.ep_name == name]
     if not devices:
         raise DeviceError("Qualcomm's runtime finds neither an NPU nor its emulator on this machine.")
-    return devices[:1], {"backend_path": onnxruntime_qnn.get_qnn_htp_path(), "offload_graph_io_quantization": "0"}
+    options = {"backend_path": onnxruntime_qnn.get_qnn_htp_path(), "offload_graph_io_quantization": "0"}
+    if this_cpu().is_x86:
+        options["htp_arch"] = _EMULATED
+    return devices[:1], options
 
 
 class QnnRunner(GraphRunner):

@@ -158,6 +158,28 @@ def _maximum(op: Writer) -> ir.Value | None:
     return op("Reshape", op("MaxPool", x, kernel_shape=window), list(result))
 
 
+def _gather(op: Writer) -> ir.Value | None:
+    """With a list of indices in place of a table. Qualcomm's runtime aborts on a Transpose after the other kind."""
+    x, indices, result = op.node.inputs[0], constant(op.node.inputs[1]), _static_shape(op.node.outputs[0])
+    if indices is None or indices.ndim < 2 or result is None:
+        return None
+    axis, flat = op.setting("axis", 0), indices.ravel().tolist()
+    if flat != list(range(op.shapes[0][axis])):
+        x = op("Gather", x, flat, axis=axis)
+    return op("Reshape", x, list(result))
+
+
+def _gather_by_coordinates(op: Writer) -> ir.Value | None:
+    """As a Gather from the leading axes, joined into one."""
+    coordinates, shape, result = constant(op.node.inputs[1]), op.shapes[0], _static_shape(op.node.outputs[0])
+    if coordinates is None or result is None or op.setting("batch_dims"):
+        return None
+    count = coordinates.shape[-1]
+    places = np.ravel_multi_index(tuple(coordinates.reshape(-1, count).T), shape[:count], mode="wrap")
+    rows = op("Reshape", op.node.inputs[0], [math.prod(shape[:count]), *shape[count:]])
+    return op("Reshape", op("Gather", rows, places.tolist(), axis=0), list(result))
+
+
 def _whole_average(op: Writer) -> ir.Value | None:
     """A mean has a grid of its own, and no limit on its window or its stride."""
     is_padded = any(op.setting("pads", ())) or op.setting("auto_pad", "").startswith("SAME")
@@ -219,6 +241,8 @@ _ALWAYS: dict[str, Form] = {
     "Abs": _absolute,
     "Max": _larger,
     "Min": _smaller,
+    "Gather": _gather,
+    "GatherND": _gather_by_coordinates,
     "ReduceSum": _sum,
     "ReduceMax": _maximum,
     "GlobalMaxPool": _maximum,
