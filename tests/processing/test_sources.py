@@ -164,6 +164,13 @@ def test_a_config_states_the_task(problem):
         assert found.scores == pytest.approx(wanted[found.labels].tolist(), abs=1e-4)
 
 
+@pytest.mark.parametrize(("width", "is_assumed"), [(2, False), (6, True)])
+def test_a_config_without_a_problem_type_leaves_several_labels_open(width, is_assumed):
+    tiny_bert("BertForSequenceClassification", "bert", num_labels=width)
+    (found,) = modeltool.predict("bert", "a b").predictions
+    assert found.labels and (found.outputs is not None) == is_assumed
+
+
 def test_a_checkpoint_states_the_task():
     model = pytest.importorskip("timm").create_model("test_resnet", num_classes=2)
     torch.save({"state_dict": model.state_dict(), "config": {"model": "test_resnet", "task": "regression"}}, "m.pth")

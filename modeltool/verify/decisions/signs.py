@@ -82,8 +82,7 @@ def _of_scores(clues: Clues, facts: Facts, name: str) -> Iterator[Fact[str]]:
     if task == "segmentation" and MASK_NAMES.search(name):
         yield Fact(task, Source.SHOWN, "its name")
     elif task != "segmentation" and names_logits(name) and width > 1:
-        # The name shows scores, but not that they compete. transformers states it in its config where they do not.
-        competes = task == "tokens" or width == IMAGENET_CLASSES or facts.architecture.startswith("transformers:")
+        competes = task == "tokens" or _has_one_right_class(facts.architecture, width)
         yield Fact(task, Source.SHOWN if competes else Source.ASSUMED, "its name")
     if EMBEDDING_NAMES.search(name):
         yield Fact("embedding", Source.SHOWN, "its name")
@@ -93,6 +92,13 @@ def _of_scores(clues: Clues, facts: Facts, name: str) -> Iterator[Fact[str]]:
         yield Fact(task, Source.SHOWN if width == IMAGENET_CLASSES else Source.ASSUMED, "the architecture")
     if facts.named_classes == max(width, 2):
         yield Fact(task, Source.ASSUMED, "the class names")
+
+
+def _has_one_right_class(architecture: str, width: int) -> bool:
+    """The name `logits` does not show that. Of transformers' heads, only the classifiers can have several labels."""
+    if not architecture.startswith("transformers:"):
+        return width == IMAGENET_CLASSES
+    return width in (2, IMAGENET_CLASSES) or not re.match(r"\S+classification", architecture)
 
 
 def _is_softmax(rows: np.ndarray, maker: str | None) -> bool:
