@@ -1,6 +1,6 @@
 """The targets for NPUs beside the usual recipes, in LiteRT, TensorFlow Lite Micro, Vela and Qualcomm's emulator.
 
-    python benchmarks/npu.py DATA --peer FOLDER [--only resnet18/qnn ...]
+    python benchmarks/npu.py DATA --peer FOLDER [--shapes data.yaml] [--only resnet18/qnn ...]
 
 It needs the extras micro, vela and qnn. FOLDER is made by `pip install --target FOLDER ai-edge-quantizer`. Files and
 rows are kept in the work folder, so a second run fills in the rest.
@@ -27,13 +27,14 @@ from modeltool.formats.table import read_model
 
 # "8 bits" switches the search off. The two peers are ai-edge-quantizer and ONNX Runtime's recipe for QNN.
 AT_8_BITS = ("litert-int8, 8 bits", "litert peer", "qnn, 8 bits", "qnn peer")
-BY_DEFAULT = ("litert-int8, 8 bits", "litert peer", "litert-int8", "qnn")
+BY_DEFAULT = ("litert-int8", "qnn")
 ROWS = {
     "resnet18": AT_8_BITS,
     "lite0": AT_8_BITS,
-    "mobilenetv3-small": BY_DEFAULT,
-    "efficientnet-b0": BY_DEFAULT,
+    "mobilenetv3-small": AT_8_BITS + BY_DEFAULT,
+    "efficientnet-b0": AT_8_BITS + BY_DEFAULT,
     "spotter": ("litert-int8, 8 bits", "qnn, 8 bits"),
+    "shapes-yolov8": BY_DEFAULT,
 }
 NPU = "ethos-u65-256"
 
@@ -86,7 +87,8 @@ def make(way: str, source: Path, calib: Path, file: Path, peer: Path) -> None:
         by_qnn_recipe(source, calib, file)
     else:
         target, _, without_search = way.partition(",")
-        modeltool.quantize(source, calib, output=file, target=target, npu="none", floors=not without_search)
+        report = modeltool.quantize(source, calib, output=file, target=target, npu="none", floors=not without_search)
+        print(file.name, report.precisions, flush=True)
 
 
 def outputs(file: Path, backend: str, images: np.ndarray) -> np.ndarray:
@@ -95,20 +97,24 @@ def outputs(file: Path, backend: str, images: np.ndarray) -> np.ndarray:
 
 
 def measure(way: str, subject: subjects.Subject, file: Path, options: Namespace) -> dict[str, Any]:
-    is_litert, is_default = way.startswith("litert"), way in ("litert-int8", "qnn")
+    is_litert, is_default = way.startswith("litert"), way in BY_DEFAULT
     images = np.load(subject.test, mmap_mode="r")
     picked = slice(None, None, max(1, len(images) // (options.labelled if is_default else options.scored)))
-    images, expected = images[picked], outputs(subject.model, "onnxruntime:cpu", images[picked])
+    images, expected = images[picked], subjects.float_outputs(subject)[0][picked]
     found = outputs(file, "litert:cpu" if is_litert else "onnxruntime:cpu", images)
     row: dict[str, Any] = {"dB": f"{subjects.fidelity(expected, found):.1f}"}
     if is_default and subject.labels is not None:
         scores = (100 * (logits.argmax(1) == subject.labels[picked]).mean() for logits in (expected, found))
         row["top-1"] = "{:.1f} → {:.1f}".format(*scores) + f" of {len(images)}"
-    few = np.linspace(0, len(images) - 1, options.emulated).astype(int)
+    few = np.linspace(0, len(images) - 1, min(len(images), options.in_micro if is_litert else options.in_qnn)).astype(
+        int
+    )
     try:
         emulated = outputs(file, "micro:cpu" if is_litert else "qnn:npu", images[few])
         pair = (subjects.fidelity(expected[few], logits) for logits in (emulated, found[few]))
-        row["emulator (CPU)"] = "{:.1f} ({:.1f})".format(*pair)
+        row["emulator (CPU)"] = "{:.1f} ({:.1f})".format(*pair) + f" on {len(few)}"
+        each = list(map(subjects.fidelity, expected[few], emulated))
+        row["its median, worst"] = f"{np.median(each):.1f}, {min(each):.1f}"
     except InputError as error:
         print(error, flush=True)
         row["emulator (CPU)"] = "fails"
@@ -121,6 +127,32 @@ def measure(way: str, subject: subjects.Subject, file: Path, options: Namespace)
     return row
 
 
+def detector(target: str, file: Path, options: Namespace) -> dict[str, Any]:
+    """Ultralytics' validator scores the file on the CPU. The emulator's figures are those of the verdict."""
+    from ultralytics import YOLO
+
+    source, calib = options.data / "checkpoints/shapes-yolov8.pt", options.shapes.parent / "train/images"
+    report = modeltool.quantize(source, calib, output=file, target=target, npu=NPU, trust_pickle=True)
+    settings = {"data": options.shapes, "imgsz": 96, "batch": 1, "rect": False, "workers": 0, "plots": False}
+    scores = (100 * YOLO(model).val(**settings, project=file.parent).box.map for model in (source, report.output))
+    emulation, footprint = report.device.emulation, report.device.footprint
+    return {
+        "dB": f"{report.fidelity_db:.1f}",
+        "mAP": "{:.1f} → {:.1f}".format(*scores),
+        "emulator (CPU)": f"{emulation.fidelity_db:.1f} ({emulation.usual_fidelity_db:.1f}) on {emulation.samples}",
+        "left on the CPU": sum(footprint.cpu_operators.values()),
+    }
+
+
+def classifier(name: str, way: str, file: Path, options: Namespace) -> dict[str, Any]:
+    subject = spotter(file.parent) if name == "spotter" else subjects.prepare(name, options.data, options.work)
+    if not file.exists():
+        images = np.load(subject.calib, mmap_mode="r")
+        np.save(calib := file.with_name("calib.npy"), images[:: max(1, len(images) // options.calibrated)])
+        make(way, subject.model, calib, file, options.peer.resolve())
+    return measure(way, subject, file, options) if file.exists() else {"dB": "rejected"}
+
+
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--peer", type=Path, required=True)
@@ -128,23 +160,23 @@ def main() -> None:
     arguments.add_argument("--calibrated", type=int, default=125)
     arguments.add_argument("--scored", type=int, default=100)
     arguments.add_argument("--labelled", type=int, default=1300, help="for the top-1 of the default's files")
-    arguments.add_argument("--emulated", type=int, default=12)
+    arguments.add_argument("--in-micro", type=int, default=12)
+    arguments.add_argument("--in-qnn", type=int, default=100)
+    arguments.add_argument("--shapes", type=Path, help="the data.yaml that shapes-yolov8.pt was trained on")
     options = arguments.parse_args()
     (work := options.work / "npu").mkdir(parents=True, exist_ok=True)
     rows = json.loads(saved.read_text()) if (saved := work / "rows.json").exists() else {}
     for name, way in ((name, way) for name, ways in ROWS.items() for way in ways):
         if (key := f"{name}/{way}") in rows or not key.startswith(tuple(options.only)):
             continue
-        subject = spotter(work) if name == "spotter" else subjects.prepare(name, options.data, options.work)
         file = work / f"{name}-{way.replace(',', '').replace(' ', '-')}.{'tflite' if 'litert' in way else 'onnx'}"
-        if not file.exists():
-            images = np.load(subject.calib, mmap_mode="r")
-            np.save(calib := work / "calib.npy", images[:: max(1, len(images) // options.calibrated)])
-            make(way, subject.model, calib, file, options.peer.resolve())
-        rows[key] = measure(way, subject, file, options) if file.exists() else {"dB": "rejected"}
+        if name != "shapes-yolov8":
+            rows[key] = classifier(name, way, file, options)
+        elif options.shapes:
+            rows[key] = detector(way, file, options)
         saved.write_text(json.dumps(rows, indent=1))
     print_machine("ai-edge-litert", "ethos-u-vela", "tflite-micro", "onnxruntime-qnn")
-    columns = ("dB", "top-1", "emulator (CPU)", "left on the CPU", "Vela's ms, arena kB")
+    columns = ("dB", "top-1", "mAP", "emulator (CPU)", "its median, worst", "left on the CPU", "Vela's ms, arena kB")
     print_table(("file", *columns), ((key, *(row.get(column, "") for column in columns)) for key, row in rows.items()))
 
 

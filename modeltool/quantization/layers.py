@@ -210,3 +210,11 @@ def _window_axes(node: ir.Node, kernel: Sequence[int]) -> list[tuple[int, int, i
 
 def _some(total: int, count: int, random: np.random.Generator) -> torch.Tensor:
     return torch.from_numpy(np.sort(random.choice(total, min(count, total), replace=False)))
+
+
+def pool_before(layer: Layer) -> ir.Node | None:
+    """The global pool whose means a dense layer reads."""
+    producer = layer.input.producer() if layer.is_dense else None
+    while producer is not None and is_op(producer, "Reshape", "Flatten", "Squeeze") and producer.inputs[0]:
+        producer = producer.inputs[0].producer()
+    return producer if is_op(producer, "GlobalAveragePool") else None

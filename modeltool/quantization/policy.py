@@ -14,7 +14,7 @@ from modeltool.options.declare import check_names, pick
 from modeltool.options.filters import TensorInfo, matches
 from modeltool.options.groups import Filter, QuantizeOptions
 from modeltool.quantization.fixed_weights import fixed_layers
-from modeltool.quantization.layers import Layer, layers_of, obstacle
+from modeltool.quantization.layers import Layer, layers_of, obstacle, pool_before
 from modeltool.quantization.numerics.rounding import WeightLimits
 from modeltool.quantization.plan import (
     DYNAMIC,
@@ -69,6 +69,10 @@ def first_plan(
     elif options.deployment.has_only_integers:
         is_wide = options.activation_bits == 16
         plan = plan.changed({name: replace(precision, is_wide=is_wide) for name, precision in precisions.items()})
+        # An unusual sample often has one pooled feature far beyond all that calibration saw. A file with integer ends
+        # may be for a device without 16 bits, so there the search decides.
+        if not options.deployment.has_integer_ends and (head := _classifier_of_pooled_features(layers)):
+            plan = plan.changed({head: replace(plan.layers[head], is_wide=True)})
     elif head := _classifier_of_pooled_features(layers):
         plan = plan.changed({head: Precision(8)}, POOLED_FEATURES)
     for name, node in cells.items():
@@ -118,12 +122,7 @@ def _kept_at_8_bits(layers: list[Layer]) -> set[str]:
 
 def _classifier_of_pooled_features(layers: list[Layer]) -> str | None:
     """The last layer's name, if it reads a pooled vector. Rounding that would put back noise that pooling removed."""
-    if not layers or not layers[-1].is_dense:
-        return None
-    producer = layers[-1].input.producer()
-    while producer is not None and is_op(producer, "Reshape", "Flatten", "Squeeze") and producer.inputs[0]:
-        producer = producer.inputs[0].producer()
-    return layers[-1].name if is_op(producer, "GlobalAveragePool") else None
+    return layers[-1].name if layers and pool_before(layers[-1]) else None
 
 
 def parse_override(text: str) -> tuple[Filter, Precision]:

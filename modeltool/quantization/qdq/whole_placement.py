@@ -10,7 +10,7 @@ from modeltool.core.targets import Target
 from modeltool.load.onnxfile.graph import LAYER_TYPES, is_constant, is_op, key
 from modeltool.load.onnxfile.patterns import clip_bounds
 from modeltool.load.onnxfile.units import converts_units
-from modeltool.quantization.layers import layers_of
+from modeltool.quantization.layers import layers_of, pool_before
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.qdq.placement import Placement, activations, grid_owner, is_product, reaching_outputs
 
@@ -30,6 +30,8 @@ def place_whole(graph: ir.Graph, plan: Plan, target: Target, exact: Collection[s
     always = _wide_in_any_plan(graph, integer, plan, exact if target.has_integer_ends else ())
     always |= _starts_of_variances(graph)
     planned = {layer.node: plan.layers[layer.name].is_wide for layer in layers}
+    if layers and planned[layers[-1].node] and (pool := pool_before(layers[-1])):
+        always.add(pool)
     wide_nodes, wide_tensors = set[ir.Node](), set[ir.Value]()
     for node, end in integer.items():
         # TensorFlow Lite Micro has ELU only for 8 bits, and an Ethos-U55 or U65 the product of two tensors.

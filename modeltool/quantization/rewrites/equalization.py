@@ -26,10 +26,9 @@ from modeltool.quantization.numerics.ranges import LEVELS
 from modeltool.quantization.plan import STATIC, Precision
 from modeltool.quantization.rewrites.affine import as_norm
 from modeltool.quantization.rewrites.links import Link, Maker, Reader, links
-from modeltool.quantization.rewrites.rewrite import Draft, Skipped, Tensors
+from modeltool.quantization.rewrites.rewrite import FEW_SAMPLES, Draft, Skipped, Tensors
 
 _POWERS = (0.25, 0.5, 0.75, 1.0)  # how much of the way to equal ranges
-_LARGEST_GAINS = (16, 64)
 _LEAST_BENEFIT = 1.2  # the estimate rests on few samples
 _HEADROOM = 1.25  # below the bound of a Clip
 _WEIGHT_LEVELS = 200  # rounding with error feedback is about as good as plain rounding with these
@@ -40,17 +39,20 @@ Summaries = dict[ir.Value, torch.Tensor]
 
 @dataclass(frozen=True)
 class _Terms:
-    """When gains are worth a further pass over a tensor."""
+    """How gains are sought, and when they are worth a further pass over a tensor."""
 
     least_benefit: float  # the noise before, over the noise after
     exchange: float  # 1 % more time must buy this many percent less noise
     most_added: float  # the share of the time for passes that a SiLU would not need otherwise
+    samples: int = FEW_SAMPLES
+    largest_gains: tuple[int, ...] = (16, 64)
 
 
 _BESIDE_FLOATS = _Terms(2.0, 3, 0.015)
 # A SiLU's step is often as large as its whole lobe below zero. Without float kernels, the only other remedy is 16 bits,
-# which double the memory, and which some NPUs lack.
-_ON_INTEGERS_ALONE = _Terms(1.5, 0.25, np.inf)
+# which double the memory, and which some NPUs lack. With so many gains, a channel that a few samples left quiet would
+# often get a large one, and then stretch the whole tensor's range when it fires.
+_ON_INTEGERS_ALONE = _Terms(1.5, 0.25, np.inf, samples=128, largest_gains=(16, 64, 256))
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,14 +73,14 @@ def find(draft: Draft) -> Iterator[Offer | Skipped]:
         found := list(links(draft, static.difference(draft.stored_integers)))
     ):
         return
+    terms = _ON_INTEGERS_ALONE if draft.options.deployment.has_only_integers else _BESIDE_FLOATS
     values = list(dict.fromkeys(value for link in found for value in _rounded(link)))
-    first, second = (_summaries(values, part) for part in draft.two_parts(values))
-    offers = [_best(link, first, second) for link in found]
+    first, second = (_summaries(values, part) for part in draft.two_parts(values, terms.samples))
+    offers = [_best(link, first, second, terms) for link in found]
     costs = [_cost(offer.link, draft) for offer in offers]
     times = (draft.costs.layer_time(layer.node, draft.shape, True) for layer in layers_of(draft.graph))
     whole = sum(times) if any(costs) else 1
     total = sum(offer.before for offer in offers)
-    terms = _ON_INTEGERS_ALONE if draft.options.deployment.has_only_integers else _BESIDE_FLOATS
     rate, spare = terms.exchange * total / whole, terms.most_added * whole
     for offer, cost in sorted(zip(offers, costs, strict=True), key=lambda pair: _price(*pair)):
         is_minor = offer.before - offer.after < _MAIN_SHARE * total
@@ -129,7 +131,7 @@ def _summaries(values: list[ir.Value], batches: Iterable[Tensors]) -> Summaries:
     return {value: torch.stack(part) for value, part in parts.items()}
 
 
-def _best(link: Link, first: Summaries, second: Summaries) -> Offer:
+def _best(link: Link, first: Summaries, second: Summaries, terms: _Terms) -> Offer:
     """`first` and `second` summarise two sets of samples."""
     rounded = _rounded(link)
     both = {value: torch.cat([first[value], second[value]]) for value in rounded}
@@ -157,7 +159,7 @@ def _best(link: Link, first: Summaries, second: Summaries) -> Offer:
                 total += float(rounding * taps * (variances[reader.source] * gain**2).sum())
         return total
 
-    gains, width = list(_candidates(link, first)), len(link.makers[0].layer.stored)
+    gains, width = list(_candidates(link, first, terms.largest_gains)), len(link.makers[0].layer.stored)
     signal = 12 * sum(
         float((energy[reader.offset :][:width] * variances[reader.source]).sum()) for reader, energy, _, _ in readers
     )
@@ -173,7 +175,7 @@ def _ends(summary: torch.Tensor, floor: float) -> tuple[torch.Tensor, torch.Tens
     return summary[:, 0].amin(0).clamp(min=floor), summary[:, 1].amax(0)
 
 
-def _candidates(link: Link, summaries: Summaries) -> Iterator[torch.Tensor]:
+def _candidates(link: Link, summaries: Summaries, largest: tuple[int, ...]) -> Iterator[torch.Tensor]:
     """Gains that go some of the way to equal ranges: in the link's tensors, in its products, or in both."""
     ends = {value: _ends(summaries[value], floor) for value, (_, floor) in _rounded(link).items()}
     # Under a gate, the small channels are the ones that reach as far below zero as above it.
@@ -184,7 +186,7 @@ def _candidates(link: Link, summaries: Summaries) -> Iterator[torch.Tensor]:
             after = torch.stack([peaks[product] for product in link.products]).amax(0)
             options += [after, torch.maximum(options[0] / options[0].max(), after / after.max())]
         for peak in (peak for peak in options if peak.max() > 0):
-            yield from ((peak.max() / peak).clamp(max=most) ** power for most in _LARGEST_GAINS for power in _POWERS)
+            yield from ((peak.max() / peak).clamp(max=most) ** power for most in largest for power in _POWERS)
 
 
 def _sizes(reader: Reader) -> tuple[torch.Tensor, torch.Tensor, int]:

@@ -24,7 +24,7 @@ from modeltool.quantization.qdq.statistics import in_small_runs
 from modeltool.quantization.samples import finite_inputs
 
 Tensors = Mapping[str, torch.Tensor]
-_SAMPLES = 24
+FEW_SAMPLES = 24
 _MAY_GIVE_SEQUENCES = ("If", "Loop", "Optional", "SplitToSequence", "SequenceConstruct", "SequenceEmpty",
                        "SequenceErase", "SequenceInsert", "SequenceMap", "ZipMap")  # fmt: skip
 
@@ -107,15 +107,15 @@ class Draft:
         found = runner(next(finite_inputs(self.data.in_batches_of(fixed_batch(graph_inputs(copy)) or 2))))
         return {value: tuple(found[str(name)][0].tolist()) for value, name in names.items()}
 
-    def two_parts(self, values: list[ir.Value]) -> list[Iterator[Tensors]]:
-        """These tensors on a few samples, and on a few others."""
+    def two_parts(self, values: list[ir.Value], count: int = FEW_SAMPLES) -> list[Iterator[Tensors]]:
+        """These tensors on most of so many samples, and on a few others."""
         runner = OnnxRunner(self.model, inner=[value.name or "" for value in values])
 
         def tensors(part: Data) -> Iterator[Tensors]:
             for _, arrays in in_small_runs(runner, finite_inputs(part)):
                 yield {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-        return list(map(tensors, set_aside(self.data.at_most(_SAMPLES), 1 / 3, _SAMPLES // 3)))
+        return list(map(tensors, set_aside(self.data.at_most(count), 1 / 3, FEW_SAMPLES // 3)))
 
 
 def _tensors(graph: ir.Graph) -> list[ir.Value]:
