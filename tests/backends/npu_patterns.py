@@ -86,6 +86,18 @@ def encoder():
     return nn.Sequential(nn.Linear(6, 16), block, nn.LayerNorm(16), nn.Linear(16, 5))
 
 
+class UnevenTokens(nn.Module):
+    """A LayerNorm of tokens whose sizes differ as much as a transformer's do."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(6, 16), nn.LayerNorm(16), nn.Linear(16, 5)
+        self.register_buffer("sizes", torch.logspace(-1.5, 0, 10)[:, None])
+
+    def forward(self, tokens):
+        return self.last(self.norm(self.first(tokens) * self.sizes))
+
+
 def between(function, channels=8):
     return lambda: Around(function, channels), PICTURE
 
@@ -108,6 +120,8 @@ PATTERNS = {
     "sensor": (sensor, (4, 128)),
     "causal": (Causal, (4, 32)),
     "encoder": (encoder, (10, 6)),
+    "uneven tokens": (UnevenTokens, (10, 6)),
+    "product": between(lambda x: x @ x.transpose(2, 3)),
     "spatial gate": layer(SpatialGate),
     "nearest by 3": resized("nearest", scale_factor=3),
     "nearest to a size": resized("nearest", size=(17, 31)),

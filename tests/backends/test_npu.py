@@ -154,6 +154,17 @@ def test_qualcomms_emulator_keeps_clips_and_takes_norms(name):
     assert fidelity(expected, run_in("qnn:npu", report.output, unseen)) > 28
 
 
+def test_litert_normalises_small_tokens_beside_large_ones():
+    report, unseen, expected = of_pattern("uneven tokens", "litert-int8")
+    assert fidelity(expected, run_in("litert:cpu", report.output, unseen)) > 35
+
+
+@qnn
+def test_qualcomms_emulator_multiplies_two_tensors_at_16_bits():
+    report, unseen, _ = of_pattern("product", "qnn")
+    assert decibels(*(run_in(backend, report.output, unseen) for backend in ("onnxruntime:cpu", "qnn:npu"))) > 55
+
+
 def test_a_variance_has_16_bits_in_a_plan_of_8():
     report, unseen, expected = of_pattern("instance norm", "litert-int8", activation_bits=8)
     assert report.precisions.keys() == {"int8"} and report.device.activations.startswith("16 bits")

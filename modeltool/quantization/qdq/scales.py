@@ -12,7 +12,7 @@ from modeltool.load.onnxfile.graph import is_op
 from modeltool.load.onnxfile.patterns import clip_bounds, hard_terms, is_rectifier, self_gate, upper_bound
 from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.numerics.ranges import WIDE_LEVELS, ActivationGrid, Curve
-from modeltool.quantization.qdq.placement import Placement
+from modeltool.quantization.qdq.placement import Placement, is_product
 from modeltool.quantization.qdq.statistics import CalibrationStatistics
 
 _COARSER = 1.4  # a step this much larger is as noisy as rounding twice
@@ -69,7 +69,10 @@ def choose_wide_grids(
         histogram = statistics.histograms[owner.name or ""]
         # A Concat may have inputs on other grids, and a Pad a value of its own.
         low, high = min(bounds.min(), histogram.low), max(bounds.max(), histogram.high)
-        grids[owner] = fixed.get(owner.name or "") or histogram.wide_grid(target.signed, low, high)
+        # Qualcomm's runtime cuts a product's second factor to 8 bits, unless its grid is symmetric.
+        is_factor = any(is_product(use.node) and use.idx == 1 for value in values for use in value.uses())
+        is_symmetric = target.signed or (is_factor and np.isinf(bounds).all())
+        grids[owner] = fixed.get(owner.name or "") or histogram.wide_grid(is_symmetric, low, high)
     return {value.name or "": grids[owner] for value, owner in placement.grids.items()}
 
 

@@ -82,13 +82,14 @@ def _wide_in_any_plan(graph: ir.Graph, nodes: Collection[ir.Node], plan: Plan, e
 
 
 def _starts_of_variances(graph: ir.Graph) -> set[ir.Node]:
-    """Each square whose mean is taken, and the Sub that centres it. At 8 bits, most squares would round to zero."""
+    """Each Sub of a mean, and each square whose mean is taken. At 8 bits, most squares would round to zero."""
     found = set()
     for node in graph:
         is_square = is_op(node, "Mul") and node.inputs[0] is node.inputs[1]
-        if is_square and any(is_op(after, "ReduceMean") for after in node.successors()):
+        is_averaged = any(is_op(after, "ReduceMean") for after in node.successors())
+        centres = is_op(node, "Sub") and any(is_op(before, "ReduceMean") for before in node.predecessors())
+        if centres or (is_square and is_averaged):
             found.add(node)
-            found.update(before for before in node.predecessors() if is_op(before, "Sub"))
     return found
 
 

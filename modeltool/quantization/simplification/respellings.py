@@ -196,18 +196,29 @@ def _gelu(op: Writer) -> ir.Value:
     return op("Mul", x, op("Sigmoid", op("Mul", cubic, slope * 0.044715)))
 
 
-def _over_its_root_mean_square(op: Writer, x: ir.Value | None, axes: Sequence[int], epsilon: float) -> ir.Value:
+def _over_its_root_mean_square(
+    op: Writer, x: ir.Value | None, axes: Sequence[int], epsilon: float | ir.Value
+) -> ir.Value:
     mean_square = op("ReduceMean", op("Mul", x, x), list(axes))
     return op("Mul", x, op("Pow", op("Add", mean_square, epsilon), -0.5))
 
 
 def _standardised(op: Writer, axes: Sequence[int], terms_shape: Sequence[int]) -> ir.Value | None:
-    """With the node's gain and shift, which take this shape."""
+    """With the node's gain and shift, which take this shape.
+
+    The variances of a transformer's tokens differ more than the kernel's table of roots can follow. So each row is
+    first scaled by a rough q, from its mean size. Any q gives the same result: c / √(v + ε) = q c / √(q² v + q² ε).
+    """
     x, gain, shift = op.inputs(3)
     if constant(gain) is None or (shift is not None and constant(shift) is None):
         return None
     centred = op("Sub", x, op("ReduceMean", x, list(axes)))
-    result = _over_its_root_mean_square(op, centred, axes, op.setting("epsilon", 1e-5))
+    epsilon = op.setting("epsilon", 1e-5)
+    size = op("Add", op("ReduceMean", op("Relu", centred), list(axes)), max(math.sqrt(epsilon), _NEGLIGIBLE))
+    root = op("Pow", size, -0.5)
+    rough = op("Mul", root, root)
+    scaled_epsilon = op("Mul", op("Mul", rough, rough), epsilon)
+    result = _over_its_root_mean_square(op, op("Mul", centred, rough), axes, scaled_epsilon)
     for op_type, numbers, neutral in (("Mul", constant(gain), 1), ("Add", constant(shift), 0)):
         if numbers is not None and (numbers != neutral).any():
             result = op(op_type, result, numbers.reshape(terms_shape))
