@@ -54,8 +54,9 @@ def flowers_model(subject: Subject, data: Path, folder: Path) -> torch.nn.Module
     if not weights.exists():
         torch.manual_seed(0)
         model = timm.create_model(f"{subject.architecture}.{subject.weights}", pretrained=True, num_classes=5, **size)
+        torch.nn.init.zeros_(model.get_classifier().weight)  # timm's are huge for few classes, and wreck the backbone
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        pruning_peer.train(model, data, 1e-4 if size else 5e-4, lambda steps: steps / 600, device)
+        pruning_peer.train(model, data, 1e-4 if size else 5e-4, lambda steps: steps / 300, device)
         torch.save(model.state_dict(), weights)
     model = timm.create_model(subject.architecture, num_classes=5, **size)
     model.load_state_dict(torch.load(weights))
