@@ -23,6 +23,7 @@ from modeltool.training.batches import Batch, Batches
 from modeltool.training.phases import Stepper, phases_of
 from modeltool.training.pruning import apply_masks, masks_for
 from modeltool.training.regularizers import Regularizers
+from modeltool.training.shuffling import shuffled
 from modeltool.training.state import TrainingState, key_of, read_state, save_state
 
 _ROWS, _ROWS_A_CHECK = 100, 8  # of the log
@@ -183,8 +184,7 @@ class _Run:
     def _stream(self) -> Iterator[Batch]:
         state, seed = self.state, self.data.options.seed
         while True:
-            order = replace(self.data, options=replace(self.data.options, seed=seed + state.epoch))
-            for batch in itertools.islice(order.batches(shuffle=True), state.batch, None):
+            for batch in itertools.islice(shuffled(self.data, state.epoch), state.batch, None):
                 state.batch += 1
                 yield self.batches.of(batch, [seed, state.epoch, state.batch])
             state.epoch, state.batch = state.epoch + 1, 0
