@@ -8,9 +8,9 @@ from annotated_types import Interval
 from modeltool.options.declare import Amount, Count, Positive, ReadBy, option, repeatable
 from modeltool.options.groups import Filter
 
-Optimizer = Literal["sgd", "adam", "adamw", "rmsprop", "lars"]
+Optimizer = Literal["sgd", "adam", "adamw", "rmsprop", "lars", "soap"]
 Schedule = Literal["cosine", "linear", "polynomial", "step", "plateau", "constant"]
-Augmentation = Literal["crop", "flip", "mixup", "cutmix", "none"]
+Augmentation = Literal["zoom", "crop", "flip", "mixup", "cutmix", "none"]
 Loss = Literal["distill", "cross_entropy", "bce", "mse"]
 
 
@@ -86,7 +86,7 @@ class FinetuneOptions:
     )
     regularizers: tuple[Regularizer, ...] = option("The tables of [[finetune.regularizers]].", default=(), flag=False)
     augmentation: Annotated[tuple[Augmentation, ...], ReadBy(_words)] | None = option(
-        "Of crop, flip, mixup and cutmix, or none.", "A,B"
+        "Of zoom, crop, flip, mixup and cutmix, or none.", "A,B"
     )
     bn_mode: Literal["frozen", "recalibrate"] = option("pth: what becomes of the BN statistics.", default="frozen")
     mixed_precision: bool = option("Compute in bfloat16, with float32 weights.", default=False)
@@ -109,9 +109,11 @@ class PruneOptions:
     max_drop: Amount | None = option("The most accuracy to lose, with or without labels. Default: 1.", "POINTS")
     minutes: Positive = option("The most time to take.", "X", 20.0)
     steps: Count | None = option("How many steps to train for, time allowing. Default: by the amount of data.", "N")
-    lr: Positive | None = option("The peak learning rate, as a share of each layer's weights. Default: 0.008.", "X")
+    lr: Positive | None = option(
+        "The peak learning rate, as a share of each layer's weights. Default: about 0.01.", "X"
+    )
     augmentation: Annotated[tuple[Augmentation, ...], ReadBy(_words)] | None = option(
-        "Of crop, flip, mixup and cutmix, or none. Default: all that fit the samples.", "A,B"
+        "Of zoom, crop, flip, mixup and cutmix, or none. Default: all that fit the samples.", "A,B"
     )
 
 

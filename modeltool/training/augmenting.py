@@ -1,8 +1,10 @@
-"""Changing a batch at random: crop, flip, mixup and CutMix. Targets are soft, so they mix as the inputs do."""
+"""Changing a batch at random: zoom, crop, flip, mixup and CutMix. Targets are soft, so they mix as the inputs do."""
 
 from collections.abc import Collection
 
 import numpy as np
+import torch
+from torch.nn import functional
 
 from modeltool.core.errors import InputError
 
@@ -10,11 +12,26 @@ from modeltool.core.errors import InputError
 Pair = tuple[np.ndarray, np.ndarray | None]
 _SHIFT = 1 / 8  # of a side
 _MIXED = 0.5  # the share of the samples
+_ZOOMS = 0.6, 1.15  # of a side, what is still seen
+_MOST_SWAPPED = 0.3  # of a text's tokens
 
 
 def _follows(images: np.ndarray, targets: np.ndarray | None) -> bool:
     """Whether the targets are masks, which must move with the pixels."""
     return targets is not None and targets.shape[2:] == images.shape[2:]
+
+
+def _zoom(images: np.ndarray, targets: np.ndarray | None, random: np.random.Generator) -> Pair:
+    """Scale half of the pictures about their middle, each side by a slightly different factor."""
+    chosen = np.flatnonzero(random.random(len(images)) < _MIXED)
+    if not len(chosen):
+        return images, targets
+    factors = random.uniform(*_ZOOMS, (len(chosen), 1)) * random.uniform(0.9, 1.1, (len(chosen), 2))
+    pictures, result = torch.from_numpy(images[chosen]).float(), images.copy()
+    matrices = torch.from_numpy(factors[:, :, None] * np.eye(2, 3)).float()
+    grid = functional.affine_grid(matrices, list(pictures.shape), align_corners=False)
+    result[chosen] = functional.grid_sample(pictures, grid, "bilinear", "reflection", align_corners=False).numpy()
+    return result, targets
 
 
 def _crop(images: np.ndarray, targets: np.ndarray | None, random: np.random.Generator) -> Pair:
@@ -58,7 +75,29 @@ def _cutmix(images: np.ndarray, targets: np.ndarray | None, random: np.random.Ge
     return _blend(images, pasted), None if targets is None else _blend(targets, shares)
 
 
-_ROWS = {"crop": _crop, "flip": _flip, "mixup": _mixup, "cutmix": _cutmix}
+def _with_neighbours_tokens(tokens: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """A token that starts or ends some text is a marker or padding, and is neither taken nor replaced."""
+    is_word = ~np.isin(tokens, tokens[:, [0, -1]])
+    return np.where(chosen & is_word & np.roll(is_word, 1, 0), np.roll(tokens, 1, 0), tokens)
+
+
+def _swap_tokens(tokens: np.ndarray, targets: np.ndarray | None, random: np.random.Generator) -> Pair:
+    shares = _MOST_SWAPPED * random.random((len(tokens), 1))
+    return _with_neighbours_tokens(tokens, random.random(tokens.shape) < shares), targets
+
+
+def _swap_spans(tokens: np.ndarray, targets: np.ndarray | None, random: np.random.Generator) -> Pair:
+    starts, ends = np.sort(random.integers(0, tokens.shape[1] + 1, (2, len(tokens), 1)), 0)
+    places, is_mixed = np.arange(tokens.shape[1]), random.random((len(tokens), 1)) < _MIXED
+    return _with_neighbours_tokens(tokens, is_mixed & (starts <= places) & (places < ends)), targets
+
+
+_ROWS = {"zoom": _zoom, "crop": _crop, "flip": _flip, "mixup": _mixup, "cutmix": _cutmix}
+_OF_TOKENS = {"mixup": _swap_tokens, "cutmix": _swap_spans}
+
+
+def _are_tokens(inputs: np.ndarray) -> bool:
+    return inputs.ndim == 2 and inputs.dtype.kind == "i"
 
 
 def _channels_first(inputs: np.ndarray) -> np.ndarray:
@@ -66,9 +105,16 @@ def _channels_first(inputs: np.ndarray) -> np.ndarray:
 
 
 def possible(inputs: np.ndarray, targets: np.ndarray | None) -> list[str]:
-    """A picture can be moved only if its targets have no positions, or the picture's own."""
-    can_move = inputs.ndim == 4 and (targets is None or targets.ndim == 2 or _follows(_channels_first(inputs), targets))
-    return [name for name in _ROWS if inputs.dtype.kind == "f" and (can_move or name == "mixup")]
+    """A picture can be moved only if its targets have no positions, or the picture's own. Text needs a teacher."""
+    if _are_tokens(inputs):
+        return list(_OF_TOKENS) if targets is None else []
+    if inputs.dtype.kind != "f":
+        return []
+    if inputs.ndim == 4 and (targets is None or targets.ndim == 2):
+        return list(_ROWS)
+    if inputs.ndim == 4 and _follows(_channels_first(inputs), targets):
+        return [name for name in _ROWS if name != "zoom"]
+    return ["mixup"]
 
 
 def augmented(given: np.ndarray, targets: np.ndarray | None, names: Collection[str], seed: list[int]) -> Pair:
@@ -76,6 +122,7 @@ def augmented(given: np.ndarray, targets: np.ndarray | None, names: Collection[s
         raise InputError(f"These samples cannot take the augmentation {min(impossible)}. Pass --augmentation none.")
     inputs, random = _channels_first(given), np.random.default_rng(seed)
     channels_last = inputs is not given
-    for change in (change for name, change in _ROWS.items() if name in names):
+    rows = _OF_TOKENS if _are_tokens(given) else _ROWS
+    for change in (change for name, change in rows.items() if name in names):
         inputs, targets = change(inputs, targets, random)
     return np.ascontiguousarray(np.moveaxis(inputs, 1, 3) if channels_last else inputs), targets

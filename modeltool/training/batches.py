@@ -97,5 +97,6 @@ def batches_for(
         usual = {"crop"} if labels else set(possible(first, None))
         for head in labels:
             usual &= set() if head.loss == "mse" else set(possible(first, head.targets(data.first())))
-        names = usual if len(inputs) == 1 else ()
+        is_text = next(iter(inputs)) == "input_ids"  # other integers may be codes, each column with its own meaning
+        names = usual if is_text or (len(inputs) == 1 and first.dtype.kind == "f") else ()
     return Batches(Objective(teacher, reference, losses, labels), tuple(sorted(set(names) - {"none"})), context)

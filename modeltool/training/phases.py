@@ -12,6 +12,7 @@ from modeltool.core.errors import InputError
 from modeltool.load.checkpoint.student import Student
 from modeltool.options.filters import matches
 from modeltool.options.regime import ONE_PHASE, FinetuneOptions, Group, Phase
+from modeltool.training.soap import Soap
 
 _USUAL_STEPS = 2500
 
@@ -22,6 +23,7 @@ _OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], float]] = {
     "sgd": (lambda groups, momentum: torch.optim.SGD(groups, momentum=momentum), 10),
     "rmsprop": (lambda groups, momentum: torch.optim.RMSprop(groups, momentum=momentum), 0.1),
     "lars": (lambda groups, momentum: Lars(groups, momentum=momentum), 300),
+    "soap": (Soap, 2),
 }
 
 

@@ -187,3 +187,37 @@ def test_lars_moves_a_weight_by_a_share_of_its_norm_without_any_decay():
 def test_a_bad_regime_is_named(options, cause):
     with pytest.raises(InputError, match=cause):
         pick(FinetuneOptions, options)
+
+
+def test_soap_solves_a_badly_conditioned_layer_where_adam_crawls():
+    torch.manual_seed(0)
+    x = torch.randn(512, 24) * torch.logspace(0, -2, 24) @ torch.linalg.qr(torch.randn(24, 24)).Q
+    wanted, errors = torch.randn(6, 24), {}
+    for optimizer in ("adam", "soap"):
+        one = tensor(shape=(6, 24))
+        made = stepper([one], optimizer=optimizer, lr=0.1, steps=200)
+        for step in range(200):
+            made.go_to(step)
+            made.optimizer.zero_grad()
+            (x @ (one.parameter - wanted).T).square().mean().backward()
+            made.optimizer.step()
+        errors[optimizer] = float((one.parameter.detach() - wanted).norm() / wanted.norm())
+    assert errors["soap"] < 0.05 and errors["adam"] > 0.3
+
+
+def test_zoom_scales_a_ramp_about_its_middle():
+    ramp = np.broadcast_to(np.linspace(-1, 1, 33, dtype=np.float32), (40, 1, 33, 33))
+    zoomed = augmented(ramp, None, ["zoom"], [0])[0][:, 0, 16]
+    slopes = 16 * np.diff(zoomed[:, 12:21], axis=1)
+    assert np.allclose(zoomed[:, 16], 0, atol=1e-5) and np.allclose(slopes, slopes[:, :1], atol=1e-3)
+    assert 0.5 < slopes.min() < 0.8 and 1 < slopes.max() < 1.3 and 10 < np.isclose(slopes[:, 0], 1).sum() < 30
+
+
+@pytest.mark.parametrize("name", ["mixup", "cutmix"])
+def test_texts_swap_words_and_keep_their_markers_and_padding(name):
+    tokens = np.random.default_rng(0).integers(10, 1000, (32, 12))
+    tokens[:, 0], tokens[:, -1], tokens[::2, 7], tokens[::2, 8:] = 1, 2, 2, 0
+    changed = augmented(tokens, None, [name], [0])[0]
+    is_swapped = changed != tokens
+    assert is_swapped.any() and np.array_equal(changed[is_swapped], np.roll(tokens, 1, 0)[is_swapped])
+    assert not is_swapped[tokens < 10].any() and changed[is_swapped].min() >= 10
