@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnx_ir
 import pytest
 import torch
 from graphs import between, conv, initializers
@@ -17,6 +19,7 @@ from modeltool.options.groups import Filter, QuantizeOptions
 from modeltool.options.settings import Settings
 from modeltool.quantization.engine import QuantizeRequest, calibrated_for
 from modeltool.quantization.trainable.interpreter import Run
+from modeltool.quantization.trainable.operators import OPERATORS
 from modeltool.quantization.trainable.simulation import Simulation
 from modeltool.stages.source.job import open_job
 
@@ -81,3 +84,22 @@ def test_trained_weights_keep_the_pair_limit():
     moved_and_built(between(lambda m, x: m.b(m.a(x).relu()), 16, a=conv(8, 16), b=conv(16, 16)), noise())
     weights = [one.astype(int) for one in initializers("q.onnx").values() if one.shape == (16, 16, 3, 3)]
     assert weights and all(np.abs(one[:, ::2] + one[:, 1::2]).max() == 128 for one in weights)
+
+
+@pytest.mark.parametrize(
+    ("operator", "attributes", "shape"),
+    [
+        ("GatherND", {}, (3, 2)),
+        ("GatherND", {"batch_dims": 1}, (4, 2, 1)),
+        ("GatherND", {"batch_dims": 2}, (4, 4, 3, 1)),
+        ("GatherElements", {"axis": 1}, (2, 7, 4, 5)),
+    ],
+)
+def test_gathering_is_the_runtimes(operator, attributes, shape):
+    x, indices = torch.randn(4, 4, 4, 5), torch.randint(-4, 4, shape)
+    node = onnx.helper.make_node(operator, ["x", "at"], ["y"], **attributes)
+    given, made = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in "xy")
+    graph = onnx.helper.make_graph([node], "g", [given], [made], [onnx.numpy_helper.from_array(indices.numpy(), "at")])
+    onnx.save(onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)]), "g.onnx")
+    found = OPERATORS[operator](onnx_ir.serde.deserialize_node(node), x, indices)
+    assert np.array_equal(found, run_onnx("g.onnx", x)[0])

@@ -93,6 +93,18 @@ def _gather(node: ir.Node, x: Tensor, indices: Tensor) -> Tensor:
     return x[(slice(None),) * (attribute(node, "axis", 0) % x.ndim) + (indices.long(),)]
 
 
+def _gather_elements(node: ir.Node, x: Tensor, indices: Tensor) -> Tensor:
+    axis = attribute(node, "axis", 0)
+    return x.gather(axis, indices.long() % x.shape[axis])
+
+
+def _gather_by_coordinates(node: ir.Node, x: Tensor, indices: Tensor) -> Tensor:
+    """The last axis of `indices` holds coordinates. The batch's axes come before them, each with its own number."""
+    count, rank = attribute(node, "batch_dims", 0), indices.ndim - 1
+    own = [torch.arange(x.shape[at], device=x.device).view(-1, *[1] * (rank - at - 1)) for at in range(count)]
+    return x[(*own, *indices.unbind(-1))]
+
+
 def _depth_to_space(node: ir.Node, x: Tensor) -> Tensor:
     size = attribute(node, "blocksize")
     if attribute(node, "mode", "DCR") == "DCR":
@@ -160,6 +172,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Split": _split,
     "Slice": _plain(_slice),
     "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_by_coordinates,
     "Tile": _plain(lambda x, repeats: x.repeat(repeats.tolist())),
     "Expand": _plain(lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, tuple(shape.tolist())))),
     "DepthToSpace": _depth_to_space,
