@@ -40,6 +40,14 @@ def _respells_beside_floats(options: QuantizeOptions) -> bool:
     return respells(options) and _has_floats(options)
 
 
+# These are exact, and make a float graph faster too.
+OF_ANY_TRANSFORMER = (
+    Rewrite("flattened Softmax", softmax.find_flattened, softmax.apply_flattened),
+    Rewrite("idle masks", softmax.find_idle, softmax.apply_idle),
+    Rewrite("turned keys", exported.find_keys, exported.apply_keys, has_int8_kernels),
+    Rewrite("fused GELU", exported.find_gelu, exported.apply_gelu, has_int8_kernels),
+    Rewrite(ONE_TOKEN, rows.find, rows.apply, has_int8_kernels),
+)
 REWRITES = (
     Rewrite("small values", small_values.find, small_values.apply, _has_floats),
     Rewrite("transposed convolution", transposed.find, transposed.apply),
@@ -62,11 +70,7 @@ REWRITES = (
     Rewrite("short Softmax", softmax.find_short, softmax.apply_short, has_int8_kernels, is_tunable=True),
     Rewrite("merged moves", moves.find_chains, moves.apply_chain, has_int8_kernels, is_tunable=True),
     Rewrite("upsampling by copies", moves.find_upsampling, moves.apply_upsampling, has_int8_kernels, is_tunable=True),
-    Rewrite("flattened Softmax", softmax.find_flattened, softmax.apply_flattened),
-    Rewrite("idle masks", softmax.find_idle, softmax.apply_idle),
-    Rewrite("turned keys", exported.find_keys, exported.apply_keys, has_int8_kernels),
-    Rewrite("fused GELU", exported.find_gelu, exported.apply_gelu, has_int8_kernels),
-    Rewrite(ONE_TOKEN, rows.find, rows.apply, has_int8_kernels),
+    *OF_ANY_TRANSFORMER,
     Rewrite("square masks", masks.find, masks.apply, has_int8_kernels, is_tunable=True),
     Rewrite(UNITS_OF_A_TABLE, units.find, units.apply, _has_floats),
     Rewrite("smoothing and scaling", smoothing.find, smoothing.apply, _has_floats),

@@ -10,8 +10,12 @@ from modeltool.quantization.rewrites.rewrite import Draft
 
 
 def find_gelu(draft: Draft) -> Iterator[tuple[ir.Node, ir.Node]]:
+    return unfused_gelus(draft.graph)
+
+
+def unfused_gelus(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Node]]:
     """x · (½ · (1 + erf)). The runtime finds a GELU only if the half comes first or last."""
-    for half in [node for node in draft.graph if scalar_operand(node, "Mul") == 0.5]:
+    for half in [node for node in graph if scalar_operand(node, "Mul") == 0.5]:
         product = sole_consumer(half.outputs[0])
         if product and scalar_operand(source_of(half).producer(), "Add") == 1 and is_gelu_output(product.outputs[0]):
             yield half, product

@@ -38,7 +38,7 @@ def find(draft: Draft) -> Iterator[Narrowed]:
         value: {None} for node in draft.graph.all_nodes() if node.graph is not draft.graph for value in node.inputs
     }
     narrowed: Narrowed = {}
-    for node in reversed(draft.graph):
+    for node in reversed(list(draft.graph)):  # a copy, since finding the shapes sorts the graph
         asked = {row for value in node.outputs for row in needs.get(value, ())}
         if not asked:
             continue
