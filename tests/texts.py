@@ -11,7 +11,7 @@ TEXTS = [" ".join(_CHANCE.choices(_WORDS[5:], k=_CHANCE.randint(4, 14))) for _ i
 def tiny_bert(kind, folder, **settings):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-    config = transformers.BertConfig(vocab_size=len(_WORDS), **sizes, initializer_range=0.3, **settings)
+    config = transformers.BertConfig(vocab_size=len(_WORDS), **sizes | {"initializer_range": 0.3} | settings)
     model = getattr(transformers, kind)(config).eval()
     tokenizer = transformers.BertTokenizer({word: at for at, word in enumerate(_WORDS)})
     model.save_pretrained(folder), tokenizer.save_pretrained(folder)

@@ -1,23 +1,24 @@
 """Training a pruned graph to give the original's outputs, and the original's values at a few places inside."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from modeltool.backends.base import Runner
-from modeltool.backends.onnxruntime.runner import OnnxRunner
+from modeltool.backends.costs import macs
 from modeltool.core.examples import Arrays
 from modeltool.load.checkpoint.student import Student, Trained
 from modeltool.load.onnxfile.describe import node_tensors
 from modeltool.load.onnxfile.graph import is_op
+from modeltool.options.regime import Optimizer
 from modeltool.pruning.graphs import Graph, Kept
 from modeltool.quantization.layers import Layer
-from modeltool.quantization.trainable.interpreter import Place, Run
-from modeltool.training.batches import Batches
+from modeltool.quantization.trainable.interpreter import Interpreter, Place, Run
+from modeltool.training import soap
 from modeltool.training.losses import Objective
 from modeltool.verify.decisions.base import Seen
 
@@ -25,6 +26,7 @@ from modeltool.verify.decisions.base import Seen
 _USUAL_RATE, _DENSE_RATE = 0.008, 0.25
 _HINTS, _FIRST_HINT = 5, 0.4  # how many places, and from which share of the layers on
 _WEIGHT_OF_HINTS = 3.0
+_SHARE_FOR_BFLOAT16, _SHARE_FOR_SOAP = 0.05, 0.3
 _OF_THE_BACKGROUND = 0.002  # the weight of a box that scores 0, against one that scores 1
 
 
@@ -33,23 +35,34 @@ class PruningObjective(Objective):
     """Distillation with hints. A detector's boxes count by their scores, since a narrow model cannot fit them all."""
 
     hints: Mapping[str, Kept | None] = field(default_factory=dict)  # each tensor, and what is left of it
-    hinting: Runner | None = None  # gives the original's outputs, and then those tensors
+    original: Graph | None = None
+    in_bfloat16: bool = False
 
     def __call__(self, outputs: list[Tensor], inputs: Arrays, targets: Sequence[np.ndarray]) -> Tensor:
-        names = list(self.reference.batches[0].outputs)
-        if len(outputs) == len(names) or self.hinting is None:
+        count = len(self.reference.batches[0].outputs)
+        if len(outputs) == count:
             return super().__call__(outputs, inputs, targets)
-        taught = list(self.hinting(inputs).values())
-        loss = self.distillation(dict(zip(names, outputs, strict=False)), dict(zip(names, taught, strict=False)))
-        for kept, found, array in zip(self.hints.values(), outputs[len(names) :], taught[len(names) :], strict=True):
-            wanted = torch.from_numpy(array).to(found.device)
-            wanted = kept.of(wanted) if kept else wanted
-            if (padding := Seen(inputs, {}).padding(array)) is not None:
+        taught = self.taught(inputs)
+        loss = self.of_outputs(outputs[:count], taught[:count])
+        for kept, found, whole in zip(self.hints.values(), outputs[count:], taught[count:], strict=True):
+            found, wanted = found.float(), (kept.of(whole) if kept else whole).float()
+            if (padding := Seen(inputs, {}).padding(np.broadcast_to(0, wanted.shape))) is not None and padding.any():
                 is_used = torch.from_numpy(~padding).to(found.device)
                 found, wanted = found[is_used], wanted[is_used]
-            variance = (wanted - wanted.mean(0)).square().mean() if len(wanted) > 1 else wanted.var()
-            loss = loss + _WEIGHT_OF_HINTS / len(self.hints) * (found - wanted).square().mean() / (variance + 1e-20)
+            loss = loss + _WEIGHT_OF_HINTS / len(self.hints) * functional.mse_loss(found, wanted) / _variance(wanted)
         return loss
+
+    @torch.no_grad()
+    def taught(self, inputs: Arrays) -> list[Tensor]:
+        """The original's outputs, and then its hints."""
+        assert self.original is not None
+        with torch.autocast(self.original.device.type, torch.bfloat16, self.in_bfloat16):
+            return _outputs_and_hints(self.original.interpreter, inputs, {}, self.hints)
+
+    def of_outputs(self, outputs: list[Tensor], taught: list[Tensor]) -> Tensor:
+        names = list(self.reference.batches[0].outputs)
+        arrays = [(one.float() if one.is_floating_point() else one).cpu().numpy() for one in taught]
+        return self.distillation(dict(zip(names, outputs, strict=True)), dict(zip(names, arrays, strict=True)))
 
     def value_weights(self, taught: Arrays, device: torch.device) -> dict[str, Tensor]:
         weights = super().value_weights(taught, device)
@@ -77,13 +90,33 @@ class PruningObjective(Objective):
         return factors
 
 
-def with_hints(batches: Batches, graph: Graph, original: Graph) -> Batches:
-    """The batches for training this graph."""
-    objective = batches.objective
-    assert isinstance(objective, PruningObjective)
+def _variance(values: Tensor) -> Tensor:
+    """Of each value across the samples, on average."""
+    return ((values - values.mean(0)).square().mean() if len(values) > 1 else values.var()) + 1e-20
+
+
+def objective_for(graph: Graph, original: Graph, plain: Objective, probe: Arrays, loss: float) -> PruningObjective:
+    """The objective for training this graph, which has this `loss` now.
+
+    bfloat16 doubles the steps on a CPU that has it. It is used where its own error is small beside that loss.
+    """
     hints = {value.name or "": graph.kept.get(value.name or "") for value in _block_outputs(graph)}
-    hinting = OnnxRunner(original.model, str(original.device), inner=[*original.model.output_names, *hints])
-    return replace(batches, objective=replace(objective, hints=hints, hinting=hinting))
+    exact = PruningObjective(plain.teacher, plain.reference, plain.weights, hints=hints, original=original)
+    if graph.device.type != "cpu" or not torch.cpu.get_capabilities().get("avx512_bf16"):
+        return exact
+    fast, count = replace(exact, in_bfloat16=True), len(plain.reference.batches[0].outputs)
+    error = exact.of_outputs(fast.taught(probe)[:count], exact.taught(probe)[:count])
+    return fast if error < _SHARE_FOR_BFLOAT16 * loss else exact
+
+
+def optimizer_for(graph: Graph, original: Graph, batch_size: int) -> Optimizer:
+    """SOAP gains more in a step than Adam. But on short texts its rotations take longer than the step itself."""
+
+    def work(one: Graph) -> float:
+        return sum(macs(layer.node, one.shape) for layer in one.layers) * batch_size / (one.fixed_batch or 1)
+
+    rotations = sum(soap.macs_of_a_step(layer.stored.shape) for layer in graph.layers)
+    return "soap" if rotations < _SHARE_FOR_SOAP * (work(original) + 3 * work(graph)) else "adam"
 
 
 def _block_outputs(graph: Graph) -> list[ir.Value]:
@@ -99,9 +132,11 @@ def _block_outputs(graph: Graph) -> list[ir.Value]:
 
 
 class _Hinting(Run):
-    def __init__(self, module: "TrainedGraph", inputs: list[Tensor], operands: Mapping[Place, Tensor]) -> None:
-        super().__init__(module.graph.interpreter, inputs, operands)
-        self.hints: dict[str | None, Tensor] = dict.fromkeys(module.hints, inputs[0])
+    def __init__(
+        self, interpreter: Interpreter, inputs: list[Tensor], operands: Mapping[Place, Tensor], hints: Collection[str]
+    ) -> None:
+        super().__init__(interpreter, inputs, operands)
+        self.hints: dict[str | None, Tensor] = dict.fromkeys(hints, inputs[0])
 
     def write(self, value: ir.Value, result: Tensor) -> None:
         if value.name in self.hints:
@@ -109,13 +144,25 @@ class _Hinting(Run):
         super().write(value, result)
 
 
+def _outputs_and_hints(
+    interpreter: Interpreter,
+    inputs: Mapping[str, Tensor] | Arrays,
+    operands: Mapping[Place, Tensor],
+    hints: Collection[str],
+) -> list[Tensor]:
+    def run(part: list[Tensor]) -> list[Tensor]:
+        hinting = _Hinting(interpreter, part, operands, hints)
+        return [*hinting.outputs(), *hinting.hints.values()]
+
+    return interpreter.in_parts(interpreter.tensors(inputs), run)
+
+
 class TrainedGraph(nn.Module):
     """A float graph whose layers' weights and biases are parameters."""
 
-    def __init__(self, graph: Graph, batches: Batches, probe: Arrays) -> None:
+    def __init__(self, graph: Graph, hints: Collection[str], probe: Arrays) -> None:
         super().__init__()
-        assert isinstance(batches.objective, PruningObjective)
-        self.graph, self.hints, self.tensors = graph, list(batches.objective.hints), dict[Place, Trained]()
+        self.graph, self.hints, self.tensors = graph, hints, dict[Place, Trained]()
         for layer, spread in _output_spreads(graph, probe).items():
             info, rate = node_tensors(layer.node)[0][0], _DENSE_RATE if layer.is_dense else 1.0
             weight = torch.tensor(layer.stored, device=graph.device)
@@ -133,14 +180,8 @@ class TrainedGraph(nn.Module):
 
     def forward(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         """The outputs. Only a step of training gets the hints after them, so the best state is chosen without."""
-        operands, interpreter = self._operands(), self.graph.interpreter
-
-        def run(part: list[Tensor]) -> list[Tensor]:
-            hinting = _Hinting(self, part, operands)
-            outputs = hinting.outputs()
-            return [*outputs, *hinting.hints.values()] if torch.is_grad_enabled() else outputs
-
-        return interpreter.in_parts(interpreter.tensors(inputs), run)
+        hints = self.hints if torch.is_grad_enabled() else ()
+        return _outputs_and_hints(self.graph.interpreter, inputs, self._operands(), hints)
 
     def student(self) -> Student:
         return Student(self, list(self.tensors.values()), _USUAL_RATE)

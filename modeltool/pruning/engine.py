@@ -1,6 +1,6 @@
 """Pruning a model to a speed, or as far as its limits allow."""
 
-import functools
+import itertools
 import math
 import time
 from collections.abc import Iterable
@@ -10,12 +10,11 @@ from modeltool.backends.costs import Costs
 from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.errors import InputError
 from modeltool.core.messages import logger, progress
-from modeltool.core.search import Demands, search
 from modeltool.load.data.dataset import Data
 from modeltool.load.onnxfile.graph import key
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.regime import FinetuneOptions, PruneOptions
-from modeltool.pruning.distillation import TrainedGraph, with_hints
+from modeltool.pruning.distillation import TrainedGraph, objective_for, optimizer_for
 from modeltool.pruning.graphs import Graph
 from modeltool.pruning.rounds import STEP, Rounds, Rung, most_speedup
 from modeltool.training.batches import Batches
@@ -27,11 +26,12 @@ from modeltool.verify.judging.reference import Reference
 from modeltool.verify.parity import measure
 
 # The rounds get this share of the time. They are sized for two cores that do so much work a second, and not by a clock.
-_SHARE_FOR_ROUNDS, _WORK_A_SECOND = 0.25, 9e10
+_SHARE_FOR_ROUNDS, _WORK_A_SECOND = 0.2, 9e10
 _USUAL_ROUNDS = 8  # where no speed is asked
-_MOST_STEPS, _MOST_EPOCHS, _FEWEST_STEPS = 6000, 100, 300
+_MOST_STEPS, _MOST_EPOCHS, _FEWEST_STEPS = 10_000, 200, 300
 _EXACT_DB = 45  # a graph that comes this near has nothing to learn
-_WON_BACK = 0.6  # of the refitted graph's loss, by training; only to choose which graph to train first
+_SHORT_TRAINING = 0.15  # of the steps, or of the time that is left
+_MARGIN = 1.25  # the last graph to pass was partly lucky on the held-back samples
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Pruning:
 class Task:
     """All that stays the same while one model is pruned."""
 
-    original: Graph
+    start: Rung  # the original, after the rewrites that are exact
     data: Data
     held: Data
     reference: Reference  # the original's outputs on `held`
@@ -78,6 +78,10 @@ class Task:
     limits: Limits
     costs: Costs
     context: TrainingContext
+
+    @property
+    def original(self) -> Graph:
+        return self.start.graph
 
 
 @dataclass(frozen=True)
@@ -98,16 +102,9 @@ def prune(task: Task) -> tuple[OnnxModel, Pruning]:
     _require_reachable(task)
     count = math.ceil(math.log(asked, STEP)) if asked else _USUAL_ROUNDS
     work = _SHARE_FOR_ROUNDS * 60 * task.options.minutes * _WORK_A_SECOND
-    rounds = Rounds(original, task.data, task.held, task.batches, task.costs, work, count)
-    tried: list[_Result] = []
-    for rung in progress(rounds.climb(asked or math.inf), "Pruning", count if asked else None):
-        tried.append(_measured(rung, task))
-        logger.info("%.2f times as fast, by the cost model", rung.speedup)
-        if not asked and not _keeps_limits(tried[-1], task, share=1 - _WON_BACK):
-            break
-        if asked:  # only the last graph is needed, and each holds its weights
-            tried[:-1] = [replace(one, rung=replace(one.rung, graph=original)) for one in tried[:-1]]
-    result = _finished(tried[-1].rung, rounds, task, 1) if asked else _fastest(tried, rounds, task)
+    rounds = Rounds(task.start, task.data, task.reference, task.batches, task.costs, work, count)
+    points: list[Point] = []
+    result = _at_speed(asked, count, rounds, task, points) if asked else _fastest(rounds, task, points)
     graph = result.rung.graph
     return graph.model, Pruning(
         asked_speedup=asked,
@@ -115,14 +112,14 @@ def prune(task: Task) -> tuple[OnnxModel, Pruning]:
         weights_before=sum(layer.stored.size for layer in original.layers),
         weights_after=sum(layer.stored.size for layer in graph.layers),
         layers=tuple(_widths(original, graph)),
-        points=(*(one.point for one in tried), result.point),
+        points=(*points, result.point),
         training=result.training,
     )
 
 
 def _require_reachable(task: Task) -> None:
     original, label = task.original, task.original.model.label
-    most, reasons = most_speedup(original, task.costs), original.coupling.reasons
+    most, reasons = task.start.speedup * most_speedup(original, task.costs), original.coupling.reasons
     if most > max(1.01, task.options.speedup or 0):
         return
     cause = ""
@@ -143,68 +140,71 @@ def _measured(rung: Rung, task: Task, training: Training | None = None) -> _Resu
     return _Result(rung, found.of_a_pruned_model(), training)
 
 
-def _keeps_limits(result: _Result, task: Task, share: float = 1) -> bool:
-    """Whether the judge would pass it without the benefit of the doubt, if this share of its loss remained."""
-    losses = tuple(replace(loss, points=share * loss.points, error=0) for loss in result.found.figures.losses)
+def _at_speed(speedup: float, count: int, rounds: Rounds, task: Task, points: list[Point]) -> _Result:
+    """All the rounds, and then all the training."""
+    rung = task.start
+    for _ in progress(itertools.count(), "Pruning", count):
+        if (narrower := rounds.narrower(rung, speedup)) is None:
+            break
+        rung = narrower
+        points.append(_measured(rung, task).point)
+        logger.info("%.2f times as fast, by the cost model", rung.speedup)
+    return _trained(_measured(replace(rung, graph=rounds.polished(rung.graph)), task), rounds, task, 1)
+
+
+def _fastest(rounds: Rounds, task: Task, points: list[Point]) -> _Result:
+    """Go on from each graph that keeps the limits, after training it if it needs that. So no training is lost.
+
+    A graph that a short training does not mend gets all the time that is left. If none keeps them, the first is given.
+    """
+    rung, best = task.start, None
+    while (best is None or _has_time(task)) and (narrower := rounds.narrower(rung)) is not None:
+        result = _measured(narrower, task)
+        for share in (_SHORT_TRAINING, 1):
+            if not _keeps_limits(result, task) and _has_time(task):
+                result = _trained(result, rounds, task, share)
+        points.append(result.point)
+        logger.info("%.2f times as fast, by the cost model", narrower.speedup)
+        if not _keeps_limits(result, task):
+            return best or result
+        rung, best = result.rung, result
+    return best or _measured(rung, task)
+
+
+def _has_time(task: Task) -> bool:
+    return task.context.deadline is None or time.monotonic() < task.context.deadline
+
+
+def _keeps_limits(result: _Result, task: Task) -> bool:
+    """Whether the judge would pass it with a margin, and without the benefit of the doubt."""
+    losses = tuple(replace(loss, points=_MARGIN * loss.points, error=0) for loss in result.found.figures.losses)
     return decide(replace(result.found, figures=replace(result.found.figures, losses=losses)), task.limits).passed
 
 
-def _finished(rung: Rung, rounds: Rounds, task: Task, share_of_time: float) -> _Result:
-    """Refit a graph on more samples and train it. Training keeps the state that does best on the held-back samples."""
-    graph = rounds.polished(rung.graph)
-    refitted = _measured(replace(rung, graph=graph), task)
-    if (refitted.found.figures.part_fidelity_db or 0) > _EXACT_DB:
-        return refitted
-    batches, context = with_hints(task.batches, graph, task.original), task.context
+def _trained(result: _Result, rounds: Rounds, task: Task, share: float) -> _Result:
+    """Train for this share of the steps, or of the time that is left. The state that does best on `held` is kept."""
+    if (result.found.figures.part_fidelity_db or 0) > _EXACT_DB:
+        return result
+    graph, context = result.rung.graph, task.context
     if context.deadline is not None:
         now = time.monotonic()
-        context = replace(context, deadline=now + share_of_time * (context.deadline - now))
+        context = replace(context, deadline=now + share * (context.deadline - now))
+    probe = task.data.first(graph.fixed_batch or 16).inputs
+    objective = objective_for(graph, task.original, task.batches.objective, probe, rounds.loss(graph))
     usual_steps = min(_MOST_STEPS, max(_FEWEST_STEPS, _MOST_EPOCHS * task.data.batch_count))
-    regime = FinetuneOptions(steps=task.options.steps or usual_steps, lr=task.options.lr)
-    module = TrainedGraph(graph, batches, task.data.first(graph.fixed_batch or 16).inputs)
+    regime = FinetuneOptions(
+        steps=math.ceil(share * (task.options.steps or usual_steps)),
+        optimizer=optimizer_for(graph, task.original, task.data.batch_size),
+        lr=task.options.lr,
+        mixed_precision=objective.in_bfloat16,
+    )
+    module, batches = TrainedGraph(graph, list(objective.hints), probe), replace(task.batches, objective=objective)
     training = train(module.student(), batches, task.data, task.held, regime, context)
-    return _measured(replace(rung, graph=module.result()), task, training)
-
-
-@dataclass(frozen=True)
-class _Ladder:
-    """The rounds' graphs as a space: it starts from the fastest, and its one change goes back a round."""
-
-    start: int
-
-    @property
-    def changes(self) -> range:
-        return range(self.start - 1, -1, -1)
-
-    def changed(self, plan: int, change: int) -> int | None:
-        return change if change == plan - 1 else None
-
-    def noise(self, plan: int) -> float:
-        return plan
-
-    def affected_by(self, change: int) -> Iterable[int]:
-        return [change - 1]
-
-
-def _fastest(tried: list[_Result], rounds: Rounds, task: Task) -> _Result:
-    """The fastest of the rounds' graphs that keeps the limits, trained if it needs that. Or else the slowest."""
-    # A graph that keeps the limits after a wider one has broken them was only lucky on the held-back samples.
-    first_broken = next((at for at, result in enumerate(tried) if not _keeps_limits(result, task)), len(tried))
-    safe = max(0, first_broken - 1)
-
-    @functools.cache
-    def finished(at: int) -> _Result:
-        return _finished(tried[at].rung, rounds, task, 1 if at <= safe else 0.6)
-
-    def is_enough(at: int) -> bool:
-        return at <= safe or _keeps_limits(finished(at), task)
-
-    found = search(_Ladder(max(safe, len(tried) - 2)), Demands(is_enough), lambda at: 1 / tried[at].rung.speedup)
-    return finished(found.plan)
+    return _measured(Rung(module.result(), result.rung.speedup), task, training)
 
 
 def _widths(original: Graph, graph: Graph) -> Iterable[LayerWidth]:
     after = {key(layer.node): layer.stored.shape[layer.output_axis] for layer in graph.layers}
     for layer in original.layers:
         before = layer.stored.shape[layer.output_axis]
-        yield LayerWidth(layer.name, before, after[key(layer.node)], original.coupling.reasons.get(layer.node))
+        yield LayerWidth(layer.name, before, after.get(key(layer.node), 0), original.coupling.reasons.get(layer.node))

@@ -12,11 +12,17 @@ from torch import Tensor
 from modeltool.backends.costs import ShapeOf
 from modeltool.backends.graph_runner import fixed_batch
 from modeltool.core.examples import Arrays
-from modeltool.load.onnxfile.graph import Builder, is_op, operand
+from modeltool.load.data.dataset import Data
+from modeltool.load.onnxfile.graph import Builder, copy_of, is_op, operand
 from modeltool.load.onnxfile.model import OnnxModel
+from modeltool.options.groups import QuantizeOptions
+from modeltool.pruning.branches import branches_of
 from modeltool.pruning.surgery import cut, replace_operand
-from modeltool.quantization.channels.groups import Coupling, coupling_of
+from modeltool.quantization.channels.groups import Coupling, Group, coupling_of
 from modeltool.quantization.layers import Layer, layers_of
+from modeltool.quantization.plan import Plan
+from modeltool.quantization.rewrites.prepare import OF_ANY_TRANSFORMER, run_rewrite
+from modeltool.quantization.rewrites.rewrite import Draft
 from modeltool.quantization.simplification.gemm import make_gemms_plain
 from modeltool.quantization.simplification.simplify import simplified
 from modeltool.quantization.trainable.interpreter import Interpreter, Place, Run
@@ -79,6 +85,11 @@ class Graph:
     def coupling(self) -> Coupling:
         return coupling_of(self.model.graph, self.shape_in_a_batch, self.fixed)
 
+    @functools.cached_property
+    def branches(self) -> dict[Group, set[ir.Node]]:
+        """The groups that can go whole, and the nodes that go with each."""
+        return branches_of(self.model.graph, self.coupling, self.shape_in_a_batch)
+
     def readers(self) -> list[Layer]:
         """The layers in which channels that can go come to an end."""
         ends = {(entry.node, entry.follows) for entry in self.coupling.operands}
@@ -94,10 +105,6 @@ class Graph:
                 kept[value.name or ""] = Kept(channels.axis, earlier.channels[stays])
         return replace(self, model=replace(self.model, ir_model=ir_model, path=None), kept=kept)
 
-    def without_memory(self) -> "Graph":
-        """The same graph, without the tensors that running it has put on the device."""
-        return replace(self)
-
 
 class _Shapes(Run):
     def __init__(self, interpreter: Interpreter, inputs: list[Tensor]) -> None:
@@ -107,6 +114,14 @@ class _Shapes(Run):
     def write(self, value: ir.Value, result: Tensor) -> None:
         self.shapes[value] = tuple(result.shape)
         super().write(value, result)
+
+
+def rewritten(graph: Graph, data: Data) -> Graph:
+    """The graph without the work that its outputs do not need, such as all but one token of a last block."""
+    model = replace(graph.model, ir_model=copy_of(graph.model.ir_model))
+    draft = Draft(model, Builder(model.graph), Plan({}), (), (), (), data, QuantizeOptions())
+    records = [run_rewrite(rewrite, draft) for rewrite in OF_ANY_TRANSFORMER]
+    return replace(graph, model=model) if any(record.applied for record in records) else graph
 
 
 def plain_graph(model: OnnxModel, sample: Arrays, device: torch.device) -> Graph:

@@ -8,7 +8,9 @@ import onnx_ir as ir
 
 from modeltool.backends.costs import FloatRates, macs
 from modeltool.load.onnxfile.graph import LAYER_TYPES, attribute, constant, is_op, sole_consumer
+from modeltool.load.onnxfile.patterns import gelu_nodes
 from modeltool.pruning.graphs import Graph
+from modeltool.quantization.rewrites.transformer.exported import unfused_gelus
 
 Widths = tuple[int, ...]  # the units that each group keeps
 
@@ -32,7 +34,15 @@ class Prices:
         self._of_a_unit = np.zeros((len(self._channels), len(groups)))
         for at, channels in enumerate(tensors.values()):
             self._of_a_unit[at] = [np.count_nonzero(channels.units == group.units[0]) for group in groups]
-        terms = [term for node in graph.model.graph for term in self._terms(node)]
+        nodes = graph.model.graph
+        fused = set() if any(unfused_gelus(nodes)) else gelu_nodes(nodes)
+        owners, terms = zip(
+            *((node, term) for node in nodes if node not in fused for term in self._terms(node)), strict=True
+        )
+        self.can_go = [group in graph.branches for group in groups]
+        self._goes_with = np.array(
+            [[node in graph.branches.get(group, ()) for group in groups] for node in owners], bool
+        )
         kinds, self._amounts, firsts, seconds, is_blocked = (np.array(column) for column in zip(*terms, strict=True))
         self._kinds, self._factors, self._is_blocked = kinds, np.stack([firsts, seconds]), is_blocked
 
@@ -73,7 +83,8 @@ class Prices:
         shares = (
             np.where(self._is_blocked, in_blocks[self._factors], left[self._factors]) / self._channels[self._factors]
         )
-        return np.bincount(self._kinds, self._amounts * shares.prod(0), len(self._rates))
+        stays = ~self._goes_with[:, np.equal(widths, 0)].any(1)
+        return np.bincount(self._kinds, self._amounts * shares.prod(0) * stays, len(self._rates))
 
     def time(self, widths: Widths | None = None) -> float:
         """In units of a convolution's multiply-accumulate."""

@@ -27,7 +27,7 @@ _LEAST_RIDGE, _RIDGE_IF_SQUARE = 1e-3, 0.3  # of the mean variance; the second w
 @torch.no_grad()
 def refitted(graph: Graph, original: Graph, batches: Sequence[Arrays], weigh: Weigh, random: torch.Generator) -> Graph:
     """All batches go through both graphs together, one layer at a time."""
-    layers = _layers_to_fit(graph)
+    layers = _layers_to_fit(graph, original)
     chosen = [_rows_that_matter(graph, layers, inputs, len(batches), weigh, random) for inputs in batches]
     operands: dict[Place, Tensor] = {}
     ours = [Run(graph.interpreter, graph.interpreter.tensors(inputs), operands) for inputs in batches]
@@ -46,14 +46,16 @@ def refitted(graph: Graph, original: Graph, batches: Sequence[Arrays], weigh: We
     return graph.changed({place: tensor.cpu().numpy() for place, tensor in operands.items()})
 
 
-def _layers_to_fit(graph: Graph) -> list[Layer]:
+def _layers_to_fit(graph: Graph, original: Graph) -> list[Layer]:
     """Those whose inputs pruning has changed."""
     changed: set[ir.Value | None] = set()
+    left = {key(node) for node in graph.model.graph}
+    joins = {key(after) for node in original.model.graph if key(node) not in left for after in node.successors()}
     found, layers = [], {layer.node: layer for layer in graph.layers}
     for node in graph.model.graph:
         layer = layers.get(node)
         is_narrowed = layer is not None and layer.groups == 1 and layer.input.name in graph.kept
-        if is_narrowed or (not changed.isdisjoint(node.inputs) and not is_op(node, "Shape")):
+        if is_narrowed or key(node) in joins or (not changed.isdisjoint(node.inputs) and not is_op(node, "Shape")):
             changed.update(node.outputs)
             if layer is not None and layer.has_patches and layer.columns <= _WIDEST:
                 found.append(layer)

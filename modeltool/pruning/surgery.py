@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from modeltool.backends.costs import ShapeOf
 from modeltool.load.onnxfile.graph import Builder, attribute, constant, copy_of, is_op, operand, set_operand, tidy
+from modeltool.pruning.branches import bypass_empty
 from modeltool.quantization.channels.groups import Coupling
 from modeltool.quantization.channels.rules import sliced_axes
 
@@ -48,6 +49,8 @@ def cut(
                 axis = coupling.tensors[value].axis
                 is_free = shape(value)[axis] != free_sizes(value)[axis]
                 _resize(twin, its_twin, axis, len(shape(value)), masks[value], is_free, builder)
+    values = {value: twin for node, one in twins.items() for value, twin in zip(node.outputs, one.outputs, strict=True)}
+    bypass_empty(result.graph, {values[one]: len(shape(one)) for one, mask in masks.items() if not mask.any()}, builder)
     tidy(result)
     return result
 

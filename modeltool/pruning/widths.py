@@ -15,6 +15,8 @@ Ranking = Callable[[Group, int], tuple[np.ndarray, np.ndarray]]
 
 _NARROW = (8, 4)  # channels; the only widths below the kernels' own
 _MOST_LOST = 0.25  # of a group in one round, since the saliency only holds for small changes
+_MOST_OF_THE_POSSIBLE = 0.6
+_LEVELS_TO_GO = 3  # a branch may go whole once it is this near to its narrowest
 
 
 def levels_of(group: Group, vector_width: int) -> list[int]:
@@ -57,17 +59,18 @@ class _Widenings:
 def units_to_remove(
     groups: Sequence[Group], least_needed: Ranking, prices: Prices, most_time: float, vector_width: int
 ) -> np.ndarray:
-    """The units whose loss matters least, so that the graph takes at most this time, or as little as a round allows."""
+    """The units whose loss matters least, so that the graph takes at most this time, or as little as one round may."""
     levels, ranked, losses = [], [], []
-    for group in groups:
+    for group, can_go in zip(groups, prices.can_go, strict=True):
         every = levels_of(group, vector_width)
         allowed = sum(level >= (1 - _MOST_LOST) * every[-1] for level in every)
-        levels.append(every[-max(2, allowed) :])
+        levels.append([0, *every] if can_go and len(every) <= _LEVELS_TO_GO else every[-max(2, allowed) :])
         units, each = least_needed(group, len(group.units) - levels[-1][0])
         ranked.append(units)
         losses.append(np.concatenate([[0], np.cumsum(each + 1e-30)]))
     space = _Widenings(levels, losses)
-    limit = max(most_time, prices.time(space.start))
+    # If a round took all that it can, every group would lose its quarter, whatever the saliency says.
+    limit = max(most_time, prices.time() - _MOST_OF_THE_POSSIBLE * (prices.time() - prices.time(space.start)))
     demands = Demands[Widths](allows=lambda widths: prices.time(widths) <= limit, least_worth=0)
     widths = search(space, demands, lambda widths: prices.time(widths) / limit).plan
     return np.concatenate(

@@ -67,7 +67,8 @@ def _points_table(pruning: Pruning) -> str:
         lost, part = (
             None if value is None else round(value, 1) for value in (point.lost_points, point.part_fidelity_db)
         )
-        name = "result" if at == len(pruning.points) else f"round {at}, not trained"
+        state = "trained" if point.is_trained else "not trained"
+        name = "result" if at == len(pruning.points) else f"round {at}, {state}"
         rows.append((name, f"{point.speedup:.2f}×", lost, part))
     return table(("graph", "speed-up, estimated", "points lost, estimated", "worst part, dB"), rows)
 

@@ -20,8 +20,9 @@ from modeltool.options.settings import Settings
 from modeltool.pruning.distillation import PruningObjective
 from modeltool.pruning.engine import Pruning, Task
 from modeltool.pruning.engine import prune as prune_graph
-from modeltool.pruning.graphs import plain_graph
+from modeltool.pruning.graphs import plain_graph, rewritten
 from modeltool.pruning.proof import proved
+from modeltool.pruning.rounds import Rung, gain
 from modeltool.quantization.samples import finite_inputs
 from modeltool.quantization.trainable.interpreter import require_same_function
 from modeltool.stages.artifact import Artifact, Judged, Stage
@@ -67,7 +68,9 @@ def prune(settings: Settings, context: TrainingContext) -> Stage:
 def _prune(artifact: Artifact, settings: Settings, context: TrainingContext) -> tuple[Artifact, Pruning]:
     model, (data, held), options = artifact.graph, training_parts(artifact), settings.prune
     with float32_precision():
-        original = plain_graph(model, typical_sample(data), context.device)
+        limits, costs = limits_in(options), costs_of(settings.quantize.deployment)
+        whole = plain_graph(model, typical_sample(data), context.device)
+        original = max(whole, rewritten(whole, data), key=lambda graph: gain(whole, graph, costs))
         require_same_function(original.interpreter, OnnxRunner(model), data.first(2).inputs)
         teacher = OnnxRunner(model, str(context.device))
         regime = FinetuneOptions(augmentation=options.augmentation)
@@ -75,10 +78,8 @@ def _prune(artifact: Artifact, settings: Settings, context: TrainingContext) -> 
         objective = batches.objective
         batches = replace(batches, objective=PruningObjective(teacher, objective.reference, objective.weights))
         reference = Reference(observe(teacher, finite_inputs(held), facts_of(model)), objective.reference.meaning)
-        limits, costs = limits_in(options), costs_of(settings.quantize.deployment)
-        pruned, report = prune_graph(
-            Task(proved(original), data, held, reference, batches, options, limits, costs, context)
-        )
+        start = Rung(proved(original), gain(whole, original, costs))
+        pruned, report = prune_graph(Task(start, data, held, reference, batches, options, limits, costs, context))
     fit_to_runtime(pruned.ir_model, settings.export)
     manifest = model.manifest.after("prune", model.origin, speedup=round(report.estimated_speedup, 2))
     return replace(artifact, model=replace(pruned, manifest=manifest), stored_integers={}), report

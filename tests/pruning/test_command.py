@@ -11,6 +11,7 @@ import torch
 from couplings import BLOCKS
 from graphs import conv
 from support import Wired, cli, cli_json, decibels, plain_export, randomised, refused, run_onnx
+from texts import TEXTS, tiny_bert
 from torch import nn
 
 import modeltool
@@ -158,7 +159,9 @@ def test_a_run_prunes_before_it_quantizes_and_is_judged_against_the_original(red
     config = (
         '[model]\npath = "m.onnx"\n[data]\ncalib = "calib.npy"\ndata = "test.npz"\n[prune]\nspeedup = 2\nsteps = 10\n'
     )
-    Path("modeltool.toml").write_text(f'{config}[quantize]\neffort = "fast"\nenabled = {str(quantizes).lower()}\n')
+    config += f'[quantize]\neffort = "fast"\nenabled = {str(quantizes).lower()}\n'
+    # The labels are the model's own answers, so every near tie that rounding turns counts as a loss.
+    Path("modeltool.toml").write_text(f"{config}[gates]\nmax_drop = 3\n")
     report = cli_json("run")
     assert report["output"] == f"modeltool-out/m.{'int8' if quantizes else 'pruned'}.onnx"
     assert [stage["name"] for stage in report["stages"]][1:3] == ["float ONNX", "pruned"]
@@ -174,3 +177,17 @@ def test_a_grouped_convolution_goes_on_shrinking_after_its_last_group():
     np.save("calib.npy", pictures(64, 0))
     modeltool.prune("m.onnx", "calib.npy", steps=1)
     assert widths("m.pruned.onnx")[1] == 16
+
+
+def test_a_text_classifier_computes_one_token_in_its_last_block_and_trains_on_whole_batches(monkeypatch):
+    sizes = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 2048, "initializer_range": 0.08}
+    model, tokenizer = tiny_bert("BertForSequenceClassification", "model", **sizes)
+    Path("texts.txt").write_text("\n".join(TEXTS))
+    step, counts = loop._Run._step, []
+    monkeypatch.setattr(loop._Run, "_step", lambda run, group: counts.append(len(group[0])) or step(run, group))
+    report = modeltool.prune("model", "texts.txt", speedup=1.3, steps=6, floors=False)
+    assert np.mean(counts) > 3 and report.pruning.training.augmentation == ("cutmix", "mixup")
+    assert any(node.op_type == "Slice" and "_row" in node.output[0] for node in onnx.load(report.output).graph.node)
+    given = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    found = run_onnx(report.output, *(given[name] for name in ("input_ids", "attention_mask", "token_type_ids")))[0]
+    assert decibels(model(**given).logits.detach(), found) > 6

@@ -10,7 +10,12 @@ from couplings import BLOCKS, cnn, graph_of, opened
 from support import decibels, plain_export, run_onnx
 
 import modeltool
+from modeltool.backends.costs import FloatRates
 from modeltool.pruning import proof
+from modeltool.pruning.prices import Prices
+
+OF_TRANSFORMERS = ("fused heads", "rotary heads", "gated neurons", "torch's encoder")
+WITH_A_BRANCH = ("residual", "concat", "split", "slices", "squeeze and excite", *OF_TRANSFORMERS)
 
 
 def saved(graph, path):
@@ -52,6 +57,23 @@ def test_the_same_holds_for_the_default_exporters_graphs(name):
     graph = opened(modeltool.export(model, output="m.onnx", input_shape=(1, *shape)).output, shape)
     assert len(graph.layers) - len(graph.coupling.reasons) == BLOCKS[name][1], graph.coupling.reasons
     assert_dead_units_can_go(graph, shape, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("free_batch", [True, False])
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_dead_branch_goes_with_its_operators(name, free_batch):
+    graph, _, shape = graph_of(name, free_batch=free_batch)
+    assert bool(graph.branches) == (name in WITH_A_BRANCH)
+    for groups in [*([group] for group in graph.branches), list(graph.branches)] if graph.branches else ():
+        gone = np.concatenate([group.units for group in groups])
+        dead = proof.silenced(graph, gone)
+        cut, x = dead.changed({}, gone), torch.randn(2, *shape)
+        wanted, found = (run_onnx(saved(side, f"{at}.onnx"), x)[0] for at, side in enumerate((dead, cut)))
+        with np.errstate(divide="ignore"):
+            assert decibels(wanted, found) > 90 and len(cut.model.graph) < len(graph.model.graph)
+        widths = tuple(0 if group in groups else len(group.units) for group in graph.coupling.groups)
+        before, after = Prices(graph, FloatRates()), Prices(cut, FloatRates())
+        assert 0.7 * after.time() < before.time(widths) < 1.05 * after.time() < 1.05 * before.time()
 
 
 def test_heads_go_whole():
