@@ -221,7 +221,7 @@ class _Finetune(TypedDict, total=False):
     """How many times to go through the calibration data."""
     steps: int | None
     """How many optimizer steps to take. Default: 2500."""
-    optimizer: Literal['sgd', 'adam', 'adamw', 'rmsprop', 'lars'] | None
+    optimizer: Literal['sgd', 'adam', 'adamw', 'rmsprop', 'lars', 'soap'] | None
     """Default: adam."""
     lr: float | None
     """The peak learning rate. Default: what suits the optimizer and the model."""
@@ -231,8 +231,8 @@ class _Finetune(TypedDict, total=False):
     """distill, cross_entropy, bce or mse. Default: by the job."""
     regularizers: Sequence[Mapping[str, Any]] | None
     """The tables of [[finetune.regularizers]]."""
-    augmentation: str | Sequence[Literal['crop', 'flip', 'mixup', 'cutmix', 'none']] | None
-    """Of crop, flip, mixup and cutmix, or none."""
+    augmentation: str | Sequence[Literal['zoom', 'crop', 'flip', 'mixup', 'cutmix', 'none']] | None
+    """Of zoom, crop, flip, mixup and cutmix, or none."""
     bn_mode: Literal['frozen', 'recalibrate'] | None
     """pth: what becomes of the BN statistics."""
     mixed_precision: bool | None
@@ -254,9 +254,9 @@ class _Prune(TypedDict, total=False):
     steps: int | None
     """How many steps to train for, time allowing. Default: by the amount of data."""
     lr: float | None
-    """The peak learning rate, as a share of each layer's weights. Default: 0.008."""
-    augmentation: str | Sequence[Literal['crop', 'flip', 'mixup', 'cutmix', 'none']] | None
-    """Of crop, flip, mixup and cutmix, or none. Default: all that fit the samples."""
+    """The peak learning rate, as a share of each layer's weights. Default: about 0.01."""
+    augmentation: str | Sequence[Literal['zoom', 'crop', 'flip', 'mixup', 'cutmix', 'none']] | None
+    """Of zoom, crop, flip, mixup and cutmix, or none. Default: all that fit the samples."""
 
 class _Verdict(TypedDict, total=False):
     floors: bool | None
