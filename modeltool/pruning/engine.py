@@ -198,7 +198,8 @@ def _trained(result: _Result, rounds: Rounds, task: Task, share: float) -> _Resu
         lr=task.options.lr,
         mixed_precision=objective.in_bfloat16,
     )
-    module, batches = TrainedGraph(graph, list(objective.hints), probe), replace(task.batches, objective=objective)
+    module = TrainedGraph(graph, list(objective.hints), probe)
+    batches = replace(task.batches, objective=objective, augments_held=True)
     training = train(module.student(), batches, task.data, task.held, regime, context)
     return _measured(Rung(module.result(), result.rung.speedup), task, training)
 

@@ -15,7 +15,7 @@ Ranking = Callable[[Group, int], tuple[np.ndarray, np.ndarray]]
 
 _NARROW = (8, 4)  # channels; the only widths below the kernels' own
 _MOST_LOST = 0.25  # of a group in one round, since the saliency only holds for small changes
-_MOST_OF_THE_POSSIBLE = 0.6
+_MOST_OF_THE_POSSIBLE, _NOT_WORTH_A_ROUND = 0.7, 1.015
 _LEVELS_TO_GO = 3  # a branch may go whole once it is this near to its narrowest
 
 
@@ -70,7 +70,10 @@ def units_to_remove(
         losses.append(np.concatenate([[0], np.cumsum(each + 1e-30)]))
     space = _Widenings(levels, losses)
     # If a round took all that it can, every group would lose its quarter, whatever the saliency says.
-    limit = max(most_time, prices.time() - _MOST_OF_THE_POSSIBLE * (prices.time() - prices.time(space.start)))
+    least = prices.time(space.start)
+    limit = prices.time() - _MOST_OF_THE_POSSIBLE * (prices.time() - least)
+    if limit < _NOT_WORTH_A_ROUND * most_time:
+        limit = max(most_time, least)
     demands = Demands[Widths](allows=lambda widths: prices.time(widths) <= limit, least_worth=0)
     widths = search(space, demands, lambda widths: prices.time(widths) / limit).plan
     return np.concatenate(

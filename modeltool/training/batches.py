@@ -1,6 +1,6 @@
 """The batches that a student learns from: inputs and targets, checked and augmented."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,7 @@ from modeltool.options.groups import ScoreOptions
 from modeltool.options.regime import FinetuneOptions
 from modeltool.training.augmenting import augmented, possible
 from modeltool.training.losses import Objective
+from modeltool.training.shuffling import shuffled
 from modeltool.training.targets import Labels, labels_for
 from modeltool.verify.judging.reference import Reference
 from modeltool.verify.tasks.base import Context
@@ -40,6 +41,15 @@ class Batches:
     objective: Objective
     augmentation: tuple[str, ...]
     context: Context
+    # The teacher may know the held-back samples by heart. Training then seems not to help, unless they are changed.
+    augments_held: bool = False
+
+    def held(self, data: dataset.Data) -> Iterator[Batch]:
+        """The batches that choose the best state. They are the same each time."""
+        for number, read in enumerate(shuffled(data, 0) if self.augments_held else data.batches()):
+            yield self.of(read)
+            if self.augments_held and self.augmentation:
+                yield self.of(read, [data.options.seed, number])
 
     def of(self, read: dataset.Batch, seed: list[int] | None = None) -> Batch:
         """The samples with their targets. Given a seed, they are augmented."""

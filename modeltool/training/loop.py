@@ -74,7 +74,7 @@ class TrainingContext:
 
 def mean_loss(batches: Batches, held: Data, run: Callable[[Batch], list[torch.Tensor]]) -> float:
     losses, counts = [], []
-    for batch in map(batches.of, held.batches()):
+    for batch in batches.held(held):
         with torch.no_grad():
             losses.append(float(batches.loss(run(batch), batch)))
         counts.append(len(batch))
