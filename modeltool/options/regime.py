@@ -110,7 +110,7 @@ class PruneOptions:
     minutes: Positive = option("The most time to take.", "X", 20.0)
     steps: Count | None = option("How many steps to train for, time allowing. Default: by the amount of data.", "N")
     lr: Positive | None = option(
-        "The peak learning rate, as a share of each layer's weights. Default: about 0.01.", "X"
+        "The peak learning rate, as a share of each layer's weights. Default: 0.004 to 0.016.", "X"
     )
     augmentation: Annotated[tuple[Augmentation, ...], ReadBy(_words)] | None = option(
         "Of zoom, crop, flip, mixup and cutmix, or none. Default: all that fit the samples.", "A,B"

@@ -23,7 +23,8 @@ from modeltool.training.losses import Objective
 from modeltool.verify.decisions.base import Seen
 
 # Weights move in units of their own spread. Those of a dense layer read correlated inputs, so a step goes further.
-_USUAL_RATE, _DENSE_RATE = 0.008, 0.25
+_DENSE_RATE = 0.25
+_USUAL_RATES = {"soap": 0.008, "adam": 0.004}  # as Adam's, from which the trainer works out the optimizer's own
 _HINTS, _FIRST_HINT = 5, 0.4  # how many places, and from which share of the layers on
 _WEIGHT_OF_HINTS = 3.0
 _SHARE_FOR_BFLOAT16, _SHARE_FOR_SOAP = 0.05, 0.3
@@ -183,8 +184,8 @@ class TrainedGraph(nn.Module):
         hints = self.hints if torch.is_grad_enabled() else ()
         return _outputs_and_hints(self.graph.interpreter, inputs, self._operands(), hints)
 
-    def student(self) -> Student:
-        return Student(self, list(self.tensors.values()), _USUAL_RATE)
+    def student(self, optimizer: Optimizer) -> Student:
+        return Student(self, list(self.tensors.values()), _USUAL_RATES[optimizer])
 
     @torch.no_grad()
     def result(self) -> Graph:

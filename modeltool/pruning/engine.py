@@ -192,15 +192,16 @@ def _trained(result: _Result, rounds: Rounds, task: Task, share: float) -> _Resu
     probe = task.data.first(graph.fixed_batch or 16).inputs
     objective = objective_for(graph, task.original, task.batches.objective, probe, rounds.loss(graph))
     usual_steps = min(_MOST_STEPS, max(_FEWEST_STEPS, _MOST_EPOCHS * task.data.batch_count))
+    optimizer = optimizer_for(graph, task.original, task.data.batch_size)
     regime = FinetuneOptions(
         steps=math.ceil(share * (task.options.steps or usual_steps)),
-        optimizer=optimizer_for(graph, task.original, task.data.batch_size),
+        optimizer=optimizer,
         lr=task.options.lr,
         mixed_precision=objective.in_bfloat16,
     )
     module = TrainedGraph(graph, list(objective.hints), probe)
     batches = replace(task.batches, objective=objective, augments_held=True)
-    training = train(module.student(), batches, task.data, task.held, regime, context)
+    training = train(module.student(optimizer), batches, task.data, task.held, regime, context)
     return _measured(Rung(module.result(), result.rung.speedup), task, training)
 
 
