@@ -91,15 +91,17 @@ def prune(name: str, options: Namespace, folder: Path) -> dict[str, Any]:
     report = json.loads(done.stdout)
     Path(report["output"]).replace(folder / "pruned.onnx")  # one that was rejected is scored too
     found = {"passed": report["passed"], "estimate": report["losses"][0], "points": report["pruning"]["points"]}
-    return found | {"seconds": done.seconds, "bytes": done.peak_bytes, "steps": report["pruning"]["training"]["steps"]}
+    training = report["pruning"]["training"]
+    found |= {"steps": training["steps"], "training_seconds": training["seconds"]}
+    return found | {"seconds": done.seconds, "bytes": done.peak_bytes}
 
 
 def torch_pruning(name: str, options: Namespace, folder: Path) -> dict[str, Any]:
     if name not in ("resnet18", "mobilenetv3"):
         return {}
     model, speedup = flowers_model(SUBJECTS[name], options.data, folder), SUBJECTS[name].speedup
-    file = folder / "torch-pruning.onnx"
-    return {"steps": pruning_peer.torch_pruning(model, options.data, speedup, 54 * options.minutes, file)}
+    file, seconds = folder / "torch-pruning.onnx", json.loads((folder / "prune.json").read_text())["training_seconds"]
+    return {"steps": pruning_peer.torch_pruning(model, options.data, speedup, seconds, file)}
 
 
 @functools.cache

@@ -30,12 +30,15 @@ def train(model: nn.Module, data: Path, rate: float, done: Callable[[int], float
     """AdamW with a warm-up and a cosine, crops and flips. `done` gives the share that is over after so many steps."""
     x, y = (torch.from_numpy(array).to(device) for array in flowers(data / "flowers/train"))
     optimizer, steps = torch.optim.AdamW(model.to(device).train().parameters(), rate, weight_decay=0.01), 0
+    in_bfloat16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))  # as modeltool trains
     while (share := done(steps)) < 1:
         optimizer.param_groups[0]["lr"] = rate * min(10 * share + 0.01, (1 + math.cos(math.pi * share)) / 2)
         chosen, (top, left) = torch.randint(len(x), (32,)), torch.randint(33, (2,))
         batch = nn.functional.pad(x[chosen], (16,) * 4, "reflect")[..., top : top + SIDE, left : left + SIDE]
         batch = torch.where(torch.rand(32, 1, 1, 1, device=device) < 0.5, batch.flip(3), batch)
-        nn.functional.cross_entropy(model(batch), y[chosen], label_smoothing=0.1).backward()
+        with torch.autocast("cpu", torch.bfloat16, in_bfloat16):
+            scores = model(batch.contiguous(memory_format=torch.channels_last))
+        nn.functional.cross_entropy(scores.float(), y[chosen], label_smoothing=0.1).backward()
         optimizer.step()
         optimizer.zero_grad()
         steps += 1
