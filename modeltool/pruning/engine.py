@@ -159,7 +159,7 @@ def _fastest(rounds: Rounds, task: Task, points: list[Point]) -> _Result:
     """
     rung, best = task.start, None
     while (best is None or _has_time(task)) and (narrower := rounds.narrower(rung)) is not None:
-        result = _measured(narrower, task)
+        result = _measured(narrower, task, best.training if best else None)
         for share in (_SHORT_TRAINING, 1):
             if not _keeps_limits(result, task) and _has_time(task):
                 result = _trained(result, rounds, task, share)
