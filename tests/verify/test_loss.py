@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from outputs import blobs, judged, noise, sigmoid, softmax
 
+from modeltool.verify.boxes import paired_overlaps
 from modeltool.verify.judging.loss import Loss
 from modeltool.verify.judging.margins import Margins
 
@@ -96,3 +97,25 @@ def test_ties_and_forbidden_classes_are_no_loss_for_a_model_that_keeps_them(last
 def test_only_a_classifier_is_taken_to_lose_less_by_pruning_than_by_noise(metric, is_lowered):
     loss = Loss(("y",), 0, 0, metric, 9, 1, 5, 0, SAMPLES).given(5)
     assert (loss.after_distillation().points < loss.points) == is_lowered
+
+
+@pytest.mark.parametrize(("moved", "passes"), [(0.1, True), (0.8, False)])
+def test_small_moves_cost_a_precise_detector_what_its_map_shows(moved, passes):
+    """Boxes of 40 pixels, one a picture, that the reference places with an error of 0.35 pixels a side."""
+    truth = np.array([10, 12, 50, 52], "f")
+    reference = truth + 0.35 * noise(SAMPLES, 4)
+    other = reference + moved * noise(SAMPLES, 4, seed=1)
+
+    def mean_precision(boxes):
+        overlaps = paired_overlaps(boxes, np.broadcast_to(truth, boxes.shape))
+        return 100 * (overlaps[:, None] >= np.linspace(0.5, 0.95, 10)).mean()
+
+    def outputs(boxes):
+        anchors = np.tile(np.array([32, 32, 8, 8, 0.01, 0.01], "f")[:, None], (SAMPLES, 1, 84))
+        anchors[:, :2, 0], anchors[:, 2:4, 0] = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
+        anchors[:, 4, 0] = 0.95
+        return {"y": anchors}
+
+    found = judged(outputs(reference), outputs(other), decode="yolov8")
+    assert found.passed == passes
+    assert found.losses[0].points == pytest.approx(mean_precision(reference) - mean_precision(other), rel=0.5, abs=0.3)

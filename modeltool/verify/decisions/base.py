@@ -112,6 +112,7 @@ class Decoder:
     decode: Callable[[Seen, OutputSpec], Iterable[Any]] | None = None
     match: Callable[[Sequence[Any], Sequence[Any], OutputSpec], Iterable[Tally]] | None = None
     rule: Rule | None = None
+    scores_overlap: bool = False  # whether a box's score is trained to be its overlap with the right one
 
 
 def whole_output(spec: OutputSpec) -> list[Section]:

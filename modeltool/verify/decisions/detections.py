@@ -55,15 +55,15 @@ class Layout:
     for_map: Cut  # as the family's own validation does it
     most_overlap: float = Cut.most_overlap  # in the NMS of its own predictions
     read_instances: Read | None = None  # with masks or key points
+    scores_overlap: bool = False
 
     @property
     def decoder(self) -> Decoder:
         def decode(seen: Seen, spec: OutputSpec) -> Iterable[np.ndarray]:
             return (self.read_instances or self.read)(seen, spec, Cut((spec.threshold or 0) - _TIE))
 
-        return Decoder(
-            self.name, "detections", ("detection",), self.recognise, self.sections, decode, match, SAME_BOXES
-        )
+        steps = self.recognise, self.sections, decode, match
+        return Decoder(self.name, "detections", ("detection",), *steps, SAME_BOXES, self.scores_overlap)
 
 
 def box_form(boxes: np.ndarray) -> str:
@@ -111,10 +111,24 @@ def suppressed(found: np.ndarray, cut: Cut) -> np.ndarray:
     return np.array(kept).reshape(-1, found.shape[1])
 
 
+def _pairs(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    return matches(*({"boxes": a[:, :4], "scores": a[:, 4], "labels": a[:, 5]} for a in (ours, theirs)))
+
+
+def overlaps_of_found(reference: Sequence[np.ndarray], other: Sequence[np.ndarray], spec: OutputSpec) -> np.ndarray:
+    """The IoU of each of the reference's confident boxes that the other model finds again."""
+    found = [np.zeros(0)]
+    for ours, theirs in zip(reference, other, strict=True):
+        confident = ours[ours[:, 4] >= (spec.threshold or 0)]
+        rows, columns = _pairs(confident, theirs)
+        found.append(paired_overlaps(confident[rows, :4], theirs[columns, :4]))
+    return np.concatenate(found)
+
+
 def match(reference: Sequence[np.ndarray], other: Sequence[np.ndarray], spec: OutputSpec) -> Iterator[Tally]:
     compare = comparison_for(np.concatenate(reference))
     for ours, theirs in zip(reference, other, strict=True):
-        rows, columns = matches(*({"boxes": a[:, :4], "scores": a[:, 4], "labels": a[:, 5]} for a in (ours, theirs)))
+        rows, columns = _pairs(ours, theirs)
         # A full list was cut off at its last score, so that is its threshold.
         threshold = max(spec.threshold or 0, ours[:, 4].min() + _TIE if len(ours) == Cut.most_boxes else 0)
         wanted, said = ours[:, 4] >= threshold, theirs[:, 4] >= threshold

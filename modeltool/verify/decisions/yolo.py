@@ -139,7 +139,7 @@ def _layout(name: str, first_class: int, most_overlap: float) -> Layout:
     def recognise(clues: Clues, output: str) -> Guess | None:
         return _recognise(clues, output, first_class)
 
-    return Layout(name, recognise, sections, read, _FOR_MAP, most_overlap, _with_masks(read))
+    return Layout(name, recognise, sections, read, _FOR_MAP, most_overlap, _with_masks(read), scores_overlap=True)
 
 
 def _suppressed_oriented(found: np.ndarray, cut: Cut) -> np.ndarray:
@@ -162,4 +162,5 @@ END_TO_END = Layout(
     _read_best_rows,
     _FOR_MAP,
     read_instances=_with_masks(_read_best_rows),
+    scores_overlap=True,
 )

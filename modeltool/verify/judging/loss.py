@@ -19,6 +19,8 @@ import numpy as np
 
 from modeltool.core.output_spec import OutputSpec
 from modeltool.verify.decisions.base import Decoder, Seen
+from modeltool.verify.decisions.custom import as_boxes
+from modeltool.verify.decisions.detections import overlaps_of_found
 from modeltool.verify.decisions.scores import as_logits, yes_margin
 from modeltool.verify.intervals import Z
 from modeltool.verify.judging.agreement import Agreement, Basis, score_of
@@ -38,6 +40,8 @@ _WRONG_IN_A_MAP = 0.3  # of its close calls, which mostly lie along the right bo
 _SAMPLES_FOR_CLOSE_CALLS = 32
 _LEAST_CHANCE = 1e-3  # a smaller probability may be rounded to 0, which is no large error
 _OF_A_PRUNED_MODEL = 0.8  # of its changes, the share that counts as noise; from pruned classifiers with known labels
+_POINTS_AN_OVERLAP = 200.0
+_OF_USUAL_BOXES = 25.0  # an IoU of 0.875 with the right box, where the scores do not tell it
 _NEPER_DB = 20 / math.log(10)
 
 
@@ -55,6 +59,7 @@ class Loss:
     surely_lost: float  # decisions that changed although the reference was confident
     samples: int
     point: float = 1.0  # the size of one point in the metric's own units
+    is_of_decisions: bool = True  # or else of how far boxes moved, where labels do not give the reference's own error
 
     @property
     def output(self) -> str:
@@ -97,7 +102,8 @@ class LossEstimator:
             self._margins = Margins(self._logits(decided))
             self._own_error = _own_error_from(100 * self._margins.close_calls)
         elif self._basis is Basis.BOXES:
-            self._own_error = _doubt_about_boxes(decided, spec)
+            self._boxes = _as_rows(decided)
+            self._own_error = _doubt_about_boxes(self._boxes, spec)
         elif self._basis in (Basis.CLASS_MAP, Basis.THRESHOLD) and spec.scores:
             self._own_error = _own_error_from(self._at_stake_in_close_calls(decided[:_SAMPLES_FOR_CLOSE_CALLS]))
             if decoder.rule and decoder.rule.has_regions:
@@ -117,6 +123,8 @@ class LossEstimator:
             found = [self._loss(100 * flips.share, 100 * flips.error, self._own_error, 100 * flips.of_confident)]
         else:
             found = [self._of_agreement(agreement)]
+        if self._basis is Basis.BOXES:
+            found.append(self._of_moved_boxes(overlaps_of_found(self._boxes, _as_rows(decode()), self._spec)))
         if (
             not self._spec.is_certain
         ):  # they may be plain numbers after all, and a guess may only make a verdict stricter
@@ -142,6 +150,17 @@ class LossEstimator:
             return None
         low, high = share.interval
         return self._loss(100 - share.value, (high - low) / (2 * Z), self._own_error)
+
+    def _of_moved_boxes(self, overlaps: np.ndarray) -> Loss | None:
+        """Agreement forgives a move that leaves an IoU of 0.95, but the reference's own error may be as small.
+
+        mAP has a tenth of its points at each step of 0.05 in IoU. The median leaves out the boxes that NMS exchanged.
+        """
+        if not len(overlaps):
+            return None
+        moved = _POINTS_AN_OVERLAP * (1 - float(np.median(overlaps)))
+        own_error = self._own_error if self._decoder.scores_overlap else max(self._own_error, _OF_USUAL_BOXES)
+        return replace(self._loss(moved, moved / math.sqrt(len(overlaps)), own_error), is_of_decisions=False)
 
     def _of_numbers(self, parts: Sequence[PartFidelity], own_error: float) -> Loss | None:
         """Each part counts alike, whatever its units."""
@@ -189,6 +208,11 @@ class LossEstimator:
 def _own_error_from(close_calls: float) -> float:
     """A usual model errs as often as it has close calls. One with few has its classes apart, and wins most of them."""
     return close_calls * min(close_calls / _USUAL_CLOSE_CALLS, _MOST_ERRORS_A_CLOSE_CALL)
+
+
+def _as_rows(decided: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """A user's own decoder may give no scores or classes, and masks or key points may follow those."""
+    return [as_boxes(boxes[..., :6]) for boxes in decided]
 
 
 def _doubt_about_boxes(decided: Sequence[np.ndarray], spec: OutputSpec) -> float:

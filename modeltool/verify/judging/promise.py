@@ -107,7 +107,7 @@ def _of_labels(score: Score, loss: Loss | None, intent: Intent) -> _Evidence:
     # A model that has learnt something departs from its reference toward the labels, which the law does not foresee.
     if loss is None or loss.metric != paired.metric or intent.is_change or paired.is_better:
         return measured
-    if paired.own_error is not None:
+    if paired.own_error is not None and loss.is_of_decisions:
         loss = loss.given(paired.own_error)
     both = math.hypot(error, loss.error)
     if not 0 < both < math.inf or abs(drop - loss.points) > Z * both:  # where the two disagree, the labels are right
