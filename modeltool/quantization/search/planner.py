@@ -27,7 +27,7 @@ _WORK_OF_A_TRIAL, _BYTES_OF_A_TRIAL, _MOST_SAMPLES = 3e11, 150 * 10**6, 256  # t
 # 8 bits that is under the second mostly owes that to a few layers, whether or not it keeps its limits.
 _AMPLE_DB, _NOISY_DB = 20, 15
 # Bargains are taken up to here. A plan that only just keeps the point changes so many close calls that a test set's own
-# luck often takes it over the limit.
+# luck often takes it over the limit. But where a slow plan leaves integers altogether, no such margin is a bargain.
 _QUIET_DB = 25
 _BARGAIN = 3  # so many percent less noise, for one percent more time or size, is worth having unasked
 _LEAST_SAVING_KEPT = 0.5  # of what --bits saves against 8 bits. With less, it is not the model that was asked for
@@ -53,11 +53,12 @@ class Planner:
         self._borrow_samples()
         if self._is_sound(built, _NOISY_DB if self._options.weight_bits == 8 else -math.inf):
             return first, None
+        ample_db = _QUIET_DB if self._prices.costs.least_speed_up is None else _AMPLE_DB
         demands = Demands(
             self._trials.is_enough,
             allows=self._is_as_narrow_as_asked,
             least_worth=_BARGAIN,
-            ample_noise=10 ** (-_QUIET_DB / 10),
+            ample_noise=10 ** (-ample_db / 10),
         )
         found = self._search(self._without_integer_cells(first), demands)
         # Below 8 bits, a plan that lacks the margin would trade the size that was asked for against a doubtful pass.
