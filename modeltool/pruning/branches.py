@@ -25,7 +25,7 @@ _FOLDED = ("Add", "Sub", "Mul", "Div", "Relu", "LeakyRelu", "Clip", "Sigmoid", "
 def branches_of(graph: ir.Graph, coupling: Coupling, shape: ShapeOf) -> dict[Group, set[ir.Node]]:
     """Each group that can go whole, and the nodes that go with it. They can all go together."""
     found: dict[Group, set[ir.Node]] = {}
-    taken: set[Edge] = set()
+    taken, left = set[Edge](), {node for node in graph if is_layer(node)}
     for group in sorted(coupling.groups, key=lambda group: len(group.units)):
         own = {value for value, channels in coupling.tensors.items() if np.isin(channels.units, group.units).all()}
         ends = {
@@ -34,9 +34,10 @@ def branches_of(graph: ir.Graph, coupling: Coupling, shape: ShapeOf) -> dict[Gro
         if not ends or not all(_keeps_an_input(node, taken | ends) for node, _ in ends):
             continue
         dead = _unread_nodes(graph, ends)
-        if all(value.producer() in dead for value in own) and not _is_split(group, coupling):
+        # A denoiser is one branch around its input, and without that it would be no model.
+        if left - dead and all(value.producer() in dead for value in own) and not _is_split(group, coupling):
             found[group] = dead
-            taken |= ends
+            taken, left = taken | ends, left - dead
     return found
 
 

@@ -7,7 +7,8 @@ import onnx
 import pytest
 import torch
 from couplings import BLOCKS, cnn, graph_of, opened
-from support import decibels, plain_export, run_onnx
+from graphs import conv
+from support import Wired, decibels, plain_export, run_onnx
 
 import modeltool
 from modeltool.backends.costs import FloatRates
@@ -74,6 +75,12 @@ def test_a_dead_branch_goes_with_its_operators(name, free_batch):
         widths = tuple(0 if group in groups else len(group.units) for group in graph.coupling.groups)
         before, after = Prices(graph, FloatRates()), Prices(cut, FloatRates())
         assert 0.7 * after.time() < before.time(widths) < 1.05 * after.time() < 1.05 * before.time()
+
+
+def test_a_model_that_is_one_branch_keeps_it():
+    model = Wired(lambda m, x: x + m.b(m.a(x).relu()), a=conv(3, 16), b=conv(16, 3)).eval()
+    graph = opened(plain_export(model, torch.randn(2, 3, 8, 8)), (3, 8, 8))
+    assert graph.coupling.groups and not graph.branches
 
 
 def test_heads_go_whole():
