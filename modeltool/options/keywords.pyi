@@ -254,7 +254,7 @@ class _Prune(TypedDict, total=False):
     steps: int | None
     """How many steps to train for, time allowing. Default: by the amount of data."""
     lr: float | None
-    """The peak learning rate, as a share of each layer's weights. Default: about 0.01."""
+    """The peak learning rate, as a share of each layer's weights. Default: 0.004 to 0.016."""
     augmentation: str | Sequence[Literal['zoom', 'crop', 'flip', 'mixup', 'cutmix', 'none']] | None
     """Of zoom, crop, flip, mixup and cutmix, or none. Default: all that fit the samples."""
 
