@@ -44,7 +44,7 @@ SUBJECTS = {
     "distilbert": Subject(3),
     "shapes-yolov8": Subject(2),
     "mobilenetv3": Subject(1.8, "mobilenetv3_large_100", "ra_in1k"),
-    "vit-tiny": Subject(1.8, "vit_tiny_patch16_224", "augreg_in21k_ft_in1k"),
+    "vit-tiny": Subject(1.55, "vit_tiny_patch16_224", "augreg_in21k_ft_in1k"),
 }
 
 
