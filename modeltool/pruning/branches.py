@@ -11,7 +11,16 @@ import onnx_ir as ir
 import torch
 
 from modeltool.backends.costs import ShapeOf
-from modeltool.load.onnxfile.graph import Builder, attribute, constant, is_constant, is_op, operand, redirect
+from modeltool.load.onnxfile.graph import (
+    LAYER_TYPES,
+    Builder,
+    attribute,
+    constant,
+    is_constant,
+    is_op,
+    operand,
+    redirect,
+)
 from modeltool.quantization.channels.groups import Coupling, Group
 from modeltool.quantization.layers import Layer, is_layer
 from modeltool.quantization.trainable.operators import OPERATORS
@@ -91,7 +100,7 @@ def bypass_empty(graph: ir.Graph, empty: dict[ir.Value, int], builder: Builder) 
             node.resize_inputs(len(left))
             for position, value in enumerate(left):
                 node.replace_input_with(position, value)
-        elif is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul") and node.inputs[0] in empty:
+        elif is_op(node, *LAYER_TYPES) and node.inputs[0] in empty:
             result = _bias_alone(Layer(node), empty[node.inputs[0]])
         elif is_op(node, *_FOLDED) and not constants.isdisjoint(node.inputs):
             result = _folded(node)

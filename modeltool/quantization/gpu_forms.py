@@ -16,7 +16,6 @@ from modeltool.load.onnxfile.graph import (
     copy_of,
     is_constant,
     is_op,
-    redirect,
     sole_consumer,
     tidy,
 )
@@ -26,7 +25,7 @@ from modeltool.quantization.qdq.placement import activations, is_product
 from modeltool.quantization.rewrites.softmax import guard_against_nan, mask_bounds
 from modeltool.quantization.simplification.declared_shapes import probe
 from modeltool.quantization.simplification.simplify import at_opset
-from modeltool.quantization.simplification.writer import Writer
+from modeltool.quantization.simplification.writer import Writer, join_gelus, replace_value
 
 _GELU_OPSET, _ATTENTION_OPSET = 20, 23
 _LARGEST_SCORE = 1e3  # of one batch. Inside the operator, nothing would show a score that overflows float16
@@ -73,15 +72,9 @@ def with_fused_operators(model: OnnxModel, inputs: Arrays, newest_opset: int) ->
     fused, builder = replace(model, ir_model=ir_model, path=None), Builder(ir_model.graph)
     if has_attention:
         _fuse_attention(fused, inputs, builder)
-    for x, result in list(spelled_gelus(ir_model.graph)):
-        _replace(result, builder.node("Gelu", [x], f"{result.name}_gelu", result.producer()), builder)
+    join_gelus(builder)
     tidy(ir_model)
     return model if probe(model).mismatch(ir_model) else fused
-
-
-def _replace(old: ir.Value, new: ir.Value, builder: Builder) -> None:
-    new.type, new.shape = old.type, old.shape
-    redirect(old, new, builder)
 
 
 def _unscaled(value: ir.Value) -> tuple[ir.Value, list[_Factor]]:
@@ -174,7 +167,7 @@ def _fuse_attention(model: OnnxModel, inputs: Arrays, builder: Builder) -> None:
         fused = builder.node("Attention", operands, f"{match.result.name}_attention", last, scale=float(scale))
         if match.guard is not None and match.mask is not None and _may_be_infinite(match.mask):
             fused = op("Mul", fused, open_rows)
-        _replace(match.result, fused, builder)
+        replace_value(match.result, fused, builder)
 
 
 def _may_be_infinite(mask: _Mask) -> bool:

@@ -17,9 +17,9 @@ from modeltool.load.onnxfile.graph import (
     redirect,
     tidy,
 )
-from modeltool.load.onnxfile.patterns import clip_bounds, constant_operand, scalar_operand, spelled_gelus
+from modeltool.load.onnxfile.patterns import clip_bounds, constant_operand, scalar_operand
 from modeltool.quantization.layers import Layer, is_layer
-from modeltool.quantization.simplification.writer import Writer
+from modeltool.quantization.simplification.writer import Writer, join_gelus, replace_value
 
 Form = Callable[[Writer], ir.Value | None]  # None where the node has settings that the form does not cover
 
@@ -30,21 +30,15 @@ _NEGLIGIBLE = 1e-6  # a lower bound that only keeps a divisor from zero
 def respell(ir_model: ir.Model, operators: Collection[str]) -> None:
     """Edit the graph in place, for a device with these `operators`."""
     builder = Builder(ir_model.graph)
-    for x, result in list(spelled_gelus(ir_model.graph)):
-        _replace(result, builder.node("Gelu", [x], f"{result.name}_gelu", result.producer()), builder)
+    join_gelus(builder)
     lacking = {name: form for name, form in _IF_LACKING.items() if name not in operators}
     for forms in (_ALWAYS, lacking):
         tidy(ir_model)
         for node in [node for node in ir_model.graph if is_op(node, *forms)]:
             shapes = [_static_shape(value) for value in node.inputs]
             if shapes[0] is not None and (value := forms[node.op_type](Writer(node, builder, shapes))) is not None:
-                _replace(node.outputs[0], value, builder)
+                replace_value(node.outputs[0], value, builder)
     tidy(ir_model)
-
-
-def _replace(old: ir.Value, new: ir.Value, builder: Builder) -> None:
-    new.type, new.shape = old.type, old.shape
-    redirect(old, new, builder)
 
 
 def _static_shape(value: ir.Value | None) -> tuple[int, ...] | None:

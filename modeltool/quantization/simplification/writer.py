@@ -1,11 +1,12 @@
-"""Spelling one node with others."""
+"""Spelling one node with others, and several as one."""
 
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from modeltool.load.onnxfile.graph import LAYER_KEY, LAYER_TYPES, Builder, attribute, layer_name, operand
+from modeltool.load.onnxfile.graph import LAYER_KEY, LAYER_TYPES, Builder, attribute, layer_name, operand, redirect
+from modeltool.load.onnxfile.patterns import spelled_gelus
 
 
 class Writer:
@@ -37,3 +38,15 @@ class Writer:
         for value in others:
             total = self("Add", total, value)
         return total
+
+
+def replace_value(old: ir.Value, new: ir.Value, builder: Builder) -> None:
+    """Make all that reads `old` read `new`, which takes its type and its shape."""
+    new.type, new.shape = old.type, old.shape
+    redirect(old, new, builder)
+
+
+def join_gelus(builder: Builder) -> None:
+    """Write each GELU in pieces as the one operator."""
+    for x, result in list(spelled_gelus(builder.graph)):
+        replace_value(result, builder.node("Gelu", [x], f"{result.name}_gelu", result.producer()), builder)

@@ -43,7 +43,6 @@ def checked_normalisation(
     """The model's preprocessing, with the source that its normalisation has in the light of the data `sets`."""
     recorded = _of_a_known_family(model) or model.inputs.preprocess
     settings = recorded or Preprocess()
-    takes_bytes = any(tensor.dtype == "uint8" for tensor in model.inputs.tensors[:1])
     pictures = [data for data in sets if data.is_preprocessed()]
     has_fitted = False
     for data in sorted(sets, key=pictures.__contains__):  # what arrays show holds for the pictures too
@@ -52,7 +51,7 @@ def checked_normalisation(
         own = divergences(model, data)
         if is_arrays:
             settings = shown_by_arrays(replace(data, spec=replace(data.spec, tensors=model.inputs.tensors)), settings)
-        elif settings.assumed and not takes_bytes:
+        elif settings.assumed and not _takes_bytes(model):
             settings = _tested(model, runner, data, own, recalibrates)
         if not is_arrays and (recorded is None or recorded.assumed or data.options.mean is not None):
             _check_channel_order(runner, data)
@@ -69,6 +68,10 @@ def checked_normalisation(
         )
         settings = replace(settings, source=Source.GUESSED)
     return recorded if settings == Preprocess() else settings
+
+
+def _takes_bytes(model: Model) -> bool:
+    return any(tensor.dtype == "uint8" for tensor in model.inputs.tensors[:1])
 
 
 def _was_trained_otherwise(model: Model, settings: Preprocess) -> bool:
@@ -96,8 +99,7 @@ def _check_channel_order(runner: Callable[[], Runner], data: Data) -> None:
 def name_doubt(model: Model, sets: Sequence[Data]) -> None:
     """Say how the pictures are prepared, if nothing states or shows that."""
     settings = model.inputs.preprocess or Preprocess()
-    takes_bytes = any(tensor.dtype == "uint8" for tensor in model.inputs.tensors[:1])
-    if takes_bytes or not settings.assumed or not any(data.is_preprocessed() for data in sets):
+    if _takes_bytes(model) or not settings.assumed or not any(data.is_preprocessed() for data in sets):
         return
     if settings.source is Source.GUESSED and not settings.mean:
         warn("The model's normalisation is not known, so pixels are only scaled to 0..1. See --mean and --std.")
