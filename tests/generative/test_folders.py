@@ -18,7 +18,13 @@ from modeltool.backends.genai.builder import build
 from modeltool.load.data.passages import open_text, passages_of
 from modeltool.load.generative import open_generative, tokenizer_of
 from modeltool.options.groups import DataOptions
-from modeltool.quantization.numerics.blockwise import column_gains, noise_gains, round_blocks
+from modeltool.quantization.numerics.blockwise import (
+    column_gains,
+    noise_gains,
+    round_blocks,
+    round_in_turns,
+    shares_left,
+)
 
 
 def independent_kl(source, folder, text):
@@ -271,3 +277,20 @@ def test_feedback_and_gains_each_lower_the_output_error(seed):
 
     assert error(torch.ones(72), True) < 0.5 * error(torch.ones(72), False)
     assert error(column_gains(weights, noise_gains(covariance)), True) < 0.8 * error(torch.ones(72), True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_later_outputs_make_up_for_earlier_ones(seed):
+    torch.manual_seed(seed)
+    weights, noise = torch.randn(100, 256), torch.ones(256)
+    gradients = [torch.randn(500, 8) @ torch.randn(8, size) + 0.5 * torch.randn(500, size) for size in (64, 33, 3)]
+    blocks = [one.T @ one for one in gradients]
+    fisher, given = torch.block_diag(*blocks), (weights, [torch.eye(256)[None]], noise, 4, 32)
+
+    def loss(codes, scales, errors):
+        found = ((codes - 8.0) * scales[..., None]).flatten(1) - weights
+        torch.testing.assert_close(found, errors)
+        return torch.trace(found.T @ fisher @ found)
+
+    share = loss(*round_in_turns(*given, blocks)) / loss(*round_blocks(*given))
+    assert share < 0.4 and share == pytest.approx(shares_left(blocks) @ fisher.diagonal() / fisher.trace(), rel=0.25)

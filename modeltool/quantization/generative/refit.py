@@ -62,10 +62,11 @@ def refitted(
                     if isinstance(layer, nn.Linear) and layer in names and layer not in writers[block]:
                         changes.enter_context(rounding(layer))
                 for count, layer in enumerate(writers[block], 1):
-                    first = first_token_weight([candidates.curvatures[names[layer]]])
+                    curvature = candidates.curvatures[names[layer]]
+                    first = first_token_weight([curvature])
                     wanted = [sums[layer] for sums in targets]
                     weights, covariances = _fit(rounded, block, writers[block][:count], wanted, first)
-                    round_together([weights], covariances, [bits[layer]], [folder / names[layer]])
+                    round_together([weights], covariances, curvature.blocks, [bits[layer]], [folder / names[layer]])
                     changes.enter_context(rounding(layer))
                 deque(rounded.advance(block), maxlen=0)
     return candidates

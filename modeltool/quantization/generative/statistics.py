@@ -19,6 +19,8 @@ from modeltool.quantization.generative.stream import ReachedError, Stream
 from modeltool.quantization.numerics.covariance import Covariance
 
 WIDEST = 4096  # columns in a block of a covariance
+_OUTPUTS_A_BLOCK = 192  # of a Fisher matrix; most of it lies within an attention head
+_OWN_DAMPING, _SHARED_DAMPING = 0.3, 0.06  # of each output's own entry, and of the mean one
 
 
 @dataclass(frozen=True)
@@ -30,18 +32,24 @@ class Curvature:
 
     first: torch.Tensor
     later: torch.Tensor
+    blocks: list[torch.Tensor]  # along the diagonal of the whole matrix, up to a factor
 
 
 def curvatures(original: TorchGenerator, passages: Sequence[Passage]) -> dict[nn.Module, Curvature]:
     """From the gradients of tokens that are drawn from the model's own predictions."""
     first: dict[nn.Module, Any] = defaultdict(float)
     later: dict[nn.Module, Any] = defaultdict(float)
+    blocks: dict[nn.Module, dict[int, Any]] = defaultdict(lambda: defaultdict(float))
     zero, seeded = torch.zeros((), device=original.device, requires_grad=True), torch.Generator().manual_seed(0)
 
     def count(layer: nn.Module, gradient: torch.Tensor) -> None:
-        squares = gradient.flatten(0, -2).square()
+        rows = gradient.flatten(0, -2)
+        squares, sizes = rows.square(), rows.norm(dim=1, keepdim=True)
         first[layer] += squares[0].cpu() / len(passages)
         later[layer] += squares[1:].mean(0).cpu() / len(passages)
+        tempered = rows / (sizes / (sizes.mean() + 1e-30)).clamp(min=1).sqrt()  # or a few tokens would fill the blocks
+        for at, part in enumerate(tempered.split(_OUTPUTS_A_BLOCK, 1)):
+            blocks[layer][at] += (part.T @ part).cpu()
 
     def watch(layer: nn.Module, _: object, output: torch.Tensor) -> torch.Tensor:
         output = output + zero  # the weights take no gradient, so this starts one
@@ -57,7 +65,12 @@ def curvatures(original: TorchGenerator, passages: Sequence[Passage]) -> dict[nn
             logits = original.forward(original.inputs(passage))
             drawn = torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=seeded)[:, 0]
             nn.functional.cross_entropy(logits, drawn.to(logits.device), reduction="sum").backward()
-    return {layer: Curvature(first[layer], later[layer]) for layer in first}
+    return {layer: Curvature(first[layer], later[layer], [*map(_damped, blocks[layer].values())]) for layer in first}
+
+
+def _damped(block: torch.Tensor) -> torch.Tensor:
+    block = block / (block.diagonal().mean() + 1e-30)
+    return block + torch.diag(_OWN_DAMPING * block.diagonal() + _SHARED_DAMPING)
 
 
 def input_covariances(

@@ -93,10 +93,15 @@ def round_with_feedback(
 
 
 def round_blocks_with_feedback(
-    weights: torch.Tensor, covariances: list[torch.Tensor], scales: torch.Tensor, block_size: int, half: int
+    weights: torch.Tensor,
+    covariances: list[torch.Tensor],
+    scales: torch.Tensor,
+    block_size: int,
+    half: int,
+    descents: int,
 ) -> torch.Tensor:
     """The same for a matrix of real values, with `scales` of outputs × blocks. Gives scale · (−half..half − 1)."""
-    return _round(_BlockColumns(weights[None], scales, block_size, half), covariances, descents=0)[0]
+    return _round(_BlockColumns(weights[None], scales, block_size, half), covariances, descents)[0]
 
 
 def _round(columns: _Columns, covariances: list[torch.Tensor], descents: int) -> torch.Tensor:
