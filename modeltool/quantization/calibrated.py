@@ -124,7 +124,7 @@ class Calibrated:
         else:
             write_qdq(placement, grids, zero_points, solutions, self.options, builder)
         if takes_transformer_forms(placement, self.options):
-            write_transformer_forms(builder)
+            write_transformer_forms(builder, self.shape)
         for node in embeddings.lookups(ir_model.graph):
             if bits := plan.layers[layer_name(node)].bits:
                 embeddings.quantize_lookup(node, bits, self.options.deployment, builder)

@@ -88,6 +88,29 @@ def test_attention_runs_on_integers_when_asked():
     assert counts == [2, 0] and report.integer_share == 100
 
 
+def with_heads():
+    def wiring(m, x):
+        q, k, v = (layer(x).view(*x.shape[:2], 4, 8).transpose(1, 2) for layer in (m.q, m.k, m.v))
+        return m.out(nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+    return Wired(wiring, **{name: nn.Linear(32, 32) for name in ("q", "k", "v", "out")}).eval()
+
+
+def test_attention_reads_its_heads_where_they_lie():
+    model, x = with_heads(), torch.randn(10, 10, 32)  # as many samples as tokens, so that no shape tells the order
+    output = modeltool.quantize(model, torch.randn(64, 10, 32), output="heads.onnx").output
+    assert kernels(output)["Transpose"] == 2  # of the input and of the result
+    floats = modeltool.dequantize(output).output
+    for path, inputs in ((output, x), (output, x[:1]), (output, x[:3]), (floats, x)):
+        assert decibels(model(inputs).detach(), run_onnx(path, inputs)[0]) > 30
+    for path in (output, floats):
+        layers = {
+            row.name: row.fidelity_db
+            for row in modeltool.compare(model, path, data=x, layers=True).comparisons[0].layers
+        }
+        assert min(layers[name] for name in "qv") > 30
+
+
 def test_a_large_embedding_table_becomes_int8():
     model, ids = nn.Sequential(nn.Embedding(2**15, 32), nn.Linear(32, 8)), torch.randint(2**15, (60, 5))
     report = modeltool.quantize(plain_export(model, ids[:2]), ids[:50])

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 _GAINS, _AFFINE, _PLACES = "modeltool.gains", "modeltool.affine", "modeltool.places"
 _AFFINE_OF_ROWS = "modeltool.affine_of_rows"
+TOKENS_FIRST = "modeltool.tokens_first"  # on a node that has its first two axes swapped, or that swaps them
 _STEPS_AN_OCTAVE, _FIRST = 8, ord("0")
 
 
@@ -51,6 +52,8 @@ def _gains(node: ir.Node) -> np.ndarray:
 
 def without_gains(node: ir.Node, output: np.ndarray) -> np.ndarray:
     """The node's output as it was before any rewrite."""
+    if TOKENS_FIRST in node.metadata_props and output.ndim == 3:
+        output = output.swapaxes(0, 1)
     by_channel, gains, places = (-1, *[1] * (output.ndim - 2)), _gains(node), _places(node)
     if len(gains) and output.shape[1:2] == gains.shape:
         output = output / gains.reshape(by_channel)

@@ -6,10 +6,12 @@ The function stays the same, and all operators are standard ones.
 import numpy as np
 import onnx_ir as ir
 
+from modeltool.backends.costs import ShapeOf
 from modeltool.load.onnxfile.graph import LAYER_KEY, Builder, constant, is_op, layer_name, operand, sole_consumer
 from modeltool.load.onnxfile.patterns import constant_operand
 from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.qdq.placement import Placement, has_int8_kernels
+from modeltool.quantization.qdq.token_order import put_tokens_first, restore_token_order
 from modeltool.quantization.qdq.weights import dequantized
 
 _HAS_ALLOWZERO = 14
@@ -22,7 +24,8 @@ def takes_transformer_forms(placement: Placement, options: QuantizeOptions) -> b
     return is_for_x86 and options.dynamic is not False and kinds.count("MatMul") > len(kinds) / 2
 
 
-def write_transformer_forms(builder: Builder) -> None:
+def write_transformer_forms(builder: Builder, shape: ShapeOf) -> None:
+    put_tokens_first(builder, shape)
     nodes = list(builder.graph)
     _fuse_biases([node for node in nodes if _is_biased_product(node)], builder)
     for node in filter(_rounds_scaled_rows, nodes):
@@ -36,6 +39,7 @@ def write_transformer_forms(builder: Builder) -> None:
 
 def restore_plain_forms(builder: Builder) -> None:
     """Give the layers their Q/DQ form back."""
+    restore_token_order(builder)
     for node in list(builder.graph):
         if is_op(node, "MatMulInteger"):
             _restore_product(node, builder)

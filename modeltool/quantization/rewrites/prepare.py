@@ -48,6 +48,7 @@ OF_ANY_TRANSFORMER = (
     Rewrite("fused GELU", exported.find_gelu, exported.apply_gelu, has_int8_kernels),
     Rewrite(ONE_TOKEN, rows.find, rows.apply, has_int8_kernels),
 )
+SHORT_SOFTMAX = Rewrite("short Softmax", softmax.find_short, softmax.apply_short, has_int8_kernels, is_tunable=True)
 REWRITES = (
     Rewrite("small values", small_values.find, small_values.apply, _has_floats),
     Rewrite("transposed convolution", transposed.find, transposed.apply),
@@ -67,10 +68,10 @@ REWRITES = (
     Rewrite("shift into padding", affine.find_shifts, affine.apply_shift, has_int8_kernels),
     Rewrite("integer classifier", heads.find_classifier, heads.apply_classifier, _respells_beside_floats),
     Rewrite("pointwise head", heads.find_pointwise, heads.apply_pointwise, _respells_beside_floats, is_tunable=True),
-    Rewrite("short Softmax", softmax.find_short, softmax.apply_short, has_int8_kernels, is_tunable=True),
+    SHORT_SOFTMAX,
+    *OF_ANY_TRANSFORMER,
     Rewrite("merged moves", moves.find_chains, moves.apply_chain, has_int8_kernels, is_tunable=True),
     Rewrite("upsampling by copies", moves.find_upsampling, moves.apply_upsampling, has_int8_kernels, is_tunable=True),
-    *OF_ANY_TRANSFORMER,
     Rewrite("square masks", masks.find, masks.apply, has_int8_kernels, is_tunable=True),
     Rewrite(UNITS_OF_A_TABLE, units.find, units.apply, _has_floats),
     Rewrite("smoothing and scaling", smoothing.find, smoothing.apply, _has_floats),
