@@ -42,9 +42,9 @@ def pixels(size=3):
     return nn.Sequential(conv(3, size=size, stride=2), nn.ReLU(), conv()), images
 
 
-def even_stem(images=None):
+def even_stem(images=None, kernel=(6, 8), padding=(2, 4)):
     images = pixels()[1][:, :, :12] if images is None else images
-    return nn.Sequential(nn.Conv2d(images.shape[1], 8, (6, 8), 2, (2, 4)), nn.ReLU(), conv()), images
+    return nn.Sequential(nn.Conv2d(images.shape[1], 8, kernel, 2, padding), nn.ReLU(), conv()), images
 
 
 def uneven(activation=lambda m, x: x.relu()):
@@ -281,7 +281,13 @@ CASES = {
     ],
     "boxes as shares": [lambda: head(lambda x: torch.cat([x[:, :2] * 900, x[:, 2:].sigmoid()], 1))],
     "exact pixels": [pixels, lambda: pixels(7)],
-    "blocks of pixels": [even_stem, lambda: even_stem(torch.randn(40, 1, 12, 16))],
+    "blocks of pixels": [
+        even_stem,
+        lambda: even_stem(torch.randn(40, 1, 12, 16)),
+        lambda: even_stem(kernel=7, padding=3),
+        lambda: even_stem(torch.randn(40, 3, 12, 16), (7, 6), (2, 1)),
+        lambda: even_stem(torch.randn(40, 3, 12, 16), (9, 7), (3, 0)),
+    ],
     "cross-layer equalization": [
         uneven,
         lambda: uneven(lambda m, x: functional.silu(x)),

@@ -1,6 +1,7 @@
-"""A first convolution of stride 2 with an even kernel, as one of stride 1 over blocks of 2×2 pixels.
+"""A first convolution of stride 2, as one of stride 1 over blocks of 2×2 pixels.
 
 A block's 4·C values are enough channels for the direct kernel, and an even kernel needs no more products there.
+An odd one gets a row and a column of zeros.
 """
 
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.rewrites.rewrite import Draft, Skipped
 
 _SMALLEST_KERNEL = 6  # a smaller one is as fast with a fourth channel of zeros
+_FEW_OUTPUTS = 48  # with so few, copying the patches takes longer than the products that the zeros add
 
 
 def find(draft: Draft) -> Iterator[Layer | Skipped]:
@@ -29,12 +31,22 @@ def find(draft: Draft) -> Iterator[Layer | Skipped]:
 
 
 def _has_even_steps(layer: Layer) -> bool:
-    _, channels, *kernel = layer.stored.shape
+    outputs, channels, *kernel = layer.stored.shape
     if layer.groups > 1 or channels >= INPUT_MULTIPLE or tuple(attribute(layer.node, "strides", ())) != (2, 2):
         return False
     if attribute(layer.node, "auto_pad", "NOTSET") != "NOTSET" or max(attribute(layer.node, "dilations", (1,))) > 1:
         return False
-    return min(kernel) >= _SMALLEST_KERNEL and not any(size % 2 for size in (*kernel, *layer.pads((0, 0))))
+    is_even = not any(size % 2 for size in (*kernel, *layer.pads((0, 0))))
+    return min(kernel) >= _SMALLEST_KERNEL and (is_even or outputs <= _FEW_OUTPUTS)
+
+
+def _with_even_kernel(layer: Layer) -> tuple[np.ndarray, list[int]]:
+    """The weights and the padding of the same convolution, with taps of zero that put it on the blocks' grid."""
+    pads = np.array(layer.pads((0, 0)))
+    before = pads[:2] % 2
+    after = (before + layer.stored.shape[2:]) % 2
+    weight = np.pad(layer.stored, [(0, 0), (0, 0), *zip(before, after, strict=True)])
+    return weight, (pads + np.concatenate([before, after])).tolist()
 
 
 def apply(layer: Layer, draft: Draft) -> None:
@@ -50,10 +62,12 @@ def apply(layer: Layer, draft: Draft) -> None:
     value.type = ir.TensorType(ir.DataType.FLOAT)
     if layer.input.name in draft.grids:
         draft.grids[value.name or ""] = draft.grids[layer.input.name or ""]
-    outputs, _, rows, columns = layer.stored.shape
+    weight, pads = _with_even_kernel(layer)
+    outputs, _, rows, columns = weight.shape
     # A block's values are ordered by column, channel and row.
-    weight = layer.stored.reshape(outputs, channels, rows // 2, 2, columns // 2, 2).transpose(0, 5, 1, 3, 2, 4)
-    halved = {"pads": layer.pads((0, 0)), "strides": (2, 2), "kernel_shape": (rows, columns)}
+    weight = weight.reshape(outputs, channels, rows // 2, 2, columns // 2, 2).transpose(0, 5, 1, 3, 2, 4)
+    # An odd padding at the end is rounded down: with all else even, no window reaches its last row.
+    halved = {"pads": pads, "strides": (2, 2), "kernel_shape": (rows, columns)}
     for title, sizes in halved.items():
         layer.node.attributes[title] = ir.AttrInt64s(title, [size // 2 for size in sizes])
     draft.set_weights(layer, weight.reshape(outputs, 4 * channels, rows // 2, columns // 2))
