@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from graphs import conv, kernels
 from support import Wired, decibels, plain_export, run_onnx
 from torch import nn
 
@@ -116,6 +117,15 @@ def test_the_cost_model_leaves_integers_where_they_do_not_pay(width, options, pa
     report = modeltool.quantize(source, x, effort="fast", **options)
     assert report.passed and bool(report.integer_layers) == pays
     assert pays or ("an estimated 0." in report.repairs[0].action and replays(source, x, report))
+
+
+@pytest.mark.parametrize(("depth", "pays"), [(4, True), (40, False)])
+def test_a_deep_and_narrow_model_computes_in_float_with_a_fast_softmax(depth, pays):
+    blocks = (Wired(lambda m, x: x + 0.1 * m.a(x), a=nn.Sequential(conv(size=1), nn.SiLU())) for _ in range(depth))
+    model, x = nn.Sequential(*blocks, nn.Softmax(1)), torch.randn(24, 8, 8, 8)
+    report = modeltool.quantize(plain_export(model, x[:2]), x, effort="fast")
+    assert bool(report.integer_layers) == pays and "Softmax" not in kernels(report.output)
+    assert decibels(model(x).detach(), run_onnx(report.output, x)[0]) > 25
 
 
 def test_no_clock_steers_the_default(monkeypatch):

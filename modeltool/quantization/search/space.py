@@ -17,6 +17,7 @@ _REASON = "the search found that it buys the most fidelity in float"
 # A tensor stays float only if the layers on both sides do, so runs of neighbours go to float together.
 _LONGEST_RUN = 4
 _SHORTEST_PRICED = 5e7  # about half a millisecond. Below that, calls take most of the time, and the rates do not hold
+_MANY_LAYERS = 40  # integers take more calls, so with so many layers they are at best as fast as the rates say
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ class Prices:
         for layer in self.place(calibrated.plan).layers:
             self.weights[layer.name] += layer.stored.size
         self.float_time = float_time(calibrated.model.graph, calibrated.shape, self.costs)
-        if self.float_time < _SHORTEST_PRICED:  # then the cheapest plan is that with the most products on integers
+        may_gain_in_float = self.costs.least_speed_up is not None and len(self.weights) >= _MANY_LAYERS
+        if self.float_time < _SHORTEST_PRICED and not may_gain_in_float:
+            # The cheapest plan is then that with the most products on integers.
             self.costs = replace(
                 self.costs, conversion=0, reordering=0, operator=0, sigmoid=0, row=0, least_speed_up=None
             )

@@ -18,7 +18,7 @@ from modeltool.options.groups import QuantizeOptions
 from modeltool.quantization.calibrated import Calibrated, calibrate
 from modeltool.quantization.plan import Plan, Tuning
 from modeltool.quantization.policy import Choices, tuned
-from modeltool.quantization.rewrites.prepare import REWRITES
+from modeltool.quantization.rewrites.prepare import REWRITES, SHORT_SOFTMAX
 from modeltool.verify.timing import interleaved, speed_up
 
 _SAMPLES = 6
@@ -87,9 +87,9 @@ def tune(
 
 
 def all_in_float(plan: Plan, pinned: Collection[str], cpu: str | None) -> Tuning:
-    """Integer weights in the float model's own graph, which the runtime runs at the float model's speed."""
+    """Integer weights in the float model's own graph, which is as fast as that. Only a Softmax may be made faster."""
     names = tuple(name for name in plan.layers if name not in pinned)
-    return Tuning(cpu, tuple(rewrite.name for rewrite in REWRITES), names)
+    return Tuning(cpu, tuple(rewrite.name for rewrite in REWRITES if rewrite is not SHORT_SOFTMAX), names)
 
 
 def _together(cpu: str, changes: tuple[Tuning, ...]) -> Tuning:
