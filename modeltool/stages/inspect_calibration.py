@@ -66,7 +66,7 @@ def _is_blank(sample: np.ndarray) -> bool:
 def _fault_of_decisions(reference: Reference) -> str | None:
     if not reference.readings or not (spec := reference.readings[0][0]).is_certain:
         return None
-    tallies = reference.tallies(0, reference.batches)
+    tallies = reference.tallies(0, reference.decided[0])
     classes = {int(label) for tally in tallies for label in tally.classes[tally.counts[:, WANTED] > 0]}
     rule = reference.readings[0][1].rule
     if rule is None or len(classes) > rule.chooses or reference.samples < _FEWEST_TO_TELL:

@@ -11,7 +11,7 @@ error, which its close calls show.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -110,7 +110,7 @@ class LossEstimator:
                 self._own_error *= _WRONG_IN_A_MAP
 
     def estimate(
-        self, decode: Callable[[], Sequence[Any]], agreement: Agreement | None, parts: Sequence[PartFidelity]
+        self, decided: Sequence[Any], agreement: Agreement | None, parts: Sequence[PartFidelity]
     ) -> Loss | None:
         """The other model's loss, from its decisions, its agreement and its parts. None if the samples show nothing."""
         own_parts = [part for part in parts if part.outputs == self._spec.outputs and not part.is_broken]
@@ -119,15 +119,13 @@ class LossEstimator:
         if self._basis is Basis.NEARNESS:
             found = [self._of_numbers(own_parts, _OF_EMBEDDINGS)]
         elif self._margins is not None:
-            flips = self._margins.flips(self._logits(decode()))
+            flips = self._margins.flips(self._logits(decided))
             found = [self._loss(100 * flips.share, 100 * flips.error, self._own_error, 100 * flips.of_confident)]
         else:
             found = [self._of_agreement(agreement)]
         if self._basis is Basis.BOXES:
-            found.append(self._of_moved_boxes(overlaps_of_found(self._boxes, _as_rows(decode()), self._spec)))
-        if (
-            not self._spec.is_certain
-        ):  # they may be plain numbers after all, and a guess may only make a verdict stricter
+            found.append(self._of_moved_boxes(overlaps_of_found(self._boxes, _as_rows(decided), self._spec)))
+        if not self._spec.is_certain:  # they may be plain numbers after all, and a guess may only be stricter
             found.append(self._of_numbers(own_parts, self._own_error_as_numbers()))
         return max(filter(None, found), key=lambda loss: loss.points, default=None)
 

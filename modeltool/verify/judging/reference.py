@@ -85,15 +85,15 @@ class Reference:
         spec, decoder = self.readings[reading]
         return [item for seen in batches for item in decoder.decode(seen, spec)] if decoder.decode else []
 
-    def tallies(self, reading: int, other: Sequence[Seen]) -> list[Tally]:
+    def tallies(self, reading: int, decided: Sequence[Any]) -> list[Tally]:
         spec, decoder = self.readings[reading]
-        return list(decoder.match(self.decided[reading], self.decode(reading, other), spec)) if decoder.match else []
+        return list(decoder.match(self.decided[reading], decided, spec)) if decoder.match else []
 
-    def agreements(self, other: Sequence[Seen]) -> tuple[Agreement, ...]:
+    def _agreements(self, other: Sequence[Seen], decided: Sequence[list[Any]]) -> tuple[Agreement, ...]:
         found = []
         for at, (spec, decoder) in enumerate(self.readings):
             if decoder.rule:
-                agreement = agreement_of(self.tallies(at, other), decoder.rule, spec.outputs)
+                agreement = agreement_of(self.tallies(at, decided[at]), decoder.rule, spec.outputs)
                 found.append(replace(agreement, details=(*agreement.details, *self._ranges_of_chances(at, other))))
         return tuple(found)
 
@@ -102,15 +102,14 @@ class Reference:
         pairs = zip(self.readings, self.decided, strict=True)
         return [LossEstimator(spec, decoder, self.batches, decided) for (spec, decoder), decided in pairs]
 
-    def _losses(self, other: Sequence[Seen], figures: Figures) -> tuple[Loss, ...]:
+    def _losses(self, decided: Sequence[list[Any]], figures: Figures) -> tuple[Loss, ...]:
         """What a model makes of invented inputs says nothing of its task."""
         if not self.meaning.has_real_inputs:
             return ()
         agreements = {agreement.outputs: agreement for agreement in figures.agreements}
         found = []
         for at, (spec, _) in enumerate(self.readings):
-            decode = functools.partial(self.decode, at, other)
-            found.append(self._estimators[at].estimate(decode, agreements.get(spec.outputs), figures.parts))
+            found.append(self._estimators[at].estimate(decided[at], agreements.get(spec.outputs), figures.parts))
         return tuple(loss for loss in found if loss is not None)
 
     def _ranges_of_chances(self, reading: int, other: Sequence[Seen]) -> Iterator[Share]:
@@ -131,8 +130,9 @@ class Reference:
         )
         if any(output.fault for output in found):
             return found, figures
-        figures = replace(figures, agreements=self.agreements(other), parts=self.parts.measure(other))
-        figures = replace(figures, losses=self._losses(other, figures))
+        decided = [self.decode(at, other) for at in range(len(self.readings))]
+        figures = replace(figures, agreements=self._agreements(other, decided), parts=self.parts.measure(other))
+        figures = replace(figures, losses=self._losses(decided, figures))
         judged = [agreement for agreement in figures.agreements if agreement.overall]
         sure = [agreement for agreement in judged if figures.is_certain(agreement) and agreement.is_enough]
         if shares := [agreement.overall for agreement in sure or judged if agreement.overall]:
@@ -172,7 +172,7 @@ class Reference:
         other = self.as_seen(outputs)
         noise = sum((part / part.sum() for part in self.parts.noise(other) if part.sum() > 0), np.zeros(self.samples))
         lost = np.zeros(self.samples)
-        for at, tally in enumerate(self.tallies(0, other)):
+        for at, tally in enumerate(self.tallies(0, self.decode(0, other))):
             hits, wanted, said, *_ = tally.counts.sum(0)
             lost[at] = (wanted + said - 2 * hits) / (tally.counts[:, WANTED].sum() + 4)
         return [int(at) for at in np.lexsort((-noise, -lost))[:count] if noise[at] or lost[at]]
