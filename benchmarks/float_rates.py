@@ -36,6 +36,12 @@ NETWORKS = {
     "deit_tiny_patch16_224": 224,
     "vit_small_patch32_224": 192,
     "convnext_atto": 128,
+    "cs3darknet_s": 96,
+    "lcnet_100": 128,
+    "resnet10t": 128,
+    "mobilenetv4_conv_small": 128,
+    "efficientnet_b0": 96,
+    "deit3_small_patch16_224": 96,
 }
 SHARES = (1.0, 0.7, 0.5, 0.3)
 
@@ -76,7 +82,7 @@ def fitted_rates(work: np.ndarray, times: np.ndarray) -> np.ndarray:
     def errors(logs: np.ndarray) -> np.ndarray:
         each = np.log(work @ np.exp(logs) / times)
         of_networks = each.mean(1, keepdims=True)
-        return np.concatenate([each - of_networks, 0.3 * (of_networks - each.mean()), 0.05 * (logs - today)], None)
+        return np.concatenate([each - of_networks, 0.3 * (of_networks - each.mean()), 0.2 * (logs - today)], None)
 
     return np.exp(least_squares(errors, today).x)
 
@@ -91,7 +97,8 @@ def main() -> None:
     if options.only_build:
         return
     work = np.array([pickle.loads((folder / f"{name}.pickle").read_bytes()) for name in NETWORKS])
-    times = np.array([timed(name, folder) for name in NETWORKS])
+    # On a virtual machine, handing work to a thread takes twice as long in some minutes as in others.
+    times = np.exp(np.log([[timed(name, folder) for name in NETWORKS] for _ in range(3)]).mean(0))
     fitted = fitted_rates(work, times)
     print_machine()
     names = [field.name for field in dataclasses.fields(FloatRates)]

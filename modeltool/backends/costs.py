@@ -35,16 +35,19 @@ UP_TO_FLOAT = (Upgrade.WIDER_WEIGHTS, Upgrade.FLOAT_ACTIVATIONS, Upgrade.FLOAT_W
 class FloatRates:
     """What each kind of work in a float graph takes at batch 1, against a convolution's MAC. Pruning spends these."""
 
-    # Fitted on x86 by benchmarks/float_rates.py. They predict the gain of a narrower graph to within about a sixth.
+    # Fitted on x86 by benchmarks/float_rates.py. They predict the gain of a narrower graph to within about a tenth.
     conv_mac: float = 1
-    dense_mac: float = 1.35
-    depthwise_mac: float = 1.3
-    weight: float = 11  # for each weight, which a batch of one reads from memory for few products
-    layer_element: float = 20  # for each element that a layer reads or writes
-    patch_element: float = 27  # a convolution reads each patch, however few outputs it has
-    element: float = 5  # of another operator
-    slow_element: float = 22  # of one that takes exponentials or normalises
-    node: float = 670_000
+    dense_mac: float = 1.3
+    depthwise_mac: float = 1.5
+    weight: float = 19  # for each weight, which a batch of one reads from memory for few products
+    conv_element: float = 15  # for each element that a convolution reads or writes
+    dense_element: float = 46
+    patch_element: float = 10  # a convolution reads each patch, however few outputs it has
+    element: float = 35  # of another operator
+    slow_element: float = 56  # of one that takes exponentials or normalises
+    row: float = 8_500  # of a Softmax or a LayerNorm
+    layer: float = 710_000  # for each call, which hands work to the threads
+    node: float = 560_000  # for each call of another operator
 
 
 @dataclass(frozen=True, kw_only=True)

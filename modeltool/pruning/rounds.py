@@ -92,7 +92,7 @@ class Rounds:
             return None
         graph, moments = saliency.without(graph, gone, found.moments)
         graph = self._refitted(graph, self._samples)
-        return Rung(graph, rung.speedup * gain(rung.graph, graph, costs), moments)
+        return Rung(graph, rung.speedup * prices.time() / Prices(graph, costs.float_rates).time(), moments)
 
     def loss(self, graph: Graph) -> float:
         """On the held-back samples."""
@@ -118,6 +118,6 @@ def gain(before: Graph, after: Graph, costs: Costs) -> float:
 
 
 def most_speedup(graph: Graph, costs: Costs) -> float:
-    """With every group as narrow as it can be."""
+    """With every group as narrow as it can be, and without the branches that can go."""
     prices = Prices(graph, costs.float_rates)
-    return prices.time() / prices.time(narrowest(graph.coupling.groups, costs.vector_width))
+    return prices.time() / prices.time(narrowest(graph.coupling.groups, prices.can_go, costs.vector_width))
