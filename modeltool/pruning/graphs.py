@@ -19,6 +19,7 @@ from modeltool.options.groups import QuantizeOptions
 from modeltool.pruning.branches import branches_of
 from modeltool.pruning.surgery import cut, replace_operand
 from modeltool.quantization.channels.groups import Coupling, Group, coupling_of
+from modeltool.quantization.fixed_weights import fixed_layers
 from modeltool.quantization.layers import Layer, layers_of
 from modeltool.quantization.plan import Plan
 from modeltool.quantization.rewrites.prepare import OF_ANY_TRANSFORMER, run_rewrite
@@ -52,6 +53,12 @@ class Graph:
     @functools.cached_property
     def layers(self) -> list[Layer]:
         return layers_of(self.model.graph)
+
+    @functools.cached_property
+    def learned_layers(self) -> list[Layer]:
+        """Those that may change. The quantizer spares the weights of a formula only as long as it can tell them."""
+        of_formulas = fixed_layers(self.layers)
+        return [layer for layer in self.layers if layer.name not in of_formulas]
 
     @functools.cached_property
     def interpreter(self) -> Interpreter:
@@ -132,4 +139,6 @@ def plain_graph(model: OnnxModel, sample: Arrays, device: torch.device) -> Graph
     for layer in layers_of(ir_model.graph):
         if is_op(layer.node, "Conv", "Gemm") and operand(layer.node, 2) is None:
             replace_operand(layer.node, 2, layer.bias_or_zeros(), builder)
-    return Graph(replace(model, ir_model=ir_model, path=None), sample, device)
+    graph = Graph(replace(model, ir_model=ir_model, path=None), sample, device)
+    read = [layer.input.name or "" for layer in graph.layers if layer not in graph.learned_layers]
+    return replace(graph, fixed=dict.fromkeys(read, "the weights that read its channels come from a formula"))

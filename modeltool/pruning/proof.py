@@ -25,7 +25,7 @@ def proved(graph: Graph) -> Graph:
     """The graph, with the groups fixed that cannot be cut."""
     failed = _failing(graph, graph.coupling.groups)
     fixed = {key(layer.node): _REASON for group in failed for layer in group.makers}
-    return replace(graph, fixed=fixed) if fixed else graph
+    return replace(graph, fixed={**graph.fixed, **fixed}) if fixed else graph
 
 
 def silenced(graph: Graph, units: np.ndarray) -> Graph:

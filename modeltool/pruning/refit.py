@@ -51,7 +51,7 @@ def _layers_to_fit(graph: Graph, original: Graph) -> list[Layer]:
     changed: set[ir.Value | None] = set()
     left = {key(node) for node in graph.model.graph}
     joins = {key(after) for node in original.model.graph if key(node) not in left for after in node.successors()}
-    found, layers = [], {layer.node: layer for layer in graph.layers}
+    found, layers = [], {layer.node: layer for layer in graph.learned_layers}
     for node in graph.model.graph:
         layer = layers.get(node)
         is_narrowed = layer is not None and layer.groups == 1 and layer.input.name in graph.kept
