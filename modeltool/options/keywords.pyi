@@ -231,8 +231,8 @@ class _Finetune(TypedDict, total=False):
     """distill, cross_entropy, bce or mse. Default: by the job."""
     regularizers: Sequence[Mapping[str, Any]] | None
     """The tables of [[finetune.regularizers]]."""
-    augmentation: str | Sequence[Literal['zoom', 'crop', 'flip', 'mixup', 'cutmix', 'none']] | None
-    """Of zoom, crop, flip, mixup and cutmix, or none."""
+    augmentation: str | Sequence[Literal['rotate', 'zoom', 'crop', 'flip', 'jitter', 'mixup', 'cutmix', 'none']] | None
+    """Of rotate, zoom, crop, flip, jitter, mixup and cutmix, or none."""
     bn_mode: Literal['frozen', 'recalibrate'] | None
     """pth: what becomes of the BN statistics."""
     mixed_precision: bool | None
@@ -255,8 +255,8 @@ class _Prune(TypedDict, total=False):
     """How many steps to train for, time allowing. Default: by the amount of data."""
     lr: float | None
     """The peak learning rate, as a share of each layer's weights. Default: 0.004 to 0.016."""
-    augmentation: str | Sequence[Literal['zoom', 'crop', 'flip', 'mixup', 'cutmix', 'none']] | None
-    """Of zoom, crop, flip, mixup and cutmix, or none. Default: all that fit the samples."""
+    augmentation: str | Sequence[Literal['rotate', 'zoom', 'crop', 'flip', 'jitter', 'mixup', 'cutmix', 'none']] | None
+    """Of rotate, zoom, crop, flip, jitter, mixup and cutmix, or none. Default: by the model."""
 
 class _Verdict(TypedDict, total=False):
     floors: bool | None

@@ -10,7 +10,7 @@ from modeltool.options.groups import Filter
 
 Optimizer = Literal["sgd", "adam", "adamw", "rmsprop", "lars", "soap"]
 Schedule = Literal["cosine", "linear", "polynomial", "step", "plateau", "constant"]
-Augmentation = Literal["zoom", "crop", "flip", "mixup", "cutmix", "none"]
+Augmentation = Literal["rotate", "zoom", "crop", "flip", "jitter", "mixup", "cutmix", "none"]
 Loss = Literal["distill", "cross_entropy", "bce", "mse"]
 
 
@@ -86,7 +86,7 @@ class FinetuneOptions:
     )
     regularizers: tuple[Regularizer, ...] = option("The tables of [[finetune.regularizers]].", default=(), flag=False)
     augmentation: Annotated[tuple[Augmentation, ...], ReadBy(_words)] | None = option(
-        "Of zoom, crop, flip, mixup and cutmix, or none.", "A,B"
+        "Of rotate, zoom, crop, flip, jitter, mixup and cutmix, or none.", "A,B"
     )
     bn_mode: Literal["frozen", "recalibrate"] = option("pth: what becomes of the BN statistics.", default="frozen")
     mixed_precision: bool = option("Compute in bfloat16, with float32 weights.", default=False)
@@ -113,7 +113,7 @@ class PruneOptions:
         "The peak learning rate, as a share of each layer's weights. Default: 0.004 to 0.016.", "X"
     )
     augmentation: Annotated[tuple[Augmentation, ...], ReadBy(_words)] | None = option(
-        "Of zoom, crop, flip, mixup and cutmix, or none. Default: all that fit the samples.", "A,B"
+        "Of rotate, zoom, crop, flip, jitter, mixup and cutmix, or none. Default: by the model.", "A,B"
     )
 
 

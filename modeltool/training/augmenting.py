@@ -1,4 +1,4 @@
-"""Changing a batch at random: zoom, crop, flip, mixup and CutMix. Targets are soft, so they mix as the inputs do."""
+"""Changing a batch at random, in the ways of `--augmentation`. Targets are soft, so they mix as the inputs do."""
 
 from collections.abc import Collection
 
@@ -13,6 +13,7 @@ Pair = tuple[np.ndarray, np.ndarray | None]
 _SHIFT = 1 / 8  # of a side
 _MIXED = 0.5  # the share of the samples
 _ZOOMS = 0.6, 1.15  # of a side, what is still seen
+_JITTER = 0.15  # the standard deviation of the contrast, and of the brightness as a share of the batch's spread
 _MOST_SWAPPED = 0.3  # of a text's tokens
 
 
@@ -21,17 +22,44 @@ def _follows(images: np.ndarray, targets: np.ndarray | None) -> bool:
     return targets is not None and targets.shape[2:] == images.shape[2:]
 
 
+def _warped(images: np.ndarray, matrices: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Half of the pictures, each through its own linear map about its middle. Sides run from −1 to 1."""
+    chosen, result = np.flatnonzero(random.random(len(images)) < _MIXED), images.copy()
+    if len(chosen):
+        pictures, maps = torch.from_numpy(images[chosen]).float(), torch.from_numpy(matrices[chosen] @ np.eye(2, 3))
+        grid = functional.affine_grid(maps.float(), list(pictures.shape), align_corners=False)
+        result[chosen] = functional.grid_sample(pictures, grid, "bilinear", "reflection", align_corners=False).numpy()
+    return result
+
+
 def _zoom(images: np.ndarray, targets: np.ndarray | None, random: np.random.Generator) -> Pair:
-    """Scale half of the pictures about their middle, each side by a slightly different factor."""
-    chosen = np.flatnonzero(random.random(len(images)) < _MIXED)
-    if not len(chosen):
-        return images, targets
-    factors = random.uniform(*_ZOOMS, (len(chosen), 1)) * random.uniform(0.9, 1.1, (len(chosen), 2))
-    pictures, result = torch.from_numpy(images[chosen]).float(), images.copy()
-    matrices = torch.from_numpy(factors[:, :, None] * np.eye(2, 3)).float()
-    grid = functional.affine_grid(matrices, list(pictures.shape), align_corners=False)
-    result[chosen] = functional.grid_sample(pictures, grid, "bilinear", "reflection", align_corners=False).numpy()
-    return result, targets
+    """Each side is scaled by a slightly different factor."""
+    factors = random.uniform(*_ZOOMS, (len(images), 1)) * random.uniform(0.9, 1.1, (len(images), 2))
+    return _warped(images, factors[:, :, None] * np.eye(2), random), targets
+
+
+def _rotate(images: np.ndarray, targets: np.ndarray | None, random: np.random.Generator) -> Pair:
+    angles, aspect = random.uniform(-np.pi, np.pi, len(images)), images.shape[2] / images.shape[3]
+    cos, sin = np.cos(angles), np.sin(angles)
+    return _warped(images, np.array([[cos, -sin * aspect], [sin / aspect, cos]]).transpose(2, 0, 1), random), targets
+
+
+def _jitter(images: np.ndarray, targets: np.ndarray | None, random: np.random.Generator) -> Pair:
+    """Change each picture's contrast, colours and brightness. It goes by the batch's spread, so any units will do."""
+    count, channels = images.shape[:2]
+
+    def noise(*shape: int) -> np.ndarray:
+        return _JITTER * random.standard_normal((count, *shape), np.float32)
+
+    mean = images.mean((0, 2, 3))[:, None]
+    centred = images.reshape(count, channels, -1) - mean
+    spread = np.sqrt(np.square(centred).mean((0, 2)))[:, None] + np.float32(1e-20)
+    mixing = np.eye(channels, dtype=np.float32) * (1 + noise(1, 1)) + noise(channels, channels) / np.float32(
+        channels**0.5
+    )
+    changed = (spread * mixing / spread.T) @ centred
+    changed += mean + spread * (noise(1, 1) + noise(channels, 1) / 2)
+    return changed.reshape(images.shape).astype(images.dtype, copy=False), targets
 
 
 def _crop(images: np.ndarray, targets: np.ndarray | None, random: np.random.Generator) -> Pair:
@@ -92,7 +120,15 @@ def _swap_spans(tokens: np.ndarray, targets: np.ndarray | None, random: np.rando
     return _with_neighbours_tokens(tokens, is_mixed & (starts <= places) & (places < ends)), targets
 
 
-_ROWS = {"zoom": _zoom, "crop": _crop, "flip": _flip, "mixup": _mixup, "cutmix": _cutmix}
+_ROWS = {
+    "rotate": _rotate,
+    "zoom": _zoom,
+    "crop": _crop,
+    "flip": _flip,
+    "jitter": _jitter,
+    "mixup": _mixup,
+    "cutmix": _cutmix,
+}
 _OF_TOKENS = {"mixup": _swap_tokens, "cutmix": _swap_spans}
 
 
@@ -113,7 +149,7 @@ def possible(inputs: np.ndarray, targets: np.ndarray | None) -> list[str]:
     if inputs.ndim == 4 and (targets is None or targets.ndim == 2):
         return list(_ROWS)
     if inputs.ndim == 4 and _follows(_channels_first(inputs), targets):
-        return [name for name in _ROWS if name != "zoom"]
+        return [name for name in _ROWS if name not in ("rotate", "zoom")]
     return ["mixup"]
 
 

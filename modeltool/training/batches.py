@@ -19,6 +19,8 @@ from modeltool.training.targets import Labels, labels_for
 from modeltool.verify.judging.reference import Reference
 from modeltool.verify.tasks.base import Context
 
+_FOR_LONG_TRAINING = {"rotate", "jitter"}  # they gain only after many epochs, and reach beyond calibrated ranges
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -104,7 +106,7 @@ def batches_for(
     if names is None:
         # A teacher answers for any picture. A mirror or a blend can make a class wrong, and a shift a coordinate.
         first = next(iter(inputs.values()))
-        usual = {"crop"} if labels else set(possible(first, None))
+        usual = {"crop"} if labels else set(possible(first, None)) - _FOR_LONG_TRAINING
         for head in labels:
             usual &= set() if head.loss == "mse" else set(possible(first, head.targets(data.first())))
         is_text = next(iter(inputs)) == "input_ids"  # other integers may be codes, each column with its own meaning

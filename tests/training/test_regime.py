@@ -151,6 +151,23 @@ def test_targets_change_with_their_pictures_and_each_epoch_differs(name):
     np.testing.assert_allclose(planes.mean((2, 3)), soft, atol=1e-6)
 
 
+def test_a_rotation_keeps_a_disc_round_on_a_picture_that_is_not_square():
+    rows, columns = np.meshgrid(np.arange(32) - 15.5, np.arange(48) - 23.5, indexing="ij")
+    disc = np.exp(-(rows**2 + columns**2) / 50)
+    images = np.tile(np.stack([disc, disc * columns]), (12, 1, 1, 1)).astype(np.float32)
+    turned = augmented(images, None, ["rotate"], [0])[0]
+    np.testing.assert_allclose(turned[:, 0, 4:28, 12:36], images[:, 0, 4:28, 12:36], atol=0.02)
+    assert 3 <= np.count_nonzero(np.abs(turned - images).max((1, 2, 3)) > 0.2) <= 9
+
+
+def test_jitter_is_the_same_in_any_units():
+    images = np.random.default_rng(0).random((12, 3, 8, 8), np.float32)
+    scale, shift = (np.array(numbers, np.float32)[:, None, None] for numbers in ([255, 4, 1], [0, -2, 7]))
+    plain, other = (augmented(one, None, ["jitter"], [0])[0] for one in (images, images * scale + shift))
+    np.testing.assert_allclose((other - shift) / scale, plain, atol=1e-4)
+    assert 0.03 < (plain - images).std() < 0.2
+
+
 def labelled(are_probabilities=False, **options):
     return Labels(Context(None, ScoreOptions(**options)), "y", (5,), 1, are_probabilities, "cross_entropy")
 
