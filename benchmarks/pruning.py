@@ -42,9 +42,9 @@ class Subject:
 SUBJECTS = {
     "resnet18": Subject(3.5, "resnet18"),
     "distilbert": Subject(3),
-    "shapes-yolov8": Subject(2),
-    "mobilenetv3": Subject(1.8, "mobilenetv3_large_100", "ra_in1k"),
-    "vit-tiny": Subject(1.55, "vit_tiny_patch16_224", "augreg_in21k_ft_in1k"),
+    "shapes-yolov8": Subject(2.1),
+    "mobilenetv3": Subject(2, "mobilenetv3_large_100", "ra_in1k"),
+    "vit-tiny": Subject(1.65, "vit_tiny_patch16_224", "augreg_in21k_ft_in1k"),
 }
 
 

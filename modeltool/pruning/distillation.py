@@ -16,6 +16,7 @@ from modeltool.load.onnxfile.describe import node_tensors
 from modeltool.load.onnxfile.graph import is_op
 from modeltool.options.regime import Optimizer
 from modeltool.pruning.graphs import Graph, Kept
+from modeltool.pruning.recipe import Recipe, recipe_for
 from modeltool.quantization.layers import Layer
 from modeltool.quantization.trainable.interpreter import Interpreter, Place, Run
 from modeltool.training import soap
@@ -24,9 +25,10 @@ from modeltool.verify.decisions.base import Seen
 
 # Weights move in units of their own spread. Those of a dense layer read correlated inputs, so a step goes further.
 _DENSE_RATE = 0.25
-_USUAL_RATES = {"soap": 0.008, "adam": 0.004}  # as Adam's, from which the trainer works out the optimizer's own
+# As Adam's, from which the trainer works out the optimizer's own. Twice SOAP's gains in a short run. In a long one the
+# weights then drift in directions that the inputs hardly have, which makes the model fragile under rounding.
+_USUAL_RATES = {"soap": 0.008, "adam": 0.004}
 _HINTS, _FIRST_HINT = 5, 0.4  # how many places, and from which share of the layers on
-_WEIGHT_OF_HINTS = 3.0
 _SHARE_FOR_BFLOAT16, _SHARE_FOR_SOAP = 0.05, 0.3
 _OF_THE_BACKGROUND = 0.002  # the weight of a box that scores 0, against one that scores 1
 
@@ -39,6 +41,10 @@ class PruningObjective(Objective):
     original: Graph | None = None
     in_bfloat16: bool = False
 
+    @property
+    def recipe(self) -> Recipe:
+        return recipe_for(self.reference.batches[0].outputs)
+
     def __call__(self, outputs: list[Tensor], inputs: Arrays, targets: Sequence[np.ndarray]) -> Tensor:
         count = len(self.reference.batches[0].outputs)
         if len(outputs) == count:
@@ -50,7 +56,8 @@ class PruningObjective(Objective):
             if (padding := Seen(inputs, {}).padding(np.broadcast_to(0, wanted.shape))) is not None and padding.any():
                 is_used = torch.from_numpy(~padding).to(found.device)
                 found, wanted = found[is_used], wanted[is_used]
-            loss = loss + _WEIGHT_OF_HINTS / len(self.hints) * functional.mse_loss(found, wanted) / _variance(wanted)
+            error = functional.mse_loss(found, wanted) / _variance(wanted)
+            loss = loss + self.recipe.weight_of_hints * error / len(self.hints)
         return loss
 
     @torch.no_grad()
@@ -196,7 +203,7 @@ class TrainedGraph(nn.Module):
 def _output_spreads(graph: Graph, inputs: Arrays) -> dict[Layer, Tensor]:
     """The standard deviation of each layer's channels, which is the unit in which their biases move."""
     run, spreads = Run(graph.interpreter, graph.interpreter.tensors(inputs), {}), {}
-    for layer in graph.layers:
+    for layer in graph.learned_layers:
         run.up_to(layer.node)
         rows = layer.rows(run.step()[0])
         spreads[layer] = _not_tiny(rows.std(0) if len(rows) > 1 else rows[0].abs())

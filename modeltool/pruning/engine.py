@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from modeltool.backends.costs import Costs
@@ -11,14 +11,16 @@ from modeltool.backends.onnxruntime.runner import OnnxRunner
 from modeltool.core.errors import InputError
 from modeltool.core.messages import logger, progress
 from modeltool.load.data.dataset import Data
-from modeltool.load.onnxfile.graph import key
 from modeltool.load.onnxfile.model import OnnxModel
 from modeltool.options.regime import FinetuneOptions, PruneOptions
 from modeltool.pruning.distillation import TrainedGraph, objective_for, optimizer_for
 from modeltool.pruning.graphs import Graph
+from modeltool.pruning.report import Point, Pruning, widths_of
+from modeltool.pruning.resuming import Progress, packed, unpacked
 from modeltool.pruning.rounds import STEP, Rounds, Rung, most_speedup
 from modeltool.training.batches import Batches
 from modeltool.training.loop import Training, TrainingContext, train
+from modeltool.training.state import key_of, read_state
 from modeltool.verify.judging.decide import decide
 from modeltool.verify.judging.limits import Limits
 from modeltool.verify.judging.measurements import Measurements
@@ -28,41 +30,10 @@ from modeltool.verify.parity import measure
 # The rounds get this share of the time. They are sized for two cores that do so much work a second, and not by a clock.
 _SHARE_FOR_ROUNDS, _WORK_A_SECOND = 0.2, 9e10
 _USUAL_ROUNDS = 8  # where no speed is asked
-_MOST_STEPS, _MOST_EPOCHS, _FEWEST_STEPS = 10_000, 200, 300
+_MOST_STEPS, _MOST_EPOCHS, _FEWEST_STEPS = 20_000, 400, 300
 _EXACT_DB = 45  # a graph that comes this near has nothing to learn
-_SHORT_TRAINING = 0.15  # of the steps, or of the time that is left
+_TRAININGS = (0.15, 1)  # the shares of the steps, or of the time that is left, with which a graph is mended in turn
 _MARGIN = 1.25  # the last graph to pass was partly lucky on the held-back samples
-
-
-@dataclass(frozen=True)
-class LayerWidth:
-    name: str
-    before: int
-    after: int
-    reason: str | None = None  # why it cannot be narrower
-
-
-@dataclass(frozen=True)
-class Point:
-    """One graph on the way, on the samples that were held back for choosing."""
-
-    speedup: float  # by the cost model
-    lost_points: float | None  # estimated, on the worst output
-    part_fidelity_db: float | None
-    is_trained: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class Pruning:
-    """What pruning did."""
-
-    asked_speedup: float | None
-    estimated_speedup: float
-    weights_before: int
-    weights_after: int
-    layers: tuple[LayerWidth, ...]
-    points: tuple[Point, ...]  # the result is the last
-    training: Training | None  # None where the refit needed none
 
 
 @dataclass(frozen=True)
@@ -103,15 +74,14 @@ def prune(task: Task) -> tuple[OnnxModel, Pruning]:
     count = math.ceil(math.log(asked, STEP)) if asked else _USUAL_ROUNDS
     work = _SHARE_FOR_ROUNDS * 60 * task.options.minutes * _WORK_A_SECOND
     rounds = Rounds(task.start, task.data, task.reference, task.batches, task.costs, work, count)
-    points: list[Point] = []
-    result = _at_speed(asked, count, rounds, task, points) if asked else _fastest(rounds, task, points)
+    result, points = _at_speed(asked, count, rounds, task) if asked else _fastest(rounds, task)
     graph = result.rung.graph
     return graph.model, Pruning(
         asked_speedup=asked,
         estimated_speedup=result.rung.speedup,
         weights_before=sum(layer.stored.size for layer in original.layers),
         weights_after=sum(layer.stored.size for layer in graph.layers),
-        layers=tuple(_widths(original, graph)),
+        layers=tuple(widths_of(original, graph)),
         points=(*points, result.point),
         training=result.training,
     )
@@ -140,35 +110,43 @@ def _measured(rung: Rung, task: Task, training: Training | None = None) -> _Resu
     return _Result(rung, found.of_a_pruned_model(), training)
 
 
-def _at_speed(speedup: float, count: int, rounds: Rounds, task: Task, points: list[Point]) -> _Result:
+def _at_speed(speedup: float, count: int, rounds: Rounds, task: Task) -> tuple[_Result, Sequence[Point]]:
     """All the rounds, and then all the training."""
-    rung = task.start
+    rung, points = task.start, []
     for _ in progress(itertools.count(), "Pruning", count):
         if (narrower := rounds.narrower(rung, speedup)) is None:
             break
         rung = narrower
         points.append(_measured(rung, task).point)
         logger.info("%.2f times as fast, by the cost model", rung.speedup)
-    return _trained(_measured(replace(rung, graph=rounds.polished(rung.graph)), task), rounds, task, 1)
+    return _trained(_measured(replace(rung, graph=rounds.polished(rung.graph)), task), rounds, task, 1), points
 
 
-def _fastest(rounds: Rounds, task: Task, points: list[Point]) -> _Result:
+def _fastest(rounds: Rounds, task: Task) -> tuple[_Result, Sequence[Point]]:
     """Go on from each graph that keeps the limits, after training it if it needs that. So no training is lost.
 
     A graph that a short training does not mend gets all the time that is left. If none keeps them, the first is given.
     """
-    rung, best = task.start, None
-    while (best is None or _has_time(task)) and (narrower := rounds.narrower(rung)) is not None:
-        result = _measured(narrower, task, best.training if best else None)
-        for share in (_SHORT_TRAINING, 1):
-            if not _keeps_limits(result, task) and _has_time(task):
-                result = _trained(result, rounds, task, share)
-        points.append(result.point)
-        logger.info("%.2f times as fast, by the cost model", narrower.speedup)
+    key, saved = _key_of(task), read_state(task.context.state_file) or {}
+    at = unpacked(saved.get("search"), key, task.original) or Progress(rounds.narrower(task.start) or task.start)
+    while True:
+        result = _measured(at.trying, task, at.training)
+        while at.trainings < len(_TRAININGS) and not _keeps_limits(result, task) and _has_time(task):
+            saving = replace(task, context=replace(task.context, search=packed(at, key)))
+            result = _trained(result, rounds, saving, _TRAININGS[at.trainings])
+            at = replace(at, trying=result.rung, trainings=at.trainings + 1)
+        points = (*at.points, result.point)
+        logger.info("%.2f times as fast, by the cost model", result.rung.speedup)
         if not _keeps_limits(result, task):
-            return best or result
-        rung, best = result.rung, result
-    return best or _measured(rung, task)
+            return _measured(at.passed, task, at.training) if at.passed else result, points
+        if not _has_time(task) or (narrower := rounds.narrower(result.rung)) is None:
+            return result, points
+        at = Progress(narrower, 0, result.rung, result.training, points)
+
+
+def _key_of(task: Task) -> str:
+    settings = replace(task.options, minutes=1), task.data.options.seed, task.data.batch_size  # any time limit resumes
+    return key_of(settings, (layer.stored for layer in task.original.layers), (task.data, task.held))
 
 
 def _has_time(task: Task) -> bool:
@@ -203,10 +181,3 @@ def _trained(result: _Result, rounds: Rounds, task: Task, share: float) -> _Resu
     batches = replace(task.batches, objective=objective, augments_held=True)
     training = train(module.student(optimizer), batches, task.data, task.held, regime, context)
     return _measured(Rung(module.result(), result.rung.speedup), task, training)
-
-
-def _widths(original: Graph, graph: Graph) -> Iterable[LayerWidth]:
-    after = {key(layer.node): layer.stored.shape[layer.output_axis] for layer in graph.layers}
-    for layer in original.layers:
-        before = layer.stored.shape[layer.output_axis]
-        yield LayerWidth(layer.name, before, after.get(key(layer.node), 0), original.coupling.reasons.get(layer.node))

@@ -8,7 +8,7 @@ import jinja2
 
 from modeltool.core.text import printable
 from modeltool.core.version import VERSION
-from modeltool.pruning.engine import Pruning
+from modeltool.pruning.report import Pruning
 from modeltool.reports.pipeline import further_facts, outcome_of
 from modeltool.reports.pruning import chart_of, prune_summary
 from modeltool.reports.retrain import retrain_tables

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from modeltool.core.errors import some
-from modeltool.pruning.engine import Pruning
+from modeltool.pruning.report import Pruning
 from modeltool.reports.figures import (
     assumptions,
     decision_facts,

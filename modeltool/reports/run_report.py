@@ -6,7 +6,7 @@ from pathlib import Path
 from modeltool.batchnorm.recalibrate import Drift
 from modeltool.core.errors import DeviceError
 from modeltool.core.report import NOT_IN_JSON, Report
-from modeltool.pruning.engine import Pruning
+from modeltool.pruning.report import Pruning
 from modeltool.stages.export import ExportReport
 from modeltool.stages.fold import AbsorbReport
 from modeltool.stages.quantize_generative import FolderReport

@@ -18,10 +18,12 @@ from modeltool.load.data.roles import SHARE_FOR_TRAINING
 from modeltool.options.regime import FinetuneOptions
 from modeltool.options.settings import Settings
 from modeltool.pruning.distillation import PruningObjective
-from modeltool.pruning.engine import Pruning, Task
+from modeltool.pruning.engine import Task
 from modeltool.pruning.engine import prune as prune_graph
 from modeltool.pruning.graphs import plain_graph, rewritten
 from modeltool.pruning.proof import proved
+from modeltool.pruning.recipe import augmentation_for
+from modeltool.pruning.report import Pruning
 from modeltool.pruning.rounds import Rung, gain
 from modeltool.quantization.samples import finite_inputs
 from modeltool.quantization.trainable.interpreter import require_same_function
@@ -77,6 +79,9 @@ def _prune(artifact: Artifact, settings: Settings, context: TrainingContext) -> 
         batches = batches_to_train(model, teacher, data, replace(settings, finetune=regime))
         objective = batches.objective
         batches = replace(batches, objective=PruningObjective(teacher, objective.reference, objective.weights))
+        if options.augmentation is None:
+            seen = objective.reference.batches[0]
+            batches = replace(batches, augmentation=augmentation_for(seen.inputs, seen.outputs, batches.augmentation))
         reference = Reference(observe(teacher, finite_inputs(held), facts_of(model)), objective.reference.meaning)
         start = Rung(proved(original), gain(whole, original, costs))
         pruned, report = prune_graph(Task(start, data, held, reference, batches, options, limits, costs, context))

@@ -70,6 +70,7 @@ class TrainingContext:
     ranks: Ranks = ALONE
     deadline: float | None = None  # on the clock of time.monotonic
     state_file: Path | None = None
+    search: dict[str, Any] | None = None  # what a caller that trains several times needs to come back to this one
 
 
 def mean_loss(batches: Batches, held: Data, run: Callable[[Batch], list[torch.Tensor]]) -> float:
@@ -238,6 +239,7 @@ class _Run:
     def _save(self) -> None:
         if self.context.state_file is not None and self.context.ranks.writes and self.state.phase < len(self.phases):
             parts = {"values": self._values(), "stepper": self.stepper.state(), "norms": self.regularizers.norms}
+            parts |= {"search": self.context.search}
             save_state(self.context.state_file, {"key": self.key, "state": vars(self.state), **parts})
 
     def _resume(self) -> int | None:

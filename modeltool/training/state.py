@@ -81,6 +81,6 @@ def read_state(file: Path | None) -> dict[str, Any] | None:
     """What some run of training saved there, if one did."""
     with contextlib.suppress(OSError, RuntimeError, ValueError, pickle.UnpicklingError), keeping_inputs(apart=True):
         content = torch.load(file, "cpu", weights_only=True) if file and zipfile.is_zipfile(file) else None
-        if isinstance(content, dict) and content.keys() == {"key", "state", "values", "stepper", "norms"}:
+        if isinstance(content, dict) and content.keys() >= {"key", "state", "values", "stepper", "norms"}:
             return content
     return None

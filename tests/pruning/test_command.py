@@ -9,7 +9,7 @@ import onnx
 import pytest
 import torch
 from couplings import BLOCKS
-from graphs import conv
+from graphs import conv, initializers
 from support import Wired, cli, cli_json, decibels, plain_export, randomised, refused, run_onnx
 from texts import TEXTS, tiny_bert
 from torch import nn
@@ -82,7 +82,7 @@ def test_without_a_speed_it_goes_further_the_more_it_may_lose(redundant):
 
 def test_a_model_that_pruning_ruins_is_rejected(redundant):
     report = cli_json(
-        "prune", "m.onnx", "--calib", "calib.npy", "--speedup", 7, "--steps", 1, "--max-drop", 0.01, status=1
+        "prune", "m.onnx", "--calib", "calib.npy", "--speedup", 6, "--steps", 1, "--max-drop", 0.01, status=1
     )
     assert report["output"] == "m.pruned.rejected.onnx" and not Path("m.pruned.onnx").exists()
     assert "FAILED" in Path(report["page"]).read_text()
@@ -130,12 +130,11 @@ def test_a_checkpoint_with_two_outputs_keeps_both_and_its_manifest():
     assert modeltool.inspect("p.onnx").manifest.inputs.preprocess.std[0] == 0.25
 
 
-def test_training_that_was_killed_resumes(redundant, monkeypatch):
-    options = {"speedup": 7, "steps": 40, "floors": False}
+def killed_after(count, monkeypatch, **options):
     step, taken = loop._Run._step, []
 
     def killed(run, group):
-        if len(taken) == 25:
+        if len(taken) == count:
             raise KeyboardInterrupt
         taken.append(step(run, group))
         return taken[-1]
@@ -144,8 +143,25 @@ def test_training_that_was_killed_resumes(redundant, monkeypatch):
         patch.setattr(loop, "_SECONDS_BETWEEN_SAVES", 0)
         patch.setattr(loop._Run, "_step", killed)
         modeltool.prune("m.onnx", "calib.npy", **options)
+
+
+def test_training_that_was_killed_resumes(redundant, monkeypatch):
+    options = {"speedup": 6, "steps": 40, "floors": False}
+    killed_after(25, monkeypatch, **options)
     assert modeltool.prune("m.onnx", "calib.npy", **options).pruning.training.resumed_at > 20
     assert not list(Path().glob("*.state"))
+
+
+def test_a_search_for_the_fastest_model_resumes_in_the_round_where_it_was_killed(redundant, monkeypatch):
+    options = {"max_drop": 0.05, "steps": 40, "floors": True}
+    whole = modeltool.prune("m.onnx", "calib.npy", output="whole.onnx", **options)
+    killed_after(25, monkeypatch, **options)  # in the first long training
+    narrower, starts = engine.Rounds.narrower, []
+    monkeypatch.setattr(engine.Rounds, "narrower", lambda *given: starts.append(given[1].speedup) or narrower(*given))
+    resumed = modeltool.prune("m.onnx", "calib.npy", **options)
+    assert resumed.passed and all(speedup > 1.5 for speedup in starts) and not list(Path().glob("*.state"))
+    assert resumed.pruning.points[:3] == whole.pruning.points[:3] and len(resumed.pruning.points) > 3
+    assert decibels(run_onnx("m.onnx", redundant)[0], run_onnx(resumed.output, redundant)[0]) > 20
 
 
 @pytest.mark.cuda
@@ -191,3 +207,28 @@ def test_a_text_classifier_computes_one_token_in_its_last_block_and_trains_on_wh
     given = tokenizer(TEXTS, padding=True, return_tensors="pt")
     found = run_onnx(report.output, *(given[name] for name in ("input_ids", "attention_mask", "token_type_ids")))[0]
     assert decibels(model(**given).logits.detach(), found) > 6
+
+
+def with_an_expectation():
+    """It gives the mean of a distribution at each position, as the head of a YOLO does."""
+    mean = nn.Conv2d(16, 1, 1, bias=False)
+    mean.weight.data = torch.arange(16.0).view(1, 16, 1, 1)
+    layers = conv(3, 64), nn.ReLU(), conv(64, 64), nn.ReLU(), conv(64, 16), nn.Softmax(1), mean
+    return plain_export(nn.Sequential(*layers).eval(), torch.randn(2, *SHAPE))
+
+
+def test_the_weights_of_a_formula_stay_as_they_are():
+    report = modeltool.prune(with_an_expectation(), pictures(200, 0), speedup=1.5, steps=30, floors=False)
+    assert report.pruning.training.best_step > 0
+    (ramp,) = (array for array in initializers(report.output).values() if array.shape == (1, 16, 1, 1))
+    assert ramp.ravel().tolist() == list(range(16))
+
+
+def test_only_a_model_with_one_answer_for_each_picture_gets_the_strongest_augmentation(redundant):
+    def used(model, speedup=6, **options):
+        pruning = modeltool.prune(model, "calib.npy", speedup=speedup, steps=1, floors=False, **options).pruning
+        return set(pruning.training.augmentation)
+
+    assert used(with_an_expectation(), 1.5) == {"zoom", "crop", "flip"}
+    assert used("m.onnx") == {"rotate", "zoom", "crop", "flip", "jitter", "mixup", "cutmix"}
+    assert used("m.onnx", augmentation="flip") == {"flip"}
