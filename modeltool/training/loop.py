@@ -239,8 +239,8 @@ class _Run:
     def _save(self) -> None:
         if self.context.state_file is not None and self.context.ranks.writes and self.state.phase < len(self.phases):
             parts = {"values": self._values(), "stepper": self.stepper.state(), "norms": self.regularizers.norms}
-            parts |= {"search": self.context.search}
-            save_state(self.context.state_file, {"key": self.key, "state": vars(self.state), **parts})
+            content = {"key": self.key, "state": vars(self.state), "search": self.context.search, **parts}
+            save_state(self.context.state_file, content)
 
     def _resume(self) -> int | None:
         ranks = self.context.ranks

@@ -82,7 +82,7 @@ def test_without_a_speed_it_goes_further_the_more_it_may_lose(redundant):
 
 def test_a_model_that_pruning_ruins_is_rejected(redundant):
     report = cli_json(
-        "prune", "m.onnx", "--calib", "calib.npy", "--speedup", 6, "--steps", 1, "--max-drop", 0.01, status=1
+        "prune", "m.onnx", "--calib", "calib.npy", "--speedup", 5.5, "--steps", 1, "--max-drop", 0.01, status=1
     )
     assert report["output"] == "m.pruned.rejected.onnx" and not Path("m.pruned.onnx").exists()
     assert "FAILED" in Path(report["page"]).read_text()
@@ -146,7 +146,7 @@ def killed_after(count, monkeypatch, **options):
 
 
 def test_training_that_was_killed_resumes(redundant, monkeypatch):
-    options = {"speedup": 6, "steps": 40, "floors": False}
+    options = {"speedup": 5.5, "steps": 40, "floors": False}
     killed_after(25, monkeypatch, **options)
     assert modeltool.prune("m.onnx", "calib.npy", **options).pruning.training.resumed_at > 20
     assert not list(Path().glob("*.state"))
@@ -225,7 +225,7 @@ def test_the_weights_of_a_formula_stay_as_they_are():
 
 
 def test_only_a_model_with_one_answer_for_each_picture_gets_the_strongest_augmentation(redundant):
-    def used(model, speedup=6, **options):
+    def used(model, speedup=5.5, **options):
         pruning = modeltool.prune(model, "calib.npy", speedup=speedup, steps=1, floors=False, **options).pruning
         return set(pruning.training.augmentation)
 

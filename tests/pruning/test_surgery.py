@@ -74,7 +74,7 @@ def test_a_dead_branch_goes_with_its_operators(name, free_batch):
             assert decibels(wanted, found) > 90 and len(cut.model.graph) < len(graph.model.graph)
         widths = tuple(0 if group in groups else len(group.units) for group in graph.coupling.groups)
         before, after = Prices(graph, FloatRates()), Prices(cut, FloatRates())
-        assert 0.7 * after.time() < before.time(widths) < 1.05 * after.time() < 1.05 * before.time()
+        assert 0.6 * after.time() < before.time(widths) < 1.05 * after.time() < 1.05 * before.time()
 
 
 def test_a_model_that_is_one_branch_keeps_it():

@@ -121,10 +121,13 @@ def test_the_cost_model_leaves_integers_where_they_do_not_pay(width, options, pa
 
 @pytest.mark.parametrize(("depth", "pays"), [(4, True), (40, False)])
 def test_a_deep_and_narrow_model_computes_in_float_with_a_fast_softmax(depth, pays):
-    blocks = (Wired(lambda m, x: x + 0.1 * m.a(x), a=nn.Sequential(conv(size=1), nn.SiLU())) for _ in range(depth))
-    model, x = nn.Sequential(*blocks, nn.Softmax(1)), torch.randn(24, 8, 8, 8)
+    blocks = (Wired(lambda m, x: x + m.a(x), a=nn.Sequential(conv(size=1), nn.SiLU())) for _ in range(depth))
+    model, x = nn.Sequential(*blocks, conv(), nn.ReLU(), conv(), nn.Softmax(1)), torch.randn(24, 8, 8, 8)
+    for block in model[:depth]:
+        block.a[0].weight.data /= depth
     report = modeltool.quantize(plain_export(model, x[:2]), x, effort="fast")
     assert bool(report.integer_layers) == pays and "Softmax" not in kernels(report.output)
+    assert pays or "the first plan would run at" in report.repairs[0].action
     assert decibels(model(x).detach(), run_onnx(report.output, x)[0]) > 25
 
 
