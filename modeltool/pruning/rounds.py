@@ -119,5 +119,7 @@ def gain(before: Graph, after: Graph, costs: Costs) -> float:
 
 def most_speedup(graph: Graph, costs: Costs) -> float:
     """With every group as narrow as it can be, and without the branches that can go."""
-    prices = Prices(graph, costs.float_rates)
-    return prices.time() / prices.time(narrowest(graph.coupling.groups, prices.can_go, costs.vector_width))
+    prices, bare = Prices(graph, costs.float_rates), graph
+    if graph.branches:  # only the graph itself shows what is left of their operators
+        bare = graph.changed({}, np.concatenate([group.units for group in graph.branches]))
+    return prices.time() / Prices(bare, costs.float_rates).time(narrowest(bare.coupling.groups, costs.vector_width))

@@ -26,8 +26,8 @@ def levels_of(group: Group, vector_width: int) -> list[int]:
     return sorted({*range(step, count, step), *(level for level in narrow if level < count), count})
 
 
-def narrowest(groups: Sequence[Group], can_go: Sequence[bool], vector_width: int) -> Widths:
-    return tuple(0 if goes else levels_of(group, vector_width)[0] for group, goes in zip(groups, can_go, strict=True))
+def narrowest(groups: Sequence[Group], vector_width: int) -> Widths:
+    return tuple(levels_of(group, vector_width)[0] for group in groups)
 
 
 @dataclass(frozen=True)

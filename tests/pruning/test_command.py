@@ -97,6 +97,17 @@ def test_a_speed_out_of_reach_is_refused_with_the_most_that_can_be_had(redundant
     assert modeltool.prune("m.onnx", "calib.npy", speedup=float(most), steps=1).pruning.estimated_speedup >= float(most)
 
 
+def test_the_most_that_can_be_had_counts_the_branches_that_can_go():
+    def block():
+        return Wired(lambda m, x: x + m.b(m.a(x).relu()), a=conv(32, 32), b=conv(32, 32))
+
+    model = plain_export(nn.Sequential(conv(3, 32), block(), block(), conv(32, 2)).eval(), torch.randn(2, *SHAPE))
+    np.save("calib.npy", pictures(64, 0))
+    most = float(re.search(r"at most ([\d.]+)", refused("prune", model, "--calib", "calib.npy", "--speedup", 500))[1])
+    pruning = modeltool.prune(model, "calib.npy", speedup=most, steps=1, minutes=0.1, floors=False).pruning
+    assert pruning.estimated_speedup >= most and [layer.after for layer in pruning.layers[1:5]] == [0] * 4
+
+
 def test_a_model_with_nothing_to_remove_is_refused_with_the_reason():
     plain_export(nn.Sequential(nn.Linear(8, 32), nn.LayerNorm(32), nn.Linear(32, 3)), torch.zeros(2, 8), "m.onnx")
     np.save("calib.npy", torch.randn(60, 8))
