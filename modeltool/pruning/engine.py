@@ -97,6 +97,8 @@ def _require_reachable(task: Task) -> None:
         largest = max(whole, key=lambda layer: layer.stored.size)
         cause = f" Its largest layer that keeps its width is '{largest.name}': {reasons[largest.node]}."
     if most <= 1.01:
+        if original.coupling.groups:
+            cause = f" Its time does not go to the channels that could be removed.{cause}"
         raise InputError(f"Pruning cannot make '{label}' faster.{cause} Use quantize.")
     raise InputError(
         f"Pruning can make '{label}' at most {math.floor(100 * most) / 100:g} times as fast, with every layer as "

@@ -12,7 +12,8 @@ import onnx
 import onnx_ir as ir
 import pytest
 import torch
-from support import NET, ROOT, cli, cli_json, plain_export, refused
+from nets import Net
+from support import NET, ROOT, cli, cli_json, plain_export, randomised, refused
 
 import modeltool
 from modeltool.cli.main import main
@@ -34,7 +35,7 @@ WRITERS = {
     "quantize weights alone": ("net.int8.pth", ["quantize", "net.pth"]),
     "finetune": ("net.finetuned.pth", ["finetune", "net.pth", *ARCH, *TRAINING]),
     "finetune a graph": ("plain.int8.onnx", ["finetune", "plain.onnx", "--bits", 8, "--effort", "fast", *TRAINING]),
-    "prune": ("plain.pruned.onnx", ["prune", "plain.onnx", "--calib", "train.npz", "--steps", 2]),
+    "prune": ("wide.pruned.onnx", ["prune", "wide.onnx", "--calib", "train.npz", "--steps", 2]),
     "dequantize": ("packed.dequantized.pth", ["dequantize", "packed.pth"]),
     "run": ("modeltool-out/plain.int8.onnx", ["run", "job.toml", "--no-cache"]),
 }
@@ -45,6 +46,7 @@ JOB = '[model]\npath = "plain.onnx"\n[data]\ncalib = "calib.npy"\ndata = "data.n
 def project(net, arrays, shared_exports):
     x, y = arrays
     plain_export(net, torch.tensor(x[:2]))
+    plain_export(randomised(Net(width=32)), torch.tensor(x[:2]), "wide.onnx")
     np.savez("train.npz", x=x + 0.01, y=y)
     Path("job.toml").write_text(JOB)
 

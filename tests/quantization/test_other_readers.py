@@ -21,7 +21,7 @@ def pictures():
 @pytest.fixture
 def with_a_wide_stem():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(3, 16, 7, 2, 3), nn.ReLU(), nn.Conv2d(16, 8, 3), nn.AdaptiveAvgPool2d(1))
+    model = nn.Sequential(nn.Conv2d(3, 64, 7, 2, 3), nn.ReLU(), nn.Conv2d(64, 8, 3), nn.AdaptiveAvgPool2d(1))
     model[0].weight.data.abs_()
     report = modeltool.quantize(plain_export(model, pictures()[:1]), pictures(), floors=False)
     assert "exact pixels" in [rewrite.name for rewrite in report.rewrites if rewrite.applied]
