@@ -25,6 +25,7 @@ from modeltool.training.shuffling import shuffled
 from modeltool.verify.judging.reference import Reference
 
 STEP = 1.18  # the speed that one round gains, at most
+_MOST_OVER = 1.15  # of the speed that was asked
 _FEWEST_SAMPLES, _MOST_SAMPLES, _MORE_AT_THE_END = 32, 512, 3
 _PASSES_A_ROUND = 3.2  # over each sample, counted in those of the original
 _MOST_BYTES, _TENSORS_HELD = 2**31, 5  # a refit holds about so many of the largest tensor for each sample
@@ -87,7 +88,12 @@ class Rounds:
         found = saliency.measure(graph, self.draw(self._samples // 2), moments, weigh, random)
         ranking, prices = functools.partial(saliency.in_turn, graph, found), Prices(graph, costs.float_rates)
         most_time = prices.time() / step * (1 - 1e-9)
-        gone = units_to_remove(graph.coupling.groups, ranking, prices, most_time, costs.vector_width)
+        choose = functools.partial(
+            units_to_remove, graph.coupling.groups, ranking, prices, most_time, costs.vector_width
+        )
+        gone = choose(prices.time() / missing / _MOST_OVER)
+        if not len(gone):  # only a large branch is left, and too fast is nearer to the request than too slow
+            gone = choose(0)
         if not len(gone):
             return None
         graph, moments = saliency.without(graph, gone, found.moments)

@@ -57,12 +57,21 @@ class _Widenings:
 
 
 def units_to_remove(
-    groups: Sequence[Group], least_needed: Ranking, prices: Prices, most_time: float, vector_width: int
+    groups: Sequence[Group],
+    least_needed: Ranking,
+    prices: Prices,
+    most_time: float,
+    vector_width: int,
+    least_time: float,
 ) -> np.ndarray:
-    """The units whose loss matters least, so that the graph takes at most this time, or as little as one round may."""
+    """The units whose loss matters least, so that the graph takes at most this time, or as little as one round may.
+
+    A branch stays if the graph would take under `least_time` without it, as a U-Net would without its deeper levels.
+    """
     levels, ranked, losses = [], [], []
-    for group, can_go in zip(groups, prices.can_go, strict=True):
+    for at, group in enumerate(groups):
         every = levels_of(group, vector_width)
+        can_go = prices.can_go[at] and prices.time((*prices.whole[:at], 0, *prices.whole[at + 1 :])) >= least_time
         allowed = sum(level >= (1 - _MOST_LOST) * every[-1] for level in every)
         levels.append([0, *every] if can_go and len(every) <= _LEVELS_TO_GO else every[-max(2, allowed) :])
         units, each = least_needed(group, len(group.units) - levels[-1][0])

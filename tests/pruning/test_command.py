@@ -108,6 +108,15 @@ def test_the_most_that_can_be_had_counts_the_branches_that_can_go():
     assert pruning.estimated_speedup >= most and [layer.after for layer in pruning.layers[1:5]] == [0] * 4
 
 
+def test_a_branch_stays_if_the_model_would_be_much_faster_than_asked_without_it():
+    deep = nn.Sequential(conv(32, 8), nn.ReLU(), conv(8, 128), nn.ReLU(), conv(128, 128), nn.ReLU(), conv(128, 32))
+    deep[-1].weight.data /= 100
+    model = nn.Sequential(conv(3, 32), Wired(lambda m, x: x + m.deep(x), deep=deep), conv(32, 2)).eval()
+    source = plain_export(model, torch.randn(2, *SHAPE))
+    pruning = modeltool.prune(source, pictures(64, 0), speedup=1.3, steps=1, minutes=0.1, floors=False).pruning
+    assert 1.3 <= pruning.estimated_speedup < 1.5
+
+
 def test_a_model_with_nothing_to_remove_is_refused_with_the_reason():
     plain_export(nn.Sequential(nn.Linear(8, 32), nn.LayerNorm(32), nn.Linear(32, 3)), torch.zeros(2, 8), "m.onnx")
     np.save("calib.npy", torch.randn(60, 8))
